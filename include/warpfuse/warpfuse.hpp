@@ -6,6 +6,7 @@
 #include "warpfuse/expr.hpp"
 #include "warpfuse/gradients.hpp"
 #include "warpfuse/jit.hpp"
+#include "warpfuse/kernels.hpp"
 #include "warpfuse/math.hpp"
 #include "warpfuse/nn.hpp"
 #include "warpfuse/random.hpp"

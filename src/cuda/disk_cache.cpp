@@ -42,6 +42,30 @@ std::string_view environment(const char* name) {
   return value != nullptr ? value : "";
 }
 
+struct CacheFile {
+  fs::path path;
+  fs::file_time_type used;
+  std::int64_t bytes;
+};
+
+std::vector<CacheFile> cache_files(const fs::path& folder) {
+  std::vector<CacheFile> files;
+  std::error_code error;
+  for (fs::directory_iterator file(folder, error), end; file != end; file.increment(error)) {
+    if (file->path().extension() != extension) continue;
+    const auto bytes = static_cast<std::int64_t>(file->file_size(error));
+    if (error) continue;  // another process removed it
+    files.push_back({file->path(), file->last_write_time(error), bytes});
+  }
+  return files;
+}
+
+std::int64_t total_bytes(const std::vector<CacheFile>& files) {
+  std::int64_t total = 0;
+  for (const CacheFile& file : files) total += file.bytes;
+  return total;
+}
+
 }  // namespace
 
 DiskCache::Settings DiskCache::Settings::from_environment() {
@@ -120,30 +144,32 @@ void DiskCache::write(const std::string& key, const Cubin& cubin) {
   }
 }
 
-std::int64_t DiskCache::trim() const {
-  struct Entry {
-    fs::path path;
-    fs::file_time_type used;
-    std::int64_t bytes;
-  };
-  std::vector<Entry> entries;
-  std::int64_t total = 0;
-  std::error_code error;
-  for (fs::directory_iterator file(settings_.folder, error), end; file != end;
-       file.increment(error)) {
-    if (file->path().extension() != extension) continue;
-    const auto bytes = static_cast<std::int64_t>(file->file_size(error));
-    if (error) continue;  // another process removed it
-    entries.push_back({file->path(), file->last_write_time(error), bytes});
-    total += bytes;
+CacheInfo DiskCache::info() const {
+  const std::vector<CacheFile> files = cache_files(settings_.folder);
+  return {settings_.folder, std::ssize(files), total_bytes(files), settings_.max_bytes};
+}
+
+std::int64_t DiskCache::clear() const {
+  std::int64_t removed = 0;
+  for (const CacheFile& file : cache_files(settings_.folder)) {
+    std::error_code error;
+    if (fs::remove(file.path, error)) ++removed;
+    if (error) fail("cannot remove {}: {}", file.path.string(), error.message());
   }
+  return removed;
+}
+
+std::int64_t DiskCache::trim() const {
+  std::vector<CacheFile> files = cache_files(settings_.folder);
+  std::int64_t total = total_bytes(files);
   if (total <= settings_.max_bytes) return total;
 
-  std::ranges::sort(entries, {}, &Entry::used);
-  for (const Entry& entry : entries) {
+  std::ranges::sort(files, {}, &CacheFile::used);
+  for (const CacheFile& file : files) {
     if (total <= settings_.max_bytes - settings_.max_bytes / 8) break;
-    fs::remove(entry.path, error);
-    total -= entry.bytes;
+    std::error_code ignored;
+    fs::remove(file.path, ignored);
+    total -= file.bytes;
   }
   return total;
 }

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "cuda/compiler.hpp"
+#include "warpfuse/kernels.hpp"
 
 namespace warpfuse::cuda {
 
@@ -26,6 +27,10 @@ class DiskCache {
 
   std::optional<Cubin> read(const std::string& key) const;
   void write(const std::string& key, const Cubin& cubin);
+
+  CacheInfo info() const;
+  /// Returns how many entries it removed. Throws if one cannot be.
+  std::int64_t clear() const;
 
  private:
   bool enabled() const { return !settings_.folder.empty() && settings_.max_bytes > 0; }

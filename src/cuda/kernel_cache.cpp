@@ -12,7 +12,8 @@
 #include "runtime/globals.hpp"
 #include "support.hpp"
 
-namespace warpfuse::cuda {
+namespace warpfuse {
+namespace cuda {
 namespace {
 
 /// Covers all that goes into a cubin but NVRTC's version: asking for that would load NVRTC, which
@@ -88,4 +89,9 @@ KernelCache& kernel_cache() {
   return cache;
 }
 
-}  // namespace warpfuse::cuda
+}  // namespace cuda
+
+CacheInfo cache_info() { return cuda::kernel_cache().disk().info(); }
+std::int64_t clear_cache() { return cuda::kernel_cache().disk().clear(); }
+
+}  // namespace warpfuse

@@ -22,6 +22,8 @@ class KernelCache {
   /// as long as the cache.
   std::vector<const Cubin*> get(std::span<const KernelSource> sources);
 
+  const DiskCache& disk() const { return disk_; }
+
  private:
   struct Entry {
     std::mutex filling;

@@ -1,0 +1,26 @@
+#include "kernels.hpp"
+
+#include <nanobind/stl/string.h>
+
+#include "warpfuse/kernels.hpp"
+
+namespace warpfuse::python {
+
+namespace nb = nanobind;
+
+void bind_kernels(nb::module_& module) {
+  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<CacheInfo>(module, "CacheInfo", "The kernel cache on disk.")
+      .def_prop_ro("folder",
+                   [](const CacheInfo& self) {
+                     return nb::steal(PyUnicode_DecodeFSDefault(self.folder.c_str()));
+                   })
+      .def_ro("entries", &CacheInfo::entries)
+      .def_ro("bytes", &CacheInfo::bytes)
+      .def_ro("limit_bytes", &CacheInfo::limit_bytes);
+  module.def("cache_info", cache_info, Unlocked(), "Where the kernel cache is, and how full.");
+  module.def("clear_cache", clear_cache, Unlocked(),
+             "Removes the cache's entries from disk, and no other file. Returns how many.");
+}
+
+}  // namespace warpfuse::python
