@@ -55,6 +55,9 @@ class Method(functools.partial[Any]):
     def explain(self, *args: Any, **kwargs: Any) -> Report:
         return cast(Jitted, self.func).explain(*self.args, *args, **kwargs)
 
+    def profile(self, *args: Any, **kwargs: Any) -> Report:
+        return cast(Jitted, self.func).profile(*self.args, *args, **kwargs)
+
     def precompile(self, *args: Any, **kwargs: Any) -> Report:
         return cast(Jitted, self.func).precompile(*self.args, *args, **kwargs)
 

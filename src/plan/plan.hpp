@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "graph/node.hpp"
+#include "plan/demands.hpp"
 #include "plan/gpu.hpp"
 
 namespace warpfuse {
@@ -129,6 +130,9 @@ struct Step {
   std::string reason;                   // why the group ended
   std::int64_t bytes = 0;               // read and written in global memory
   std::int64_t flops = 0;
+  Demands demands;
+  std::int64_t tiles = 0;  // of a matmul, whose blocks stay on their SMs and share these out
+  NodePtr attention;       // a FusedAttention, whose mask says how much of the above is skipped
   std::variant<KernelCall, MatmulCall> call;
 };
 

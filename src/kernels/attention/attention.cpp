@@ -217,6 +217,7 @@ Step attention_step(const Node& node, const Body& rules, const AttentionArrays& 
           .bytes = 2 * (q.size() + key_rows * (k.shape[3] + v.shape[3])) +
                    node.size() * itemsize(node.dtype) + rules.bytes(),
           .flops = 2 * q.size() / q.shape[3] * space[3] * (k.shape[3] + v.shape[3]),
+          .attention = make_node(node.kind, node.dtype, node.shape, node.operands),
           .call = std::move(call)};
 }
 

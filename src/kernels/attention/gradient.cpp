@@ -156,6 +156,7 @@ Step attention_gradient_step(const Node& node, const Body& rules, const Attentio
   return {.family = "attention",
           .bytes = 2 * elements + 8 * node.operands[fused::sums]->size() + rules.bytes(),
           .flops = 2 * element_count(space) * widths,
+          .attention = make_node(node.kind, node.dtype, node.shape, node.operands),
           .call = std::move(call)};
 }
 

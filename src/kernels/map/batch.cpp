@@ -45,6 +45,7 @@ Step batched_step(const std::vector<const Step*>& steps) {
         std::exchange(batch.launch.blocks, batch.launch.blocks + call.launch.blocks));
     merged.bytes += steps[i]->bytes;
     merged.flops += steps[i]->flops;
+    merged.demands.add(steps[i]->demands);
   }
   std::memcpy(batch.arguments.data() + capacity * body_bytes, starts.data(),
               capacity * sizeof(int));

@@ -28,6 +28,7 @@ Step map_step(const Body& body) {
   return {.family = "map",
           .bytes = body.bytes(),
           .flops = body.flops(),
+          .demands = demands_of(body),
           .call = tiled ? std::move(*tiled) : flat_kernel(body)};
 }
 

@@ -164,7 +164,10 @@ std::vector<Step> matmul_steps(Body& body, ProductShape shape, Factors factors, 
   steps[0] = {
       .family = "matmul",
       .bytes = bytes_of(factors.left) + bytes_of(factors.right) + body.bytes(),
-      .flops = 2 * shape.batch * shape.m * shape.n * shape.k * needs.products + body.flops()};
+      .flops = 2 * shape.batch * shape.m * shape.n * shape.k * needs.products + body.flops(),
+      .demands = demands_of(body),
+      .tiles = shape.parts * shape.batch * round_up(ceil_div(shape.m, tile.rows), tile.cluster) *
+               across};
   if (body.reduced_axes() != 0) {
     const std::int64_t bytes = across * shape.batch * shape.m * totals_bytes_per_row(body);
     const Address partials = workspace.scratch(bytes);

@@ -154,8 +154,11 @@ Step rows_and_columns_step(const Body& body, const Gpu& gpu) {
   KernelCall call =
       source.finish("columns", fmt::format("run_rows_and_columns<{}>", packs), resident_threads);
   call.launch = {teams.blocks, teams.threads, 1, static_cast<int>(shared_bytes())};
-  return {
-      .family = "reduce", .bytes = body.bytes(), .flops = body.flops(), .call = std::move(call)};
+  return {.family = "reduce",
+          .bytes = body.bytes(),
+          .flops = body.flops(),
+          .demands = demands_of(body),
+          .call = std::move(call)};
 }
 
 }  // namespace warpfuse

@@ -192,7 +192,10 @@ std::vector<Step> reduce_steps(const Body& body, const Gpu& gpu, Workspace& work
   // Grouping only estimates what a row needs. If it needs more, each pass reads it again.
   if (team.shared_bytes(work) > gpu.shared_bytes_per_block) work.kept = {};
 
-  Step step{.family = "reduce", .bytes = body.bytes(), .flops = body.flops()};
+  Step step{.family = "reduce",
+            .bytes = body.bytes(),
+            .flops = body.flops(),
+            .demands = demands_of(body)};
   if (team.blocks == 1 || team.clustered) {
     step.call = kernel(body, work, team, {});
     return {std::move(step)};

@@ -1,0 +1,19 @@
+// What a step asks of a GPU besides its bytes and FLOPs, for reports.
+#pragma once
+
+namespace warpfuse {
+
+struct Body;
+
+struct Demands {
+  double instructions = 0;  // of arithmetic, roughly, over all threads
+  bool float64 = false;     // some of that is in float64
+  bool unaligned = false;   // the rows of a large array do not all start on a vector's boundary
+
+  void add(const Demands& other);
+};
+
+/// Of an arranged body.
+Demands demands_of(const Body& body);
+
+}  // namespace warpfuse
