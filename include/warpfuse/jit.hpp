@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -34,6 +35,9 @@ class TraceCache {
   struct State;
   std::shared_ptr<State> state_;
 };
+
+/// Throws unless it is empty.
+void refuse_target(std::string_view target);
 
 /// Runs into the caller's outputs, or else into fresh ones, and returns them.
 std::vector<Tensor> run(const Program& program, Arguments& arguments);
@@ -135,6 +139,14 @@ class Jitted {
   Report explain(const Args&... args) const {
     const detail::Arguments arguments(args...);
     return trace(arguments, args...)->program.explain(arguments.call(), arguments.target());
+  }
+
+  /// The same, with each step timed on the GPU. See `Program::profile`.
+  template <class... Args>
+  Report profile(const Args&... args) const {
+    const detail::Arguments arguments(args...);
+    detail::refuse_target(arguments.target());
+    return trace(arguments, args...)->program.profile(arguments.call());
   }
 
   /// Fills the kernel caches, so that the first real call compiles nothing.

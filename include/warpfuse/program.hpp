@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -58,6 +59,9 @@ class Program {
   Report explain(const Call& call, std::string_view target = {}) const;
   /// The same, for its effect on the kernel caches. With no name, there must be a GPU.
   Report precompile(const Call& call, std::string_view target = {}) const;
+  /// Times each step on the GPU, and waits for it. Writes none of the call's arrays and draws none
+  /// of the caller's random numbers. Specs become normal floats, zero integers and true bools.
+  Report profile(const Call& call) const;
   /// With only Specs and no `options.location`, prepares for `default_location()`.
   PreparedProgram prepare(const Call& call) const;
 
@@ -97,8 +101,14 @@ class SplitProgram {
 
   /// Both passes, and what is kept between them. `call` has no outputs.
   Report explain(const Call& call, std::string_view target = {}) const;
+  /// The same, measured. The cotangents are random.
+  Report profile(const Call& call) const;
 
  private:
+  /// Adds what is kept, and the report that `of` gives for the backward pass of this forward call.
+  Report with_backward(Report report, const Call& call,
+                       const std::function<Report(const Program&, const Call&)>& of) const;
+
   std::shared_ptr<const Split> split_;
   Program forward_;
   std::size_t own_outputs_;

@@ -3,12 +3,23 @@
 #include <cstdint>
 #include <iosfwd>
 #include <memory>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "warpfuse/tensor.hpp"
 
 namespace warpfuse {
+
+/// The most that a GPU does in a second.
+struct Ceilings {
+  double bytes = 0;          // read and written by a copy
+  double tensor_flops = 0;   // in a 16-bit matrix product
+  double float32_flops = 0;  // in a product, with no TF32
+  double float64_flops = 0;
+  std::string origin;  // "measured", "recorded", "published" or "estimated"
+};
 
 /// One launch of a plan.
 struct StepReport {
@@ -16,7 +27,13 @@ struct StepReport {
   std::vector<std::string> operations;  // what was fused
   std::string reason;                   // why the group ended
   std::int64_t bytes = 0;               // read and written in global memory
-  std::int64_t flops = 0;
+  std::int64_t flops = 0;               // attention counts only the scores that its mask shows
+
+  double seconds = 0;  // measured by `profile`, predicted by `explain`
+  std::string bound;   // the ceiling that it meets first: "memory", "tensor", "float32", "float64"
+  /// Of that ceiling. None if `bytes` or `flops` overstate the work; a hint then says why.
+  std::optional<double> share;
+  std::vector<std::string> hints;  // what keeps it from the ceiling
 
   // The rest is zero or empty for a library step.
   std::int64_t blocks = 0;
@@ -26,6 +43,9 @@ struct StepReport {
   int spill_bytes = 0;   // stored by each thread
   int shared_bytes = 0;  // static and dynamic, for each block
   std::string source;
+  double occupancy = 0;    // the share of the GPU's threads that it holds at once
+  std::int64_t waves = 0;  // of blocks; in matmul and attention, of tiles
+  double idle = 0;         // the share of the last wave's places that stay empty
 };
 
 /// An array that a forward pass keeps for its backward pass.
@@ -35,7 +55,7 @@ struct KeptValue {
   std::int64_t extra_bytes = 0;  // none for an input or output
 };
 
-/// What a call would do on one kind of GPU.
+/// What a call did on one GPU, or would do.
 struct Report {
   std::string target;
   std::string architecture;
@@ -45,7 +65,21 @@ struct Report {
   // Only for a call whose backward pass runs later.
   std::vector<KeptValue> kept;
   std::shared_ptr<const Report> backward;
+
+  Ceilings ceilings;
+  bool measured = false;        // by `profile`; otherwise the times are predicted
+  bool made_up_inputs = false;  // `profile` filled in for specs
+
+  /// Over all the steps, without the backward pass.
+  double seconds() const;
+  /// The time that the steps would take at their ceilings, over `seconds`. None if a step has none.
+  std::optional<double> share() const;
+  /// The roofline, with a point for each step of both passes.
+  std::string svg() const;
 };
+
+/// One roofline with a named point for each report, which must all be of one GPU.
+std::string roofline_svg(const std::vector<std::pair<std::string, Report>>& reports);
 
 /// A table with a row for each step.
 std::string to_string(const Report& report);

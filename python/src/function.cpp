@@ -12,6 +12,7 @@
 #include "runnable.hpp"
 #include "support.hpp"
 #include "tracing.hpp"
+#include "warpfuse/jit.hpp"
 #include "warpfuse/runtime.hpp"
 
 namespace warpfuse::python {
@@ -242,12 +243,16 @@ nb::tuple bind(nb::handle self, const nb::args& args) {
                         traced.result);
 }
 
-template <Report (Program::*method)(const Call&, std::string_view) const>
-Report compile(nb::handle self, const nb::args& args, nb::kwargs kwargs) {
+enum class Purpose { explain, precompile, profile };
+
+/// The arguments are only inspected: none is written, and no seed is drawn for them.
+template <Purpose purpose>
+Report report(nb::handle self, const nb::args& args, nb::kwargs kwargs) {
   const auto& function = nb::cast<const Function&>(self);
   const nb::object out = take_out(kwargs);
   const nb::object named = kwargs.attr("pop")("target", nb::none());
   const std::string target = named.is_none() ? "" : nb::str(named).c_str();
+  if (purpose == Purpose::profile) detail::refuse_target(target);
 
   Arguments arguments(args, kwargs, false, function.constant_floats);
   const nb::object entry = find_or_trace(self, function, arguments);
@@ -255,11 +260,23 @@ Report compile(nb::handle self, const nb::args& args, nb::kwargs kwargs) {
   if (!out.is_none()) add_out(traced, out, arguments);
   const nb::object runnable = with_seed(traced.runnable, arguments);
   const Program& program = nb::inst_ptr<Runnable>(runnable)->program;
-  const Call call = to_call(arguments);
+  Call call = to_call(arguments);
   const std::vector<bool> wanted = arguments.tracked();
+  const bool splits = !wanted.empty() && out.is_none();
+  const Library* library = arguments.library();
+  TorchAllocator torch_allocator(library != nullptr ? library->torch : nullptr);
+  if (purpose == Purpose::profile && !arguments.location().is_cpu()) {
+    call.options.stream = library->current_stream(arguments.location());
+    if (arguments.is_torch()) call.options.allocator = &torch_allocator;
+  }
+
   const nb::gil_scoped_release unlocked;
-  if (!wanted.empty() && out.is_none()) return SplitProgram(program, wanted).explain(call, target);
-  return (program.*method)(call, target);
+  if (purpose == Purpose::profile) {
+    return splits ? SplitProgram(program, wanted).profile(call) : program.profile(call);
+  }
+  if (splits) return SplitProgram(program, wanted).explain(call, target);
+  return purpose == Purpose::explain ? program.explain(call, target)
+                                     : program.precompile(call, target);
 }
 
 }  // namespace
@@ -273,9 +290,11 @@ void bind_function(nb::module_& module) {
            })
       .def("__call__", call)
       .def("_bind", bind)
-      .def("explain", compile<&Program::explain>,
+      .def("explain", report<Purpose::explain>,
            "The plan for these arguments on `target`, with what the compiler made of each kernel.")
-      .def("precompile", compile<&Program::precompile>,
+      .def("profile", report<Purpose::profile>,
+           "Times each step on the GPU, against its measured ceilings. Changes no array.")
+      .def("precompile", report<Purpose::precompile>,
            "Fills the kernel caches, so that the first real call compiles nothing.");
 
   module.def("is_tracing", [] { return Tracing::current() != nullptr; });

@@ -1,22 +1,63 @@
 #include "reports.hpp"
 
 #include <fmt/ranges.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "report/ceilings.hpp"
+#include "report/text.hpp"
 #include "warpfuse/report.hpp"
 
 namespace warpfuse::python {
 
 namespace nb = nanobind;
 
+namespace {
+
+/// `Gpu` and the functions are for the `warpfuse` command.
+void bind_gpus(nb::module_& module) {
+  nb::class_<Ceilings>(module, "Ceilings", "The most that a GPU does in a second.")
+      .def_ro("bytes", &Ceilings::bytes)
+      .def_ro("tensor_flops", &Ceilings::tensor_flops)
+      .def_ro("float32_flops", &Ceilings::float32_flops)
+      .def_ro("float64_flops", &Ceilings::float64_flops)
+      .def_ro("origin", &Ceilings::origin)
+      .def("__repr__", [](const Ceilings& self) { return to_string(self); });
+  nb::class_<Gpu>(module, "Gpu")
+      .def_ro("name", &Gpu::name)
+      .def_ro("sm_count", &Gpu::sm_count)
+      .def_ro("threads_per_sm", &Gpu::threads_per_sm)
+      .def_ro("shared_bytes_per_block", &Gpu::shared_bytes_per_block)
+      .def_ro("l2_bytes", &Gpu::l2_bytes)
+      .def_ro("memory_bytes", &Gpu::memory_bytes)
+      .def_ro("ceilings", &Gpu::ceilings)
+      .def_prop_ro("architecture", &Gpu::architecture);
+  module.def("named_gpu", [](const std::string& name) { return named_gpu(name); });
+  module.def(
+      "measured_gpu", [](unsigned short index) { return as_measured(Location::cuda(index)); },
+      nb::call_guard<nb::gil_scoped_release>());
+  module.def("scaled", [](double value, const std::string& unit) { return scaled(value, unit); });
+}
+
+}  // namespace
+
 void bind_reports(nb::module_& module) {
+  bind_gpus(module);
   nb::class_<StepReport>(module, "Step", "One launch of a plan.")
       .def_ro("family", &StepReport::family)
       .def_ro("operations", &StepReport::operations)
       .def_ro("reason", &StepReport::reason)
       .def_ro("bytes", &StepReport::bytes)
       .def_ro("flops", &StepReport::flops)
+      .def_ro("seconds", &StepReport::seconds)
+      .def_ro("bound", &StepReport::bound)
+      .def_ro("share", &StepReport::share)
+      .def_ro("hints", &StepReport::hints)
+      .def_ro("occupancy", &StepReport::occupancy)
+      .def_ro("waves", &StepReport::waves)
+      .def_ro("idle", &StepReport::idle)
       .def_ro("blocks", &StepReport::blocks)
       .def_ro("threads", &StepReport::threads)
       .def_ro("cluster", &StepReport::cluster)
@@ -34,14 +75,26 @@ void bind_reports(nb::module_& module) {
       .def("__repr__", [](const KeptValue& self) {
         return fmt::format("Kept({}: {}{})", self.name, name(self.spec.dtype), self.spec.shape);
       });
-  nb::class_<Report>(module, "Report", "What a call would do on one kind of GPU.")
+  nb::class_<Report>(module, "Report", "What a call did on one GPU, or would do.")
       .def_ro("target", &Report::target)
       .def_ro("architecture", &Report::architecture)
       .def_ro("steps", &Report::steps)
       .def_ro("workspace_bytes", &Report::workspace_bytes)
       .def_ro("kept", &Report::kept)
       .def_prop_ro("backward", [](const Report& self) { return self.backward.get(); })
+      .def_ro("ceilings", &Report::ceilings)
+      .def_ro("measured", &Report::measured)
+      .def_ro("made_up_inputs", &Report::made_up_inputs)
+      .def_prop_ro("seconds", &Report::seconds)
+      .def_prop_ro("share", &Report::share)
+      .def("svg", &Report::svg, "The roofline, with a point for each step of both passes.")
+      .def("_repr_html_",
+           [](const Report& self) {
+             return fmt::format("{}<pre>{}</pre>", self.svg(), escaped(to_string(self)));
+           })
       .def("__repr__", [](const Report& report) { return to_string(report); });
+  module.def("roofline_svg", roofline_svg, nb::arg("reports"),
+             "One roofline, with a point for each pair of a name and a report.");
 }
 
 }  // namespace warpfuse::python

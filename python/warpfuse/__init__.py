@@ -8,7 +8,8 @@ from . import _core, _dtypes, _methods, masks, nn, random
 # isort: off
 from ._attention import attention, paged_attention
 from ._core import (
-    DType, Error, Expr, Kept, Report, Spec, Stats, Step, gpu_count, seed, spec, stats, synchronize,
+    Ceilings, DType, Error, Expr, Kept, Report, Spec, Stats, Step, gpu_count, roofline_svg, seed,
+    spec, stats, synchronize,
 )  # fmt: skip
 from ._creation import (
     arange, asarray, astype, empty, empty_like, eye, from_dlpack, full, full_like, linspace,
@@ -41,14 +42,14 @@ from ._reductions import (
 # isort: on
 
 __all__ = [
-    "DType", "Error", "Expr", "Jitted", "Kept", "Report", "Spec", "Stats", "Step", "abs", "acos",
-    "acosh", "add", "all", "any", "arange", "argmax", "argmin", "asarray", "asin", "asinh",
-    "astype", "atan", "atan2", "atanh", "attention", "bfloat16", "bitwise_and", "bitwise_invert",
-    "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool",
-    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "clip", "concat",
-    "conj", "copysign", "cos", "cosh", "count_nonzero", "custom_vjp", "diff", "divide", "e",
-    "einsum", "empty", "empty_like", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "finfo",
-    "flip", "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "floor",
+    "Ceilings", "DType", "Error", "Expr", "Jitted", "Kept", "Report", "Spec", "Stats", "Step",
+    "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "asarray", "asin",
+    "asinh", "astype", "atan", "atan2", "atanh", "attention", "bfloat16", "bitwise_and",
+    "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
+    "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "clip",
+    "concat", "conj", "copysign", "cos", "cosh", "count_nonzero", "custom_vjp", "diff", "divide",
+    "e", "einsum", "empty", "empty_like", "equal", "erf", "exp", "expand_dims", "expm1", "eye",
+    "finfo", "flip", "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "floor",
     "floor_divide", "from_dlpack", "full", "full_like", "gpu_count", "grad", "greater",
     "greater_equal", "hypot", "iinfo", "imag", "inf", "int8", "int32", "int64", "isdtype",
     "isfinite", "isinf", "isnan", "jit", "less", "less_equal", "linspace", "log", "log1p", "log2",
@@ -57,10 +58,11 @@ __all__ = [
     "moveaxis", "multiply", "nan", "negative", "newaxis", "nextafter", "nn", "not_equal", "ones",
     "ones_like", "options", "pad", "paged_attention", "permute_dims", "pi", "positive", "pow",
     "prod", "random", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll",
-    "round", "rsqrt", "searchsorted", "seed", "sign", "signbit", "sin", "sinh", "spec", "sqrt",
-    "square", "squeeze", "stack", "stats", "std", "stop_gradient", "subtract", "sum", "synchronize",
-    "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "tril", "triu", "trunc", "uint8",
-    "unstack", "value_and_grad", "var", "vecdot", "vjp", "where", "zeros", "zeros_like",
+    "roofline_svg", "round", "rsqrt", "searchsorted", "seed", "sign", "signbit", "sin", "sinh",
+    "spec", "sqrt", "square", "squeeze", "stack", "stats", "std", "stop_gradient", "subtract",
+    "sum", "synchronize", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "tril",
+    "triu", "trunc", "uint8", "unstack", "value_and_grad", "var", "vecdot", "vjp", "where", "zeros",
+    "zeros_like",
 ]  # fmt: skip
 
 __array_api_version__ = _methods.API_VERSIONS[-1]

@@ -45,12 +45,36 @@ class Spec:
     shape: tuple[int, ...]
     dtype: DType
 
+class Ceilings:
+    bytes: float
+    tensor_flops: float
+    float32_flops: float
+    float64_flops: float
+    origin: Literal["measured", "recorded", "published", "estimated"]
+
+class Gpu:
+    name: str
+    architecture: str
+    sm_count: int
+    threads_per_sm: int
+    shared_bytes_per_block: int
+    l2_bytes: int
+    memory_bytes: int
+    ceilings: Ceilings
+
 class Step:
     family: str
     operations: list[str]
     reason: str
     bytes: int
     flops: int
+    seconds: float
+    bound: Literal["memory", "tensor", "float32", "float64"]
+    share: float | None
+    hints: list[str]
+    occupancy: float
+    waves: int
+    idle: float
     blocks: int
     threads: int
     cluster: int
@@ -71,6 +95,12 @@ class Report:
     workspace_bytes: int
     kept: list[Kept]
     backward: Report | None
+    ceilings: Ceilings
+    measured: bool
+    made_up_inputs: bool
+    seconds: float
+    share: float | None
+    def svg(self) -> str: ...
 
 class Stats:
     compiles: int
@@ -177,6 +207,10 @@ def spec(shape: int | Sequence[int], dtype: Any = ...) -> Spec: ...
 def stats() -> Stats: ...
 def cache_info() -> CacheInfo: ...
 def clear_cache() -> int: ...
+def roofline_svg(reports: Sequence[tuple[str, Report]]) -> str: ...
+def named_gpu(name: str, /) -> Gpu: ...
+def measured_gpu(index: int, /) -> Gpu: ...
+def scaled(value: float, unit: str, /) -> str: ...
 def synchronize() -> None: ...
 def seed(value: int) -> None: ...
 def gpu_count() -> int: ...

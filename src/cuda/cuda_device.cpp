@@ -1,5 +1,6 @@
 #include "cuda/cuda_device.hpp"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <bit>
@@ -30,14 +31,23 @@ Gpu describe(CUdevice device) {
   };
   std::array<char, 256> name{};
   check(driver().cuDeviceGetName(name.data(), name.size() - 1, device), "asking about the GPU");
-  return {
+  std::size_t memory_bytes = 0;
+  check(driver().cuDeviceTotalMem(&memory_bytes, device), "asking about the GPU");
+  Gpu gpu{
       .name = name.data(),
       .capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                     attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
       .sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
       .threads_per_sm = attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
       .shared_bytes_per_block = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+      .l2_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
+      .memory_bytes = static_cast<std::int64_t>(memory_bytes),
   };
+  // The clock is in kHz, the width in bits, and the bus moves data twice in each cycle.
+  const double bus_rate = 2e3 * attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
+                          attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
+  gpu.ceilings = estimate_ceilings(gpu, bus_rate);
+  return gpu;
 }
 
 void encode(const TensorMap& map, std::byte* arguments) {
@@ -82,6 +92,32 @@ void launch_kernel(CUfunction function, const Launch& launch, std::byte* argumen
                     "shared memory",
                     launch.blocks, launch.threads, launch.cluster, launch.shared_bytes));
 }
+
+/// Two events of the current context.
+class Stopwatch {
+ public:
+  void time(const Device::Work& work, Stream stream) const {
+    check(driver().cuEventRecord(start_.get(), stream), "recording an event");
+    work();
+    check(driver().cuEventRecord(end_.get(), stream), "recording an event");
+  }
+  /// Once the work is complete.
+  double seconds() const {
+    float milliseconds = 0;
+    check(driver().cuEventElapsedTime(&milliseconds, start_.get(), end_.get()), "reading a time");
+    return milliseconds / 1e3;
+  }
+
+ private:
+  static std::shared_ptr<CUevent_st> new_event() {
+    CUevent event = nullptr;
+    check(driver().cuEventCreate(&event, CU_EVENT_DEFAULT), "creating an event");
+    return {event, driver().cuEventDestroy};
+  }
+
+  std::shared_ptr<CUevent_st> start_ = new_event();
+  std::shared_ptr<CUevent_st> end_ = new_event();
+};
 
 /// Uses the GPU's primary context, as the CUDA runtime and PyTorch do.
 class CudaDevice final : public Device {
@@ -157,10 +193,39 @@ class CudaDevice final : public Device {
   void copy(void* to, const void* from, std::size_t bytes) override {
     const ContextScope scope(context_);
     const OutsideCapture outside;
-    check(driver().cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(to),
-                                 reinterpret_cast<CUdeviceptr>(from), bytes, own_stream_),
-          "copying");
+    queue_copy(to, from, bytes, own_stream_);
     check(driver().cuStreamSynchronize(own_stream_), "copying");
+  }
+  void queue_copy(void* to, const void* from, std::size_t bytes, Stream stream) override {
+    const ContextScope scope(context_);
+    check(driver().cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(to),
+                                 reinterpret_cast<CUdeviceptr>(from), bytes, stream),
+          "copying");
+  }
+
+  std::vector<double> time(std::span<const Work> work, Stream stream) override {
+    const ContextScope scope(context_);
+    const OutsideCapture outside;
+    // A flush takes the GPU longer than the host needs to queue what follows it. So after a head
+    // start, the GPU never waits for the host between two events.
+    constexpr int head_start = 4;
+    const std::size_t flush_bytes = 4 * gpu_.l2_bytes;
+    const std::shared_ptr<void> filler = memory_.allocate_unordered(flush_bytes);
+    const auto flush = [&] {
+      check(driver().cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(filler.get()), 0, flush_bytes,
+                                     stream),
+            "flushing L2");
+    };
+    const std::vector<Stopwatch> watches(work.size());
+    for (int i = 0; i < head_start; ++i) flush();
+    for (std::size_t i = 0; i < work.size(); ++i) {
+      flush();
+      watches[i].time(work[i], stream);
+    }
+    synchronize(stream);
+    std::vector<double> seconds(work.size());
+    std::ranges::transform(watches, seconds.begin(), &Stopwatch::seconds);
+    return seconds;
   }
 
   void synchronize() override {

@@ -25,6 +25,7 @@ struct Driver {
   WARPFUSE_IMPORT(cuDriverGetVersion);
   WARPFUSE_IMPORT(cuEventCreate);
   WARPFUSE_IMPORT(cuEventDestroy);
+  WARPFUSE_IMPORT(cuEventElapsedTime);
   WARPFUSE_IMPORT(cuEventQuery);
   WARPFUSE_IMPORT(cuEventRecord);
   WARPFUSE_IMPORT(cuFuncSetAttribute);
@@ -42,6 +43,7 @@ struct Driver {
   WARPFUSE_IMPORT(cuMemPoolCreate);
   WARPFUSE_IMPORT(cuMemPoolSetAttribute);
   WARPFUSE_IMPORT(cuMemPoolTrimTo);
+  WARPFUSE_IMPORT(cuMemsetD8Async);
   WARPFUSE_IMPORT(cuModuleGetFunction);
   WARPFUSE_IMPORT(cuModuleLoadData);
   WARPFUSE_IMPORT(cuStreamCreate);

@@ -49,6 +49,15 @@ class Device {
   /// Copies to, from or within the device, which must be idle. Complete when it returns.
   virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
 
+  /// Queues a copy within the device.
+  virtual void queue_copy(void* to, const void* from, std::size_t bytes, Stream stream) = 0;
+
+  /// Queues something on a stream.
+  using Work = std::function<void()>;
+  /// The seconds that each piece of work keeps the device busy, starting with nothing of its own in
+  /// L2. All of it is for `stream`, and is complete when this returns.
+  virtual std::vector<double> time(std::span<const Work> work, Stream stream) = 0;
+
   virtual void synchronize() = 0;
   virtual void synchronize(Stream stream) = 0;
 

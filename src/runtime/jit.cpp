@@ -42,11 +42,13 @@ std::shared_ptr<const Traced> TraceCache::insert(const Arguments& arguments, Tra
   return state_->traces.insert(arguments.key(), std::make_shared<Traced>(std::move(traced)));
 }
 
+void refuse_target(std::string_view target) {
+  if (target.empty()) return;
+  fail("target({}) is for explain and precompile; a call runs where its arrays lie", target);
+}
+
 std::vector<Tensor> run(const Program& program, Arguments& arguments) {
-  if (!arguments.target().empty()) {
-    fail("target({}) is for explain and precompile; a call runs where its arrays lie",
-         arguments.target());
-  }
+  refuse_target(arguments.target());
   std::vector<Tensor> outputs;
   outputs.reserve(program.outputs().size());  // `arguments` will point into it
   if (arguments.has_out()) {

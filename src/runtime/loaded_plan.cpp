@@ -3,12 +3,16 @@
 #include <fmt/ranges.h>
 #include <nvtx3/nvToolsExt.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
 #include <memory_resource>
+#include <numeric>
 
 #include "runtime/globals.hpp"
+#include "runtime/memory.hpp"
+#include "support.hpp"
 
 namespace warpfuse {
 namespace {
@@ -55,13 +59,9 @@ LoadedPlan::LoadedPlan(Plan plan, Device& device)
   }
 }
 
-void LoadedPlan::launch(const Call& call, const std::shared_ptr<void>& workspace) const {
-  if (steps_.empty()) return;
-  alignas(std::max_align_t) std::array<std::byte, 8192> buffer;  // keeps most calls off the heap
-  std::pmr::monotonic_buffer_resource memory(buffer.data(), buffer.size());
-
-  std::pmr::vector<std::uint64_t> words(slots_.count(), &memory);
-  words[Slots::workspace] = word_of(workspace.get());
+void LoadedPlan::bind(const Call& call, std::span<std::byte> workspace,
+                      std::span<std::uint64_t> words) const {
+  words[Slots::workspace] = word_of(workspace.data());
   words[Slots::fault] = word_of(device_.fault());
   words[Slots::random_state] = word_of(device_.random_state());
   for (int i = 0; i < slots_.input_count; ++i)
@@ -72,24 +72,32 @@ void LoadedPlan::launch(const Call& call, const std::shared_ptr<void>& workspace
   for (int i = 0; i < slots_.scalar_count; ++i) {
     words[slots_.scalar(i)] = std::bit_cast<std::uint64_t>(call.scalars[i]);
   }
+  device_.begin_call(call.inputs, call.outputs, workspace);
+}
 
-  device_.begin_call(
-      call.inputs, call.outputs,
-      {static_cast<std::byte*>(workspace.get()), static_cast<std::size_t>(workspace_bytes_)});
+void LoadedPlan::queue(const LoadedStep& step, std::span<const std::uint64_t> words,
+                       std::byte* arguments, Stream stream) {
+  const ProfilerRange range(step.label);
+  const auto* loaded = std::get_if<LoadedKernel>(&step.work);
+  if (loaded == nullptr) return std::get<Device::LibraryCall>(step.work)(words, stream);
+  std::ranges::copy(loaded->arguments, arguments);
+  for (const Patch& patch : loaded->patches) {
+    add_to_word(arguments + patch.position, words[patch.slot]);
+  }
+  loaded->kernel(loaded->launch, arguments, stream);
+}
+
+void LoadedPlan::launch(const Call& call, const std::shared_ptr<void>& workspace) const {
+  if (steps_.empty()) return;
+  alignas(std::max_align_t) std::array<std::byte, 8192> buffer;  // keeps most calls off the heap
+  std::pmr::monotonic_buffer_resource memory(buffer.data(), buffer.size());
+
+  std::pmr::vector<std::uint64_t> words(slots_.count(), &memory);
+  bind(call, {static_cast<std::byte*>(workspace.get()), static_cast<std::size_t>(workspace_bytes_)},
+       words);
   Stream stream = call.options.stream;
   auto* arguments = static_cast<std::byte*>(memory.allocate(max_argument_bytes_));
-  for (const LoadedStep& step : steps_) {
-    const ProfilerRange range(step.label);
-    if (const auto* loaded = std::get_if<LoadedKernel>(&step.work)) {
-      std::ranges::copy(loaded->arguments, arguments);
-      for (const Patch& patch : loaded->patches) {
-        add_to_word(arguments + patch.position, words[patch.slot]);
-      }
-      loaded->kernel(loaded->launch, arguments, stream);
-    } else {
-      std::get<Device::LibraryCall>(step.work)(words, stream);
-    }
-  }
+  for (const LoadedStep& step : steps_) queue(step, words, arguments, stream);
   globals().launches += std::ssize(steps_);
 
   std::pmr::vector<const std::shared_ptr<void>*> owners(&memory);
@@ -101,6 +109,51 @@ void LoadedPlan::launch(const Call& call, const std::shared_ptr<void>& workspace
     }
   }
   device_.record_use(owners, stream);
+}
+
+std::vector<double> LoadedPlan::time(const Call& call, const Device::Work& before_run) const {
+  // The random state lies behind the workspace. Any value will do for it.
+  const std::size_t state_offset = round_up(workspace_bytes_, sizeof(std::int64_t));
+  const std::size_t bytes = state_offset + sizeof(std::int64_t);
+  const std::shared_ptr<void> memory = allocate(bytes, *call.location(), call.options);
+  const std::span workspace(static_cast<std::byte*>(memory.get()), bytes);
+  std::vector<std::uint64_t> words(slots_.count());
+  bind(call, workspace, words);
+  words[Slots::random_state] = word_of(&workspace[state_offset]);
+
+  std::vector<std::byte> arguments(max_argument_bytes_);
+  std::vector<Device::Work> work{before_run};
+  for (const LoadedStep& step : steps_) {
+    work.emplace_back([&] {
+      queue(step, words, arguments.data(), call.options.stream);
+      ++globals().launches;
+    });
+  }
+  const std::vector<double> seconds = median_times(device_, work, call.options.stream);
+  return {seconds.begin() + 1, seconds.end()};
+}
+
+std::vector<double> median_times(Device& device, std::span<const Device::Work> work,
+                                 Stream stream) {
+  constexpr double budget = 0.05;         // seconds
+  constexpr double flush_seconds = 1e-4;  // roughly
+  // A first run warms up, and shows how many more fit in the budget.
+  const std::vector<double> first = device.time(work, stream);
+  const double each = std::reduce(first.begin(), first.end(), flush_seconds * work.size());
+  const std::size_t runs = static_cast<std::size_t>(std::clamp(budget / each, 3.0, 15.0)) | 1;
+  std::vector<Device::Work> repeated;
+  for (std::size_t run = 0; run < runs; ++run)
+    repeated.insert(repeated.end(), work.begin(), work.end());
+  const std::vector<double> seconds = device.time(repeated, stream);
+
+  std::vector<double> medians;
+  std::vector<double> samples(runs);
+  for (std::size_t i = 0; i < work.size(); ++i) {
+    for (std::size_t run = 0; run < runs; ++run) samples[run] = seconds[run * work.size() + i];
+    std::ranges::sort(samples);
+    medians.push_back(samples[runs / 2]);
+  }
+  return medians;
 }
 
 }  // namespace warpfuse

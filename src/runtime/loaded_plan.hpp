@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -8,6 +9,9 @@
 #include "warpfuse/program.hpp"
 
 namespace warpfuse {
+
+/// Runs the pieces of work in order, several times, and gives the median seconds of each.
+std::vector<double> median_times(Device& device, std::span<const Device::Work> work, Stream stream);
 
 /// A plan whose steps are ready to launch on one device.
 class LoadedPlan {
@@ -18,6 +22,10 @@ class LoadedPlan {
 
   /// Queues every step. The call must have the plan's signature.
   void launch(const Call& call, const std::shared_ptr<void>& workspace) const;
+
+  /// The median seconds of each step. `before_run` is queued ahead of each run of them all. Random
+  /// numbers come from a state of their own.
+  std::vector<double> time(const Call& call, const Device::Work& before_run) const;
 
  private:
   struct LoadedKernel {
@@ -30,6 +38,12 @@ class LoadedPlan {
     std::string label;  // for profilers
     std::variant<LoadedKernel, Device::LibraryCall> work;
   };
+
+  /// Begins a call, and writes a word for each slot.
+  void bind(const Call& call, std::span<std::byte> workspace, std::span<std::uint64_t> words) const;
+  /// `arguments` is room for any kernel's.
+  static void queue(const LoadedStep& step, std::span<const std::uint64_t> words,
+                    std::byte* arguments, Stream stream);
 
   Device& device_;
   Slots slots_;

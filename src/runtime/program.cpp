@@ -2,17 +2,20 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <mutex>
 
 #include "gradient/split.hpp"
 #include "graph/transform.hpp"
+#include "report/ceilings.hpp"
+#include "report/profile.hpp"
+#include "report/report.hpp"
 #include "runtime/bounded_cache.hpp"
 #include "runtime/call_key.hpp"
 #include "runtime/device.hpp"
 #include "runtime/host.hpp"
 #include "runtime/loaded_plan.hpp"
 #include "runtime/memory.hpp"
-#include "runtime/report.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -134,9 +137,13 @@ void Program::run(const Call& call) const {
 Report Program::explain(const Call& call, std::string_view target) const {
   const CallKey key(state_->graph, state_->outputs, call);
   const Device* device = target.empty() ? implied_gpu(call) : nullptr;
-  const Gpu* gpu =
-      device != nullptr ? &device->gpu() : &named_gpu(target.empty() ? "h100" : target);
-  return std::move(compile_for({&gpu, 1}, state_->graph, key.signature()).front());
+  const Gpu gpu =
+      device != nullptr ? as_known(*device) : named_gpu(target.empty() ? "h100" : target);
+  return predict(make_plan(state_->graph, key.signature(), gpu), gpu, call);
+}
+
+Report Program::profile(const Call& call) const {
+  return Rehearsal(state_->graph, state_->outputs, call).profile();
 }
 
 Report Program::precompile(const Call& call, std::string_view target) const {
@@ -228,22 +235,35 @@ SplitProgram::Backward SplitProgram::backward(const std::vector<bool>& given) co
   return {program, std::move(reached)};
 }
 
-Report SplitProgram::explain(const Call& call, std::string_view target) const {
-  Report report = forward_.explain(call, target);
+Report SplitProgram::with_backward(
+    Report report, const Call& call,
+    const std::function<Report(const Program&, const Call&)>& of) const {
   const Program program =
       backward({differentiable().begin(), differentiable().begin() + own_outputs_}).program;
+  std::vector<ArrayView> given(call.inputs.begin(), call.inputs.end());
+  given.insert(given.end(), call.outputs.begin(), call.outputs.end());
   std::vector<ArrayView> inputs;
   for (const Spec& spec : program.inputs()) {
-    const std::size_t from =
-        inputs.size() < saved().size() ? saved()[inputs.size()] : call.inputs.size();
-    inputs.push_back(from < call.inputs.size() ? call.inputs[from] : ArrayView::of(spec));
+    const std::size_t from = inputs.size() < saved().size() ? saved()[inputs.size()] : given.size();
+    inputs.push_back(from < given.size() ? given[from] : ArrayView::of(spec));
   }
   Options options = call.options;
   options.location = call.location();
+  Report backward_pass = of(program, {inputs, call.scalars, {}, options});
+  backward_pass.made_up_inputs = report.made_up_inputs;  // cotangents always are
   report.kept = split_->kept;
-  report.backward =
-      std::make_shared<Report>(program.explain({inputs, call.scalars, {}, options}, target));
+  report.backward = std::make_shared<Report>(std::move(backward_pass));
   return report;
+}
+
+Report SplitProgram::explain(const Call& call, std::string_view target) const {
+  const auto of = [&](const Program& pass, const Call& its) { return pass.explain(its, target); };
+  return with_backward(of(forward_, call), call, of);
+}
+
+Report SplitProgram::profile(const Call& call) const {
+  const Rehearsal forward(forward_.state_->graph, forward_.outputs(), call);
+  return with_backward(forward.profile(), forward.call(), &Program::profile);
 }
 
 Expr Trace::input(const Spec& spec) {

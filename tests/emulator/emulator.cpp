@@ -50,8 +50,11 @@ Emulator::Emulator(const Settings& settings)
            .capability = 90,
            .sm_count = settings.sm_count,
            .threads_per_sm = 2048,
-           .shared_bytes_per_block = 227 << 10},
-      compiler_(settings.cache, settings.compiler_flags) {}
+           .shared_bytes_per_block = 227 << 10,
+           .l2_bytes = 64 << 10},
+      compiler_(settings.cache, settings.compiler_flags) {
+  gpu_.ceilings = estimate_ceilings(gpu_, 25e9 * gpu_.sm_count);
+}
 
 std::vector<Device::Kernel> Emulator::load(std::span<const KernelCall* const> calls) {
   std::vector<Kernel> kernels(calls.size());
@@ -131,6 +134,15 @@ std::shared_ptr<void> Emulator::allocate_unordered(std::size_t bytes) {
 
 void Emulator::copy(void* to, const void* from, std::size_t bytes) {
   std::memmove(to, from, bytes);
+}
+
+std::vector<double> Emulator::time(std::span<const Work> work, Stream) {
+  std::vector<double> seconds;
+  for (const Work& piece : work) {
+    piece();
+    seconds.push_back(fake_seconds());
+  }
+  return seconds;
 }
 
 Emulator& instance() {

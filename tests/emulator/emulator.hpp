@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
 
 #include "emulator/compiler.hpp"
@@ -35,6 +36,10 @@ class Emulator final : public Device {
   void record_use(std::span<const std::shared_ptr<void>* const>, Stream) override {}
   void wait_for_uses(const std::shared_ptr<void>&, Stream) override {}
   void copy(void* to, const void* from, std::size_t bytes) override;
+  void queue_copy(void* to, const void* from, std::size_t bytes, Stream) override {
+    copy(to, from, bytes);
+  }
+  std::vector<double> time(std::span<const Work> work, Stream) override;
   void synchronize() override {}
   void synchronize(Stream) override {}
 
@@ -43,6 +48,8 @@ class Emulator final : public Device {
 
   /// Decides the order of blocks and threads. Change it only while no call is running.
   std::uint32_t seed;
+  /// What `time` says of each piece of work, once it has run. It measures nothing.
+  std::function<double()> fake_seconds = [] { return 1e-3; };
 
  private:
   Kernel load_one(const KernelCall& call) const;

@@ -1,0 +1,179 @@
+#include "report/attention_work.hpp"
+
+#include <algorithm>
+#include <array>
+#include <numbers>
+#include <unordered_map>
+
+#include "cpu/evaluator.hpp"
+#include "graph/views.hpp"
+#include "kernels/attention/attention.hpp"
+#include "runtime/layout.hpp"
+#include "support.hpp"
+#include "warpfuse/math.hpp"
+
+namespace warpfuse {
+namespace {
+
+constexpr std::int64_t sample_count = 1 << 15;
+constexpr std::int64_t queries_per_key = 16;
+constexpr int max_sampled_nodes = 1024;
+
+/// A node's elements at some places, without making the others where that can be helped.
+class Sample {
+ public:
+  /// A coordinate for each axis. All have one `shape`.
+  Sample(std::vector<Expr> at, const Shape& shape, int& nodes_left)
+      : at_(std::move(at)), shape_(shape), nodes_left_(nodes_left) {}
+
+  NodePtr of(const NodePtr& node) {
+    if (!known_.contains(node.get())) known_[node.get()] = make(node);
+    return known_[node.get()];
+  }
+
+ private:
+  NodePtr make(const NodePtr& node) {
+    if (--nodes_left_ < 0) fail("the mask is too large to sample");
+    if (node->is<kind::Constant>()) return make_node(node->kind, node->dtype, shape_);
+    if (const auto* view = node->as<kind::View>()) {
+      return Sample(source_places(*node, view->axes), shape_, nodes_left_).of(node->operands[0]);
+    }
+    if (const auto* gather = node->as<kind::Gather>()) {
+      return look_up(node->operands[0], source_places(*node, gather->axes), gather->out_of_range);
+    }
+    if (!node->is<kind::Map>()) return look_up(node, at_, OutOfRange::ignore);
+    std::vector<NodePtr> operands = node->operands;
+    for (NodePtr& operand : operands) operand = of(operand);
+    return make_node(node->kind, node->dtype, shape_, std::move(operands));
+  }
+
+  std::vector<Expr> source_places(const Node& node, const AxisMap& axes) {
+    std::vector<Expr> places;
+    for (const auto& [start, step, axis, index] : axes) {
+      places.push_back(index >= 0  ? Expr(of(node.operands[index]))
+                       : axis >= 0 ? start + step * at_[axis]
+                                   : Expr(constant(start, int64, shape_)));
+    }
+    return places;
+  }
+
+  NodePtr look_up(const NodePtr& source, const std::vector<Expr>& places,
+                  OutOfRange out_of_range) const {
+    kind::Gather gather{.out_of_range = out_of_range};
+    std::vector<NodePtr> operands{source};
+    for (const Expr& place : places) {
+      gather.axes.push_back({.index = static_cast<int>(operands.size())});
+      operands.push_back(place.node());
+    }
+    return make_node(std::move(gather), source->dtype, shape_, std::move(operands));
+  }
+
+  std::vector<Expr> at_;
+  const Shape& shape_;
+  int& nodes_left_;
+  std::unordered_map<const Node*, NodePtr> known_;
+};
+
+/// The two shares of `Visible`, as array math. Each row of the sample is one key, and holds queries
+/// at equal distances.
+std::vector<NodePtr> visible_shares(const Node& node) {
+  const Shape& space = node.operands[fused::visible]->shape;
+  const bool paged = node.as<kind::FusedAttention>()->paged;
+  const std::int64_t columns = std::min(queries_per_key, space[2]);
+  const Shape shape{sample_count / columns, columns};
+  int nodes_left = max_sampled_nodes;
+  const auto sample = [&](int operand, std::vector<Expr> at) {
+    for (Expr& place : at) place = broadcast_to(astype(place, int64), shape);
+    return Expr(Sample(std::move(at), shape, nodes_left).of(node.operands[operand]));
+  };
+  // The fractions of an irrational number's multiples spread evenly, and in step with no mask.
+  const Expr row = reshape(astype(arange(shape[0]), float64), {-1, 1}) + 0.5;
+  const auto spread = [&](double step) { return row * step - floor(row * step); };
+  const Expr batch = floor(row * space[0] / shape[0]);
+  const Expr head = spread(std::numbers::sqrt3) * space[1];
+  const Expr key = floor(spread(std::numbers::phi) * space[3]);
+  const Expr along = (astype(arange(columns), float64) + spread(std::numbers::sqrt2)) / columns;
+  const auto share = [](const Expr& x) { return mean(astype(x, float64)); };
+  if (!paged) {
+    const Expr shown = sample(fused::visible, {batch, head, along * space[2], key});
+    return {share(shown).node(), share(any(shown, 1)).node()};
+  }
+
+  // A sequence's queries are its last positions, and the mask is never asked past its end.
+  const auto of_sequence = [&](int operand, const Expr& b) {
+    return sample(operand, {b, 0, 0, 0});
+  };
+  const Expr length = of_sequence(fused::length, batch);
+  const Expr queries = of_sequence(fused::query_end, batch) -
+                       where(batch > 0, of_sequence(fused::query_end, maximum(batch - 1, 0)), 0);
+  const Expr query = maximum(length - queries + along * queries, 0);
+  const Expr shown = (key < length) & (queries > 0) &
+                     sample(fused::visible, {batch, head, query, where(key < length, key, 0)});
+  const std::int64_t tokens = node.operands[fused::q]->shape[2];
+  return {(share(where(shown, queries, 0)) * space[0] / tokens).node(),
+          share(any(shown, 1)).node()};
+}
+
+}  // namespace
+
+std::int64_t attention_tiles(const Node& node) {
+  const auto& tiles = *node.as<kind::FusedAttention>();
+  const bool by_keys = keeps_keys(tiles.pass);
+  const Shape& own = node.operands[by_keys ? fused::k : fused::q]->shape;
+  const std::int64_t along =
+      ceil_div(own[2], by_keys ? tiles.tile_keys : tiles.tile_rows / tiles.group);
+  // Paged sequences share one axis of tokens, but never a tile.
+  const std::int64_t sequences = tiles.paged ? node.operands[fused::visible]->shape[0] : 1;
+  return node.shape[0] * own[0] * (own[1] / tiles.group) * std::max(along, sequences);
+}
+
+std::int64_t key_bytes(const Node& node) {
+  const Shape& space = node.operands[fused::visible]->shape;
+  const Node& k = *node.operands[fused::k];
+  const std::int64_t row = k.shape[3] + node.operands[fused::v]->shape[3];
+  return space[0] * k.shape[1] * space[3] * row * itemsize(k.dtype);
+}
+
+std::optional<Visible> MaskSampler::visible(const Node& node) {
+  const NodePtr& mask = node.operands[fused::visible];
+  const auto [entry, is_new] =
+      known_.try_emplace({mask, node.operands[fused::length], node.operands[fused::query_end]});
+  try {
+    if (is_new) entry->second = evaluate(visible_shares(node));
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the report says that it is unknown
+  }
+  return entry->second;
+}
+
+Visible MaskSampler::evaluate(const std::vector<NodePtr>& shares) const {
+  const auto is_costly = [](const Node& node) {
+    return node
+        .is<kind::Matmul, kind::FusedAttention, kind::Scatter, kind::PartialSums, kind::Draw>();
+  };
+  const std::int64_t max_elements = device_ != nullptr ? 1 << 28 : 1 << 21;
+  std::vector<cpu::HostArray> inputs(call_.inputs.size());
+  std::vector<std::vector<std::byte>> copies;
+  for (const NodePtr& node : topological_order(shares, is_costly)) {
+    const auto* input = node->as<kind::Input>();
+    if (is_costly(*node) || node->size() > max_elements ||
+        (input != nullptr && device_ == nullptr)) {
+      fail("the mask cannot be sampled");
+    }
+    if (input == nullptr) continue;
+    const ArrayView& array = call_.inputs[input->index];
+    const auto [begin, end] = extent(array);
+    std::vector<std::byte>& copy = copies.emplace_back(end - begin);
+    device_->copy(copy.data(), static_cast<std::byte*>(array.data) + begin, copy.size());
+    inputs[input->index] = {copy.data() - begin,
+                            array.strides.empty()
+                                ? row_major_strides(node->shape)
+                                : Strides(array.strides.begin(), array.strides.end())};
+  }
+  Visible visible;
+  const std::array<cpu::HostArray, 2> outputs{{{&visible.scores}, {&visible.keys}}};
+  std::int64_t random_state = 0;
+  cpu::evaluate({.outputs = shares}, inputs, outputs, call_.scalars, random_state);
+  return visible;
+}
+
+}  // namespace warpfuse

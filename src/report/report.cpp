@@ -1,0 +1,103 @@
+#include "report/report.hpp"
+
+#include <cmath>
+
+#include "cuda/kernel_cache.hpp"
+#include "report/attention_work.hpp"
+#include "report/roofline.hpp"
+
+namespace warpfuse {
+namespace {
+
+void add_sources(const Plan& plan, std::string_view architecture,
+                 std::vector<cuda::KernelSource>& sources) {
+  for (const Step& step : plan.steps) {
+    if (const auto* call = std::get_if<KernelCall>(&step.call)) {
+      sources.push_back({call->source, architecture});
+    }
+  }
+}
+
+/// A plan with no kernels needs no cache, nor its folder.
+std::vector<const cuda::Cubin*> cubins_of(const std::vector<cuda::KernelSource>& sources) {
+  return sources.empty() ? std::vector<const cuda::Cubin*>() : cuda::kernel_cache().get(sources);
+}
+
+/// With no device, `seconds` is empty.
+Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device* device,
+                     std::span<const double> seconds) {
+  Report report{.target = gpu.name,
+                .architecture = gpu.architecture(),
+                .workspace_bytes = plan.workspace_bytes,
+                .ceilings = gpu.ceilings,
+                .measured = device != nullptr};
+  std::vector<cuda::KernelSource> sources;
+  add_sources(plan, report.architecture, sources);
+  const std::vector<const cuda::Cubin*> cubins = cubins_of(sources);
+
+  MaskSampler masks(call, device);
+  auto cubin = cubins.begin();
+  for (const Step& step : plan.steps) {
+    StepReport row{step.family, step.operations, step.reason, step.bytes, step.flops};
+    if (const auto* kernel = std::get_if<KernelCall>(&step.call)) {
+      const cuda::Cubin::Facts& facts = (*cubin++)->facts;
+      row.blocks = kernel->launch.blocks;
+      row.threads = kernel->launch.threads;
+      row.cluster = kernel->launch.cluster;
+      row.registers = facts.registers;
+      row.spill_bytes = facts.spill_bytes;
+      row.shared_bytes = kernel->launch.shared_bytes + facts.static_shared_bytes;
+      row.source = kernel->source;
+    }
+    Tiling tiling{.tiles = step.tiles};
+    if (step.attention) {
+      const std::optional<Visible> visible = masks.visible(*step.attention);
+      tiling = {attention_tiles(*step.attention), !visible || visible->scores < 1, !visible};
+      if (visible) {
+        row.flops = std::llround(row.flops * visible->scores);
+        row.bytes -= std::llround(key_bytes(*step.attention) * (1 - visible->keys));
+      }
+    }
+    place_on_roofline(row, step, tiling, gpu,
+                      report.measured ? std::optional(seconds[report.steps.size()]) : std::nullopt);
+    report.steps.push_back(std::move(row));
+  }
+  return report;
+}
+
+}  // namespace
+
+void compile_for(std::span<const Gpu* const> gpus, const Graph& graph, const Signature& signature) {
+  std::vector<std::pair<Plan, std::string>> plans;
+  for (const Gpu* gpu : gpus)
+    plans.emplace_back(make_plan(graph, signature, *gpu), gpu->architecture());
+  std::vector<cuda::KernelSource> sources;
+  for (const auto& [plan, architecture] : plans) add_sources(plan, architecture, sources);
+  cubins_of(sources);
+}
+
+Report predict(const Plan& plan, const Gpu& gpu, const Call& call) {
+  return describe_plan(plan, gpu, call, nullptr, {});
+}
+
+Report report_times(const Plan& plan, const Gpu& gpu, const Call& call, Device& device,
+                    std::span<const double> seconds) {
+  return describe_plan(plan, gpu, call, &device, seconds);
+}
+
+double Report::seconds() const {
+  double total = 0;
+  for (const StepReport& step : steps) total += step.seconds;
+  return total;
+}
+
+std::optional<double> Report::share() const {
+  double at_ceilings = 0;
+  for (const StepReport& step : steps) {
+    if (!step.share) return std::nullopt;
+    at_ceilings += *step.share * step.seconds;
+  }
+  return steps.empty() ? std::nullopt : std::optional(at_ceilings / seconds());
+}
+
+}  // namespace warpfuse

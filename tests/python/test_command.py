@@ -1,0 +1,92 @@
+"""The `warpfuse` command."""
+
+import json
+import os
+import subprocess
+import sys
+import xml.etree.ElementTree as ET
+
+import pytest
+
+import warpfuse as wf
+from warpfuse._command import main
+from warpfuse._operators import OPERATORS
+
+
+def run_json(capsys, *arguments):
+    assert main([*arguments, "--format", "json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_bench_predicts_every_operator(capsys):
+    result = run_json(capsys, "bench", "--target", "h200")
+    assert (result["version"], result["target"], result["measured"]) == (1, "h200", False)
+    rows = {row["name"]: row for row in result["operators"]}
+    assert list(rows) == [operator.name for operator in OPERATORS]
+    assert all(0 < row["share"] < 1 for row in rows.values())
+    assert (rows["softmax"]["bound"], rows["swiglu"]["bound"]) == ("memory", "tensor")
+
+
+def test_bench_as_a_table_and_a_picture(capsys, tmp_path):
+    assert main(["bench", "norm", "--target", "h200"]) == 0
+    table, progress = capsys.readouterr()
+    assert progress.splitlines() == ["[1/2] rms_norm", "[2/2] layer_norm"]
+    assert "predicted" in table
+    assert [line.split()[0] for line in table.splitlines()[3:]] == ["rms_norm", "layer_norm"]
+
+    path = tmp_path / "roofline.svg"
+    assert main(["bench", "norm", "--target", "h200", "--format", "svg", "-o", str(path)]) == 0
+    assert "layer_norm" in ET.parse(path).getroot().itertext()
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["bench", "--target", "h1"], "unknown target 'h1'"),
+        (["devices", "--target", ""], "unknown target ''"),
+        (["bench", "fft", "--target", "h100"], "'fft'"),
+        (["bench", "--target", "h100", "-o", "no/such/folder.svg"], "no/such/folder.svg"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_work(capsys, arguments, cause):
+    assert main(arguments) == 1
+    (message,) = capsys.readouterr().err.splitlines()
+    assert cause in message
+
+
+def test_a_named_device(capsys):
+    (gpu,) = run_json(capsys, "devices", "--target", "a100")["devices"]
+    assert (gpu["sm_count"], gpu["ceilings"]["origin"]) == (108, "published")
+
+
+@pytest.mark.skipif(wf.gpu_count() > 0, reason="there is a GPU")
+def test_with_no_gpu_it_points_at_targets(capsys):
+    assert (main(["devices"]), main(["bench"])) == (0, 1)
+    assert all("--target" in text for text in capsys.readouterr())
+    assert run_json(capsys, "devices")["devices"] == []
+
+
+def test_cache_is_shown_and_cleared(tmp_path):
+    def command(*arguments):
+        return subprocess.check_output(
+            [sys.executable, "-m", "warpfuse", *arguments],
+            env=os.environ | {"WARPFUSE_CACHE_DIR": str(tmp_path)},
+            text=True,
+        )
+
+    command("bench", "add", "--target", "h100")
+    assert f"{tmp_path}: 1 kernels" in command("cache")
+    assert "removed 1" in command("cache", "clear")
+    assert "0 kernels" in command("cache", "show")
+
+
+@pytest.mark.gpu
+def test_devices_and_bench_measure(capsys):
+    gpus = run_json(capsys, "devices")["devices"]
+    assert len(gpus) == wf.gpu_count()
+    assert gpus[0]["memory_bytes"] > gpus[0]["l2_bytes"] > 0
+    result = run_json(capsys, "bench")
+    assert result["measured"]
+    assert result["ceilings"] == gpus[0]["ceilings"]
+    assert all(row["seconds"] > 0 for row in result["operators"])
