@@ -2,6 +2,7 @@
 #include "warpfuse/gradients.hpp"
 
 #include "tracing.hpp"
+#include "gradient/attention.hpp"
 
 namespace warpfuse::python {
 namespace {
@@ -30,6 +31,9 @@ void bind_gradients(nb::module_& module) {
   module.def("gradients", [](nb::handle function, nb::handle primals) {
     const auto traced = [&](const Exprs& x) { return to_expr(function(wrap_all(x))); };
     return wrap_all(detail::value_and_gradients(traced, to_exprs(primals)).second);
+  });
+  module.def("with_known_results", [](nb::handle roots, nb::handle attended, nb::handle known) {
+    return wrap_all(with_known_results(to_exprs(roots), to_expr(attended), to_exprs(known)));
   });
   module.def(
       "custom_vjp",

@@ -4,6 +4,8 @@
 
 #include "graph/promotion.hpp"
 #include "nn/attention_definition.hpp"
+#include <algorithm>
+#include "graph/transform.hpp"
 
 namespace warpfuse {
 namespace {
@@ -48,6 +50,20 @@ std::vector<Gradient> attention_gradients(const NodePtr& node, const ResultCotan
     if (wanted[i]) flows[i] = Expr(result_of(all, i, cotangent_type(of.dtype), of.shape));
   }
   return flows;
+}
+
+Exprs with_known_results(const Exprs& roots, const Expr& attended, const Exprs& known) {
+  const NodePtr& made = attended.raw_node();
+  const std::vector<NodePtr> nodes = nodes_of(roots);
+  const auto is_operand = [&](const Node& node) {
+    return std::ranges::count(made->operands, &node, &NodePtr::get) > 0;
+  };
+  const std::vector<NodePtr> rebuilt = transform(
+      nodes, topological_order(nodes, is_operand), [&](const Node& old, const NodePtr& node) {
+        if (&old == made.get()) return known.at(0).node();
+        return old.is<kind::Result>() && old.operands[0] == made ? known.at(1).node() : node;
+      });
+  return {rebuilt.begin(), rebuilt.end()};
 }
 
 }  // namespace warpfuse

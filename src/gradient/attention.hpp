@@ -27,4 +27,8 @@ struct AttentionGradientParts {
 std::vector<Gradient> attention_gradients(const NodePtr& node, const ResultCotangents& cotangents,
                                           const std::vector<bool>& wanted);
 
+/// `roots`, in which the values and the log-sum-exp of `attended` are the two that are `known`. A
+/// framework that has kept those then gets attention's gradient without its forward pass.
+Exprs with_known_results(const Exprs& roots, const Expr& attended, const Exprs& known);
+
 }  // namespace warpfuse

@@ -56,6 +56,12 @@ bool can_read(Reader reader, const Buffer& buffer, const Shape& shape) {
   return tiled && (tiled->row_major || reader == Reader::tiles);
 }
 
+bool transposes(const Node& node) {
+  const auto* view = node.as<kind::View>();
+  return view != nullptr && !view->axes.empty() &&
+         view->axes.back().axis == std::ssize(node.shape) - 2;
+}
+
 /// Gives products and attention operands that they can read.
 class OperandCopies {
  public:
@@ -71,13 +77,15 @@ class OperandCopies {
     const bool strided = buffer && can_read(reader, *buffer, shape);
     NodePtr result = operand;
     if (!strided || (!in_memory && source->size() > operand->size())) {
-      NodePtr& copy = copies_[{operand, reader}];
-      if (!copy) copy = copy_of(operand);
+      // A matrix and its transpose share one copy, as a gradient's two products want them.
       const auto matrix = buffer ? as_matrix(*buffer, shape) : std::nullopt;
-      const bool row_major =
-          reader == Reader::rows_of_tiles || !matrix || matrix->column_stride == 1;
-      if (reader != Reader::library) storage_.padded[copy.get()] = padded_layout(shape, row_major);
-      result = copy;
+      const bool turned = reader != Reader::rows_of_tiles &&
+                          (matrix ? matrix->column_stride != 1 : transposes(*operand));
+      const NodePtr rows = turned ? Expr(operand).mT().node() : operand;
+      NodePtr& copy = copies_[{rows, reader}];
+      if (!copy) copy = copy_of(rows);
+      if (reader != Reader::library) storage_.padded[copy.get()] = padded_layout(rows->shape);
+      result = turned ? Expr(copy).mT().node() : copy;
     }
     storage_.stored.insert(view_source(result.get()));
     return result;

@@ -18,6 +18,7 @@ if not HAS_GPU:
 
 def pytest_addoption(parser):
     parser.addoption("--programs", type=int, default=50, help="how many random programs to run")
+    parser.addoption("--samples", type=int, default=1, help="OpInfo samples of each type; 0: all")
     parser.addoption("--first-seed", type=int, default=0, help="the first random program's seed")
 
 

@@ -3,7 +3,9 @@
 // which are ordinary steps of the plan, and so are shared by all layers with that mask.
 #include "kernels/attention/tile_states.hpp"
 
+#include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "graph/promotion.hpp"
 #include "support.hpp"
@@ -21,6 +23,20 @@ struct Bounds {
 /// Below this width, an integer that wraps within a tile puts the bounds out of order.
 constexpr double max_bounds_width = 0x1p30;
 constexpr double unknown_width = 0x1p64;
+
+/// How many neighbours along a parameter are sure to give a rule the same value, as in a table of
+/// blocks that is read at `i // 128`. Zero if it ignores the parameter.
+std::int64_t grain_of(const NodePtr& rule, int which) {
+  const auto is_it = [&](const NodePtr& node) { return node->kind == Kind(kind::Parameter{which}); };
+  std::int64_t grain = 0;
+  for (const NodePtr& node : topological_order({rule})) {
+    if (std::ranges::none_of(node->operands, is_it)) continue;
+    const double divisor =
+        is_map(*node, Op::floor_divide) ? known_double(Expr(node->operands[1])).value_or(1) : 1;
+    grain = std::gcd(grain, divisor >= 1 && divisor < 0x1p53 ? std::int64_t(divisor) : 1);
+  }
+  return grain;
+}
 
 class Judge {
  public:
@@ -63,12 +79,14 @@ class Judge {
     for (const int axis : {2, 3}) {
       const bool used = axis == 2 ? by_query : by_key;
       const std::int64_t length = grid_.space[axis];
-      const Expr position = coordinates(axis, round_up(length, tile(axis)));
+      const std::int64_t grain = std::gcd(grain_of(node, parameter::batch + axis), tile(axis));
+      const Expr every = coordinates(axis, round_up(length, tile(axis)) / grain);
+      const Expr position = grain > 1 ? every * grain : every;
       const Expr last =
           grid_.lengths ? maximum(reshape(Expr(grid_.lengths), {-1, 1, 1, 1}), 1) - 1 : length - 1;
-      const bool inside = position.size() == length && !grid_.lengths;
+      const bool inside = position.size() * grain == length && !grid_.lengths;
       at[parameter::batch + axis] = (inside ? position : minimum(position, last)).node();
-      split.insert(split.end(), {used ? ceil_div(length, tile(axis)) : 1, used ? tile(axis) : 1});
+      split.insert(split.end(), {used ? ceil_div(length, tile(axis)) : 1, tile(axis) / grain});
       tiles.push_back(used ? Index(coordinates(axis, length)) : Index(0));
     }
     const Expr values = apply_rule(node, at, captured_);

@@ -51,16 +51,10 @@ std::optional<TiledArray> as_tiled(const Buffer& buffer, const Shape& shape) {
   return std::nullopt;
 }
 
-Layout padded_layout(const Shape& shape, bool row_major) {
+Layout padded_layout(const Shape& shape) {
   Shape padded = shape;
-  const auto swap_sides = [&](Shape& axes) {
-    if (!row_major) std::swap(axes.back(), axes[axes.size() - 2]);
-  };
-  swap_sides(padded);
   padded.back() = round_up(padded.back(), padded.back() > 256 ? 64 : vector_bytes / element_bytes);
-  Strides strides = row_major_strides(padded);
-  swap_sides(strides);
-  return Layout::of(shape, strides);
+  return Layout::of(shape, row_major_strides(padded));
 }
 
 }  // namespace warpfuse

@@ -19,6 +19,6 @@ struct TiledArray {
 std::optional<TiledArray> as_tiled(const Buffer& buffer, const Shape& shape);
 
 /// A layout that they can read, with rows (or else columns) padded to whole cache lines.
-Layout padded_layout(const Shape& shape, bool row_major);
+Layout padded_layout(const Shape& shape);
 
 }  // namespace warpfuse

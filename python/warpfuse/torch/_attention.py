@@ -1,0 +1,170 @@
+"""Scaled dot-product attention.
+
+PyTorch would break it up by device, so it becomes one operator of ours, with one for its gradient.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+import warpfuse as wf
+
+from .. import _core
+from .._core import Expr
+from ._lowering import is_float, lowers
+from ._support import axis_order
+
+SDPA = torch.ops.aten.scaled_dot_product_attention.default
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def pull_back(
+    attend: Callable[..., Any], primals: Sequence[Expr], known: Sequence[Expr], cotangents: Any
+) -> list[Expr]:
+    """The gradients through `attend`, whose values and log-sum-exp are `known` already."""
+    results, pullback = wf.vjp(attend, *primals)
+    return _core.with_known_results(pullback(tuple(cotangents)), results[0], known)
+
+
+@lowers("warpfuse::attention")
+def attend(q: Expr, k: Expr, v: Expr, mask: Any, seed: Any, *settings: Any) -> Any:
+    causal, scale, dropout = settings
+    rules: dict[str, Any] = {"mask": wf.masks.causal() if causal else None}
+    if mask is not None:
+
+        def entry(*at: Expr) -> Expr:
+            return mask[tuple(0 if n == 1 else i for n, i in zip(mask.shape, at, strict=True))]
+
+        visible = (lambda *at: entry(*at) != -math.inf) if is_float(mask.dtype) else entry
+        rules["mask"] = wf.masks.both(rules["mask"], visible) if causal else visible
+        if is_float(mask.dtype):
+            rules["score"] = lambda s, *at: s + entry(*at)
+    return wf.attention(q, k, v, **rules, scale=scale, return_lse=True, dropout=dropout, seed=seed)
+
+
+@lowers("warpfuse::attention_backward")
+def attend_backward(cotangent: Expr, out: Expr, lse: Expr, learns_mask: bool, *args: Any) -> Any:
+    count = 4 if learns_mask else 3
+    return pull_back(
+        lambda *primals: attend(*primals, *args[count:]),
+        args[:count],
+        (out, lse),
+        (cotangent, wf.zeros_like(lse)),
+    )
+
+
+def heads_within_tokens(like: Any, size: Any) -> Any:
+    batch, heads, length, _ = like.shape
+    return like.new_empty(batch, length, heads, size).transpose(1, 2)
+
+
+def empty_results(q: Any, k: Any, v: Any, *rest: Any) -> Any:
+    batch, heads, length, _ = q.shape
+    lse = q.new_empty(batch, length, heads, dtype=torch.promote_types(q.dtype, torch.float32))
+    return heads_within_tokens(q, v.shape[-1]), lse.transpose(1, 2)
+
+
+def empty_gradients(cotangent: Any, out: Any, lse: Any, learns_mask: bool, *args: Any) -> Any:
+    found = [heads_within_tokens(x, x.shape[-1]) for x in args[:3]]
+    return [*found, args[3].new_empty(args[3].shape)] if learns_mask else found
+
+
+def define(name: str, schema: str, lowering: Callable[..., Any], empty: Callable[..., Any]) -> Any:
+    """The operator runs by itself only where the back end leaves it out of a segment."""
+    function = wf.Jitted(lowering, constant_floats=True)
+
+    def run(*args: Any) -> Any:
+        out = empty(*args)
+        function(*args, out=out)
+        return out
+
+    operator = torch.library.custom_op(f"warpfuse::{name}", run, mutates_args=(), schema=schema)
+    operator.register_fake(empty)
+    return operator
+
+
+ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seed, bool causal, float? scale, "
+    "float dropout"
+)
+attention = define("attention", f"({ARGUMENTS}) -> (Tensor, Tensor)", attend, empty_results)
+attention_backward = define(
+    "attention_backward",
+    f"(Tensor cotangent, Tensor out, Tensor lse, bool learns_mask, {ARGUMENTS}) -> Tensor[]",
+    attend_backward,
+    empty_gradients,
+)
+
+
+def save(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*output, *inputs[:5])
+    ctx.mark_non_differentiable(output[1])
+    ctx.settings = inputs[5:]
+
+
+def backward(ctx: Any, cotangent: Any, _: Any) -> Any:
+    out, lse, *tensors = ctx.saved_tensors
+    learns_mask = tensors[3] is not None and ctx.needs_input_grad[3]
+    found = attention_backward(cotangent, out, lse, learns_mask, *tensors, *ctx.settings)
+    return *found, *[None] * (8 - len(found))
+
+
+attention.register_autograd(backward, setup_context=save)
+
+
+def scaled_dot_product_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **keywords: Any,
+) -> Any:
+    def as_pytorch_would() -> Any:
+        return SDPA._op_dk(COMPOSITE, q, k, v, attn_mask, dropout_p, is_causal, **keywords)
+
+    tensors = [x for x in (q, k, v, attn_mask) if x is not None]
+    if any(map(is_traceable_wrapper_subclass, tensors)) or torch._C._are_functorch_transforms_active():
+        return as_pytorch_would()
+    with disable_proxy_modes_tracing():
+        expected = as_pytorch_would()  # its checks, its shape and its layout
+
+    *batch, heads = expected.shape[:-2] or (1,)
+
+    def four_axes(x: Any, spreads: bool) -> Any:
+        x = x[(None,) * (len(batch) + 3 - x.ndim)]
+        if len(batch) == 1 and not spreads:
+            return x
+        return x.expand(*batch, -1, -1, -1).reshape(math.prod(batch), *x.shape[-3:])
+
+    q4, k4, v4 = (four_axes(x, True) for x in (q, k, v))
+    if k4.shape[1] != v4.shape[1]:
+        k4, v4 = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k4, v4))
+    mask = None if attn_mask is None else four_axes(attn_mask, False)
+    # Doubles hold this many random bits, and Warpfuse can draw those.
+    seed = (torch.rand((), dtype=torch.float64, device=q.device) * 2**53).long() if dropout_p else None
+    settings = is_causal, keywords.get("scale"), dropout_p
+    out, _ = attention(q4.expand(-1, heads, -1, -1), k4, v4, mask, seed, *settings)
+
+    order = axis_order(expected) or list(range(expected.ndim))
+    inverse = sorted(order, key=order.__getitem__)
+    return out.reshape(expected.shape).permute(order).contiguous().permute(inverse)
+
+
+@contextlib.contextmanager
+def attention_kept_whole() -> Iterator[None]:
+    """Only tracing goes through these Python kernels, so eager calls never notice."""
+    before = dict(SDPA.py_kernels)
+    SDPA.py_kernels[COMPOSITE] = scaled_dot_product_attention
+    SDPA._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        SDPA.py_kernels = before
+        SDPA._dispatch_cache.clear()

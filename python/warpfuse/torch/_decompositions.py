@@ -1,0 +1,60 @@
+"""PyTorch's own rules for restating an operation, which keep the table of operations small."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+
+from . import _flex, _indexing, _math  # noqa: F401  # they fill the table
+from ._lowering import lowering_of
+
+aten = torch.ops.aten
+
+# PyTorch counts these among its core operations, but knows how to break them up.
+BEYOND_CORE = """
+    _log_softmax _softmax _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update_functional
+    native_batch_norm native_batch_norm_backward batch_norm_backward native_group_norm
+    native_layer_norm native_dropout elu hardtanh leaky_relu index_select diagonal_copy
+    dist std_mean amin amax aminmax exp2 fmax fmin lerp linalg_vector_norm repeat
+"""
+
+
+def nll_loss_backward(
+    cotangent: Any,
+    x: Any,
+    target: Any,
+    weight: Any,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Any,
+) -> Any:
+    """By comparison, which fuses. PyTorch's rule scatters into zeros as large as the logits."""
+    target = target.unsqueeze(-1)
+    share = -(cotangent / total_weight if reduction == 1 else cotangent).unsqueeze(-1)
+    counts = target != ignore_index
+    if weight is not None:
+        share = share * weight[torch.where(counts, target, 0)]
+    classes = torch.arange(x.shape[-1], device=x.device)
+    return torch.where(classes == target, torch.where(counts, share, 0), 0)
+
+
+def for_floats(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(*args: Any, dtype: Any = None, **kwargs: Any) -> Any:
+        is_float = dtype is None or dtype.is_floating_point
+        return rule(*args, dtype=dtype, **kwargs) if is_float else NotImplemented
+
+    return apply
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    more = get_decompositions([getattr(aten, name) for name in BEYOND_CORE.split()])
+    rules = {**_core_aten_decompositions_post_autograd(), **more}
+    rules[aten.nll_loss_backward.default] = nll_loss_backward
+    for op in rules:  # these round integers otherwise than PyTorch's kernels do
+        if op.overloadpacket in (aten.linspace, aten.logspace):
+            rules[op] = for_floats(rules[op])
+    return {op: rule for op, rule in rules.items() if lowering_of(op) is None}

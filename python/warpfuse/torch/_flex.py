@@ -1,0 +1,100 @@
+"""`flex_attention`, whose mask and score arrive as graphs, and whose log-sum-exp is in base 2."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+import warpfuse as wf
+
+from .._core import Error, Expr
+from ._attention import pull_back
+from ._lowering import cast, is_float, lower, lowers, with_node
+
+
+def interpret(module: GraphModule, *arguments: Any) -> Any:
+    given, values = iter(arguments), dict[Node, Any]()
+    *nodes, output = module.graph.nodes
+    for node in nodes:
+        if node.op == "get_attr":
+            raise Error("a mask or score makes a tensor of its own")
+        # A score is traced in the queries' type, but meant to be computed in float32.
+        traced = node.meta.get("val")
+        if isinstance(traced, torch.Tensor) and traced.dtype in (torch.float16, torch.bfloat16):
+            node.meta["val"] = torch.empty([1] * traced.ndim, dtype=torch.float32, device="meta")
+        values[node] = next(given) if node.op == "placeholder" else lower(node, values.__getitem__)
+    return map_arg(output.args[0], values.__getitem__)
+
+
+
+def listed_blocks(counts: Expr, columns: Expr, width: int) -> Any:
+    """Whether each block of the scores is among the first `counts` that its row lists."""
+    used = wf.arange(columns.shape[-1]) < counts[..., None]
+    return wf.any(used[..., None, :] & (columns[..., None, :] == wf.arange(width)[:, None]), -1)
+
+
+def flex(
+    q: Expr,
+    k: Expr,
+    v: Expr,
+    score: GraphModule,
+    block_mask: Sequence[Any],
+    scale: Any,
+    score_buffers: Sequence[Any],
+    mask_buffers: Sequence[Any],
+) -> Any:
+    _, _, counts, columns, full_counts, full_columns, *_, height, width, mask = block_mask
+    across = -(-k.shape[2] // width)
+    # A block mask may leave out blocks that its function would show.
+    listed = listed_blocks(counts, columns, across)
+    if full_counts is not None:
+        listed |= listed_blocks(full_counts, full_columns, across)
+
+    def narrow(at: Sequence[Expr]) -> list[Expr]:
+        return [cast(coordinate, wf.int32) for coordinate in at]
+
+    def visible(*at: Expr) -> Any:
+        block = at[0], at[1], at[2] // height, at[3] // width
+        place = tuple(0 if n == 1 else i for n, i in zip(listed.shape, block, strict=True))
+        return listed[place] & interpret(mask, *narrow(at), *mask_buffers)
+
+    def changed(s: Expr, *at: Expr) -> Any:
+        return interpret(score, s, *narrow(at), *score_buffers)
+
+    k, v = (wf.broadcast_to(x, (len(q), *x.shape[1:])) for x in (k, v))
+    is_plain = len(score.graph.nodes) == 6 + len(score_buffers)  # arguments, and the result
+    return wf.attention(q, k, v, visible, None if is_plain else changed, scale, return_lse=True)
+
+
+@lowers("higher_order::flex_attention")
+def flex_attention(*args: Any) -> Any:
+    *before, settings, score_buffers, mask_buffers = args
+    if settings.get("OUTPUT_MAX"):
+        raise Error("attention does not give each row's greatest score")
+    out, lse = flex(*before, score_buffers, mask_buffers)
+    return out, lse / math.log(2), wf.empty_like(lse)
+
+
+@with_node("higher_order::flex_attention_backward")
+def flex_attention_backward(node: Node, q: Expr, k: Expr, v: Expr, *args: Any) -> Any:
+    out, lse, cotangent, lse_cotangent, score, _, block_mask, scale, _, buffers, mask_buffers = args
+    used = {user.args[1] for part in node.users if part.args[1] == 3 for user in part.users}
+    learned = [i for i in sorted(used) if is_float(buffers[i].dtype)]
+
+    def replaced(found: Sequence[Expr], others: Sequence[Any]) -> list[Any]:
+        return [found[learned.index(i)] if i in learned else x for i, x in enumerate(others)]
+
+    def attend(q: Expr, k: Expr, v: Expr, *tables: Expr) -> Any:
+        return flex(q, k, v, score, block_mask, scale, replaced(tables, buffers), mask_buffers)
+
+    lse = cast(lse, wf.result_type(q.dtype, wf.float32))
+    cotangents = (
+        wf.zeros_like(out) if cotangent is None else cotangent,
+        wf.zeros_like(lse) if lse_cotangent is None else lse_cotangent / math.log(2),
+    )
+    primals = [q, k, v, *(buffers[i] for i in learned)]
+    dq, dk, dv, *found = pull_back(attend, primals, (out, lse * math.log(2)), cotangents)
+    return dq, dk, dv, replaced(found, buffers)

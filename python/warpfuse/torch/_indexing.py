@@ -1,0 +1,156 @@
+"""Lowerings of views, joins, gathers and scatters."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+import warpfuse as wf
+
+from .._core import Error, Expr
+from ._lowering import cast, lowers, type_of, with_node
+
+
+def along(x: Expr, dim: int, index: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * (dim % x.ndim), index)
+
+
+lowers("view.default")(wf.reshape)
+lowers("permute")(wf.permute_dims)
+lowers("unsqueeze")(wf.expand_dims)
+lowers("flip")(lambda x, dims: wf.flip(x, dims) if x.ndim else x)
+
+
+@lowers("squeeze.dims squeeze.dim")
+def squeeze(x: Expr, dims: Any) -> Any:
+    axes = [dims] if isinstance(dims, int) else dims
+    return wf.squeeze(x, [axis for axis in axes if x.ndim and x.shape[axis] == 1])
+
+
+@lowers("expand")
+def expand(x: Expr, size: Sequence[int], implicit: bool = False) -> Any:
+    shape = [x.shape[axis - len(size)] if n == -1 else n for axis, n in enumerate(size)]
+    return wf.broadcast_to(x, shape)
+
+
+@lowers("prims::broadcast_in_dim")
+def broadcast_in_dim(x: Expr, shape: Sequence[int], axes: Sequence[int]) -> Any:
+    return wf.broadcast_to(wf.expand_dims(x, [i for i in range(len(shape)) if i not in axes]), shape)
+
+
+@lowers("slice.Tensor")
+def slice_(x: Expr, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Expr:
+    return x[along(x, dim, slice(start, end, step))]
+
+
+@lowers("select.int")
+def select(x: Expr, dim: int, index: int) -> Expr:
+    return x[along(x, dim, index)]
+
+
+@lowers("split_with_sizes")
+def split(x: Expr, sizes: Sequence[int], dim: int = 0) -> list[Expr]:
+    ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [slice_(x, dim, start, end) for start, end in ends]
+
+
+@with_node("cat.default")
+def cat(node: Node, arrays: Sequence[Expr], dim: int = 0) -> Any:
+    # PyTorch lets an empty vector stand among arrays of any shape.
+    real = [cast(x, type_of(node)) for x in arrays if x.shape != (0,)]
+    return wf.concat(real, dim) if real else arrays[0]
+
+
+@lowers("constant_pad_nd")
+def pad(x: Expr, widths: Sequence[int], value: Any = 0) -> Any:
+    pairs = [*zip(widths[::2], widths[1::2], strict=True), *[(0, 0)] * x.ndim][: x.ndim][::-1]
+    grown = [(max(before, 0), max(after, 0)) for before, after in pairs]
+    kept = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in pairs)
+    return wf.pad(x, grown, constant_values=cast(value, x.dtype))[kept] if x.ndim else x
+
+
+@with_node("slice_scatter")
+def slice_scatter(
+    node: Node, x: Expr, part: Expr, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Any:
+    # A join fuses with what follows, but a scatter can update an input in place.
+    if step != 1 or node.all_input_nodes[0].op == "placeholder":
+        return x.at[along(x, dim, slice(start, end, step))].set(part)
+    first, _, _ = slice(start, end).indices(x.shape[dim])
+    after = slice_(x, dim, first + part.shape[dim])
+    return wf.concat([slice_(x, dim, 0, first), cast(part, x.dtype), after], dim)
+
+
+@with_node("select_scatter")
+def select_scatter(node: Node, x: Expr, part: Expr, dim: int, index: int) -> Any:
+    return slice_scatter(node, x, wf.expand_dims(part, dim), dim, index, index + 1 or None)
+
+
+def from_start(index: Expr, length: int) -> Any:
+    """For the operations in which a negative index is an error, and does not count from the end."""
+    return wf.where(index < 0, cast(index, wf.int64) - length, index)
+
+
+def subscript(indices: Sequence[Expr | None]) -> tuple[Any, ...]:
+    if any(index is not None and index.dtype == wf.uint8 for index in indices):
+        raise Error("a mask of uint8 is not supported")
+    return tuple(slice(None) if index is None else index for index in indices)
+
+
+def updated(place: Any, values: Any, accumulate: bool) -> Any:
+    # Which of several values for one place wins is left open, unless PyTorch is deterministic.
+    unique = not torch.are_deterministic_algorithms_enabled()
+    return place.add(values) if accumulate else place.set(values, unique_indices=unique)
+
+
+@lowers("index.Tensor _unsafe_index.Tensor")
+def index(x: Expr, indices: Sequence[Expr | None]) -> Expr:
+    return x[subscript(indices)]
+
+
+@lowers("index_put _unsafe_index_put")
+def index_put(x: Expr, indices: Any, values: Expr, accumulate: bool = False) -> Any:
+    return updated(x.at[subscript(indices)], values, accumulate)
+
+
+@lowers("embedding")
+def embedding(table: Expr, index: Expr, *for_the_gradient: Any) -> Expr:
+    return table[from_start(index, len(table))]
+
+
+@lowers("index_select")
+def index_select(x: Expr, dim: int, index: Expr) -> Expr:
+    rows = x if x.ndim else x[None]
+    picked = rows[along(rows, dim, from_start(index.reshape(index.size), rows.shape[dim]))]
+    return picked if x.ndim else picked.reshape(())
+
+
+def at_least_1d(*arrays: Expr) -> list[Expr]:
+    return [x if x.ndim else x[None] for x in arrays]
+
+
+@lowers("gather.default")
+def gather(x: Expr, dim: int, index: Expr, sparse_grad: bool = False) -> Any:
+    if index.size == 0:
+        return wf.zeros(index.shape, x.dtype)
+    source, places = at_least_1d(x, index)
+    corner = [slice(None if i == dim % source.ndim else n) for i, n in enumerate(places.shape)]
+    picked = wf.take_along_axis(source[tuple(corner)], from_start(places, source.shape[dim]), dim)
+    return picked.reshape(index.shape)
+
+
+def scatter(x: Expr, dim: int, index: Expr, values: Any, accumulate: bool) -> Any:
+    if index.size == 0:
+        return x
+    target, places = at_least_1d(x, index)
+    where = list(wf.meshgrid(*map(wf.arange, places.shape), indexing="ij"))
+    where[dim] = from_start(places, target.shape[dim])
+    values = cast(values, x.dtype)
+    values = values[tuple(map(slice, places.shape))] if values.ndim else values
+    return updated(target.at[tuple(where)], values, accumulate).reshape(x.shape)
+
+
+lowers("scatter.src scatter.value")(lambda *args: scatter(*args, accumulate=False))
+lowers("scatter_add.default")(lambda *args: scatter(*args, accumulate=True))

@@ -1,0 +1,92 @@
+"""The table that turns ATen's operations into array math. Other modules fill it.
+
+A lowering takes the operation's arguments, with Exprs for tensors. `lower` casts its result.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+import warpfuse as wf
+
+from .._core import DType, Error, Expr
+from .._libraries import to_dtype
+
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+
+# By name, with the overload ("aten::max.dim") or for all of them ("aten::add"). Each takes the
+# node first.
+LOWERINGS: dict[str, Callable[..., Any]] = {}
+# What `torch.empty` and its kin take besides a shape. The node's value has their outcome.
+PLACEMENT = {"device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad"}
+
+
+class SelfContained(wf.Jitted):
+    """For a function that captures no array, which saves searching a whole graph for them."""
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        return self.__wrapped__(*args, **kwargs), []
+
+
+def lowering_of(target: Any) -> Callable[..., Any] | None:
+    if target is operator.getitem:
+        return lambda node, items, index: items[index]
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return LOWERINGS.get(f"higher_order::{target.name()}")
+    if not isinstance(target, torch._ops.OpOverload):
+        return None
+    name, _, overload = target.name().partition(".")
+    exact = LOWERINGS.get(f"{name}.{overload or 'default'}")
+    return exact or (None if target._schema.is_mutable else LOWERINGS.get(name))
+
+
+def lower(node: Node, value_of: Callable[[Node], Any]) -> Any:
+    lowering = lowering_of(node.target)
+    if lowering is None:
+        raise Error("Warpfuse has no such operation")
+    args, kwargs = map_arg((node.args, node.kwargs), value_of)
+    result = lowering(node, *args, **{k: v for k, v in kwargs.items() if k not in PLACEMENT})
+    return typed_like(result, node.meta["val"])
+
+
+def typed_like(result: Any, traced: Any) -> Any:
+    if isinstance(traced, (tuple, list)):
+        return [typed_like(*pair) for pair in zip(result, traced, strict=True)]
+    return cast(result, traced.dtype) if isinstance(traced, torch.Tensor) else result
+
+
+def with_node(names: str) -> Callable[[Lowering], Lowering]:
+    def add(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(
+            {name if "::" in name else f"aten::{name}": lowering for name in names.split()}
+        )
+        return lowering
+
+    return add
+
+
+def lowers(names: str) -> Callable[[Lowering], Lowering]:
+    def add(lowering: Lowering) -> Lowering:
+        with_node(names)(lambda node, /, *args, **kwargs: lowering(*args, **kwargs))
+        return lowering
+
+    return add
+
+
+def type_of(node: Node) -> DType:
+    return to_dtype(node.meta["val"].dtype)
+
+
+def cast(x: Any, dtype: Any) -> Expr:
+    """Unlike `astype`, it does not round a value that has the type already."""
+    same = isinstance(x, Expr) and x.dtype == to_dtype(dtype)
+    result: Expr = x if same else wf.astype(x, dtype)
+    return result
+
+
+def is_float(dtype: DType) -> bool:
+    return wf.isdtype(dtype, "real floating")

@@ -1,0 +1,246 @@
+"""Lowerings of elementwise operations, new arrays, reductions and products."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+import warpfuse as wf
+
+from .._core import DType, Error, Expr
+from .._libraries import to_dtype
+from ._lowering import cast, is_float, lowers, type_of, with_node
+
+# Elementwise operations.
+
+
+def promoted(node: Node, operands: Sequence[Any], dtype: DType) -> list[Any]:
+    """The first arguments, as PyTorch hands them to a kernel that gives `dtype`."""
+
+    def promote(x: Any, source: Any) -> Any:
+        if x is None:
+            return None
+        if not isinstance(source, Node) or not isinstance(source.meta["val"], torch.Tensor):
+            if not is_float(dtype):
+                return cast(x, dtype)
+            return x if isinstance(x, Expr) else float(x)
+        # A wider scalar tensor keeps its digits beside narrow floats, as a plain number does.
+        keeps_digits = is_float(dtype) and wf.finfo(dtype).bits < 32 and is_float(x.dtype)
+        return cast(x, wf.float32 if keeps_digits and x.dtype != dtype else dtype)
+
+    sources = [*node.args, *[None] * len(operands)]
+    return [promote(*pair) for pair in zip(operands, sources, strict=False)]
+
+
+def arithmetic(names: str, function: Callable[..., Any], operands: int = 2) -> None:
+    @with_node(names)
+    def lowering(node: Node, *args: Any, **kwargs: Any) -> Any:
+        return function(*promoted(node, args[:operands], type_of(node)), *args[operands:], **kwargs)
+
+
+def comparison(name: str, function: Callable[..., Any]) -> None:
+    @with_node(name)
+    def lowering(node: Node, *args: Any) -> Any:
+        common = torch.result_type(*map_arg(node.args, lambda source: source.meta["val"]))
+        return function(*promoted(node, args, to_dtype(common)))
+
+
+def scaled(x: Any, factor: Any) -> Any:
+    return x if not isinstance(factor, Expr) and factor == 1 else x * factor
+
+
+def add(x: Any, y: Any, alpha: Any = 1) -> Any:
+    is_bool = isinstance(x, Expr) and x.dtype == wf.bool
+    return x | (y & bool(alpha)) if is_bool else x + scaled(y, alpha)
+
+
+def fmod(x: Any, y: Any) -> Any:
+    """The remainder with the sign of `x`."""
+    if is_float(wf.result_type(x, y)):
+        return wf.copysign(abs(x) % abs(y), x)
+    floored = x % y
+    return wf.where((floored != 0) & ((x < 0) != (y < 0)), floored - y, floored)
+
+
+def divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode != "trunc":
+        return x // y if rounding_mode else x / y
+    return wf.trunc(x / y) if is_float(wf.result_type(x, y)) else (x - fmod(x, y)) // y
+
+
+for name in """
+    abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_or
+    bitwise_right_shift bitwise_xor ceil copysign cos cosh erf exp expm1 floor floor_divide hypot
+    log log10 log1p log2 logaddexp maximum minimum nextafter pow reciprocal remainder
+    rsqrt sin sinh sqrt tan tanh trunc
+""".split():
+    arithmetic(name, getattr(wf, name))
+for name in ("isinf", "isnan", "signbit", "logical_and", "logical_not", "logical_or", "logical_xor"):
+    lowers(name)(getattr(wf, name))
+for name in ("eq", "ge", "gt", "le", "lt", "ne"):
+    comparison(name, getattr(operator, name))
+for name in ("relu", "sigmoid", "silu"):
+    arithmetic(name, getattr(wf.nn, name))
+arithmetic("gelu", wf.nn.gelu, 1)
+arithmetic("add", add)
+arithmetic("sub", lambda x, y, alpha=1: x - scaled(y, alpha))
+arithmetic("mul", wf.multiply)
+arithmetic("div", divide)
+arithmetic("fmod", fmod)
+arithmetic("neg", wf.negative)
+arithmetic("bitwise_not", wf.bitwise_invert)
+arithmetic("sign", lambda x: x if x.dtype == wf.bool else wf.where(wf.isnan(x), 0, wf.sign(x)))
+arithmetic("__lshift__", operator.lshift)
+arithmetic("__rshift__", operator.rshift)
+arithmetic("round.default", wf.round)
+
+
+@with_node("clamp")
+def clamp(node: Node, x: Any, min: Any = None, max: Any = None) -> Any:
+    x, low, high = promoted(node, (x, min, max), type_of(node))
+    x = x if low is None else wf.maximum(x, low)
+    return x if high is None else wf.minimum(x, high)
+
+
+@with_node("where.self")
+def where(node: Node, condition: Expr, x: Any, y: Any) -> Any:
+    return wf.where(cast(condition, wf.bool), cast(x, type_of(node)), cast(y, type_of(node)))
+
+
+@lowers("alias clone lift_fresh_copy _to_copy prims::convert_element_type")
+def identity(x: Expr, dtype: Any = None) -> Expr:
+    return x
+
+
+@lowers("copy.default copy_.default")
+def copy(target: Expr, source: Expr, non_blocking: bool = False) -> Any:
+    return wf.broadcast_to(source, target.shape)
+
+
+# New arrays.
+
+
+@with_node("full")
+def full(node: Node, shape: Sequence[int], value: Any, dtype: Any = None) -> Any:
+    return wf.full(shape, cast(value, type_of(node)))
+
+
+@with_node("full_like")
+def full_like(node: Node, x: Expr, value: Any, dtype: Any = None) -> Any:
+    return full(node, x.shape, value)
+
+
+@with_node("scalar_tensor")
+def scalar_tensor(node: Node, value: Any, dtype: Any = None) -> Any:
+    return full(node, (), value)
+
+
+@with_node("empty.memory_format empty_strided empty_permuted")
+def empty(node: Node, shape: Sequence[int], *strides: Any, dtype: Any = None) -> Any:
+    return full(node, shape, 0)
+
+
+@with_node("arange.start_step")
+def arange(node: Node, start: Any, end: Any, step: Any = 1, dtype: Any = None) -> Any:
+    if not is_float(type_of(node)):
+        if not all(isinstance(bound, int) for bound in (start, end, step)):
+            raise Error("its result is of integers, and its bounds are not")
+        return wf.arange(start, end, step)
+    return start + step * wf.arange(math.ceil((end - start) / step), dtype=wf.float64)
+
+
+@lowers("prims::iota")
+def iota(length: int, *, start: int, step: int, dtype: Any) -> Any:
+    return wf.arange(start, start + length * step, step)
+
+
+for name, draw in ("rand", wf.random.uniform), ("randn", wf.random.normal):
+    with_node(f"{name}.default")(lambda n, shape, dtype=None, draw=draw: draw(shape, type_of(n)))
+    with_node(f"{name}_like.default")(lambda n, x, dtype=None, draw=draw: draw(x.shape, type_of(n)))
+
+
+# Reductions.
+
+
+def axes_of(x: Expr, dim: int | Sequence[int] | None) -> tuple[int, ...] | None:
+    """In PyTorch, a scalar has an axis 0, and no axes means all."""
+    axes = (dim,) if isinstance(dim, int) else tuple(dim or ())
+    return axes if axes and x.ndim else None
+
+
+def reduction(names: str, function: Callable[..., Any], casts: bool = False) -> None:
+    @with_node(names)
+    def lowering(node: Node, x: Expr, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
+        return function(cast(x, type_of(node)) if casts else x, axes_of(x, dim), keepdims=keepdim)
+
+
+reduction("sum prims::sum", wf.sum, casts=True)
+reduction("prod", wf.prod, casts=True)
+reduction("mean", wf.mean, casts=True)
+reduction("amax max.default", wf.max)
+reduction("amin min.default", wf.min)
+reduction("argmax", wf.argmax)
+reduction("argmin", wf.argmin)
+
+
+@lowers("any")
+def any_(x: Expr, dim: Any = None, keepdim: bool = False) -> Any:
+    return x != 0 if dim == [] else wf.any(x, axes_of(x, dim), keepdims=keepdim)
+
+
+@lowers("max.dim")
+def max_along(x: Expr, dim: int, keepdim: bool = False) -> Any:
+    return [f(x, axes_of(x, dim), keepdims=keepdim) for f in (wf.max, wf.argmax)]
+
+
+@lowers("min.dim")
+def min_along(x: Expr, dim: int, keepdim: bool = False) -> Any:
+    return [f(x, axes_of(x, dim), keepdims=keepdim) for f in (wf.min, wf.argmin)]
+
+
+@lowers("var.correction")
+def var(x: Expr, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    correction = 1 if correction is None else correction
+    return wf.var(x, axes_of(x, dim), correction=correction, keepdims=keepdim)
+
+
+@lowers("var_mean.correction")
+def var_mean(x: Expr, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    mean = wf.mean(x, axes_of(x, dim), keepdims=keepdim)
+    return var(x, dim, correction=correction, keepdim=keepdim), mean
+
+
+def running_sums(x: Expr, block: int = 32) -> Any:
+    """Along the last axis: within blocks by a masked sum, and across them by their totals'."""
+    *rows, length = x.shape
+    if length <= block:
+        so_far = wf.arange(length)[:, None] >= wf.arange(length)
+        return wf.sum(wf.where(so_far, x[..., None, :], 0), -1)
+    count = -(-length // block)
+    blocks = wf.pad(x, [*[(0, 0)] * len(rows), (0, -length % block)]).reshape(*rows, count, block)
+    before = wf.pad(running_sums(wf.sum(blocks, -1))[..., :-1], [*[(0, 0)] * len(rows), (1, 0)])
+    return (running_sums(blocks) + before[..., None]).reshape(*rows, count * block)[..., :length]
+
+
+@with_node("cumsum")
+def cumsum(node: Node, x: Expr, dim: int, dtype: Any = None) -> Any:
+    x = cast(x, type_of(node))
+    wide = cast(x, wf.result_type(x.dtype, wf.float32 if is_float(x.dtype) else wf.int64))
+    return wf.moveaxis(running_sums(wf.moveaxis(wide, dim, -1)), -1, dim) if x.ndim else x
+
+
+# Products.
+
+lowers("mm.default bmm.default")(wf.matmul)
+
+
+@lowers("addmm.default baddbmm.default")
+def addmm(bias: Expr, a: Expr, b: Expr, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    if not is_float(a.dtype):
+        alpha, beta = int(alpha), int(beta)
+    product = scaled(a @ b, alpha)
+    return product if beta == 0 else product + scaled(bias, beta)  # zero ignores even NaN

@@ -1,0 +1,136 @@
+"""PyTorch's own samples of its operations, through the back end.
+
+Each sample that the back end takes whole must give PyTorch's results and gradients. `--samples 0`
+runs them all.
+"""
+
+import copy
+import random
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+import warpfuse as wf
+import warpfuse.torch
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+# Their values are not a function of their arguments. test_backend.py checks the random ones.
+UNREPEATABLE = ("empty", "rand", "dropout", "normal", "uniform", "bernoulli")
+OPERATIONS = [op for op in op_db if not any(word in op.name for word in UNREPEATABLE)]
+
+
+class Sample(torch.nn.Module):
+    def __init__(self, op, sample):
+        super().__init__()
+        self.op = op
+        self.leaves, self.form = tree_flatten((sample.input, sample.args, sample.kwargs))
+        self.tensors = [x for x in self.leaves if torch.is_tensor(x)]
+
+    def forward(self, *tensors):
+        given = iter(tensors)
+        leaves = [next(given) if torch.is_tensor(x) else x for x in self.leaves]
+        first, args, kwargs = tree_unflatten(leaves, self.form)
+        return tuple(x for x in tree_leaves(self.op(first, *args, **kwargs)) if torch.is_tensor(x))
+
+
+def results_and_gradients(function, tensors):
+    results = list(function(*tensors))
+    flowing = [y for y in results if y.requires_grad and not y.is_complex()]
+    variables = [x for x in tensors if x.requires_grad]
+    if not flowing or not variables:
+        return results, []
+    generator = torch.Generator().manual_seed(0)
+    cotangents = [torch.randint(-4, 5, y.shape, generator=generator).to(y) / 4 for y in flowing]
+    found = torch.autograd.grad(flowing, variables, cotangents, materialize_grads=True)
+    return results, list(found)
+
+
+def in_float64(module, tensors):
+    def widened(x):
+        return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+
+    wide = copy.copy(module)
+    wide.leaves = [
+        torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+        for x in module.leaves
+    ]
+    return results_and_gradients(wide, list(map(widened, tensors)))
+
+
+def is_close(x, y):
+    try:
+        torch.testing.assert_close(x, y, equal_nan=True)
+    except AssertionError:
+        return False
+    return True
+
+
+def assert_as_good(ours, theirs, exact):
+    """A composite rounds at other places than PyTorch's kernel, and may cancel differently. So
+    beside float64, it may err by twice what PyTorch does, and two roundings of the largest value.
+    """
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    assert ours.is_floating_point(), (ours, theirs)
+    finite = exact.isfinite() & theirs.isfinite()
+    as_either = [(ours == y) | (ours.isnan() & y.isnan()) for y in (theirs, exact.to(ours.dtype))]
+    assert (finite | as_either[0] | as_either[1]).all(), (ours, theirs)
+    ours_error, their_error = ((x.double() - exact)[finite].abs() for x in (ours, theirs))
+    if finite.any():
+        rounding = torch.finfo(ours.dtype).eps * exact[finite].abs().max()
+        assert ours_error.max() <= 2 * (their_error.max() + rounding) + 1e-5
+
+
+def check(op, sample):
+    """Returns whether Warpfuse took it."""
+    module = Sample(op, sample)
+    tensors = module.tensors
+    try:
+        expected = results_and_gradients(module, tensors)
+        compiled = wf.torch.backend(module, tensors)
+    except Exception as error:
+        if in_our_code(error):
+            raise
+        return False  # PyTorch cannot run it, or cannot trace it
+    with wf.torch.record() as recording:
+        found = results_and_gradients(compiled, tensors)
+    wf.synchronize()
+    if recording.left_to_pytorch:
+        return False
+    if is_close(found, expected):
+        return True
+    if not is_close(found[0], list(compiled(*tensors))):
+        return False  # it has dropout
+    for arrays in zip(*map(tree_leaves, (found, expected, in_float64(module, tensors))), strict=True):
+        if not is_close(*arrays[:2]):
+            assert_as_good(*(x.detach() for x in arrays))
+    return True
+
+
+def in_our_code(error):
+    frames = pytest.ExceptionInfo.from_exception(error).traceback
+    return any("_segments" in str(frame.path) for frame in frames)
+
+
+@pytest.mark.parametrize("op", OPERATIONS, ids=lambda op: op.full_name)
+def test_samples(op, device, request):
+    taken, failures = 0, []
+    for dtype in (torch.float32, torch.int64, torch.bool, torch.bfloat16):
+        if dtype not in op.supported_dtypes(device):
+            continue
+        torch.manual_seed(0)
+        learns = dtype == torch.float32 and op.supports_autograd
+        samples = list(op.sample_inputs(device, dtype, requires_grad=learns))
+        random.Random(0).shuffle(samples)
+        for number, sample in enumerate(samples[: request.config.option.samples or None]):
+            if number == 3 and not taken:
+                break
+            try:
+                taken += check(op, sample)
+            except Exception as error:
+                failures.append(f"{dtype} {str(error)[:300]!r} {sample.summary()[:250]}")
+        if not taken and not failures:
+            pytest.skip("left to PyTorch")
+    assert not failures, f"{len(failures)} of {taken + len(failures)}\n" + "\n".join(failures[:3])
