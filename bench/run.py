@@ -11,11 +11,13 @@ from pathlib import Path
 import torch
 
 import attention
+import decoding
 import matmul
 import memory_bound
 import overheads
 import training
 import warpfuse as wf
+import whole_models
 from table import Cells, Row, Settings, replace_section, to_markdown
 from worker import Worker, attempt_in_parallel, in_new_process
 from workload import PEERS
@@ -27,6 +29,8 @@ TABLES = {
     "matmul": matmul.ROWS,
     "attention": attention.ROWS,
     "training": training.ROWS,
+    "models": whole_models.ROWS,
+    "decoding": decoding.ROWS,
     "overheads": overheads.ROWS,
     "neighbours": memory_bound.NEIGHBOURS,
 }

@@ -74,7 +74,11 @@ def stand_in(node: Node) -> Any:
         # A segment gets a float as a run-time value.
         return wf.add(example(value), 0.0) if isinstance(value, torch.SymFloat) else example(value)
 
-    return tree_map(of, node.meta["val"]) if "val" in node.meta else attribute(node)
+    if "val" in node.meta:
+        return tree_map(of, node.meta["val"])
+    if node.op != "get_attr":
+        raise Error("PyTorch traced no value for an operand")
+    return attribute(node)
 
 
 def check(node: Node, device: Any, storage_is_read: bool) -> None:
