@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "support.hpp"
+#include "warpfuse/dlpack.hpp"
 
 namespace warpfuse::python {
 namespace {
@@ -63,48 +64,6 @@ TypeInfo classify(nb::handle object) {
   }
   Py_INCREF(type);  // so that no other type takes its address
   return known[type] = info;
-}
-
-DType element_type(DLDataType type) {
-  struct Row {
-    DLDataTypeCode code;
-    DType dtype;
-  };
-  static constexpr Row rows[] = {{kDLFloat, float32},
-                                 {kDLBfloat, bfloat16},
-                                 {kDLFloat, float16},
-                                 {kDLFloat, float64},
-                                 {kDLInt, int64},
-                                 {kDLInt, int32},
-                                 {kDLInt, int8},
-                                 {kDLUInt, uint8},
-                                 {kDLBool, bool_},
-                                 {kDLFloat8_e5m2, float8_e5m2},
-                                 {kDLFloat8_e4m3fn, float8_e4m3fn}};
-  for (const auto [code, dtype] : rows) {
-    if (type.code == code && type.bits == 8 * itemsize(dtype) && type.lanes == 1) return dtype;
-  }
-  const char* kind = type.code == kDLInt       ? "int"
-                     : type.code == kDLUInt    ? "uint"
-                     : type.code == kDLComplex ? "complex"
-                                               : "this kind of float";
-  fail("arrays of {}{} are not supported", kind, type.bits * type.lanes);
-}
-
-Location to_location(DLDevice device) {
-  switch (device.device_type) {
-    case kDLCPU:
-    case kDLCUDAHost: return Location::cpu();
-    case kDLCUDA:
-    case kDLCUDAManaged: return Location::cuda(device.device_id);
-    default:
-      fail("arrays must be on the CPU or a CUDA device, not on DLPack device type {}",
-           static_cast<int>(device.device_type));
-  }
-}
-
-void* first_element(const DLTensor& tensor) {
-  return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
 }
 
 const char* use_name(Use use) {
@@ -198,25 +157,21 @@ ArrayView Views::of_torch(nb::handle tensor, const Library& library, Use use) {
   if (library.torch->dltensor_from_py_object_no_sync(owners_.back().ptr(), &described) != 0) {
     nb::raise_python_error();
   }
-  return of_dlpack(described);
+  return kept(view_dlpack(described));
 }
 
 // The capsule is only borrowed: it stays unconsumed, so its own destructor frees the tensor.
 ArrayView Views::of_capsule(nb::handle capsule) {
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor")) {
     const void* managed = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
-    return of_dlpack(static_cast<const DLManagedTensor*>(managed)->dl_tensor);
+    return kept(view_dlpack(*static_cast<const DLManagedTensor*>(managed)));
   }
   const auto* managed = static_cast<const DLManagedTensorVersioned*>(
       PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
   if (managed == nullptr) nb::raise_python_error();
-  if (managed->version.major != DLPACK_MAJOR_VERSION) {
-    fail("an array came as DLPack {}, and Warpfuse speaks DLPack {}", managed->version.major,
-         DLPACK_MAJOR_VERSION);
-  }
-  ArrayView view = of_dlpack(managed->dl_tensor);
+  ArrayView view = kept(view_dlpack(*managed));
   // What is written to a copy would be lost.
-  view.read_only = managed->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED);
+  view.read_only |= (managed->flags & DLPACK_FLAG_BITMASK_IS_COPIED) != 0;
   return view;
 }
 
@@ -230,17 +185,13 @@ ArrayView Views::of_address(const nb::tuple& description) {
           .read_only = nb::cast<bool>(description[6])};
 }
 
-ArrayView Views::of_dlpack(const DLTensor& tensor) {
-  const std::size_t rank = tensor.ndim;
-  if (rank > max_rank) fail("an array has {} axes, and the limit is {}", tensor.ndim, max_rank);
-  return {.data = first_element(tensor),
-          .dtype = element_type(tensor.dtype),
-          .shape = keep({tensor.shape, rank}),
-          .strides = keep({tensor.strides, tensor.strides == nullptr ? 0 : rank}),
-          .location = to_location(tensor.device)};
+// The producer's own shape and strides may change once the GIL is released.
+ArrayView Views::kept(ArrayView view) {
+  view.shape = keep(view.shape);
+  view.strides = keep(view.strides);
+  return view;
 }
 
-// The producer's own copy may change once the GIL is released.
 std::span<const std::int64_t> Views::keep(std::span<const std::int64_t> values) {
   return dimensions_.emplace_back(values.begin(), values.end());
 }
@@ -258,13 +209,13 @@ void* TorchAllocator::allocate(std::size_t bytes, Location location, Stream /*st
     fail("cannot allocate a workspace of {} bytes on {}: {}", bytes, name(location), reason);
   }
   blocks_.push_back(block);
-  return first_element(block->dl_tensor);
+  return view_dlpack(block->dl_tensor).data;
 }
 
 void TorchAllocator::deallocate(void* data, std::size_t /*bytes*/, Location /*location*/,
                                 Stream /*stream*/) noexcept {
   const auto found = std::ranges::find(
-      blocks_, data, [](const auto* block) { return first_element(block->dl_tensor); });
+      blocks_, data, [](const auto* block) { return view_dlpack(block->dl_tensor).data; });
   (*found)->deleter(*found);
   blocks_.erase(found);
 }

@@ -61,7 +61,7 @@ class Views {
   ArrayView of_torch(nb::handle tensor, const Library& library, Use use);
   ArrayView of_capsule(nb::handle capsule);
   ArrayView of_address(const nb::tuple& description);
-  ArrayView of_dlpack(const DLTensor& tensor);
+  ArrayView kept(ArrayView view);
   std::span<const std::int64_t> keep(std::span<const std::int64_t> values);
 
   std::pmr::vector<std::pmr::vector<std::int64_t>> dimensions_;
