@@ -1,22 +1,31 @@
 cmake_minimum_required(VERSION 3.25)
 project(warpfuse VERSION 0.1.0 LANGUAGES CXX)
 
-option(WARPFUSE_PYTHON "Build the Python module" ${PROJECT_IS_TOP_LEVEL})
-option(WARPFUSE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+# The module and the tests need wheels, so by default they wait for a Python environment.
+set(developing OFF)
+if(PROJECT_IS_TOP_LEVEL AND Python_EXECUTABLE)
+  set(developing ON)
+endif()
+option(WARPFUSE_PYTHON "Build the Python module" ${developing})
+option(WARPFUSE_TESTS "Build the tests" ${developing})
 option(WARPFUSE_PROGRAMS "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_VISIBILITY_PRESET default)  # a parent project may hide its own symbols
+if(PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+endif()
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 12)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)  # the build folder can be moved
 if(NOT CMAKE_BUILD_TYPE)
   add_compile_options(-O2)
 endif()
-# Without contraction, the reference evaluator rounds alike on every processor.
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+# The reference evaluator rounds alike on every processor, whatever a parent project's flags.
+add_compile_options(-fno-fast-math -ffp-contract=off)
 
 include(cmake/dependencies.cmake)
 
@@ -44,22 +53,31 @@ foreach(source IN LISTS sources)
   string(REGEX REPLACE ".*/src/([^/]+)/.*" "\\1" folder ${source})
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
 endforeach()
-target_include_directories(warpfuse PUBLIC include)
+target_include_directories(warpfuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(warpfuse PUBLIC cxx_std_20)
-target_link_libraries(warpfuse PRIVATE warpfuse_internals)
+target_link_libraries(warpfuse PRIVATE $<BUILD_INTERFACE:warpfuse_internals>)
 # Internal symbols stay visible for the tests; these flags keep calls between them direct.
 target_compile_options(warpfuse PRIVATE -fno-semantic-interposition -fvisibility-inlines-hidden)
 target_link_options(warpfuse PRIVATE LINKER:-Bsymbolic-functions LINKER:--no-undefined)
 target_precompile_headers(warpfuse PRIVATE ${common_headers})
-# dlopen searches the caller's run path, which is how NVRTC and cuBLASLt are found: beside the
-# installed package in NVIDIA's wheels, or where the build found them.
+# dlopen searches the caller's run path, which is how NVRTC and cuBLASLt are found: where the build
+# found them, or beside the installed package in NVIDIA's wheels. A wheel's build leaves nothing.
+set(run_path $ORIGIN $ORIGIN/warpfuse $ORIGIN/../nvidia/cu13/lib)
+if(NOT SKBUILD)
+  list(APPEND run_path ${cuda_library_dirs})
+endif()
 set_target_properties(warpfuse PROPERTIES
-  BUILD_RPATH "$ORIGIN;${cuda_library_dirs}"
-  INSTALL_RPATH "$ORIGIN;$ORIGIN/../nvidia/cu13/lib;/usr/local/cuda/lib64")
+  BUILD_RPATH "$ORIGIN;${cuda_library_dirs}" INSTALL_RPATH "${run_path};/usr/local/cuda/lib64")
 
-# A copy of fmt lies beside the library, so that the two run on a machine that lacks it.
-add_custom_command(TARGET warpfuse POST_BUILD
-  COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_SONAME_FILE:fmt::fmt> ${PROJECT_BINARY_DIR})
+# A copy of fmt goes with the library, so that the two run on a machine that lacks it.
+set(bundled_libraries "")
+if(fmt_target STREQUAL fmt::fmt)
+  set(bundled_libraries ${PROJECT_BINARY_DIR}/$<TARGET_SONAME_FILE_NAME:fmt::fmt>)
+  add_custom_command(TARGET warpfuse POST_BUILD
+    COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_SONAME_FILE:fmt::fmt> ${bundled_libraries})
+endif()
+
+include(cmake/install.cmake)
 
 # Each examples/NAME.cpp and bench/NAME.cpp is the target NAME, built into the same folder name.
 function(warpfuse_add_programs folder)

@@ -30,6 +30,7 @@ file(WRITE ${dist_info}/entry_points.txt "[${entry_point}\n")
 file(WRITE ${dist_info}/METADATA
   "Metadata-Version: 2.1\nName: warpfuse\nVersion: ${PROJECT_VERSION}\n")
 
-install(TARGETS _core warpfuse LIBRARY DESTINATION warpfuse)
-install(CODE "file(COPY_FILE $<TARGET_SONAME_FILE:fmt::fmt>
-  \${CMAKE_INSTALL_PREFIX}/warpfuse/$<TARGET_SONAME_FILE_NAME:fmt::fmt>)")
+# What goes into a wheel, and not into the C++ package.
+set(in_wheel DESTINATION warpfuse COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS _core warpfuse LIBRARY ${in_wheel})
+install(FILES ${bundled_libraries} ${in_wheel})

@@ -19,4 +19,16 @@ CacheInfo cache_info();
 /// cannot be removed.
 std::int64_t clear_cache();
 
+// A kernel folder ships with a program, and nothing in it is ever evicted. A process has at most
+// one, for all its threads. Plans that are already loaded do not look at it.
+
+/// From now on, every kernel that `precompile`, `explain` or a new plan needs is also written to
+/// `folder`, which is made if need be. A failure to write throws.
+void fill_kernel_folder(const std::string& folder);
+/// From now on, kernels come from `folder` alone, and NVRTC is not loaded. The folder is only
+/// read. A kernel that is missing or damaged throws.
+void use_kernel_folder(const std::string& folder);
+/// Ends either.
+void close_kernel_folder();
+
 }  // namespace warpfuse

@@ -1,6 +1,6 @@
 #include "kernels.hpp"
 
-#include <nanobind/stl/string.h>
+#include <nanobind/stl/filesystem.h>
 
 #include "warpfuse/kernels.hpp"
 
@@ -21,6 +21,17 @@ void bind_kernels(nb::module_& module) {
   module.def("cache_info", cache_info, Unlocked(), "Where the kernel cache is, and how full.");
   module.def("clear_cache", clear_cache, Unlocked(),
              "Removes the cache's entries from disk, and no other file. Returns how many.");
+
+  using Path = std::filesystem::path;
+  module.def(
+      "fill_kernel_folder", [](const Path& folder) { fill_kernel_folder(folder); },
+      nb::arg("folder"), Unlocked(),
+      "From now on, every kernel that `precompile` or a new plan needs is written to `folder`.");
+  module.def(
+      "use_kernel_folder", [](const Path& folder) { use_kernel_folder(folder); }, nb::arg("folder"),
+      Unlocked(), "From now on, kernels come from `folder` alone, with no NVRTC. A miss raises.");
+  module.def("close_kernel_folder", close_kernel_folder, Unlocked(),
+             "Ends `fill_kernel_folder` or `use_kernel_folder`.");
 }
 
 }  // namespace warpfuse::python

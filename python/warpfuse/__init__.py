@@ -11,6 +11,7 @@ from ._core import (
     Ceilings, DType, Error, Expr, Kept, Report, Spec, Stats, Step, gpu_count, roofline_svg, seed,
     spec, stats, synchronize,
 )  # fmt: skip
+from ._core import close_kernel_folder, fill_kernel_folder, use_kernel_folder
 from ._creation import (
     arange, asarray, astype, empty, empty_like, eye, from_dlpack, full, full_like, linspace,
     meshgrid, ones, ones_like, tril, triu, zeros, zeros_like,
@@ -64,6 +65,7 @@ __all__ = [
     "triu", "trunc", "uint8", "unstack", "value_and_grad", "var", "vecdot", "vjp", "where", "zeros",
     "zeros_like",
 ]  # fmt: skip
+__all__ += ["close_kernel_folder", "fill_kernel_folder", "use_kernel_folder"]
 
 __array_api_version__ = _methods.API_VERSIONS[-1]
 __array_namespace_info__ = _dtypes.NamespaceInfo

@@ -1,13 +1,11 @@
 #include "cuda/disk_cache.hpp"
 
 #include <algorithm>
-#include <array>
 #include <charconv>
-#include <cstdlib>
-#include <fstream>
-#include <random>
 #include <vector>
 
+#include "cuda/environment.hpp"
+#include "cuda/kernel_file.hpp"
 #include "support.hpp"
 
 namespace warpfuse::cuda {
@@ -18,29 +16,7 @@ namespace fs = std::filesystem;
 /// Only files with this extension are ever removed, whatever else shares the folder.
 constexpr std::string_view extension = ".wfkernel";
 
-/// An entry is this, then the whole key, then the machine code. So two keys with one hash, and so
-/// one file name, are only a miss. A new layout needs a new version in `format`.
-struct Header {
-  std::array<char, 16> format = {"warpfuse cubin1"};
-  Cubin::Facts facts;
-  std::uint64_t checksum = 0;
-};
-
-std::uint64_t hash(std::string_view bytes) { return std::hash<std::string_view>()(bytes); }
-
-std::uint64_t checksum(const Cubin& cubin) {
-  return hash(cubin.code) ^
-         hash({reinterpret_cast<const char*>(&cubin.facts), sizeof(cubin.facts)});
-}
-
-std::string file_name(const std::string& key) {
-  return fmt::format("{:016x}{}", hash(key), extension);
-}
-
-std::string_view environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
+std::string file_name(const std::string& key) { return stable_hash(key).append(extension); }
 
 struct CacheFile {
   fs::path path;
@@ -92,53 +68,26 @@ DiskCache::Settings DiskCache::Settings::from_environment() {
 std::optional<Cubin> DiskCache::read(const std::string& key) const {
   if (!enabled()) return std::nullopt;
   const fs::path path = settings_.folder / file_name(key);
-  std::error_code error;
-  const std::uintmax_t size = fs::file_size(path, error);
-  if (error || size <= sizeof(Header) + key.size() || std::cmp_greater(size, settings_.max_bytes)) {
-    return std::nullopt;
-  }
-
-  std::ifstream file(path, std::ios::binary);
-  Header header;
-  file.read(reinterpret_cast<char*>(&header), sizeof(header));
-  std::string stored_key(key.size(), '\0');
-  file.read(stored_key.data(), std::ssize(stored_key));
-  Cubin cubin{header.facts, std::string(size - sizeof(header) - key.size(), '\0')};
-  file.read(cubin.code.data(), std::ssize(cubin.code));
-  if (!file || header.format != Header().format || stored_key != key ||
-      header.checksum != checksum(cubin)) {
-    return std::nullopt;
-  }
-  fs::last_write_time(path, fs::file_time_type::clock::now(), error);  // `trim` spares the newest
-  return cubin;
+  std::optional<KernelFile> file = KernelFile::read(path);
+  if (!file || file->key != key) return std::nullopt;
+  std::error_code ignored;
+  fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);  // `trim` spares the newest
+  return std::move(file->cubin);
 }
 
 void DiskCache::write(const std::string& key, const Cubin& cubin) {
   if (!enabled()) return;
-  std::error_code error;
-  fs::create_directories(settings_.folder, error);
-
-  // Renaming is atomic, so a reader sees all of an entry or none. What a killed writer leaves
-  // behind has the same extension, and so is trimmed in time.
-  std::random_device random;
-  const fs::path partial =
-      settings_.folder / fmt::format("partial-{:08x}{:08x}{}", random(), random(), extension);
-  const Header header{.facts = cubin.facts, .checksum = checksum(cubin)};
-  std::ofstream file(partial, std::ios::binary);
-  file.write(reinterpret_cast<const char*>(&header), sizeof(header));
-  file.write(key.data(), std::ssize(key));
-  file.write(cubin.code.data(), std::ssize(cubin.code));
-  file.close();
-  if (file) fs::rename(partial, settings_.folder / file_name(key), error);
-  if (!file || error) {
-    fs::remove(partial, error);
+  const std::string bytes = KernelFile{key, cubin}.encode();
+  try {
+    write_file(settings_.folder / file_name(key), bytes);
+  } catch (const Error&) {
     return;
   }
 
   // Listing a full folder is slow, so it waits until this process may have filled it, or has
   // written enough that others doing the same could have.
   const std::scoped_lock lock(mutex_);
-  bytes_until_trim_ -= static_cast<std::int64_t>(sizeof(header) + key.size() + cubin.code.size());
+  bytes_until_trim_ -= std::ssize(bytes);
   if (bytes_until_trim_ < 0) {
     bytes_until_trim_ = std::min(settings_.max_bytes - trim(), settings_.max_bytes / 64);
   }

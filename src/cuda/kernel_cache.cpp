@@ -8,6 +8,7 @@
 #include <thread>
 #include <unordered_set>
 
+#include "cuda/kernel_file.hpp"
 #include "kernels/headers.hpp"
 #include "runtime/globals.hpp"
 #include "support.hpp"
@@ -19,13 +20,13 @@ namespace {
 /// Covers all that goes into a cubin but NVRTC's version: asking for that would load NVRTC, which
 /// takes longer than the rest of a first call from a warm cache.
 std::string key_of(const KernelSource& source) {
-  static const std::size_t headers = [] {
+  static const std::string headers = [] {
     std::string all;
     for (const DeviceHeader& header : device_headers()) all.append(header.name).append(header.text);
-    return std::hash<std::string>()(all);
+    return stable_hash(all);
   }();
-  return fmt::format("{} {} headers={:016x}\n{}", source.architecture,
-                     fmt::join(compiler_flags(), " "), headers, source.text);
+  return fmt::format("{} {} headers={}\n{}", source.architecture, fmt::join(compiler_flags(), " "),
+                     headers, source.text);
 }
 
 /// The threads end with the call, so none is missing after a fork.
@@ -43,40 +44,60 @@ void in_parallel(std::size_t count, const std::function<void(std::size_t)>& job)
 
 }  // namespace
 
-void KernelCache::fill(Entry& entry, const std::string& key, const KernelSource& source) {
-  const std::scoped_lock lock(entry.filling);
-  if (entry.cubin) return;
+void KernelCache::fill(const Job& job) {
+  const auto& [entry, key, source] = job;
+  const std::scoped_lock lock(entry->filling);
+  if (entry->cubin) return;
   // An older compiler's work is replaced, but only if the newer one is loaded anyway.
-  if (auto stored = disk_.read(key);
+  if (auto stored = disk_.read(*key);
       stored && stored->facts.compiler_version >= loaded_compiler_version()) {
-    entry.cubin = std::move(stored);
+    entry->cubin = std::move(stored);
     ++globals().disk_hits;
     return;
   }
-  entry.cubin = compile(source);
+  entry->cubin = compile(source);
   ++globals().compiles;
-  disk_.write(key, *entry.cubin);
+  disk_.write(*key, *entry->cubin);
+}
+
+// It reads even what memory has, so that whether a call misses does not depend on earlier ones.
+void KernelCache::fill_from(const KernelFolder& folder, const Job& job) {
+  Cubin cubin = folder.read(*job.key);
+  const std::scoped_lock lock(job.entry->filling);
+  if (job.entry->cubin) return;
+  job.entry->cubin = std::move(cubin);
+  ++globals().disk_hits;
 }
 
 std::vector<const Cubin*> KernelCache::get(std::span<const KernelSource> sources) {
-  struct Job {
-    Entry* entry;
-    std::string key;
-    KernelSource source;
-  };
-  std::vector<Job> jobs;
   std::vector<Entry*> entries;
+  std::vector<Job> distinct;
+  std::vector<Job> unready;
   std::unordered_set<Entry*> seen;
   for (const KernelSource& source : sources) {
-    std::string key = key_of(source);
+    std::string text = key_of(source);
     const std::scoped_lock lock(mutex_);
-    Entry* entry = entries.emplace_back(&entries_[key]);
-    const std::unique_lock idle(entry->filling, std::try_to_lock);
-    const bool ready = idle && entry->cubin;
-    if (!ready && seen.insert(entry).second) jobs.push_back({entry, std::move(key), source});
+    auto& [key, entry] = *entries_.try_emplace(std::move(text)).first;
+    entries.push_back(&entry);
+    if (!seen.insert(&entry).second) continue;
+    distinct.push_back({&entry, &key, source});
+    const std::unique_lock idle(entry.filling, std::try_to_lock);
+    if (!idle || !entry.cubin) unready.push_back(distinct.back());
   }
-  in_parallel(jobs.size(),
-              [&](std::size_t i) { fill(*jobs[i].entry, jobs[i].key, jobs[i].source); });
+
+  const std::optional<KernelFolder> folder = [&] {
+    const std::scoped_lock lock(mutex_);
+    return folder_;
+  }();
+  if (folder) folder->open();
+  if (folder && folder->mode() == KernelFolder::Mode::use) {
+    for (const Job& job : distinct) fill_from(*folder, job);
+  } else {
+    in_parallel(unready.size(), [&](std::size_t i) { fill(unready[i]); });
+  }
+  if (folder && folder->mode() == KernelFolder::Mode::fill) {
+    for (const Job& job : distinct) folder->add(*job.key, *job.entry->cubin);
+  }
 
   std::vector<const Cubin*> cubins;
   cubins.reserve(entries.size());
@@ -84,8 +105,15 @@ std::vector<const Cubin*> KernelCache::get(std::span<const KernelSource> sources
   return cubins;
 }
 
+void KernelCache::set_folder(std::optional<KernelFolder> folder) {
+  if (folder) folder->open();
+  const std::scoped_lock lock(mutex_);
+  folder_ = std::move(folder);
+}
+
 KernelCache& kernel_cache() {
-  static auto& cache = *new KernelCache(DiskCache::Settings::from_environment());
+  static auto& cache =
+      *new KernelCache(DiskCache::Settings::from_environment(), KernelFolder::from_environment());
   return cache;
 }
 
@@ -93,5 +121,13 @@ KernelCache& kernel_cache() {
 
 CacheInfo cache_info() { return cuda::kernel_cache().disk().info(); }
 std::int64_t clear_cache() { return cuda::kernel_cache().disk().clear(); }
+
+void fill_kernel_folder(const std::string& folder) {
+  cuda::kernel_cache().set_folder(cuda::KernelFolder(folder, cuda::KernelFolder::Mode::fill));
+}
+void use_kernel_folder(const std::string& folder) {
+  cuda::kernel_cache().set_folder(cuda::KernelFolder(folder, cuda::KernelFolder::Mode::use));
+}
+void close_kernel_folder() { cuda::kernel_cache().set_folder(std::nullopt); }
 
 }  // namespace warpfuse

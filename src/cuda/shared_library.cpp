@@ -43,7 +43,8 @@ SharedLibrary::SharedLibrary(const char* file) : file_(file), handle_(open(file)
     handle_ = open(folder + "/" + file);
     if (handle_ != nullptr) return;
   }
-  fail("cannot load {}", reason);
+  fail("cannot load {}. Install it, or name its folder in LD_LIBRARY_PATH or to add_library_folder",
+       reason);
 }
 
 void* SharedLibrary::symbol(const char* name) const {
