@@ -16,7 +16,7 @@ TOOLKIT := $(wildcard $(addsuffix /lib64/libnvrtc.so.13,$(CUDA_HOME) /usr/local/
 GPU := $(wildcard /dev/nvidiactl /dev/dxg)
 CXX_FILES = $(shell find bench examples include python src tests -name '*.[ch]pp' -o -name '*.cuh')
 
-.PHONY: demo test build bench lint format clean test-cpp system-packages
+.PHONY: demo test build bench lint format clean test-cpp test-package system-packages
 
 demo: build/build.ninja
 	ninja -C build -j $(JOBS) demo
@@ -32,6 +32,9 @@ test:
 
 test-cpp: build
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
+
+test-package: build $(VENV)/test.stamp
+	tests/package/check
 
 bench: build $(VENV)/test.stamp
 	python bench/run.py $(OPTIONS)
