@@ -7,6 +7,8 @@ export PATH := $(VENV)/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/build/python
 # Lets ccache work with precompiled headers.
 export CCACHE_SLOPPINESS := pch_defines,time_macros,include_file_mtime,include_file_ctime
+# Lets the wheel of `test-package` reuse the objects of build/.
+export CCACHE_BASEDIR := $(CURDIR)
 
 SYSTEM_PACKAGES := ccache g++ libboost-context-dev libgmock-dev libgtest-dev python3-dev python3-venv
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
