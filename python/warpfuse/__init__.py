@@ -8,10 +8,9 @@ from . import _core, _dtypes, _methods, masks, nn, random
 # isort: off
 from ._attention import attention, paged_attention
 from ._core import (
-    Ceilings, DType, Error, Expr, Kept, Report, Spec, Stats, Step, gpu_count, roofline_svg, seed,
-    spec, stats, synchronize,
+    Ceilings, DType, Error, Expr, Kept, Report, Spec, Stats, Step, close_kernel_folder,
+    fill_kernel_folder, gpu_count, roofline_svg, seed, spec, stats, synchronize, use_kernel_folder,
 )  # fmt: skip
-from ._core import close_kernel_folder, fill_kernel_folder, use_kernel_folder
 from ._creation import (
     arange, asarray, astype, empty, empty_like, eye, from_dlpack, full, full_like, linspace,
     meshgrid, ones, ones_like, tril, triu, zeros, zeros_like,
@@ -48,24 +47,23 @@ __all__ = [
     "asinh", "astype", "atan", "atan2", "atanh", "attention", "bfloat16", "bitwise_and",
     "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
     "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "clip",
-    "concat", "conj", "copysign", "cos", "cosh", "count_nonzero", "custom_vjp", "diff", "divide",
-    "e", "einsum", "empty", "empty_like", "equal", "erf", "exp", "expand_dims", "expm1", "eye",
-    "finfo", "flip", "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "floor",
-    "floor_divide", "from_dlpack", "full", "full_like", "gpu_count", "grad", "greater",
-    "greater_equal", "hypot", "iinfo", "imag", "inf", "int8", "int32", "int64", "isdtype",
-    "isfinite", "isinf", "isnan", "jit", "less", "less_equal", "linspace", "log", "log1p", "log2",
-    "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "masks",
-    "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum",
-    "moveaxis", "multiply", "nan", "negative", "newaxis", "nextafter", "nn", "not_equal", "ones",
-    "ones_like", "options", "pad", "paged_attention", "permute_dims", "pi", "positive", "pow",
-    "prod", "random", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type", "roll",
-    "roofline_svg", "round", "rsqrt", "searchsorted", "seed", "sign", "signbit", "sin", "sinh",
-    "spec", "sqrt", "square", "squeeze", "stack", "stats", "std", "stop_gradient", "subtract",
-    "sum", "synchronize", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "tril",
-    "triu", "trunc", "uint8", "unstack", "value_and_grad", "var", "vecdot", "vjp", "where", "zeros",
-    "zeros_like",
+    "close_kernel_folder", "concat", "conj", "copysign", "cos", "cosh", "count_nonzero",
+    "custom_vjp", "diff", "divide", "e", "einsum", "empty", "empty_like", "equal", "erf", "exp",
+    "expand_dims", "expm1", "eye", "fill_kernel_folder", "finfo", "flip", "float8_e4m3fn",
+    "float8_e5m2", "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full",
+    "full_like", "gpu_count", "grad", "greater", "greater_equal", "hypot", "iinfo", "imag", "inf",
+    "int8", "int32", "int64", "isdtype", "isfinite", "isinf", "isnan", "jit", "less", "less_equal",
+    "linspace", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "masks", "matmul", "matrix_transpose", "max", "maximum", "mean",
+    "meshgrid", "min", "minimum", "moveaxis", "multiply", "nan", "negative", "newaxis", "nextafter",
+    "nn", "not_equal", "ones", "ones_like", "options", "pad", "paged_attention", "permute_dims",
+    "pi", "positive", "pow", "prod", "random", "real", "reciprocal", "remainder", "repeat",
+    "reshape", "result_type", "roll", "roofline_svg", "round", "rsqrt", "searchsorted", "seed",
+    "sign", "signbit", "sin", "sinh", "spec", "sqrt", "square", "squeeze", "stack", "stats", "std",
+    "stop_gradient", "subtract", "sum", "synchronize", "take", "take_along_axis", "tan", "tanh",
+    "tensordot", "tile", "tril", "triu", "trunc", "uint8", "unstack", "use_kernel_folder",
+    "value_and_grad", "var", "vecdot", "vjp", "where", "zeros", "zeros_like",
 ]  # fmt: skip
-__all__ += ["close_kernel_folder", "fill_kernel_folder", "use_kernel_folder"]
 
 __array_api_version__ = _methods.API_VERSIONS[-1]
 __array_namespace_info__ = _dtypes.NamespaceInfo
