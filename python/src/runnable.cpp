@@ -68,6 +68,11 @@ void run_in_autograd(nb::handle runnable, Arguments& arguments, const std::vecto
   for (std::size_t i = 0; i < arguments.results.size(); ++i) arguments.results[i] = results[i];
 }
 
+nb::object seeded(Runnable& plain) {
+  if (!plain.seeded.is_valid()) plain.seeded = nb::cast(Runnable(plain.program.seeded()));
+  return plain.seeded;
+}
+
 nb::list call_program(nb::handle self, nb::handle arrays, const std::vector<double>& scalars) {
   const nb::args no_args;
   const nb::kwargs no_kwargs;
@@ -90,11 +95,10 @@ Call to_call(const Arguments& arguments) {
 nb::object with_seed(nb::handle runnable, Arguments& arguments) {
   Runnable& plain = *nb::inst_ptr<Runnable>(runnable);
   if (!plain.draws || !arguments.is_torch()) return nb::borrow(runnable);
-  if (!plain.seeded.is_valid()) plain.seeded = nb::cast(Runnable(plain.program.seeded()));
   arguments.add_input(arguments.runs()
                           ? arguments.library()->adapter.attr("draw_seed")(arguments.first_array())
                           : nb::cast(spec({}, int64)));
-  return plain.seeded;
+  return seeded(plain);
 }
 
 void execute(nb::handle runnable, Arguments& arguments) {
@@ -130,6 +134,11 @@ void bind_programs(nb::module_& module) {
 
   nb::class_<Runnable>(module, "Program")
       .def("__call__", call_program)
+      .def_prop_ro(
+          "outputs", [](const Runnable& self) { return self.program.outputs(); },
+          nb::rv_policy::move)
+      .def_ro("draws", &Runnable::draws)
+      .def_prop_ro("seeded", seeded)
       .def_ro("splits", &Runnable::splits);
   nb::class_<SplitProgram>(module, "SplitProgram")
       .def("__init__",

@@ -7,7 +7,7 @@ import torch
 
 from . import _core
 from ._core import Error
-from ._jit import options
+from ._jit import options, options_in_force
 from ._split import Split
 
 
@@ -21,7 +21,7 @@ class WarpfuseCall(torch.autograd.Function):  # type: ignore[misc]
         ctx.mark_non_differentiable(*(outputs[i] for i in split.constant_outputs))
         ctx.set_materialize_grads(False)
         # The backward pass runs on another thread, which does not see these.
-        ctx.options = {o.name: True for o in (_core.deterministic, _core.portable) if o.get(False)}
+        ctx.options = {name: True for name, is_set in options_in_force().items() if is_set}
         ctx.split, ctx.scalars = split, scalars
         return tuple(outputs)
 

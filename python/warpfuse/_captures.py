@@ -41,6 +41,21 @@ class Guard(NamedTuple):
     key: Hashable
     expected: object
 
+    def holds(self) -> bool:
+        """For torch.compile, which checks guards itself. An ordinary call checks them in C++."""
+        holder: Any = self.holder
+        if self.kind == LENGTH:
+            return len(holder) == self.expected
+        if self.kind == MEMBER:
+            return self.key in holder
+        if self.kind == ITEM and isinstance(holder, dict):
+            return dict.get(holder, self.key, MISSING) is self.expected
+        try:
+            found = holder[self.key] if self.kind == ITEM else getattr(holder, str(self.key))
+        except (AttributeError, LookupError, ValueError):
+            found = MISSING
+        return found is self.expected
+
 
 @dataclasses.dataclass(frozen=True)
 class Attribute:
@@ -165,8 +180,12 @@ def store(holder: Any, key: Any, item: object) -> None:
 
 
 class Captures:
-    def __init__(self, function: object, arguments: list[object]) -> None:
+    def __init__(
+        self, function: object, arguments: list[object], capture: Callable[[Any], Any]
+    ) -> None:
+        """`capture` gives what stands in for an array."""
         self.function = function
+        self.capture = capture
         self.argument_ids = set(map(id, arguments))
         self.guards: dict[tuple[int, int, Hashable], Guard] = {}
         self.names = set(IMPLICIT_NAMES)
@@ -219,7 +238,7 @@ class Captures:
             return
         self.found[id(value)] = value
         if _core.is_array(value):
-            self.stand_ins[id(value)] = _core.capture(value)
+            self.stand_ins[id(value)] = self.capture(value)
         elif isinstance(value, FunctionType):
             self.visit_function(value)
         elif isinstance(value, CellType):
@@ -416,7 +435,7 @@ def trace(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, list[Guard]]:
     """Calls the function on Exprs. Returns its result, and the guards of what it could read."""
-    captures = Captures(function, list(roots_in((args, kwargs))))
+    captures = Captures(function, list(roots_in((args, kwargs))), _core.capture)
     args, kwargs = _core.map_leaves(captures.stand_in, (args, kwargs))
     function = captures.stand_in(function)
     captures.check_uncopied()

@@ -39,8 +39,14 @@ def template_of(definition: Definition) -> FunctionType | None:
     return FunctionType(code, definition.namespace, closure=cells)
 
 
+def is_tuple_of_functions(value: object) -> bool:
+    return type(value) is tuple and all(isinstance(item, FunctionType) for item in value)
+
+
 def take_apart(value: Any, outer: tuple[FunctionType, ...] = ()) -> Any:
     """Parts, or else the value itself, which is right too but is traced on its own."""
+    if is_tuple_of_functions(value):
+        return tuple(take_apart(item, outer) for item in value)
     if not isinstance(value, FunctionType) or value.__kwdefaults__ or vars(value):
         return value
     template = template_of(Definition(value.__code__, id(value.__globals__), value.__globals__))
@@ -52,7 +58,8 @@ def take_apart(value: Any, outer: tuple[FunctionType, ...] = ()) -> Any:
         return value
     defaults = value.__defaults__ or ()
     # As an argument, a container would make inputs of arrays that the function never uses.
-    if any(isinstance(item, (tuple, list, dict)) for item in (*closure, *defaults)):
+    containers = (item for item in (*closure, *defaults) if isinstance(item, (tuple, list, dict)))
+    if not all(map(is_tuple_of_functions, containers)):
         return value
     outer += (value,)
     return Parts(
@@ -63,6 +70,8 @@ def take_apart(value: Any, outer: tuple[FunctionType, ...] = ()) -> Any:
 
 
 def put_together(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(put_together, value))
     if not isinstance(value, Parts):
         return value
     template: Any = value.template
@@ -75,9 +84,9 @@ def put_together(value: Any) -> Any:
 
 
 class TakesFunctions(Jitted):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         kwargs = {name: take_apart(value) for name, value in kwargs.items()}
-        return super().__call__(*map(take_apart, args), **kwargs)
+        return super()._run(*map(take_apart, args), **kwargs)
 
 
 def higher_order_operation(function: Signature) -> Signature:

@@ -186,6 +186,9 @@ class Expr:
     def __rrshift__(self, other: Any, /) -> Expr: ...
 
 class Program:
+    outputs: list[Spec]
+    draws: bool
+    seeded: Program
     splits: dict[tuple[bool, ...], Any]
     def __call__(self, arrays: Sequence[Any], scalars: list[float], /) -> list[Any]: ...
 

@@ -15,6 +15,31 @@ Array: TypeAlias = Any
 Signature = TypeVar("Signature", bound=Callable[..., Any])
 
 
+def dynamo_traces() -> bool:
+    """Whether torch.compile is reading this code, and not running it. Needs no import of torch."""
+    return False
+
+
+vars(dynamo_traces)["_torchdynamo_inline"] = lambda: True
+
+
+class LoadsDynamoSupport:
+    """Wraps a `__get__`. Dynamo looks that up on the class before it reads any of our code, and by
+    then needs the repair in _dynamo.py. Python itself only calls it.
+    """
+
+    def __init__(self, get: Callable[..., Any]) -> None:
+        self.get = get
+
+    def __call__(self, *args: Any) -> Any:
+        return self.get(*args)
+
+    def __get__(self, jitted: object, owner: type | None = None) -> Any:
+        if "torch._dynamo" in sys.modules:
+            from . import _dynamo  # noqa: F401
+        return self.get.__get__(jitted, owner)
+
+
 class Jitted(_core.Function):
     """What `jit` returns."""
 
@@ -26,12 +51,29 @@ class Jitted(_core.Function):
             raise Error(f"jit: expected a function, not {type(function).__name__}")
         super().__init__(function, constant_floats)
         functools.update_wrapper(self, function, updated=())
+        self._constant_floats = constant_floats
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if dynamo_traces():
+            from ._dynamo import call
+
+            return call(self, args, kwargs)
+        return self._run(*args, **kwargs)
+
+    _run = _core.Function.__call__
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         return _captures.trace(self.__wrapped__, args, kwargs)
 
+    @LoadsDynamoSupport
     def __get__(self, instance: object, owner: type | None = None) -> "Jitted | Method":
-        return self if instance is None else Method(self, instance)
+        if instance is None:
+            return self
+        if dynamo_traces():
+            from ._dynamo import bound
+
+            return cast(Method, bound(self, instance))
+        return Method(self, instance)
 
     def __repr__(self) -> str:
         return f"jit({self.__wrapped__!r})"
@@ -68,6 +110,10 @@ def jit(function: Callable[..., Any]) -> Jitted:
     Arrays and floats are run-time values. Integers, booleans, strings and None reach the function
     as they are, and each new value traces it again, as does each new shape or type.
     """
+    if dynamo_traces():
+        from ._dynamo import jitted
+
+        return cast(Jitted, jitted(function))
     return Jitted(function)
 
 
@@ -81,9 +127,23 @@ def constant_operation(function: Signature) -> Signature:
     return cast(Signature, Jitted(function, constant_floats=True))
 
 
-@contextlib.contextmanager
-def options(*, deterministic: bool | None = None, portable: bool | None = None) -> Iterator[None]:
+def options(
+    *, deterministic: bool | None = None, portable: bool | None = None
+) -> "contextlib._GeneratorContextManager[None]":
     """Sets options for the calls inside a `with` block, in this thread or task only."""
+    if dynamo_traces():
+        from ._dynamo import traced_options
+
+        return traced_options(deterministic, portable)
+    return set_options(deterministic, portable)
+
+
+def options_in_force() -> dict[str, bool]:
+    return {option.name: option.get(False) for option in (_core.deterministic, _core.portable)}
+
+
+@contextlib.contextmanager
+def set_options(deterministic: bool | None, portable: bool | None) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for variable, value in (_core.deterministic, deterministic), (_core.portable, portable):
             if value is not None:

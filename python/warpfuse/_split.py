@@ -35,14 +35,17 @@ class Split:
         arrays = [*inputs, *outputs]
         return outputs, [arrays[place] for place in self.saved]
 
+    def backward(self, given: tuple[bool, ...]) -> tuple[_core.Program, list[int]]:
+        """For a cotangent of each output that is `given`. Also says which inputs it reaches."""
+        if given not in self.backwards:
+            self.backwards[given] = self.halves.backward(given)
+        return self.backwards[given]
+
     def run_backward(
         self, saved: Sequence[Any], cotangents: Sequence[Any], scalars: list[float]
     ) -> list[Any]:
         """A gradient for each input. Here and in `cotangents`, None stands for zeros."""
-        given = tuple(cotangent is not None for cotangent in cotangents)
-        if given not in self.backwards:
-            self.backwards[given] = self.halves.backward(given)
-        program, reached = self.backwards[given]
+        program, reached = self.backward(tuple(cotangent is not None for cotangent in cotangents))
         arrays = [*saved, *(cotangent for cotangent in cotangents if cotangent is not None)]
         gradients = dict(zip(reached, program(arrays, scalars) if reached else (), strict=True))
         return [gradients.get(i) for i in range(self.input_count)]

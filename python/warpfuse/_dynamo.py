@@ -1,0 +1,437 @@
+"""A jitted call inside torch.compile: one `warpfuse::call` in Dynamo's graph.
+
+Dynamo imports this module as it reads the first such call, and then runs `translate`. The function
+is traced on a snapshot of what it can reach. The tensors that it uses, captured ones included,
+become the operator's inputs, and guards keep the rest from going stale.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.comptime import comptime
+from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.exc import RestartAnalysis, unimplemented
+from torch._dynamo.guards import _get_closure_vars, install_guard
+from torch._dynamo.source import AttrSource, GlobalSource, GlobalStateSource
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._dynamo.variables.builder import SourcelessBuilder
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.symbolic_shapes import free_symbols, has_hint
+
+from . import _captures, _core, _jit
+from ._captures import Captures, Guard, roots_in
+from ._closures import TakesFunctions, take_apart
+from ._core import Error
+from ._dynamo_operators import MAX_TRACES, Signature, Site, Trace, register, shapes_of
+from ._dynamo_shapes import Sample, Sizes, fit, probe
+from ._dynamo_values import Build, Recipe, RunTimeFloat, Snapshot
+from ._gradients import is_output, leaves, matched, refilled
+from ._jit import Jitted, options_in_force
+from ._split import Split
+
+# What Dynamo reads in place of the code in _jit.py. After a graph break, the same code runs.
+
+
+def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return (function if isinstance(function, Jitted) else Jitted(function))._run(
+            *args, **kwargs
+        )
+    result = None
+    comptime(translate)  # assigns to `result`
+    return result
+
+
+def bound(function: Jitted, instance: object) -> Any:
+    is_method = True
+    comptime(decide_if_method)  # assigns to `is_method`
+    return functools.partial(function, instance) if is_method else function
+
+
+def jitted(function: Callable[..., Any]) -> Any:
+    return functools.partial(call_new, function)
+
+
+def call_new(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return call(function, args, kwargs)
+
+
+@contextlib.contextmanager
+def traced_options(deterministic: bool | None, portable: bool | None) -> Iterator[None]:
+    comptime(enter_options)
+    try:
+        yield
+    finally:
+        comptime(leave_options)
+
+
+# Where Dynamo meets one of these with no caller to compile, there is nothing to gain.
+entries: list[Any] = [Jitted.__call__, _jit.LoadsDynamoSupport.__call__, _jit.jit, _jit.options]
+for entry in *entries, call, call_new:
+    set_code_exec_strategy(entry.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+# What runs while Dynamo compiles.
+
+
+def translator_of(context: Any) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+
+def source_of_attribute(variable: Any, name: str) -> Any:
+    """Dynamo takes any attribute that has a `__get__` for the class's, as in `self.f = jit(f)`."""
+    own = _captures.own_attributes(variable.value) or {}
+    if variable.source and isinstance(own.get(name), Jitted):
+        return AttrSource(variable.source, name)
+    return source_in_class(variable, name)
+
+
+source_in_class = variables.UserDefinedObjectVariable.get_source_by_walking_mro
+variables.UserDefinedObjectVariable.get_source_by_walking_mro = source_of_attribute
+
+
+def decide_if_method(context: Any) -> None:
+    given = translator_of(context).symbolic_locals
+    source = given["function"].source
+    is_own = isinstance(source, AttrSource) and source.base == given["instance"].source
+    given["is_method"] = variables.ConstantVariable.create(not is_own)
+
+
+def option_blocks(tx: Any) -> list[dict[str, bool]]:
+    """The `with options(...)` blocks of the compiled code that are open."""
+    blocks: list[dict[str, bool]] = vars(tx.output).setdefault("warpfuse_options", [])
+    return blocks
+
+
+def enter_options(context: Any) -> None:
+    given = {name: context.get_local(name).as_python_constant() for name in options_in_force()}
+    chosen = {name: bool(value) for name, value in given.items() if value is not None}
+    option_blocks(translator_of(context)).append(chosen)
+
+
+def leave_options(context: Any) -> None:
+    option_blocks(translator_of(context)).pop()
+
+
+def translate(context: Any) -> None:
+    tx = translator_of(context)
+    given = tx.symbolic_locals
+    try:
+        given["result"] = Translation(tx, given["function"], given["args"], given["kwargs"]).emit()
+    except RestartAnalysis:
+        raise
+    except Exception as error:  # the call then runs outside the graph, and raises there if it must
+        unimplemented(
+            gb_type="A Warpfuse call cannot join the graph",
+            context=type(error).__name__,
+            explanation=str(error),
+            hints=[],
+            from_exc=error,
+        )
+
+
+class Binder(Jitted):
+    """Its `_bind` takes the positional and the keyword arguments, as two."""
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        return _captures.trace(self.__wrapped__, *args)
+
+
+def binder_of(function: Any) -> Binder:
+    """Calls of one function share its traces, and so their plans."""
+    if not isinstance(function, Jitted):
+        return Binder(function)
+    if "_binder" not in vars(function):
+        vars(function)["_binder"] = Binder(function.__wrapped__, function._constant_floats)
+    binder: Binder = vars(function)["_binder"]
+    return binder
+
+
+@contextlib.contextmanager
+def stand_in_autocast(dtype: Any) -> Iterator[None]:
+    """Stand-ins lie on the CPU, so its autocast is the one that a trace sees."""
+    with torch.autocast("cpu", enabled=False):
+        if dtype is not None:
+            torch.set_autocast_enabled("cpu", True)
+            torch.set_autocast_dtype("cpu", dtype)
+        yield
+
+
+def stand_in(shape: tuple[int, ...], dtype: Any) -> Any:
+    return torch.empty((), dtype=dtype, device="cpu").expand(shape)
+
+
+class Tracer:
+    """Traces a snapshot at any size. It outlives the compilation, and holds no tensors."""
+
+    def __init__(self, recipe: Recipe, snapshot: Snapshot) -> None:
+        self.recipe = recipe
+        self.autocast: Any = None  # its type, where it is on
+        fakes = list(map(fake_of, snapshot.tensors))
+        self.shapes = [tuple(map(hint, fake.shape)) for fake in fakes]
+        self.dtypes = [fake.dtype for fake in fakes]
+        self.integers = [hint(fake_of(integer)) for integer in snapshot.integers]
+        self.tracked = [fake.requires_grad and torch.is_grad_enabled() for fake in fakes]
+        self.places: dict[int, int] = {}  # of the tensors that were not copied, by their ids
+
+    def build(self, inputs: tuple[int, ...] = (), lengths: tuple[int, ...] | None = None) -> Build:
+        """At first, with the sizes that are being compiled."""
+        shapes, integers = dict(enumerate(self.shapes)), self.integers
+        if lengths is not None:
+            ranks = [len(self.shapes[i]) for i in inputs]
+            shapes.update(zip(inputs, shapes_of(lengths, ranks), strict=True))
+            integers = list(lengths[len(lengths) - len(integers) :])
+        return Build(list(map(stand_in, shapes.values(), self.dtypes)), integers, {})
+
+    def bind(self, copies: Any) -> tuple[Any, list[Any], list[Any], Any]:
+        function, args, kwargs, _ = copies
+        if isinstance(function, TakesFunctions):
+            args = tuple(map(take_apart, args))
+            kwargs = {name: take_apart(value) for name, value in kwargs.items()}
+        with stand_in_autocast(self.autocast):
+            program, arrays, scalars, form = binder_of(function)._bind(args, kwargs)
+        floats = leaves((args, kwargs), lambda leaf: isinstance(leaf, float)) if scalars else []
+        constants = [x.place if isinstance(x, RunTimeFloat) else float(x) for x in floats]
+        return program, arrays, constants, form
+
+    def trace(self, inputs: tuple[int, ...] = (), lengths: tuple[int, ...] | None = None) -> Trace:
+        build = self.build(inputs, lengths)
+        program, arrays, constants, form = self.bind(self.recipe(build))
+        places = self.places | {id(tensor): i for i, tensor in enumerate(build.tensors)}
+        if not all(id(array) in places for array in arrays):
+            raise Error("the function uses an array that a compiled graph cannot pass to it")
+        used = tuple(places[id(array)] for array in arrays)
+        wanted, draws = [self.tracked[i] for i in used], program.draws
+        if draws:
+            program, wanted = program.seeded, [*wanted, False]
+        split, training = None, list[Any]()
+        if any(wanted) and any("float" in spec.dtype.name for spec in program.outputs):
+            split = Split.of(program, wanted)
+            program = split.forward
+            backward, reached = split.backward(tuple(split.halves.differentiable))
+            gradients = zip(reached, (spec.dtype.name for spec in backward.outputs), strict=True)
+            training = [tuple(split.constant_outputs), tuple(split.saved), tuple(gradients)]
+        outputs = tuple((len(spec.shape), spec.dtype.name) for spec in program.outputs)
+        signature = Signature(used, repr(form), outputs, draws, tuple(wanted), *training)
+        output_lengths = [length for spec in program.outputs for length in spec.shape]
+        return Trace(signature, output_lengths, form, program, split, constants)
+
+
+def captures_of(copies: Any) -> Captures:
+    function, args, kwargs, _ = copies
+    function = function.__wrapped__ if isinstance(function, Jitted) else function
+    return Captures(function, list(roots_in((args, kwargs))), lambda array: array)
+
+
+def fake_of(variable: Any) -> Any:
+    return variable.as_proxy().node.meta["example_value"]
+
+
+def hint(length: Any) -> int:
+    if not has_hint(length):
+        raise Error("a length depends on the values in a tensor, and Warpfuse traces concrete ones")
+    return int(length.node.hint if isinstance(length, torch.SymInt) else length)
+
+
+class Translation:
+    def __init__(self, tx: Any, function: Any, args: Any, kwargs: Any) -> None:
+        self.tx, function = tx, function.realize()
+        real = getattr(function, "value", None)
+        floats = not getattr(real, "_constant_floats", False)
+        self.name = getattr(real, "__name__", "function")
+
+        # What is copied decides which code is reached, and that code names what to copy.
+        names, pinned = set[str](), set[int]()
+        while True:
+            self.snapshot = Snapshot(tx, names, pinned)
+            recipe = self.read(function, args, kwargs, floats)
+            self.tracer = Tracer(recipe, self.snapshot)
+            self.build = self.tracer.build()
+            self.copies = recipe(self.build)
+            captures = captures_of(self.copies)
+            # A copy would not be identical to the original that a global leads to.
+            met_twice = captures.found.keys() & self.snapshot.copied.keys()
+            if captures.names <= names and met_twice <= pinned:
+                break
+            names, pinned = names | captures.names, pinned | met_twice
+        self.refuse_unseen_assignments(captures)
+
+        self.tensors = list(self.snapshot.tensors)
+        arguments = leaves(self.copies[1:3])
+        if arguments and torch.is_autocast_enabled(kind := self.fake(arguments[0]).device.type):
+            self.tracer.autocast = torch.get_autocast_dtype(kind)
+        for array in self.tracer.bind(self.copies)[1]:
+            if not any(array is tensor for tensor in self.build.tensors):
+                self.add_uncopied(array)
+
+    def read(self, function: Any, args: Any, kwargs: Any, floats: bool) -> Recipe:
+        of = self.snapshot.of
+        parts = of(function), of(args, floats), of(kwargs, floats)
+
+        def recipe(build: Build) -> tuple[Any, ...]:
+            function, args, kwargs = (part(build) for part in parts)
+            out = kwargs.pop("out", None)
+            return function, args, kwargs, out
+
+        return recipe
+
+    def guards(self) -> list[Guard]:
+        """Copies never change. They are new in each build, so their guards drop out here."""
+        one, other = (captures_of(self.tracer.recipe(self.tracer.build())) for _ in range(2))
+        return [guard for key, guard in one.guards.items() if key in other.guards]
+
+    def variable(self, stand_in: Any) -> Any:
+        places = {id(tensor): i for i, tensor in enumerate(self.build.tensors)}
+        return self.tensors[places[id(stand_in)]]
+
+    def fake(self, stand_in: Any) -> Any:
+        return fake_of(self.variable(stand_in))
+
+    def refuse_unseen_assignments(self, captures: Captures) -> None:
+        """Dynamo only records assignments, so what was not copied still has its old values."""
+        effects = self.tx.output.side_effects
+        names = {guard.key for guard in captures.guards.values()} | captures.names
+        for key, variable in effects.id_to_variable.items():
+            is_global = isinstance(
+                variable, (variables.NewGlobalVariable, variables.PythonModuleVariable)
+            )
+            if (is_global or key in captures.found) and effects.is_modified(variable):
+                assigned = effects.store_attr_mutations.get(variable, {})
+                if not assigned or not names.isdisjoint(assigned):
+                    raise Error(
+                        f"the compiled code changes {', '.join(assigned) or 'a container'}, which "
+                        "the function reaches through a global: pass it as an argument"
+                    )
+
+    def add_uncopied(self, array: Any) -> None:
+        """A tensor that a global or a class leads to. A guard sees that it still does."""
+        if not isinstance(array, torch.Tensor):
+            raise Error(f"a compiled graph cannot pass on a {type(array).__name__}")
+        source = GlobalSource(self.tx.output.install_global_by_id("__warpfuse_captured", array))
+        variable = variables.VariableTracker.build(self.tx, array, source).realize()
+        fake, tracer = fake_of(variable), self.tracer
+        tracer.places[id(array)] = len(self.tensors)
+        tracer.shapes.append(tuple(map(int, fake.shape)))  # which makes them static
+        tracer.dtypes.append(fake.dtype)
+        tracer.tracked.append(fake.requires_grad and torch.is_grad_enabled())
+        self.tensors.append(variable)
+
+    def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Adds a call to the graph."""
+        wrap = functools.partial(SourcelessBuilder.create, self.tx)
+        named = {name: wrap(value) for name, value in kwargs.items()}
+        return wrap(function).call_function(self.tx, list(map(wrap, args)), named)
+
+    def emit(self) -> Any:
+        first = self.tracer.trace()
+        signature = first.signature
+        inputs = [self.tensors[i] for i in signature.inputs]
+        targets = self.targets(first)
+        placed = [*inputs, *(target for target in targets if target is not None)]
+        for tensor in placed:
+            if (
+                type(tensor) is not variables.TensorVariable
+                or type(fake_of(tensor)) is not FakeTensor
+            ):
+                raise Error(f"a compiled graph cannot pass on a {tensor.python_type_name()}")
+        devices = {fake_of(tensor).device for tensor in placed}
+        if len(devices) != 1 or not (inputs or signature.draws):
+            raise Error(f"a call's tensors must lie on one device, and these lie on {len(devices)}")
+        if signature.draws:
+            inputs.append(self.apply(torch.randint, 2**62, (), device=devices.pop()))
+
+        fakes = list(map(fake_of, inputs))
+        lengths = [length for fake in fakes for length in fake.shape]
+        lengths += map(fake_of, self.snapshot.integers)
+        site = self.site(first, lengths, [fake.ndim for fake in fakes])
+        # As tensors, floats stay run-time values in PyTorch's compilers too.
+        one = functools.partial(self.apply, torch.ones, (), dtype=torch.float64, device="cpu")
+        floats = [self.apply(torch.mul, one(), number) for number in self.snapshot.floats]
+        handle = register(self.name, site)
+        operator = torch.ops.warpfuse.call.default
+        outputs = self.apply(operator, inputs, floats, self.snapshot.integers, handle).items
+        results = [
+            output if target is None else self.write(target, output)
+            for target, output in zip(targets, outputs, strict=False)
+        ]
+        return SourcelessBuilder.create(self.tx, refilled(first.form, results, is_output))
+
+    def targets(self, trace: Trace) -> list[Any]:
+        """The tensor that `out=` has for each output, or None."""
+        ranks = [rank for rank, _ in trace.signature.outputs]
+        shapes = shapes_of(trace.output_lengths, ranks)
+        types = [getattr(torch, dtype) for _, dtype in trace.signature.outputs]
+        results = refilled(trace.form, map(stand_in, shapes, types), is_output)
+        targets = []
+        for result, out in zip(
+            leaves(results), matched(results, self.copies[3], "out="), strict=True
+        ):
+            if out is not None:
+                if not _core.is_array(out) or (out.shape, out.dtype) != (
+                    result.shape,
+                    result.dtype,
+                ):
+                    raise Error(f"out= does not fit a result of {result.dtype}{list(result.shape)}")
+                if trace.split or (self.fake(out).requires_grad and torch.is_grad_enabled()):
+                    raise Error("out= cannot take part in autograd: call under torch.no_grad()")
+            targets.append(None if out is None else self.variable(out))
+        return targets
+
+    def write(self, target: Any, output: Any) -> Any:
+        # The comparison becomes a guard, so that `copy_` never broadcasts.
+        if fake_of(target).shape != fake_of(output).shape:
+            raise Error("out= does not fit the result")
+        target.call_method(self.tx, "copy_", [output], {})
+        return target
+
+    def site(self, first: Trace, lengths: list[Any], ranks: list[int]) -> Site:
+        """Also guards it."""
+        expressions = [
+            length.node.expr if isinstance(length, torch.SymInt) else length for length in lengths
+        ]
+        shape_env = self.tx.output.shape_env
+        symbols = sorted({s for length in lengths for s in free_symbols(length)}, key=str)
+        sizes = {symbol: int(shape_env.size_hint(symbol)) for symbol in symbols}
+        make_trace = functools.partial(self.tracer.trace, first.signature.inputs)
+
+        def lengths_at(sizes: Sizes) -> tuple[int, ...]:
+            return tuple(n if isinstance(n, int) else int(n.xreplace(sizes)) for n in expressions)
+
+        def sample_at(sizes: Sizes) -> Sample | None:
+            with contextlib.suppress(Exception):  # the function may refuse a size in any way
+                lengths = lengths_at(sizes)
+                trace = make_trace(lengths)
+                if trace.signature.outputs == first.signature.outputs:
+                    return lengths, trace.output_lengths
+            return None
+
+        guards = self.guards()
+        samples = [(lengths_at(sizes), first.output_lengths), *probe(sizes, sample_at)]
+        outer = options_in_force()
+        options = functools.reduce(dict.__or__, option_blocks(self.tx), outer)
+        site = Site(first.signature, fit(samples), ranks, options, make_trace)
+
+        @functools.lru_cache(MAX_TRACES)
+        def fits(*values: int) -> bool:
+            with contextlib.suppress(Exception):  # compiling again reports it
+                return bool(site.trace(lengths_at(dict(zip(symbols, values, strict=True)))))
+            return False
+
+        def is_fresh(*values: int) -> bool:
+            return options_in_force() == outer and all(map(Guard.holds, guards)) and fits(*values)
+
+        values = ", ".join(shape_env.var_to_sources[symbol][0].name for symbol in symbols)
+        reason = f"{self.name}: a captured value, an option or the form of a result has changed"
+
+        def warpfuse_guard(builder: Any, guard: Any) -> None:
+            # What the later traces have changed, such as a counter, is a side effect and no input.
+            guards[:] = filter(Guard.holds, guards)
+            scope = {**_get_closure_vars(), "is_fresh": is_fresh}
+            builder.add_python_lambda_leaf_guard_to_root([f"is_fresh({values})"], [reason], scope)
+
+        install_guard(GlobalStateSource().make_guard(warpfuse_guard))
+        return site

@@ -1,0 +1,285 @@
+"""Turns the values that Dynamo tracks into plain Python ones, which Warpfuse can trace.
+
+A `Snapshot` reads a call's function and arguments through Dynamo. So it sees the assignments that
+Dynamo has only recorded, and Dynamo guards it by value, which lets a model's layers share a graph.
+The result is a recipe, which builds copies with stand-ins of any size in place of the tensors.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from types import CellType, FunctionType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, GetItemSource
+from torch._dynamo.variables.dicts import SetVariable
+
+from ._captures import ATOMS, Attribute, blank_instance, is_library, state_of, store
+from ._core import Error
+from ._jit import Jitted
+
+# With these, code can read attributes that it does not name.
+REFLECTION = {
+    "__dict__",
+    "asdict",
+    "astuple",
+    "attrgetter",
+    "getattr",
+    "hasattr",
+    "replace",
+    "vars",
+}
+MODULE_STATE = {"_buffers", "_modules", "_parameters", "training"}
+MODULE_HOOKS = vars(torch.nn.Module()).keys() - MODULE_STATE
+
+
+class RunTimeFloat(float):
+    place: int
+
+
+class Build(NamedTuple):
+    """One use of a recipe."""
+
+    tensors: list[Any]
+    integers: list[int]
+    made: dict[int, Any]  # by the id of what each is a copy of
+
+
+Recipe = Callable[[Build], Any]
+
+
+def constant(value: object) -> Recipe:
+    return lambda build: value
+
+
+def defaults_of(function: FunctionType) -> list[Any]:
+    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+
+
+def is_user_object(value: object) -> bool:
+    """Whether its attributes are all that there is to it."""
+    plain = isinstance(value, (torch.nn.Module, SimpleNamespace))
+    if not plain and (type(value) is object or is_library(type(value).__module__)):
+        return False
+    return blank_instance(value, False) is not None
+
+
+class Snapshot:
+    def __init__(self, tx: Any, names: set[str], pinned: set[int]) -> None:
+        """Objects are copied with the attributes in `names`, unless their ids are `pinned`."""
+        self.tx, self.names, self.pinned = tx, names, pinned
+        # Dynamo's variables for what the graph passes at run time.
+        self.tensors: list[Any] = []
+        self.integers: list[Any] = []
+        self.floats: list[Any] = []
+        self.copied: dict[int, Recipe] = {}
+
+    def of(self, variable: Any, run_time_floats: bool = False) -> Recipe:
+        variable = variable.realize()
+        if isinstance(variable, variables.TensorVariable):
+            return self.tensor(variable)
+        if isinstance(variable, variables.SymNodeVariable):
+            return self.number(variable, run_time_floats)
+        if isinstance(variable, variables.ConstantVariable):
+            return constant(variable.value)
+        if isinstance(variable, (variables.SliceVariable, variables.RangeVariable)):
+            return self.applied(variable.python_type(), variable.items)
+        if isinstance(variable, SetVariable):
+            variable.install_dict_keys_match_guard()
+            return constant(variable.as_python_constant())
+        if isinstance(variable, (variables.BaseListVariable, variables.NamedTupleVariable)):
+            kind = tuple if variable.python_type() is torch.Size else variable.python_type()
+            make = getattr(kind, "_make", kind)
+            items = [self.of(item, run_time_floats) for item in variable.items]
+            return lambda build: make([item(build) for item in items])
+        if isinstance(variable, variables.ConstDictVariable):
+            return self.dictionary(variable, run_time_floats)
+        if isinstance(variable, variables.FunctoolsPartialVariable):
+            parts = variable.func, *variable.args
+            return self.applied(functools.partial, parts, **variable.keywords)
+        if isinstance(variable, variables.UserMethodVariable):
+            function = variables.UserFunctionVariable(variable.fn, source=variable.source_fn)
+            return self.applied(MethodType, (function, variable.obj))
+        if isinstance(variable, variables.NestedUserFunctionVariable):
+            return self.new_function(variable)
+        if isinstance(variable, variables.UserFunctionVariable):
+            return self.function(variable)
+        if isinstance(variable, variables.UserDefinedObjectVariable):
+            return self.instance(variable)
+        if variable.is_python_constant():
+            return self.itself(variable, variable.as_python_constant())
+        raise Error(f"a {variable.python_type_name()} cannot reach a jitted function here")
+
+    def tensor(self, variable: Any) -> Recipe:
+        place = len(self.tensors)
+        self.tensors.append(variable)
+        return lambda build: build.tensors[place]
+
+    def number(self, variable: Any, run_time_floats: bool) -> Recipe:
+        if variable.python_type() is int:
+            place = len(self.integers)
+            self.integers.append(variable)
+            return lambda build: build.integers[place]
+        if variable.python_type() is float and run_time_floats:
+            stand_in = RunTimeFloat()
+            stand_in.place = len(self.floats)
+            self.floats.append(variable)
+            return constant(stand_in)
+        return constant(variable.evaluate_expr(self.tx.output))
+
+    def applied(self, make: Callable[..., Any], args: Any, /, **kwargs: Any) -> Recipe:
+        parts, named = list(map(self.of, args)), {k: self.of(v) for k, v in kwargs.items()}
+        return lambda build: make(
+            *(part(build) for part in parts), **{k: part(build) for k, part in named.items()}
+        )
+
+    def dictionary(self, variable: Any, run_time_floats: bool) -> Recipe:
+        keys = variable.unpack_var_sequence(self.tx)
+        if variable.source:
+            self.tx.output.guard_on_key_order.add(variable.source)
+        values = [self.of(value, run_time_floats) for value in variable.items.values()]
+        items = list(zip(map(self.of, keys), values, strict=True))
+        kind, factory = variable.python_type(), getattr(variable, "default_factory", None)
+        first = [self.of(factory)] if factory else []
+        return lambda build: kind(
+            *(part(build) for part in first), {key(build): value(build) for key, value in items}
+        )
+
+    def itself(self, variable: Any, value: object) -> Recipe:
+        """The very object. What it leads to is guarded as outside torch.compile."""
+        if variable.source is None:
+            return constant(value)
+        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+        if not type(value).__weakrefoffset__:
+            return constant(value)
+        reference = weakref.ref(value)  # Dynamo drops the graph when the object dies
+        return lambda build: reference()
+
+    def copy(
+        self, original: object, blank: Callable[[], Any], read: Callable[[], dict[Any, Recipe]]
+    ) -> Recipe:
+        """Made once however many ways lead to it, and before its parts, which may lead back."""
+        key = id(original)
+        parts: dict[Any, Recipe] = {}
+
+        def recipe(build: Build) -> Any:
+            if key not in build.made:
+                build.made[key] = blank()
+                for name, part in parts.items():
+                    store(build.made[key], name, part(build))
+            return build.made[key]
+
+        if key not in self.copied:
+            self.copied[key] = recipe
+            parts.update(read())
+        return self.copied[key]
+
+    def attribute(self, variable: Any, value: object, name: str) -> Any:
+        source = variable.source and AttrSource(variable.source, name)
+        return variables.VariableTracker.build(self.tx, getattr(value, name), source)
+
+    def copies(self, function: FunctionType) -> bool:
+        """Whether the function may be one of many that share their code."""
+        plain = all(isinstance(default, ATOMS) for default in defaults_of(function))
+        has_state = function.__closure__ is not None or not plain
+        return has_state and not vars(function) and id(function) not in self.pinned
+
+    def function(self, variable: Any) -> Recipe:
+        function, effects = variable.fn, self.tx.output.side_effects
+        if not variable.source or not self.copies(function):
+            if function.__closure__ or defaults_of(function) or vars(function):
+                return self.itself(variable, function)
+            return constant(function)  # Dynamo guards its code
+
+        def contents(place: int, cell: CellType) -> Any:
+            if cell in effects:
+                return effects.load_cell(effects[cell])
+            source = GetItemSource(AttrSource(variable.source, "__closure__"), place)
+            source = AttrSource(source, "cell_contents")
+            return variables.VariableTracker.build(self.tx, cell.cell_contents, source)
+
+        cells = [
+            self.cell(cell, functools.partial(contents, place, cell))
+            for place, cell in enumerate(function.__closure__ or ())
+        ]
+        defaults = (
+            self.attribute(variable, function, n) for n in ("__defaults__", "__kwdefaults__")
+        )
+        recipe = self.closure(function.__code__, function.__globals__, cells, *defaults)
+        self.copied[id(function)] = recipe
+        return recipe
+
+    def new_function(self, variable: Any) -> Recipe:
+        """One that the compiled code defines."""
+        load = self.tx.output.side_effects.load_cell
+        closure = variable.closure.items if variable.closure else ()
+        cells = [self.cell(cell, functools.partial(load, cell)) for cell in closure]
+        code, namespace = variable.get_code(), variable.f_globals
+        return self.closure(code, namespace, cells, variable.defaults, variable.kwdefaults)
+
+    def cell(self, original: object, contents: Callable[[], Any]) -> Recipe:
+        return self.copy(original, CellType, lambda: {0: self.of(contents())})
+
+    def closure(self, code: Any, namespace: Any, cells: list[Recipe], *given: Any) -> Recipe:
+        defaults, named = (constant(None) if part is None else self.of(part) for part in given)
+
+        def recipe(build: Build) -> FunctionType:
+            closure = tuple(cell(build) for cell in cells)
+            function = FunctionType(code, namespace, None, defaults(build), closure)
+            function.__kwdefaults__ = named(build)
+            return function
+
+        return recipe
+
+    def instance(self, variable: Any) -> Recipe:
+        value = variable.value
+        if isinstance(value, Jitted):
+            return self.jitted(variable)
+        if isinstance(value, MethodType):
+            parts = [self.attribute(variable, value, n) for n in ("__func__", "__self__")]
+            return self.applied(MethodType, parts)
+        if id(value) not in self.pinned and is_user_object(value):
+            empty = blank_instance(value, False)
+            blank = functools.partial(blank_instance, empty, False)
+            return self.copy(value, blank, lambda: self.attributes(variable))
+        if variable.source is None:
+            raise Error(f"a {type(value).__name__} that the compiled code makes cannot be copied")
+        return self.itself(variable, value)
+
+    def jitted(self, variable: Any) -> Recipe:
+        value = variable.value
+        if id(value) in self.pinned:
+            return self.itself(variable, value)
+        wrapped = self.of(self.attribute(variable, value, "__wrapped__"))
+        if isinstance(value.__wrapped__, FunctionType) and not self.copies(value.__wrapped__):
+            return constant(value)  # with the traces that it has
+        kind, constant_floats = type(value), value._constant_floats
+        return lambda build: kind(wrapped(build), constant_floats)
+
+    def attributes(self, variable: Any) -> dict[Any, Recipe]:
+        value = variable.value
+        state = {key.name: item for key, item in state_of(value).items()}
+        assigned = self.tx.output.side_effects.store_attr_mutations.get(variable, {})
+        own = dict.fromkeys((*state, *assigned))
+        reflects = not REFLECTION.isdisjoint(self.names)
+        # PyTorch's own modules, such as a ParameterList, have code whose names nobody collects.
+        bases = (kind for kind in type(value).__mro__ if kind is not torch.nn.Module)
+        reads_all = reflects or any(kind.__module__.startswith("torch.") for kind in bases)
+        parts = {}
+        for name in own:
+            if isinstance(assigned.get(name), variables.DeletedVariable):
+                continue
+            if name in MODULE_HOOKS and name in state:
+                parts[Attribute(name)] = constant(state[name])
+            elif reads_all or name in self.names or name in MODULE_STATE:
+                parts[Attribute(name)] = self.of(variable.var_getattr(self.tx, name))
+        # Another instance may have an attribute that this one lacks, or takes from its class.
+        can_differ = variable.source and hasattr(value, "__dict__")
+        for name in self.names - own.keys() if can_differ else ():
+            if name.isidentifier() and (reflects or hasattr(type(value), name)):
+                absent = functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
+                install_guard(variable.source.make_guard(absent))
+        return parts
