@@ -60,6 +60,9 @@ target_link_libraries(warpfuse PRIVATE $<BUILD_INTERFACE:warpfuse_internals>)
 target_compile_options(warpfuse PRIVATE -fno-semantic-interposition -fvisibility-inlines-hidden)
 target_link_options(warpfuse PRIVATE LINKER:-Bsymbolic-functions LINKER:--no-undefined)
 target_precompile_headers(warpfuse PRIVATE ${common_headers})
+# Without optimisation, a precompiled fmt leaves __OPTIMIZE__ defined, which breaks Eigen's intrinsics.
+set_source_files_properties(src/cpu/matmul.cpp PROPERTIES
+  SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
 # dlopen searches the caller's run path, which is how NVRTC and cuBLASLt are found: where the build
 # found them, or beside the installed package in NVIDIA's wheels. A wheel's build leaves nothing.
 set(run_path $ORIGIN $ORIGIN/warpfuse $ORIGIN/../nvidia/cu13/lib)
