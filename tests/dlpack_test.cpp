@@ -14,8 +14,7 @@ class DLPack : public testing::Test {
  protected:
   template <class Managed>
   Managed managed() {
-    Managed result{};
-    result.dl_tensor = plain;
+    Managed result{.dl_tensor = plain};
     result.manager_ctx = &releases;
     result.deleter = [](Managed* self) { ++*static_cast<int*>(self->manager_ctx); };
     if constexpr (requires { result.version; }) result.version = {1, 0};

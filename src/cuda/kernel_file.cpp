@@ -73,7 +73,7 @@ void write_file(const fs::path& path, std::string_view bytes) {
   const fs::path partial = path.parent_path() / fmt::format("partial-{:08x}{:08x}{}", random(),
                                                             random(), path.extension().string());
   std::ofstream file(partial, std::ios::binary);
-  if (file.write(bytes.data(), std::ssize(bytes))) file.close();
+  if (file << bytes) file.close();
   if (file) {
     fs::rename(partial, path, error);
     if (!error) return;
