@@ -1,8 +1,8 @@
 // The gradient transforms, on flat lists. _gradients.py adds the nests.
 #include "warpfuse/gradients.hpp"
 
-#include "tracing.hpp"
 #include "gradient/attention.hpp"
+#include "tracing.hpp"
 
 namespace warpfuse::python {
 namespace {

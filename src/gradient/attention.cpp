@@ -2,10 +2,10 @@
 
 #include <cmath>
 
-#include "graph/promotion.hpp"
-#include "nn/attention_definition.hpp"
 #include <algorithm>
+#include "graph/promotion.hpp"
 #include "graph/transform.hpp"
+#include "nn/attention_definition.hpp"
 
 namespace warpfuse {
 namespace {

@@ -33,7 +33,11 @@ def tiny(name, **changes):
 def padded_batch(batch, length, device="cpu"):
     ids = torch.randint(307, (batch, length), generator=torch.Generator().manual_seed(1))
     mask = torch.arange(length) < torch.linspace(length, length // 3, batch)[:, None]
-    given = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
+    given = {
+        "input_ids": ids,
+        "attention_mask": mask.long(),
+        "labels": ids.masked_fill(~mask, -100),
+    }
     return {name: tensor.to(device) for name, tensor in given.items()}
 
 

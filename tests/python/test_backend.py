@@ -30,7 +30,10 @@ def leaves(*shapes, device="cpu", dtype=torch.float32):
 def with_gradients(function, *inputs):
     results = function(*inputs)
     results = results if isinstance(results, tuple) else (results,)
-    loss = sum((y.float() * torch.arange(y.numel()).view(y.shape).sin().to(y.device)).sum() for y in results)
+    loss = sum(
+        (y.float() * torch.arange(y.numel()).view(y.shape).sin().to(y.device)).sum()
+        for y in results
+    )
     return [*results, *torch.autograd.grad(loss, [x for x in inputs if x.requires_grad])]
 
 
@@ -54,7 +57,12 @@ def test_what_warpfuse_lacks_runs_in_pytorch_and_is_listed(device):
         return torch.lgamma((x @ w).exp()).tanh() * x.to(torch.int16)
 
     inputs = leaves((5, 8), (8, 8), device=device)
-    left = ["aten._to_copy.default", "aten.digamma.default", "aten.lgamma.default", "aten.mul.Tensor"]
+    left = [
+        "aten._to_copy.default",
+        "aten.digamma.default",
+        "aten.lgamma.default",
+        "aten.mul.Tensor",
+    ]
     assert_agrees(function, *inputs, left=left)
     with wf.torch.record() as recording:
         compiled(function)(*inputs)
@@ -66,7 +74,9 @@ def test_a_convolutional_network_trains_and_updates_its_statistics(device):
     def network():
         torch.manual_seed(0)
         layers = torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.ReLU()
-        return torch.nn.Sequential(*layers).to(device, torch.float64, memory_format=torch.channels_last)
+        return torch.nn.Sequential(*layers).to(
+            device, torch.float64, memory_format=torch.channels_last
+        )
 
     ours, theirs = network(), network()
     inputs = leaves((2, 3, 6, 6), device=device, dtype=torch.float64)
@@ -209,7 +219,9 @@ def test_attention_with_each_kind_of_mask(device):
 def test_attention_with_other_numbers_of_axes(device):
     def function(q, k, v):
         plain = F.scaled_dot_product_attention
-        return plain(q[0, 0], k[0, 0], v[0, 0]), plain(q.view(2, 2, 2, 24, 16), k[:, :, None], v[:1, :, None])
+        return plain(q[0, 0], k[0, 0], v[0, 0]), plain(
+            q.view(2, 2, 2, 24, 16), k[:, :, None], v[:1, :, None]
+        )
 
     assert_agrees(function, *heads(device))
 

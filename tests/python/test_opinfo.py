@@ -103,7 +103,9 @@ def check(op, sample):
         return True
     if not is_close(found[0], list(compiled(*tensors))):
         return False  # it has dropout
-    for arrays in zip(*map(tree_leaves, (found, expected, in_float64(module, tensors))), strict=True):
+    for arrays in zip(
+        *map(tree_leaves, (found, expected, in_float64(module, tensors))), strict=True
+    ):
         if not is_close(*arrays[:2]):
             assert_as_good(*(x.detach() for x in arrays))
     return True

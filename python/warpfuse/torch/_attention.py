@@ -130,7 +130,10 @@ def scaled_dot_product_attention(
         return SDPA._op_dk(COMPOSITE, q, k, v, attn_mask, dropout_p, is_causal, **keywords)
 
     tensors = [x for x in (q, k, v, attn_mask) if x is not None]
-    if any(map(is_traceable_wrapper_subclass, tensors)) or torch._C._are_functorch_transforms_active():
+    if (
+        any(map(is_traceable_wrapper_subclass, tensors))
+        or torch._C._are_functorch_transforms_active()
+    ):
         return as_pytorch_would()
     with disable_proxy_modes_tracing():
         expected = as_pytorch_would()  # its checks, its shape and its layout
@@ -148,7 +151,9 @@ def scaled_dot_product_attention(
         k4, v4 = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k4, v4))
     mask = None if attn_mask is None else four_axes(attn_mask, False)
     # Doubles hold this many random bits, and Warpfuse can draw those.
-    seed = (torch.rand((), dtype=torch.float64, device=q.device) * 2**53).long() if dropout_p else None
+    seed = (
+        (torch.rand((), dtype=torch.float64, device=q.device) * 2**53).long() if dropout_p else None
+    )
     settings = is_causal, keywords.get("scale"), dropout_p
     out, _ = attention(q4.expand(-1, heads, -1, -1), k4, v4, mask, seed, *settings)
 

@@ -29,7 +29,6 @@ def interpret(module: GraphModule, *arguments: Any) -> Any:
     return map_arg(output.args[0], values.__getitem__)
 
 
-
 def listed_blocks(counts: Expr, columns: Expr, width: int) -> Any:
     """Whether each block of the scores is among the first `counts` that its row lists."""
     used = wf.arange(columns.shape[-1]) < counts[..., None]

@@ -37,7 +37,9 @@ def expand(x: Expr, size: Sequence[int], implicit: bool = False) -> Any:
 
 @lowers("prims::broadcast_in_dim")
 def broadcast_in_dim(x: Expr, shape: Sequence[int], axes: Sequence[int]) -> Any:
-    return wf.broadcast_to(wf.expand_dims(x, [i for i in range(len(shape)) if i not in axes]), shape)
+    return wf.broadcast_to(
+        wf.expand_dims(x, [i for i in range(len(shape)) if i not in axes]), shape
+    )
 
 
 @lowers("slice.Tensor")

@@ -79,7 +79,15 @@ for name in """
     rsqrt sin sinh sqrt tan tanh trunc
 """.split():
     arithmetic(name, getattr(wf, name))
-for name in ("isinf", "isnan", "signbit", "logical_and", "logical_not", "logical_or", "logical_xor"):
+for name in (
+    "isinf",
+    "isnan",
+    "signbit",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+):
     lowers(name)(getattr(wf, name))
 for name in ("eq", "ge", "gt", "le", "lt", "ne"):
     comparison(name, getattr(operator, name))

@@ -27,7 +27,9 @@ constexpr double unknown_width = 0x1p64;
 /// How many neighbours along a parameter are sure to give a rule the same value, as in a table of
 /// blocks that is read at `i // 128`. Zero if it ignores the parameter.
 std::int64_t grain_of(const NodePtr& rule, int which) {
-  const auto is_it = [&](const NodePtr& node) { return node->kind == Kind(kind::Parameter{which}); };
+  const auto is_it = [&](const NodePtr& node) {
+    return node->kind == Kind(kind::Parameter{which});
+  };
   std::int64_t grain = 0;
   for (const NodePtr& node : topological_order({rule})) {
     if (std::ranges::none_of(node->operands, is_it)) continue;

@@ -15,20 +15,24 @@
 namespace warpfuse {
 namespace {
 
-constexpr int columns_per_thread = 16;
-/// On one SM, which leaves each 128 registers.
-constexpr int resident_threads = 512;
+/// Many, since a thread spends as long on each row's totals as on 16 of its columns.
+constexpr int columns_per_thread = 32;
+constexpr int min_summed_columns = 64;
+constexpr int max_summed_columns = 8192;
 
-/// Teams stay on their SMs and take turns at the rows, each keeping sums of its own.
+/// Teams stay on their SMs and take a run of rows each, keeping sums of their own.
 struct ColumnTeams {
-  int members, threads;
+  int members = 512, threads;
+  int resident_threads;  // on one SM: three blocks with 168 registers a thread, or one with 128
   std::int64_t blocks;
 
-  ColumnTeams(std::int64_t columns, const Gpu& gpu)
-      : members(
-            static_cast<int>(std::bit_ceil<std::uint64_t>(ceil_div(columns, columns_per_thread)))),
-        threads(std::max(members, resident_threads / 2)),
-        blocks(gpu.sm_count * resident_threads / threads) {}
+  ColumnTeams(std::int64_t columns, const Gpu& gpu) {
+    const std::int64_t needed = std::max<std::int64_t>(ceil_div(columns, columns_per_thread), 4);
+    if (needed <= 128) members = static_cast<int>(std::bit_ceil<std::uint64_t>(needed));
+    threads = std::max(members, 128);
+    resident_threads = std::max(threads, 384);
+    blocks = gpu.sm_count * resident_threads / threads;
+  }
 
   std::int64_t count() const { return blocks * threads / members; }
 };
@@ -71,8 +75,7 @@ std::optional<std::int64_t> summed_columns(const Node& node, const Gpu& gpu) {
   const Spread spread = reduce_spread(node);
   if (spread.size() != 2 || !spread[0].repeats) return {};
   const std::int64_t columns = spread[1].length;
-  const bool fits =
-      columns >= 4 * columns_per_thread && columns <= resident_threads * columns_per_thread;
+  const bool fits = columns >= min_summed_columns && columns <= max_summed_columns;
   return fits && spread[0].length >= 8 * ColumnTeams(columns, gpu).count() ? std::optional(columns)
                                                                            : std::nullopt;
 }
@@ -130,11 +133,14 @@ Step rows_and_columns_step(const Body& body, const Gpu& gpu) {
   source.constant("kept_bytes", staging.bytes);
   source.flag("clustered", false);
   KernelArguments& arguments = source.arguments;
-  arguments.number("rows", packing.index, body.points(body.all_axes()) / columns);
+  const std::int64_t rows = body.points(body.all_axes()) / columns;
+  const std::int64_t groups = ceil_div(rows, teams.threads / teams.members);
+  arguments.number("rows", packing.index, rows);
   arguments.number("row_packs", packing.index, row_packs);
   arguments.number("member_bits", int32, std::countr_zero<unsigned>(teams.members));
   arguments.divider("blocks", int32, 1);
-  arguments.number("grid", int32, teams.blocks);
+  arguments.number("groups_each", packing.index, groups / teams.blocks);
+  arguments.number("longer_runs", int32, groups % teams.blocks);
   arguments.number("exchange_bytes", int32, exchange_bytes);
   arguments.number("kept_packs", int32, packs * teams.threads);
   print_rows(source);
@@ -151,8 +157,8 @@ Step rows_and_columns_step(const Body& body, const Gpu& gpu) {
   source.function("void write_sums(const At& at, Index team, const PerLane<float, lanes>* sums)",
                   write);
 
-  KernelCall call =
-      source.finish("columns", fmt::format("run_rows_and_columns<{}>", packs), resident_threads);
+  KernelCall call = source.finish("columns", fmt::format("run_rows_and_columns<{}>", packs),
+                                  teams.resident_threads);
   call.launch = {teams.blocks, teams.threads, 1, static_cast<int>(shared_bytes())};
   return {.family = "reduce",
           .bytes = body.bytes(),

@@ -1,7 +1,8 @@
 // The reduce skeleton for a body that also sums down its columns.
 //
 // Blocks stay on their SMs. Each team takes one row after another, with the next already on its way
-// to shared memory. A thread meets the same columns in every row, and keeps their sums in
+// to shared memory. A block's rows are neighbours, so what it reads for each row is mostly in L1.
+// A thread meets the same columns in every row, and keeps their sums in
 // registers. A small kernel then adds up the teams' sums.
 #pragma once
 
@@ -24,11 +25,17 @@ WF_DEVICE void run_row(Team<1, Body>& team, typename Body::Row& row,
                        ColumnSums<Body> (&columns)[Packs]) {
   const Body& body = team.body;
   auto totals = Body::identity(Stage<S>{});
-  WF_UNROLL for (int i = 0; i < Packs; ++i) {
-    if (team.member + i * team.size >= team.length) break;
+  const auto apply = [&](int i) {
     const auto at = team.pack_at(team.member + i * team.size);
     team.kept.position = thread_index() + i * block_threads();
     body.apply(Stage<S>{}, at, body.load(Stage<S>{}, at, team.kept, row), row, totals, columns[i]);
+  };
+  if (team.length == Packs * team.size) {  // with no branch between them, the packs overlap
+    WF_UNROLL for (int i = 0; i < Packs; ++i) apply(i);
+  } else {
+    WF_UNROLL for (int i = 0; i < Packs; ++i) {
+      if (team.member + i * team.size < team.length) apply(i);
+    }
   }
   if constexpr (decltype(totals)::count > 0) team.template merge<S>(totals);
   body.finish(Stage<S>{}, team.origin, row, totals, team.member == 0);
@@ -51,14 +58,16 @@ WF_DEVICE void run_rows_and_columns(const Body& body) {
 
   ColumnSums<Body> columns[Packs];
   const Team<1, Body> first = team_for(block_index(), 0);
-  auto next = begin(first);
+  const auto start_of = [&](int block) {
+    return block * body.groups_each + minimum(block, body.longer_runs);
+  };
+  const auto end = start_of(block_index() + 1);
+  auto next = begin(team_for(start_of(block_index()), 0));
   int buffer = 0;
-  WF_NO_UNROLL for (typename Body::Index group = block_index();
-                    group * (block_threads() >> body.member_bits) < body.rows;
-                    group += body.grid, buffer ^= 1) {
+  WF_NO_UNROLL for (auto group = start_of(block_index()); group < end; ++group, buffer ^= 1) {
     auto row = next;
     wait_for_copies();
-    next = begin(team_for(group + body.grid, buffer ^ 1));
+    if (group + 1 < end) next = begin(team_for(group + 1, buffer ^ 1));
     Team<1, Body> team = team_for(group, buffer);
     run_row<0>(team, row, columns);
     // The next row's first totals may go where this row's last are still being read.

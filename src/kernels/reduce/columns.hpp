@@ -6,7 +6,7 @@
 namespace warpfuse {
 
 /// Each takes up to 16 registers of every thread.
-constexpr int max_partial_sums = 4;
+constexpr int max_partial_sums = 3;
 
 /// Puts a PartialSums under each sum down the columns of an array whose rows are reduced too.
 std::vector<NodePtr> share_column_sums(const std::vector<NodePtr>& outputs, const Gpu& gpu);

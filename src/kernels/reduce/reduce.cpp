@@ -35,6 +35,7 @@ struct Work {
   std::int64_t side_by_side = 1;  // rows whose packs follow one another in memory
   int totals_bytes = 0;           // for each thread
   bool one_pass = false;
+  bool shares_vector = false;  // each row meets the same one, as in a matrix-vector product
 
   explicit Work(const Body& body, int max_lanes = vector_bytes) : one_pass(body.stages == 1) {
     const bool across_rows = body.inner < body.kept_rank;
@@ -52,6 +53,9 @@ struct Work {
     }
     rows = element_count({steps.begin(), steps.begin() + body.kept_rank});
     row_packs = element_count({steps.begin() + body.kept_rank, steps.end()});
+    shares_vector = one_pass && std::ranges::any_of(body.all<value::Load>(), [&](ValueId id) {
+                      return body.moves_packs(id) && !body.streams(id);
+                    });
     totals_bytes = row_totals * (across_rows ? packing.lanes : 1);
   }
 };
@@ -88,8 +92,10 @@ Team choose_team(const Work& work, const Gpu& gpu) {
   const std::int64_t whole_block = max_threads / team.columns;
 
   // More packs for each thread spread the cost of merging, which side-by-side rows pay per lane.
+  // A matrix-vector product gains 5% from them too.
+  const int bytes_per_thread = team.columns > 1 || work.shares_vector ? 256 : 64;
   const std::int64_t packs_per_thread =
-      std::max((team.columns > 1 ? 256 : 64) / std::max(work.kept.bytes, vector_bytes), 1);
+      std::max(bytes_per_thread / std::max(work.kept.bytes, vector_bytes), 1);
   // But neighbouring threads should read neighbouring packs: a cache line of them, or half.
   const std::int64_t fewest = work.row_packs >= 16 ? 8 : std::min<std::int64_t>(work.row_packs, 4);
   team.members = std::min(power_of_two_below(std::max(3 * work.row_packs / (2 * packs_per_thread),
