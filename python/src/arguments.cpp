@@ -158,7 +158,9 @@ ArrayView Arguments::view(nb::handle array, Use use) {
   if (library == nullptr) {
     if (!nb::isinstance<Spec>(array)) fail("expected an array, not {}", class_name(array));
     if (runs_) fail("a spec has no values: it stands in for an array in explain and precompile");
-    return ArrayView::of(*nb::inst_ptr<Spec>(array));
+    ArrayView stand_in = ArrayView::of(*nb::inst_ptr<Spec>(array));
+    stand_in.data = array.ptr();  // its identity, so that one spec can be both an input and out=
+    return stand_in;
   }
   const ArrayView view = views_.of(array, *library, runs_ ? use : Use::inspect);
   if (library_ == nullptr) {

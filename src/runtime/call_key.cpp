@@ -72,7 +72,8 @@ CallKey::CallKey(const Graph& graph, const std::vector<Spec>& outputs, const Cal
 }
 
 void CallKey::add_placement(const ArrayView& array) {
-  const auto address = extent(array).empty() ? 0 : reinterpret_cast<std::intptr_t>(array.data);
+  const bool has_memory = !extent(array).empty() && array.location;
+  const auto address = has_memory ? reinterpret_cast<std::intptr_t>(array.data) : 0;
   const std::int64_t bits = address | vector_bytes;
   const std::int64_t alignment = bits & -bits;
   if (is_row_major(array)) return words_.push_back(alignment);
@@ -116,6 +117,14 @@ void CallKey::find_overlaps(const Call& call) {
       }
       const auto [output, input] = a->is_output ? std::pair(a, b) : std::pair(b, a);
       overlaps.push_back({output->index, input->index, identical ? 1 : 0});
+    }
+  }
+  // A spec has no memory. If it has an address, that only says which spec it is.
+  for (const ArrayView& output : call.outputs) {
+    if (output.location || output.data == nullptr || extent(output).empty()) continue;
+    for (const ArrayView& input : call.inputs) {
+      if (input.data != output.data) continue;
+      overlaps.push_back({&output - call.outputs.data(), &input - call.inputs.data(), 1});
     }
   }
   std::ranges::sort(overlaps);

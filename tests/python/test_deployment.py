@@ -90,6 +90,15 @@ def test_cpu_arrays_stand_for_strides_and_overlap(folder):
     assert [len(shift.explain(a, out=out, target="a100").steps) for a, out in layouts] == [1, 1, 2]
 
 
+def test_one_spec_as_argument_and_out_means_in_place():
+    def sources(array, out):
+        report = wf.roll.explain(array, 1, out=out, target="a100")
+        return [step.source for step in report.steps]
+
+    x, spec = np.empty(4096, np.float32), wf.spec(4096)
+    assert sources(spec, spec) == sources(x, x) != sources(x, None) == sources(spec, wf.spec(4096))
+
+
 def test_both_variables_at_once_are_refused(folder):
     process = start(
         "import warpfuse as wf; wf.exp.precompile(wf.spec(8), target='h100')",
