@@ -132,7 +132,8 @@ def test_samples(op, device, request):
             try:
                 taken += check(op, sample)
             except Exception as error:
-                failures.append(f"{dtype} {str(error)[:300]!r} {sample.summary()[:250]}")
+                failures.append(f"{dtype}: {error!r:.200} in {sample.summary()}")
         if not taken and not failures:
             pytest.skip("left to PyTorch")
+    request.node.user_properties.append(("samples", taken))
     assert not failures, f"{len(failures)} of {taken + len(failures)}\n" + "\n".join(failures[:3])

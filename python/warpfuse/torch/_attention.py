@@ -37,7 +37,7 @@ def attend(q: Expr, k: Expr, v: Expr, mask: Any, seed: Any, *settings: Any) -> A
     rules: dict[str, Any] = {"mask": wf.masks.causal() if causal else None}
     if mask is not None:
 
-        def entry(*at: Expr) -> Expr:
+        def entry(*at: Expr) -> Any:
             return mask[tuple(0 if n == 1 else i for n, i in zip(mask.shape, at, strict=True))]
 
         visible = (lambda *at: entry(*at) != -math.inf) if is_float(mask.dtype) else entry

@@ -69,11 +69,11 @@ def flex(
 
 
 @lowers("higher_order::flex_attention")
-def flex_attention(*args: Any) -> Any:
-    *before, settings, score_buffers, mask_buffers = args
+def flex_attention(q: Expr, k: Expr, v: Expr, *args: Any) -> Any:
+    score, block_mask, scale, settings, score_buffers, mask_buffers = args
     if settings.get("OUTPUT_MAX"):
         raise Error("attention does not give each row's greatest score")
-    out, lse = flex(*before, score_buffers, mask_buffers)
+    out, lse = flex(q, k, v, score, block_mask, scale, score_buffers, mask_buffers)
     return out, lse / math.log(2), wf.empty_like(lse)
 
 

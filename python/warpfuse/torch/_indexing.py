@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -154,5 +155,5 @@ def scatter(x: Expr, dim: int, index: Expr, values: Any, accumulate: bool) -> An
     return updated(target.at[tuple(where)], values, accumulate).reshape(x.shape)
 
 
-lowers("scatter.src scatter.value")(lambda *args: scatter(*args, accumulate=False))
-lowers("scatter_add.default")(lambda *args: scatter(*args, accumulate=True))
+lowers("scatter.src scatter.value")(partial(scatter, accumulate=False))
+lowers("scatter_add.default")(partial(scatter, accumulate=True))

@@ -72,22 +72,17 @@ def divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
     return wf.trunc(x / y) if is_float(wf.result_type(x, y)) else (x - fmod(x, y)) // y
 
 
-for name in """
+SAME_NAMES = """
     abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_or
     bitwise_right_shift bitwise_xor ceil copysign cos cosh erf exp expm1 floor floor_divide hypot
     log log10 log1p log2 logaddexp maximum minimum nextafter pow reciprocal remainder
     rsqrt sin sinh sqrt tan tanh trunc
-""".split():
+"""
+for name in SAME_NAMES.split():
     arithmetic(name, getattr(wf, name))
-for name in (
-    "isinf",
-    "isnan",
-    "signbit",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-):
+for name in ("isinf", "isnan", "signbit"):
+    lowers(name)(getattr(wf, name))
+for name in ("logical_and", "logical_not", "logical_or", "logical_xor"):
     lowers(name)(getattr(wf, name))
 for name in ("eq", "ge", "gt", "le", "lt", "ne"):
     comparison(name, getattr(operator, name))
