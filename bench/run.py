@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 import attention
+import chart
 import decoding
 import matmul
 import memory_bound
@@ -103,6 +104,8 @@ def main() -> int:
             page = replace_section(page, name, text)
             if output:
                 output.write_text(page)
+    if output == PAGE:
+        chart.redraw()
     print(summary)
     return int(failed)
 

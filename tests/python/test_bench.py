@@ -11,6 +11,7 @@ import torch
 
 import attentions
 import backward_passes
+import chart
 import formulas
 import matmul
 import products
@@ -108,3 +109,14 @@ def test_a_failure_or_a_crash_does_not_lose_later_jobs():
         with pytest.raises(JobFailed, match="code 3"):
             worker.call(lambda: os._exit(3))
         assert worker.call(lambda: 6 * 7) == 42
+
+
+def test_the_chart_shows_the_page():
+    drawn = chart.draw((ROOT / "docs/performance.md").read_text())
+    assert drawn == (ROOT / "docs/speed.svg").read_text()
+
+
+def test_models_are_checked_and_reach_the_page(tmp_path):
+    text = tiny_page(tmp_path, "--tables", "models", "decoding", "--rows", "GPT-2|examples")
+    assert text.count("tiny shapes.") == 2
+    assert "Failure" not in text

@@ -5,13 +5,19 @@ from pathlib import Path
 
 import pytest
 
+import warpfuse as wf
+
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", "docs/python.md", "docs/matmul.md", "docs/attention.md", "docs/gradients.md"],
-)
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", sorted(str(page.relative_to(ROOT)) for page in PAGES))
 def test_examples_run(page, device):
     import torch
 
@@ -24,3 +30,8 @@ def test_examples_run(page, device):
     for example in examples:
         lines_before = "\n" * text.count("\n", 0, example.start(1))
         exec(compile(lines_before + example[1], ROOT / page, "exec"), namespace)
+
+
+def test_the_reference_lists_every_public_name():
+    listed = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
+    assert {name for m in (wf, wf.nn, wf.masks, wf.random) for name in m.__all__} <= listed
