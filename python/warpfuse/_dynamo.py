@@ -26,7 +26,7 @@ from . import _captures, _core, _jit
 from ._captures import Captures, Guard, roots_in
 from ._closures import TakesFunctions, take_apart
 from ._core import Error
-from ._dynamo_operators import MAX_TRACES, Signature, Site, Trace, register, shapes_of
+from ._dynamo_operators import MAX_TRACES, Signature, Site, Trace, operator_for, register, shapes_of
 from ._dynamo_shapes import Sample, Sizes, fit, probe
 from ._dynamo_values import Build, Recipe, RunTimeFloat, Snapshot
 from ._gradients import is_output, leaves, matched, refilled
@@ -352,7 +352,7 @@ class Translation:
         one = functools.partial(self.apply, torch.ones, (), dtype=torch.float64, device="cpu")
         floats = [self.apply(torch.mul, one(), number) for number in self.snapshot.floats]
         handle = register(self.name, site)
-        operator = torch.ops.warpfuse.call.default
+        operator = operator_for("call", floats)
         outputs = self.apply(operator, inputs, floats, self.snapshot.integers, handle).items
         results = [
             output if target is None else self.write(target, output)

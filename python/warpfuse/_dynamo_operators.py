@@ -165,7 +165,8 @@ def backward(ctx: Any, cotangents: list[Any]) -> tuple[Any, ...]:
     saved, floats = tensors[:count], tensors[count:]
     gradients = [None] * len(signature.wanted)
     if signature.gradients and any(cotangent is not None for cotangent in cotangents):
-        found = torch.ops.warpfuse.call_backward(saved, cotangents, floats, ctx.lengths, ctx.handle)
+        operator = operator_for("call_backward", floats)
+        found = operator(saved, cotangents, floats, ctx.lengths, ctx.handle)
         for (i, _), gradient in zip(signature.gradients, found, strict=True):
             gradients[i] = gradient
     # PyTorch takes an empty list of integers for a list of tensors.
@@ -177,20 +178,31 @@ def refuse_second_derivative(ctx: Any, cotangents: list[Any]) -> None:
     raise Error("a call inside torch.compile has no second derivatives")
 
 
+def operator_for(name: str, floats: Sequence[Any]) -> Any:
+    """The host reads run-time floats, so a CUDA graph would replay the values that it captured.
+    A call that has any goes through a twin operator, which inductor keeps out of its graphs.
+    """
+    return getattr(torch.ops.warpfuse, f"{name}_with_floats" if floats else name).default
+
+
+def define(name: str, parameters: str, real: Any, fake: Any, derivative: Any, setup: Any) -> None:
+    for twin, tags in (name, []), (f"{name}_with_floats", [torch.Tag.cudagraph_unsafe]):
+        schema, full_name = f"{twin}({parameters}, str handle) -> Tensor[]", f"warpfuse::{twin}"
+        library.define(schema, tags=[torch.Tag.pt2_compliant_tag, *tags])
+        library.impl(twin, real, "CompositeExplicitAutograd")
+        torch.library.register_fake(full_name, fake, lib=library)
+        torch.library.register_autograd(full_name, derivative, setup_context=setup, lib=library)
+
+
 library = torch.library.Library("warpfuse", "FRAGMENT")
-for name, parameters, real, fake in [
-    ("call", "Tensor[] inputs, Tensor[] floats, SymInt[] integers", call, fake_call),
-    (
-        "call_backward",
-        "Tensor[] saved, Tensor?[] cotangents, Tensor[] floats, SymInt[] lengths",
-        call_backward,
-        fake_call_backward,
-    ),
-]:
-    library.define(
-        f"{name}({parameters}, str handle) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag
-    )
-    library.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"warpfuse::{name}", fake, lib=library)
-torch.library.register_autograd("warpfuse::call", backward, setup_context=save, lib=library)
-torch.library.register_autograd("warpfuse::call_backward", refuse_second_derivative, lib=library)
+define(
+    "call", "Tensor[] inputs, Tensor[] floats, SymInt[] integers", call, fake_call, backward, save
+)
+define(
+    "call_backward",
+    "Tensor[] saved, Tensor?[] cotangents, Tensor[] floats, SymInt[] lengths",
+    call_backward,
+    fake_call_backward,
+    refuse_second_derivative,
+    None,
+)

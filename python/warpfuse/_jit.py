@@ -36,7 +36,8 @@ class LoadsDynamoSupport:
 
     def __get__(self, jitted: object, owner: type | None = None) -> Any:
         if "torch._dynamo" in sys.modules:
-            from . import _dynamo  # noqa: F401
+            with contextlib.suppress(Error):  # only code that compiles needs to hear of it
+                from . import _dynamo_support  # noqa: F401
         return self.get.__get__(jitted, owner)
 
 
@@ -55,7 +56,7 @@ class Jitted(_core.Function):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if dynamo_traces():
-            from ._dynamo import call
+            from ._dynamo_support import call
 
             return call(self, args, kwargs)
         return self._run(*args, **kwargs)
@@ -70,7 +71,7 @@ class Jitted(_core.Function):
         if instance is None:
             return self
         if dynamo_traces():
-            from ._dynamo import bound
+            from ._dynamo_support import bound
 
             return cast(Method, bound(self, instance))
         return Method(self, instance)
@@ -111,7 +112,7 @@ def jit(function: Callable[..., Any]) -> Jitted:
     as they are, and each new value traces it again, as does each new shape or type.
     """
     if dynamo_traces():
-        from ._dynamo import jitted
+        from ._dynamo_support import jitted
 
         return cast(Jitted, jitted(function))
     return Jitted(function)
@@ -132,7 +133,7 @@ def options(
 ) -> "contextlib._GeneratorContextManager[None]":
     """Sets options for the calls inside a `with` block, in this thread or task only."""
     if dynamo_traces():
-        from ._dynamo import traced_options
+        from ._dynamo_support import traced_options
 
         return traced_options(deterministic, portable)
     return set_options(deterministic, portable)

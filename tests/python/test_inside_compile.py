@@ -8,8 +8,11 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import is_cudagraph_unsafe_fx_node
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -94,11 +97,30 @@ def test_inductor(device):
 @pytest.mark.gpu
 def test_inductors_cuda_graphs():
     block = Block().cuda()
-    made = torch.compile(block, mode="reduce-overhead", fullgraph=True)
-    for _ in range(4):
+
+    def model(x, factor):
+        return scaled(block(x), factor).cos()
+
+    made = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    # Each graph warms up, is captured and is replayed: first for a constant, then for any float.
+    for factor in 0.5, 0.5, 0.5, 0.5, 0.25, 0.75, 1.25, 1.5, -0.5:
         torch.compiler.cudagraph_mark_step_begin()
         x = torch.randn(4, 3, 8, device="cuda", requires_grad=True)
-        assert_same_training(made, block, x, wrt=[x, block.norm], rtol=1e-4, atol=1e-4)
+        assert_same_training(made, model, x, factor, wrt=[x, block.norm], rtol=1e-4, atol=1e-4)
+
+
+def test_only_calls_with_run_time_floats_stay_out_of_cuda_graphs():
+    def compiler(graph, inputs):
+        calls = [node for node in graph.graph.nodes if "warpfuse" in str(node.target)]
+        unsafe.append(list(map(is_cudagraph_unsafe_fx_node, calls)))
+        return make_boxed_func(graph)
+
+    unsafe, x = [], torch.randn(3, requires_grad=True)
+    backend = aot_autograd(fw_compiler=compiler)
+    made = torch.compile(lambda x, factor: scaled(wf.sin(x), factor), backend=backend)
+    for factor in 0.5, 0.25:
+        made(x, factor).sum().backward()
+    assert unsafe == [[False, False], [False, False], [False, True], [True, False]]
 
 
 def test_warpfuse_may_be_imported_first():
@@ -111,6 +133,24 @@ def test_warpfuse_may_be_imported_first():
         print(made(torch.ones(2, 3)).tolist())
     """
     assert finish(start(script)) == [3, 3, 3]
+
+
+def test_another_pytorch_fails_only_where_it_compiles():
+    script = """
+        import inspect, json, torch, torch._dynamo, warpfuse as wf
+        del torch._dynamo.source.GlobalStateSource  # as another release might
+        x = torch.ones(2)
+        inspect.isroutine(wf.exp)
+        outside = torch.compiler.disable(lambda x: wf.sum(x))
+        total = torch.compile(lambda x: outside(x + 1), backend="eager")(x).item()
+        try:
+            torch.compile(lambda x: wf.exp(x), backend="eager")(x)
+        except Exception as error:
+            print(json.dumps([total, str(error)]))
+    """
+    total, message = finish(start(script))
+    assert total == 4
+    assert "need PyTorch 2.11" in message
 
 
 def test_a_handle_says_what_a_cached_graph_assumes(monkeypatch):
