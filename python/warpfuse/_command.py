@@ -34,29 +34,38 @@ def why_no_gpu() -> str:
     return "no usable GPU"
 
 
+def describe(device: str, gpu: _core.Gpu) -> tuple[dict[str, Any], str]:
+    """As a JSON record, and as text."""
+    record = {"device": device, **fields(gpu, GPU_FIELDS)}
+    lines = [
+        f"{device}: {gpu.name} ({gpu.architecture})",
+        f"  {gpu.sm_count} SMs of {gpu.threads_per_sm} threads, and up to "
+        f"{gpu.shared_bytes_per_block >> 10} KiB of shared memory for a block",
+    ]
+    if device != "target":
+        record |= fields(gpu, "memory_bytes l2_bytes")
+        lines += [f"  {gpu.memory_bytes / 2**30:.1f} GiB of memory, {gpu.l2_bytes >> 20} MiB of L2"]
+    record["ceilings"] = fields(gpu.ceilings, CEILING_FIELDS)
+    return record, "\n".join([*lines, f"  {gpu.ceilings}"])
+
+
+def measure(index: int) -> tuple[dict[str, Any], str]:
+    device = f"cuda:{index}"
+    try:
+        return describe(device, _core.measured_gpu(index))
+    except Error as error:  # one card that is too old, or full, must not hide the others
+        return {"device": device, "error": str(error)}, f"{device}: {error}"
+
+
 def devices(options: argparse.Namespace) -> str:
     if options.target is not None:
-        gpus = {"target": _core.named_gpu(options.target)}
+        found = [describe("target", _core.named_gpu(options.target))]
     else:
-        gpus = {f"cuda:{i}": _core.measured_gpu(i) for i in range(_core.gpu_count())}
-    records, lines = [], []
-    for device, gpu in gpus.items():
-        record = {"device": device, **fields(gpu, GPU_FIELDS)}
-        lines += [
-            f"{device}: {gpu.name} ({gpu.architecture})",
-            f"  {gpu.sm_count} SMs of {gpu.threads_per_sm} threads, and up to "
-            f"{gpu.shared_bytes_per_block >> 10} KiB of shared memory for a block",
-        ]
-        if options.target is None:
-            record |= fields(gpu, "memory_bytes l2_bytes")
-            lines += [
-                f"  {gpu.memory_bytes / 2**30:.1f} GiB of memory, {gpu.l2_bytes >> 20} MiB of L2"
-            ]
-        records.append(record | {"ceilings": fields(gpu.ceilings, CEILING_FIELDS)})
-        lines.append(f"  {gpu.ceilings}")
+        found = list(map(measure, range(_core.gpu_count())))
     if options.format == "json":
-        return to_json(devices=records)
-    return "\n".join(lines) or f"{why_no_gpu()}\nTo describe a named GPU, add --target h100."
+        return to_json(devices=[record for record, _ in found])
+    listing = "\n".join(text for _, text in found)
+    return listing or f"{why_no_gpu()}\nTo describe a named GPU, add --target h100."
 
 
 def summary(operator: Operator, report: Report) -> dict[str, Any]:
@@ -117,10 +126,12 @@ def bench(options: argparse.Namespace) -> str:
             reports.append(jit(function).explain(*inputs, target=options.target))
 
     pairs = list(zip(chosen, reports, strict=True))
-    if options.format == "svg":
+    suffix = options.output.suffix.lower() if options.output else ""
+    form = options.format or {".svg": "svg", ".json": "json"}.get(suffix, "table")
+    if form == "svg":
         return _core.roofline_svg([(operator.name, report) for operator, report in pairs]).strip()
     rows = [summary(*pair) for pair in pairs]
-    if options.format == "table":
+    if form == "table":
         return table(rows, reports[0])
     ceilings = fields(reports[0].ceilings, CEILING_FIELDS)
     return to_json(**fields(reports[0], "target measured"), ceilings=ceilings, operators=rows)
@@ -151,7 +162,9 @@ def parser() -> argparse.ArgumentParser:
     command.set_defaults(run=bench)
     command.add_argument("only", nargs="*", metavar="WORD", help="only operators named with one")
     command.add_argument("--target", metavar="NAME", help=f"predict for {targets}, with no GPU")
-    command.add_argument("--format", choices=["table", "json", "svg"], default="table")
+    command.add_argument(
+        "--format", choices=["table", "json", "svg"], help="default: FILE's suffix, or a table"
+    )
     command.add_argument("--output", "-o", type=Path, metavar="FILE", help="in place of stdout")
 
     command = commands.add_parser("cache", help="show or clear the kernel cache on disk")

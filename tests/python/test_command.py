@@ -9,6 +9,7 @@ import xml.etree.ElementTree as ET
 import pytest
 
 import warpfuse as wf
+from warpfuse import _core
 from warpfuse._command import main
 from warpfuse._operators import OPERATORS
 
@@ -41,6 +42,20 @@ def test_bench_as_a_table_and_a_picture(capsys, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "options", "start"),
+    [
+        ("r.svg", [], "<svg"),
+        ("r.JSON", [], "{"),
+        ("r.txt", [], "h200"),
+        ("r.svg", ["--format", "json"], "{"),
+    ],
+)
+def test_the_format_follows_the_suffix_unless_it_is_given(tmp_path, name, options, start):
+    assert main(["bench", "add", "--target", "h200", "-o", str(tmp_path / name), *options]) == 0
+    assert (tmp_path / name).read_text(encoding="utf-8").startswith(start)
+
+
+@pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["bench", "--target", "h1"], "unknown target 'h1'"),
@@ -58,6 +73,21 @@ def test_bad_arguments_are_refused_before_any_work(capsys, arguments, cause):
 def test_a_named_device(capsys):
     (gpu,) = run_json(capsys, "devices", "--target", "a100")["devices"]
     assert (gpu["sm_count"], gpu["ceilings"]["origin"]) == (108, "published")
+
+
+def test_a_device_that_fails_does_not_hide_the_others(capsys, monkeypatch):
+    def measured_gpu(index):
+        if index == 0:
+            raise wf.Error("out of memory")
+        return _core.named_gpu("a100")
+
+    monkeypatch.setattr(_core, "gpu_count", lambda: 2)
+    monkeypatch.setattr(_core, "measured_gpu", measured_gpu)
+    full, usable = run_json(capsys, "devices")["devices"]
+    assert full == {"device": "cuda:0", "error": "out of memory"}
+    assert (usable["device"], usable["sm_count"]) == ("cuda:1", 108)
+    assert main(["devices"]) == 0
+    assert capsys.readouterr().out.startswith("cuda:0: out of memory\ncuda:1: a100")
 
 
 @pytest.mark.skipif(wf.gpu_count() > 0, reason="there is a GPU")
