@@ -52,11 +52,13 @@ void read_rope(const Settings& model, Config& config) {
   rope.require("partial_rotary_factor", 1);
   const char* type_key = rope.values.contains("rope_type") ? "rope_type" : "type";
   const json type = rope.get(type_key, "default");
-  if (type != "default" && type != "linear" && type != "llama3" && type != "yarn") {
-    rope.refuse(type_key, "only default, linear, llama3 and yarn are supported");
+  // Dynamic scaling starts past max_position_embeddings, which no request may reach.
+  const bool is_plain = type == "default" || type == "dynamic";
+  if (!is_plain && type != "linear" && type != "llama3" && type != "yarn") {
+    rope.refuse(type_key, "only default, dynamic, linear, llama3 and yarn are supported");
   }
   const double base = rope.positive("rope_theta", model.positive("rope_theta", 10'000));
-  const double factor = type == "default" ? 1 : rope.positive("factor");
+  const double factor = is_plain ? 1 : rope.positive("factor");
   const char* trained = "original_max_position_embeddings";
   // How often the fastest pair turned in the context that the model was trained on.
   const double turns =
@@ -97,23 +99,28 @@ void read_rope(const Settings& model, Config& config) {
   }
 }
 
-std::vector<std::int64_t> read_end_tokens(const Settings& generation) {
-  // These would change what transformers' greedy search picks.
-  for (const char* key : {"bad_words_ids", "begin_suppress_tokens", "forced_bos_token_id",
-                          "forced_eos_token_id", "sequence_bias", "suppress_tokens"}) {
+void read_generation(const Settings& generation, Config& config) {
+  // These would change what transformers' greedy search picks, or where it ends.
+  for (const char* key : {"bad_words_ids", "begin_suppress_tokens", "constraints", "dola_layers",
+                          "exponential_decay_length_penalty", "force_words_ids",
+                          "forced_bos_token_id", "forced_eos_token_id", "sequence_bias",
+                          "stop_strings", "suppress_tokens", "watermarking_config"}) {
     if (!generation.get(key).empty()) generation.require(key, nullptr);
   }
-  for (const char* key : {"min_length", "min_new_tokens", "no_repeat_ngram_size"}) {
+  for (const char* key : {"encoder_no_repeat_ngram_size", "min_new_tokens", "no_repeat_ngram_size",
+                          "penalty_alpha"}) {
     generation.require(key, 0);
   }
-  generation.require("repetition_penalty", 1);
+  for (const char* key : {"encoder_repetition_penalty", "guidance_scale", "repetition_penalty"}) {
+    generation.require(key, 1);
+  }
+  generation.require("token_healing", false);
+  if (generation.get("min_length", 0) != 0) config.min_length = generation.size("min_length", {});
 
-  std::vector<std::int64_t> tokens;
   for (const json& token : generation.get("eos_token_id")) {  // a number is a range of one
     if (!token.is_number_integer()) generation.refuse("eos_token_id", "must be token ids");
-    tokens.push_back(token);
+    config.end_tokens.push_back(token);
   }
-  return tokens;
 }
 
 }  // namespace
@@ -124,9 +131,10 @@ Config read_config(const std::filesystem::path& folder) {
   const Settings model = open("config.json");
   if (model.get("model_type") != "llama") model.refuse("model_type", "only llama is supported");
   if (model.get("hidden_act") != "swish") model.require("hidden_act", "silu");
-  for (const char* key : {"quantization_config", "sliding_window", "attention_chunk_size"}) {
+  for (const char* key : {"quantization_config", "attention_chunk_size"}) {
     model.require(key, nullptr);
   }
+  model.require("is_causal", true);
 
   Config config{.vocabulary = model.size("vocab_size", 32'000),
                 .width = model.size("hidden_size", 4096),
@@ -136,6 +144,7 @@ Config read_config(const std::filesystem::path& folder) {
                 .key_heads = model.size("num_key_value_heads", config.heads),
                 .head_size = model.size("head_dim", config.width / config.heads),
                 .context = model.size("max_position_embeddings", 2048),
+                .window = model.size("sliding_window", config.context),
                 .norm_eps = model.positive("rms_norm_eps", 1e-6),
                 .tied = model.flag("tie_word_embeddings"),
                 .attention_bias = model.flag("attention_bias"),
@@ -146,7 +155,6 @@ Config read_config(const std::filesystem::path& folder) {
   if (config.head_size % 2 != 0) fail("config.json: the head size, {}, is odd", config.head_size);
   read_rope(model, config);
   const char* generation = "generation_config.json";
-  config.end_tokens =
-      read_end_tokens(exists(symlink_status(folder / generation)) ? open(generation) : model);
+  read_generation(exists(symlink_status(folder / generation)) ? open(generation) : model, config);
   return config;
 }

@@ -90,6 +90,13 @@ void check_request(const Arguments& arguments, const Config& config) {
     fail("a prompt of {} and {} new tokens pass the context of {} (max_position_embeddings)",
          arguments.prompt.size(), arguments.new_tokens, config.context);
   }
+  if (arguments.new_tokens > config.window - std::ssize(arguments.prompt)) {
+    fail("sliding_window is {}, and a prompt of {} and {} new tokens do not fit in it",
+         config.window, arguments.prompt.size(), arguments.new_tokens);
+  }
+  if (arguments.target.empty() && std::ssize(arguments.prompt) < config.min_length) {
+    fail("min_length is {}, which is not supported with a shorter prompt", config.min_length);
+  }
 }
 
 Model load_model(const Arguments& arguments, Config config) {

@@ -202,6 +202,25 @@ def test_links_and_a_configuration_saved_on_windows(folder, expected, tmp_path):
     assert ours(folder) == expected
 
 
+def test_settings_that_the_request_does_not_reach(folder, expected):
+    length = len(PROMPT) + NEW_TOKENS
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10_000.0}
+    sizes = {"max_position_embeddings": length, "sliding_window": length}
+    edit_json(folder / "config.json", rope_parameters=rope, **sizes)
+    edit_json(folder / "generation_config.json", min_length=len(PROMPT), eos_token_id=95)
+    assert ours(folder) == theirs(folder) == expected
+
+
+def test_a_kernel_folder_is_filled_on_the_cpu_in_the_type_of_the_gpu(tmp_path, monkeypatch):
+    folder = save(tmp_path / "model", torch.bfloat16, num_hidden_layers=1)
+    monkeypatch.setenv("WARPFUSE_ALSO_COMPILE", "a100")
+    with monkeypatch.context() as filling:
+        filling.setenv("WARPFUSE_FILL_KERNEL_FOLDER", str(tmp_path / "kernels"))
+        ours(folder, [1], 2, ["--cpu", "--dtype=bfloat16"])
+    monkeypatch.setenv("WARPFUSE_USE_KERNEL_FOLDER", str(tmp_path / "kernels"))
+    assert llama("--explain=a100", "--tokens=2", folder, 1).stderr == ""
+
+
 def assert_refused(cause, *arguments):
     run = llama("--cpu", *arguments)
     assert (run.returncode, run.stdout) == (1, "")
@@ -215,7 +234,8 @@ def assert_refused(cause, *arguments):
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"sliding_window": 16}, "sliding_window is 16"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'type is "dynamic"'),
+        ({"is_causal": False}, "is_causal is false"),
+        ({"rope_scaling": {"type": "longrope", "factor": 2}}, 'type is "longrope"'),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor is missing"),
         ({"rope_scaling": "linear"}, "rope_scaling"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
@@ -232,6 +252,26 @@ def assert_refused(cause, *arguments):
 def test_a_bad_setting_is_named(folder, settings, cause):
     edit_json(folder / "config.json", **settings)
     assert_refused(cause, folder, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("exponential_decay_length_penalty", [1, 3.0]),
+        ("encoder_repetition_penalty", 3.0),
+        ("encoder_no_repeat_ngram_size", 2),
+        ("guidance_scale", 1.5),
+        ("watermarking_config", {"bias": 2.0}),
+        ("stop_strings", "."),
+        ("token_healing", True),
+        ("force_words_ids", [[5]]),
+        ("penalty_alpha", 0.6),
+        ("min_length", 2),
+    ],
+)
+def test_a_setting_that_changes_a_greedy_search_is_named(folder, name, value):
+    edit_json(folder / "generation_config.json", **{name: value})
+    assert_refused(f"{name} is ", folder, 1)
 
 
 def rewrite(name, change):
