@@ -297,6 +297,7 @@ void bind_function(nb::module_& module) {
       .def("precompile", report<Purpose::precompile>,
            "Fills the kernel caches, so that the first real call compiles nothing.");
 
+  module.def("holds", holds, "Whether a `Guard` still holds.");
   module.def("is_tracing", [] { return Tracing::current() != nullptr; });
   module.def(
       "map_leaves",

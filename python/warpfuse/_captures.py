@@ -41,21 +41,6 @@ class Guard(NamedTuple):
     key: Hashable
     expected: object
 
-    def holds(self) -> bool:
-        """For torch.compile, which checks guards itself. An ordinary call checks them in C++."""
-        holder: Any = self.holder
-        if self.kind == LENGTH:
-            return len(holder) == self.expected
-        if self.kind == MEMBER:
-            return self.key in holder
-        if self.kind == ITEM and isinstance(holder, dict):
-            return dict.get(holder, self.key, MISSING) is self.expected
-        try:
-            found = holder[self.key] if self.kind == ITEM else getattr(holder, str(self.key))
-        except (AttributeError, LookupError, ValueError):
-            found = MISSING
-        return found is self.expected
-
 
 @dataclasses.dataclass(frozen=True)
 class Attribute:

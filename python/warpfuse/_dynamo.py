@@ -422,14 +422,14 @@ class Translation:
             return False
 
         def is_fresh(*values: int) -> bool:
-            return options_in_force() == outer and all(map(Guard.holds, guards)) and fits(*values)
+            return options_in_force() == outer and all(map(_core.holds, guards)) and fits(*values)
 
         values = ", ".join(shape_env.var_to_sources[symbol][0].name for symbol in symbols)
         reason = f"{self.name}: a captured value, an option or the form of a result has changed"
 
         def warpfuse_guard(builder: Any, guard: Any) -> None:
             # What the later traces have changed, such as a counter, is a side effect and no input.
-            guards[:] = filter(Guard.holds, guards)
+            guards[:] = filter(_core.holds, guards)
             scope = {**_get_closure_vars(), "is_fresh": is_fresh}
             builder.add_python_lambda_leaf_guard_to_root([f"is_fresh({values})"], [reason], scope)
 
