@@ -328,7 +328,7 @@ TEST(Emulator, RefusesBadKernelsAndLaunches) {
   const KernelCall good = test::probe_kernel("");
   KernelCall bad = good;
   bad.arguments.resize(8);
-  EXPECT_THAT([&] { instance().load(std::array<const KernelCall*, 3>{&good, &bad, &good}); },
+  EXPECT_THAT([&] { instance().load(std::vector<Device::KernelStep>{{&good}, {&bad}, {&good}}); },
               raises("takes 256 bytes of arguments, and is given 8"));
 }
 

@@ -66,7 +66,7 @@ TEST(Jit, RefusesBadArgumentsAndWritesNothing) {
   EXPECT_THAT([&] { f(x, out(a, a)); }, raises("outputs 0 and 1 overlap"));
   EXPECT_THAT([&] { f(x, out(y.view({2, 2}, {}, 3), a)); }, raises("outputs 0 and 1 overlap"));
   EXPECT_THAT([&] { f(x, out(a, elsewhere)); }, raises("both cpu and cuda:0"));
-  EXPECT_THAT([&] { f(x.spec()); }, raises("float32[2, 2] is a spec"));
+  EXPECT_THAT([&] { f(x.spec()); }, raises("float32[2, 2] is a spec; only explain, profile"));
   EXPECT_THAT([&] { f(x, target("h100")); }, raises("is for explain and precompile"));
   EXPECT_TRUE(same_bits(y, ramp({8})));
 }

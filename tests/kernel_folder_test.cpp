@@ -134,7 +134,7 @@ TEST_F(KernelFolders, FormatOneStillOpens) {
       << "warpfuse kernel 1 195df748711de7d6\n0.0.1 13000 32 8 400 12\nsm_80 sourcemachine code";
   const KernelFolder folder(root, KernelFolder::Mode::use);
   folder.open();
-  const cuda::Cubin cubin = folder.read("sm_80 source");
+  const cuda::Cubin cubin = folder.read("sm_80 source", {});
   EXPECT_EQ(cubin.code, "machine code");
   EXPECT_THAT(cubin.facts, testing::FieldsAre(13000, 32, 8, 400));
   EXPECT_THAT([&] { use(one); }, raises("holds 1 for sm_80 from Warpfuse 0.0.1"));
@@ -165,7 +165,7 @@ TEST_P(Deployment, AFolderFilledForATargetServesTheRealGpu) {
   fill_kernel_folder(root);
   jit(layer).precompile(on_cpu, weight.spec(), out(on_cpu), target(model));
   use_kernel_folder(root);
-  EXPECT_THAT([&] { jit([](Expr y) { return cos(y); })(x); }, raises("lacks a kernel"));
+  EXPECT_THAT([&] { jit([](Expr y) { return cos(y); })(x); }, raises("computes [cos]"));
   EXPECT_NO_THROW(jit(layer)(x, weight, out(x)));
   close_kernel_folder();
   fs::remove_all(root);

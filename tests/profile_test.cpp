@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
@@ -42,6 +44,47 @@ TEST_P(Profile, LeavesTheRandomStateAlone) {
   seed(3);
   noisy.profile(x);
   EXPECT_TRUE(same_bits(noisy(x).to(Location::cpu()), expected.to(Location::cpu())));
+}
+
+TEST_P(Profile, FlushesWithMemoryFromTheCallersAllocator) {
+  struct Recording : Allocator {
+    void* allocate(std::size_t bytes, Location location, Stream /*stream*/) override {
+      sizes.push_back(bytes);
+      return blocks.emplace_back(Tensor::empty({static_cast<std::int64_t>(bytes)}, uint8, location))
+          .data();
+    }
+    void deallocate(void*, std::size_t, Location, Stream) noexcept override {}
+    std::vector<std::size_t> sizes;
+    std::vector<Tensor> blocks;
+  } allocator;
+  if (device() == nullptr) return;
+  const auto f = jit([](Expr x) { return x + 1; });
+  const Tensor x = random({64});
+  f.profile(x);  // measures the ceilings
+  f.profile(x, Options{.allocator = &allocator});
+  const std::size_t flushed = std::max<std::size_t>(4 * device()->gpu().l2_bytes, 1);
+  EXPECT_THAT(allocator.sizes, testing::Contains(flushed));
+}
+
+using RealTimes = BackendTest;
+WARPFUSE_ON_BACKEND(gpu, RealTimes);
+
+// Catches a wrong unit or count, and says nothing of speed: others may be using the GPU.
+TEST_P(RealTimes, AreOfTheOrderThatTheHardwareAllows) {
+  if (device() == nullptr) GTEST_SKIP() << "needs a GPU";
+  const auto near = [](double estimate, double most) {
+    return testing::AllOf(testing::Gt(estimate / 50), testing::Lt(estimate * most));
+  };
+  const Ceilings estimated = device()->gpu().ceilings;
+  ASSERT_EQ(estimated.origin, "estimated");
+  constexpr std::int64_t length = 1 << 26;
+  const Report report = jit([](Expr x) { return x + 1; }).profile(Spec{{length}, float32});
+  EXPECT_THAT(report.ceilings.bytes, near(estimated.bytes, 1.2));
+  EXPECT_THAT(2.0 * length * sizeof(float) / report.seconds(), near(estimated.bytes, 1.5));
+  // These estimates come from another model of GPU, so they are rougher.
+  EXPECT_THAT(report.ceilings.tensor_flops, near(estimated.tensor_flops, 3));
+  EXPECT_THAT(report.ceilings.float32_flops, near(estimated.float32_flops, 3));
+  EXPECT_THAT(report.ceilings.float64_flops, near(estimated.float64_flops, 3));
 }
 
 using FakeTimes = BackendTest;

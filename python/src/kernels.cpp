@@ -2,11 +2,25 @@
 
 #include <nanobind/stl/filesystem.h>
 
+#include <string>
+
 #include "warpfuse/kernels.hpp"
 
 namespace warpfuse::python {
 
 namespace nb = nanobind;
+
+namespace {
+
+/// With `~` expanded, as a shell would have done for a variable of the environment.
+std::string expand_home(const std::string& folder) {
+  const nb::gil_scoped_acquire locked;
+  const nb::bytes given(folder.data(), folder.size());
+  const nb::bytes expanded(nb::module_::import_("os.path").attr("expanduser")(given));
+  return {expanded.c_str(), expanded.size()};
+}
+
+}  // namespace
 
 void bind_kernels(nb::module_& module) {
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
@@ -24,12 +38,13 @@ void bind_kernels(nb::module_& module) {
 
   using Path = std::filesystem::path;
   module.def(
-      "fill_kernel_folder", [](const Path& folder) { fill_kernel_folder(folder); },
+      "fill_kernel_folder", [](const Path& folder) { fill_kernel_folder(expand_home(folder)); },
       nb::arg("folder"), Unlocked(),
       "From now on, every kernel that `precompile` or a new plan needs is written to `folder`.");
   module.def(
-      "use_kernel_folder", [](const Path& folder) { use_kernel_folder(folder); }, nb::arg("folder"),
-      Unlocked(), "From now on, kernels come from `folder` alone, with no NVRTC. A miss raises.");
+      "use_kernel_folder", [](const Path& folder) { use_kernel_folder(expand_home(folder)); },
+      nb::arg("folder"), Unlocked(),
+      "From now on, kernels come from `folder` alone, with no NVRTC. A miss raises.");
   module.def("close_kernel_folder", close_kernel_folder, Unlocked(),
              "Ends `fill_kernel_folder` or `use_kernel_folder`.");
 }

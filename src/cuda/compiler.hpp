@@ -10,7 +10,8 @@ namespace warpfuse::cuda {
 
 struct KernelSource {
   std::string_view text;
-  std::string_view architecture;  // "sm_90a"
+  std::string_view architecture;                 // "sm_90a"
+  std::span<const std::string> operations = {};  // what was fused into it, for errors
 };
 
 /// Machine code, and what the compiler said of it.

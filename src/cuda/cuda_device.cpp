@@ -139,29 +139,30 @@ class CudaDevice final : public Device {
 
   const Gpu& gpu() const override { return gpu_; }
 
-  std::vector<Kernel> load(std::span<const KernelCall* const> calls) override {
+  std::vector<Kernel> load(std::span<const KernelStep> steps) override {
     const std::string architecture = gpu_.architecture();
     std::vector<KernelSource> sources;
-    for (const KernelCall* call : calls) {
+    for (const auto& [call, operations] : steps) {
       if (call->launch.blocks > std::numeric_limits<std::int32_t>::max()) {
         fail("a kernel needs {} blocks, more than a GPU can launch", call->launch.blocks);
       }
-      sources.push_back({call->source, architecture});
+      sources.push_back({call->source, architecture, operations});
     }
     const std::vector<const Cubin*> cubins = kernel_cache().get(sources);
 
     const ContextScope scope(context_);
     const OutsideCapture outside;
     std::vector<Kernel> kernels;
-    kernels.reserve(calls.size());
-    for (std::size_t i = 0; i < calls.size(); ++i) {
-      kernels.emplace_back([context = context_, function = function_of(*cubins[i], *calls[i]),
-                            maps = calls[i]->tensor_maps](const Launch& launch,
-                                                          std::byte* arguments, Stream stream) {
-        const ContextScope current(context);
-        for (const TensorMap& map : maps) encode(map, arguments);
-        launch_kernel(function, launch, arguments, stream);
-      });
+    kernels.reserve(steps.size());
+    for (std::size_t i = 0; i < steps.size(); ++i) {
+      const KernelCall& call = *steps[i].call;
+      kernels.emplace_back(
+          [context = context_, function = function_of(*cubins[i], call), maps = call.tensor_maps](
+              const Launch& launch, std::byte* arguments, Stream stream) {
+            const ContextScope current(context);
+            for (const TensorMap& map : maps) encode(map, arguments);
+            launch_kernel(function, launch, arguments, stream);
+          });
     }
     return kernels;
   }
@@ -203,16 +204,15 @@ class CudaDevice final : public Device {
           "copying");
   }
 
-  std::vector<double> time(std::span<const Work> work, Stream stream) override {
+  std::vector<double> time(std::span<const Work> work, std::span<std::byte> filler,
+                           Stream stream) override {
     const ContextScope scope(context_);
     const OutsideCapture outside;
     // A flush takes the GPU longer than the host needs to queue what follows it. So after a head
     // start, the GPU never waits for the host between two events.
     constexpr int head_start = 4;
-    const std::size_t flush_bytes = 4 * gpu_.l2_bytes;
-    const std::shared_ptr<void> filler = memory_.allocate_unordered(flush_bytes);
     const auto flush = [&] {
-      check(driver().cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(filler.get()), 0, flush_bytes,
+      check(driver().cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(filler.data()), 0, filler.size(),
                                      stream),
             "flushing L2");
     };

@@ -62,7 +62,7 @@ void KernelCache::fill(const Job& job) {
 
 // It reads even what memory has, so that whether a call misses does not depend on earlier ones.
 void KernelCache::fill_from(const KernelFolder& folder, const Job& job) {
-  Cubin cubin = folder.read(*job.key);
+  Cubin cubin = folder.read(*job.key, job.source.operations);
   const std::scoped_lock lock(job.entry->filling);
   if (job.entry->cubin) return;
   job.entry->cubin = std::move(cubin);

@@ -72,9 +72,12 @@ void KernelFolder::open() const {
   const fs::path file = path_ / format_file;
   if (!is_present(file)) {
     if (mode_ == Mode::use) {
-      fail("{} is not a kernel folder: {}. Fill one with fill_kernel_folder and precompile",
-           path_.string(),
-           is_present(path_) ? fmt::format("it has no {}", format_file) : "it does not exist");
+      fail(
+          "{} is not a kernel folder: {}. Fill one with fill_kernel_folder and precompile, "
+          "or with WARPFUSE_FILL_KERNEL_FOLDER. A run on CPU arrays fills it only for the targets "
+          "in WARPFUSE_ALSO_COMPILE",
+          path_.string(),
+          is_present(path_) ? fmt::format("it has no {}", format_file) : "it does not exist");
     }
     return write_file(file, fmt::format("{}{}\n", format_prefix, kernel_format));
   }
@@ -91,9 +94,9 @@ void KernelFolder::open() const {
   }
 }
 
-Cubin KernelFolder::read(const std::string& key) const {
+Cubin KernelFolder::read(const std::string& key, std::span<const std::string> operations) const {
   const fs::path path = path_of(key);
-  if (!is_present(path)) fail_missing(key);
+  if (!is_present(path)) fail_missing(key, operations);
   std::optional<KernelFile> file = KernelFile::read(path);
   if (!file || file->key != key) {
     fail("the kernel {} is damaged or cannot be read: copy the folder again, or fill it again",
@@ -112,7 +115,8 @@ fs::path KernelFolder::path_of(const std::string& key) const {
   return path_ / fmt::format("{}{}", stable_hash(key), kept_extension);
 }
 
-void KernelFolder::fail_missing(const std::string& key) const {
+void KernelFolder::fail_missing(const std::string& key,
+                                std::span<const std::string> operations) const {
   std::map<std::string, int> counts;
   std::error_code error;
   for (fs::directory_iterator name(path_, error), end; name != end; name.increment(error)) {
@@ -126,12 +130,14 @@ void KernelFolder::fail_missing(const std::string& key) const {
   for (const auto& [origin, count] : counts) held.push_back(fmt::format("{} {}", count, origin));
   if (held.empty()) held.emplace_back("none");
   fail(
-      "the kernel folder {} lacks a kernel that this call needs: {} for {} from Warpfuse {}, in "
+      "the kernel folder {} lacks a kernel that this call needs: {} for {} from Warpfuse {}, which "
+      "computes [{:.200}], in "
       "the file {}. It holds {}. To add it, call fill_kernel_folder with this build of Warpfuse, "
       "and precompile the same call (shapes, types, strides, alignment, out= and options) for the "
       "same model of GPU; or run the program once on this GPU with WARPFUSE_FILL_KERNEL_FOLDER",
       path_.string(), entry_in(key), architecture_in(key), WARPFUSE_VERSION,
-      path_of(key).filename().string(), fmt::join(held, ", "));
+      fmt::to_string(fmt::join(operations, ", ")), path_of(key).filename().string(),
+      fmt::join(held, ", "));
 }
 
 }  // namespace warpfuse::cuda

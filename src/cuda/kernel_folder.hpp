@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "cuda/compiler.hpp"
@@ -22,14 +23,15 @@ class KernelFolder {
   Mode mode() const { return mode_; }
   /// Throws unless this release can read it. One to be filled is made if need be.
   void open() const;
-  /// Throws for a kernel that is missing or damaged.
-  Cubin read(const std::string& key) const;
+  /// Throws for a kernel that is missing or damaged. A miss names the `operations`.
+  Cubin read(const std::string& key, std::span<const std::string> operations) const;
   /// Leaves an intact kernel as it is, and replaces a damaged one.
   void add(const std::string& key, const Cubin& cubin) const;
 
  private:
   std::filesystem::path path_of(const std::string& key) const;
-  [[noreturn]] void fail_missing(const std::string& key) const;
+  [[noreturn]] void fail_missing(const std::string& key,
+                                 std::span<const std::string> operations) const;
 
   std::filesystem::path path_;
   Mode mode_;

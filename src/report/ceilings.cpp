@@ -23,7 +23,7 @@ Ceilings measure_ceilings(Device& device, Location location, const Options& opti
   const Tensor read = made_up({{array_bytes / 2}, bfloat16}, 0, location, options);
   const Tensor written = Tensor::empty({array_bytes / 2}, bfloat16, location, options);
   const auto rate = [&](double amount, const Device::Work& work) {
-    return amount / median_times(device, {&work, 1}, options.stream)[0];
+    return amount / median_times(location, {&work, 1}, options)[0];
   };
 
   const auto multiply = jit([](Expr a, Expr b) { return matmul(a, b.mT()); });

@@ -13,7 +13,7 @@ void add_sources(const Plan& plan, std::string_view architecture,
                  std::vector<cuda::KernelSource>& sources) {
   for (const Step& step : plan.steps) {
     if (const auto* call = std::get_if<KernelCall>(&step.call)) {
-      sources.push_back({call->source, architecture});
+      sources.push_back({call->source, architecture, step.operations});
     }
   }
 }

@@ -44,8 +44,8 @@ void require_arrays(const Call& call) {
     for (const ArrayView& array : arrays) {
       if (array.location) continue;
       fail(
-          "a call needs arrays, but {}{} is a spec; only explain, precompile and prepare take "
-          "those",
+          "a call needs arrays, but {}{} is a spec; only explain, profile, precompile and "
+          "prepare take those",
           name(array.dtype), array.shape);
     }
   }

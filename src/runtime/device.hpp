@@ -25,8 +25,12 @@ class Device {
   virtual ~Device() = default;
   virtual const Gpu& gpu() const = 0;
 
+  struct KernelStep {
+    const KernelCall* call;
+    std::span<const std::string> operations = {};  // for errors
+  };
   /// Compiles and loads these kernels, in the order given.
-  virtual std::vector<Kernel> load(std::span<const KernelCall* const> calls) = 0;
+  virtual std::vector<Kernel> load(std::span<const KernelStep> steps) = 0;
   virtual LibraryCall load(const MatmulCall& call) = 0;
 
   /// Names all the memory that the steps queued next by this thread may touch.
@@ -55,8 +59,10 @@ class Device {
   /// Queues something on a stream.
   using Work = std::function<void()>;
   /// The seconds that each piece of work keeps the device busy, starting with nothing of its own in
-  /// L2. All of it is for `stream`, and is complete when this returns.
-  virtual std::vector<double> time(std::span<const Work> work, Stream stream) = 0;
+  /// L2, which is flushed by overwriting `filler`. All of it is for `stream`, and is complete when
+  /// this returns.
+  virtual std::vector<double> time(std::span<const Work> work, std::span<std::byte> filler,
+                                   Stream stream) = 0;
 
   virtual void synchronize() = 0;
   virtual void synchronize(Stream stream) = 0;

@@ -38,11 +38,13 @@ void add_to_word(std::byte* position, std::uint64_t addend) {
 
 LoadedPlan::LoadedPlan(Plan plan, Device& device)
     : device_(device), slots_(plan.slots), workspace_bytes_(plan.workspace_bytes) {
-  std::vector<const KernelCall*> calls;
+  std::vector<Device::KernelStep> kernel_steps;
   for (const Step& step : plan.steps) {
-    if (const auto* call = std::get_if<KernelCall>(&step.call)) calls.push_back(call);
+    if (const auto* call = std::get_if<KernelCall>(&step.call)) {
+      kernel_steps.push_back({call, step.operations});
+    }
   }
-  std::vector<Device::Kernel> kernels = device.load(calls);
+  std::vector<Device::Kernel> kernels = device.load(kernel_steps);
 
   auto kernel = kernels.begin();
   for (Step& step : plan.steps) {
@@ -129,22 +131,27 @@ std::vector<double> LoadedPlan::time(const Call& call, const Device::Work& befor
       ++globals().launches;
     });
   }
-  const std::vector<double> seconds = median_times(device_, work, call.options.stream);
+  const std::vector<double> seconds = median_times(*call.location(), work, call.options);
   return {seconds.begin() + 1, seconds.end()};
 }
 
-std::vector<double> median_times(Device& device, std::span<const Device::Work> work,
-                                 Stream stream) {
+std::vector<double> median_times(Location location, std::span<const Device::Work> work,
+                                 const Options& options) {
+  Device& device = *device_at(location);
+  const std::size_t flush_bytes = std::max<std::size_t>(4 * device.gpu().l2_bytes, 1);
+  const std::shared_ptr<void> memory = allocate(flush_bytes, location, options);
+  const std::span filler(static_cast<std::byte*>(memory.get()), flush_bytes);
+
   constexpr double budget = 0.05;         // seconds
   constexpr double flush_seconds = 1e-4;  // roughly
   // A first run warms up, and shows how many more fit in the budget.
-  const std::vector<double> first = device.time(work, stream);
+  const std::vector<double> first = device.time(work, filler, options.stream);
   const double each = std::reduce(first.begin(), first.end(), flush_seconds * work.size());
   const std::size_t runs = static_cast<std::size_t>(std::clamp(budget / each, 3.0, 15.0)) | 1;
   std::vector<Device::Work> repeated;
   for (std::size_t run = 0; run < runs; ++run)
     repeated.insert(repeated.end(), work.begin(), work.end());
-  const std::vector<double> seconds = device.time(repeated, stream);
+  const std::vector<double> seconds = device.time(repeated, filler, options.stream);
 
   std::vector<double> medians;
   std::vector<double> samples(runs);

@@ -11,7 +11,8 @@
 namespace warpfuse {
 
 /// Runs the pieces of work in order, several times, and gives the median seconds of each.
-std::vector<double> median_times(Device& device, std::span<const Device::Work> work, Stream stream);
+std::vector<double> median_times(Location location, std::span<const Device::Work> work,
+                                 const Options& options);
 
 /// A plan whose steps are ready to launch on one device.
 class LoadedPlan {

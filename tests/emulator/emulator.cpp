@@ -56,15 +56,15 @@ Emulator::Emulator(const Settings& settings)
   gpu_.ceilings = estimate_ceilings(gpu_, 25e9 * gpu_.sm_count);
 }
 
-std::vector<Device::Kernel> Emulator::load(std::span<const KernelCall* const> calls) {
-  std::vector<Kernel> kernels(calls.size());
+std::vector<Device::Kernel> Emulator::load(std::span<const KernelStep> steps) {
+  std::vector<Kernel> kernels(steps.size());
   std::atomic<std::size_t> next = 0;
   const auto work = [&] {
-    for (std::size_t i = 0; (i = next++) < calls.size();) kernels[i] = load_one(*calls[i]);
+    for (std::size_t i = 0; (i = next++) < steps.size();) kernels[i] = load_one(*steps[i].call);
   };
   std::vector<std::future<void>> workers;
   while (workers.size() + 1 <
-         std::min<std::size_t>(std::thread::hardware_concurrency(), calls.size())) {
+         std::min<std::size_t>(std::thread::hardware_concurrency(), steps.size())) {
     workers.push_back(std::async(std::launch::async, work));
   }
   work();
@@ -136,7 +136,7 @@ void Emulator::copy(void* to, const void* from, std::size_t bytes) {
   std::memmove(to, from, bytes);
 }
 
-std::vector<double> Emulator::time(std::span<const Work> work, Stream) {
+std::vector<double> Emulator::time(std::span<const Work> work, std::span<std::byte>, Stream) {
   std::vector<double> seconds;
   for (const Work& piece : work) {
     piece();

@@ -24,7 +24,7 @@ class Emulator final : public Device {
   explicit Emulator(const Settings& settings);
 
   const Gpu& gpu() const override { return gpu_; }
-  std::vector<Kernel> load(std::span<const KernelCall* const> calls) override;
+  std::vector<Kernel> load(std::span<const KernelStep> steps) override;
   LibraryCall load(const MatmulCall& call) override;
   void begin_call(std::span<const ArrayView> inputs, std::span<const ArrayView> outputs,
                   std::span<std::byte> workspace) override;
@@ -39,7 +39,7 @@ class Emulator final : public Device {
   void queue_copy(void* to, const void* from, std::size_t bytes, Stream) override {
     copy(to, from, bytes);
   }
-  std::vector<double> time(std::span<const Work> work, Stream) override;
+  std::vector<double> time(std::span<const Work> work, std::span<std::byte>, Stream) override;
   void synchronize() override {}
   void synchronize(Stream) override {}
 

@@ -69,7 +69,23 @@ def test_a_folder_in_use_loads_no_nvrtc(folder):
     """)
     message, loaded = finish(user)
     assert "warpfuse_map for sm_90a" in message
+    assert "computes [sin]" in message
     assert not loaded
+
+
+def test_a_tilde_is_the_home_folder(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    wf.fill_kernel_folder("~/kernels")
+    wf.use_kernel_folder("~/kernels")
+    assert [path.parent for path in tmp_path.rglob("warpfuse-format.txt")] == [folder]
+
+
+def test_a_run_on_the_cpu_with_no_target_fills_nothing_and_the_next_run_says_why(folder):
+    script = "import numpy, warpfuse as wf; print(wf.exp(numpy.zeros(1)).tolist())"
+    finish(start(script, WARPFUSE_FILL_KERNEL_FOLDER=str(folder), WARPFUSE_ALSO_COMPILE=""))
+    with pytest.raises(wf.Error, match="only for the targets in WARPFUSE_ALSO_COMPILE"):
+        wf.use_kernel_folder(folder)
 
 
 def test_cpu_arrays_stand_for_strides_and_overlap(folder):

@@ -58,7 +58,7 @@ std::vector<int> run_probe(Device& device, const std::string& statements, const 
 
   KernelCall call = probe_kernel(statements);
   call.launch = launch;
-  const Device::Kernel kernel = device.load(std::array{&call})[0];
+  const Device::Kernel kernel = device.load(std::array{Device::KernelStep{&call}})[0];
   device.begin_call(std::array{in.view()}, std::array{out.view(), scratch.view()}, {});
   std::array<void*, 32> pointers = {in.memory.get(), out.memory.get(), scratch.memory.get()};
   pointers[TensorMap::bytes / sizeof(void*)] = in.memory.get();
