@@ -14,6 +14,8 @@ SECONDS_PER_TURN = 0.01
 MOST_RUNS_PER_TURN = 20
 # Few enough that the launch queue never fills, which would make the host wait.
 CALLS_PER_TURN = 300
+# Autograd and long lists of arrays can keep the host busy for longer than the kernels run.
+LONG_HEAD_START = 200
 
 
 def synchronize() -> None:

@@ -12,7 +12,7 @@ import formulas
 import warpfuse as wf
 from backward_passes import AttentionBackward, Backward, linear_cross_entropy
 from table import LEAST_OF_PEER, Cells, Row, Settings, verdict
-from timing import Contender, device_time, host_time, race, wall_time
+from timing import LONG_HEAD_START, Contender, device_time, host_time, race, wall_time
 from workload import Array
 
 GPT2_BLOCK = [
@@ -21,8 +21,6 @@ GPT2_BLOCK = [
 ]  # fmt: skip
 GPT2_SHAPES = [[50257, 768], [1024, 768], *GPT2_BLOCK * 12, [768], [768]]
 RATE, BETA1, BETA2, EPS, DECAY = 1e-3, 0.9, 0.999, 1e-8, 0.1
-# Autograd and long lists of arrays can keep the host busy for longer than these kernels run.
-LONG_HEAD_START = 200
 
 
 def against_peers(

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from table import Cells, Row, Settings, verdict
-from timing import device_time, race, wall_time
+from timing import LONG_HEAD_START, device_time, race, wall_time
 from worker import JobFailed, Worker
 
 # Each has a configuration, the shape of a batch, and a target.
@@ -73,7 +73,7 @@ def run(name: str, device: str, tiny: bool, peers: list[str]) -> dict[str, dict[
     check(steps["warpfuse"](), eager, exact)
     if "eager" in peers:
         steps["eager"] = partial(step, model, tokens)
-    timer = partial(device_time, head_start=0) if device == "cuda" else wall_time
+    timer = partial(device_time, head_start=LONG_HEAD_START) if device == "cuda" else wall_time
     return {"first": first, "warm": race(steps, timer)}
 
 

@@ -341,6 +341,17 @@ TEST(Compiled, CommonKernelsSpillNothing) {
   }
 }
 
+TEST(Compiled, BothGradientsOfAnOddProductShareOnePaddedCopyAndAvoidTheLibrary) {
+  const auto gradients = [](Expr dy, Expr x, Expr w) {
+    return std::pair(matmul(dy, w), matmul(dy.mT(), x));
+  };
+  const Report report = jit(gradients).explain(narrow({4096, 50'257}), narrow({4096, 768}),
+                                               narrow({50'257, 768}), target("h100"));
+  EXPECT_THAT(report.steps, testing::ElementsAre(testing::Field(&StepReport::family, "map"),
+                                                 testing::Field(&StepReport::family, "matmul"),
+                                                 testing::Field(&StepReport::family, "matmul")));
+}
+
 TEST(Compiled, NoTileInTheMenuSpills) {
   std::set<std::string> tiles;
   const auto compile = [&](auto function, const auto&... specs) {
@@ -355,6 +366,7 @@ TEST(Compiled, NoTileInTheMenuSpills) {
   };
   const Spec large = narrow({8192, 4096});
   compile(swiglu, large, large, large);
+  compile([](Expr x, Expr w) { return matmul(x, w.mT()); }, large, narrow({50'257, 4096}));
   compile(linear_loss, large, large, Spec{{8192}, int64});
   compile(nearest_centroid, narrow({262'144, 128}), narrow({4096, 128}));
   compile(linear_gelu, narrow({2048, 2048}), narrow({2048, 2048}));

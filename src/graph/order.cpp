@@ -12,6 +12,8 @@ struct OwnNodes {
   std::size_t next = 0;  // the first that has no place yet
   std::size_t end = 0;
   int waits = 0;  // for so many uses of earlier roots' nodes
+  /// From here on, no other root goes first: it could end the kernel that partial sums would join.
+  std::size_t unbroken = 0;
 };
 
 /// Stages, partial sums, and the outputs. Whatever reads partial sums comes last, since that would
@@ -47,8 +49,14 @@ std::vector<NodePtr> running_order(const std::vector<NodePtr>& outputs) {
   std::vector<OwnNodes> shares;
   std::unordered_map<std::size_t, std::vector<std::size_t>> waiting;  // shares, by a node's place
   for (const NodePtr& root : roots) {
-    const OwnNodes own{shares.empty() ? 0 : shares.back().end, places[root.get()] + 1};
+    OwnNodes own{shares.empty() ? 0 : shares.back().end, places[root.get()] + 1};
     if (own.end <= own.next) continue;
+    own.unbroken = own.end;
+    while (root->is<kind::PartialSums>() && own.unbroken > own.next &&
+           (own.unbroken == own.end ||
+            depth_first[own.unbroken - 1]->is<kind::Map, kind::View, kind::Reshape>())) {
+      --own.unbroken;
+    }
     std::vector<std::size_t> needed;
     bool gains = false;
     bool may_move = !root->is<kind::Stage>();
@@ -80,8 +88,9 @@ std::vector<NodePtr> running_order(const std::vector<NodePtr>& outputs) {
       order.push_back(depth_first[own.next]);
       const auto found = waiting.find(own.next++);
       if (found == waiting.end()) continue;
+      const int ahead = own.next >= own.unbroken && own.next < own.end ? 1 : 0;
       for (const std::size_t share : found->second | std::views::reverse) {
-        if (--shares[share].waits == 0) begun.push_back(share);
+        if (--shares[share].waits == 0) begun.insert(begun.end() - ahead, share);
       }
     }
   }

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "graph/checks.hpp"
+#include "graph/element.hpp"
 #include "graph/promotion.hpp"
 #include "graph/rules.hpp"
 #include "graph/transform.hpp"
@@ -59,12 +60,7 @@ AttentionRules trace_rules(const AttentionOptions& options, const Shape& space, 
     mask = checked_scalar("what the mask returns", (*function)(at[0], at[1], at[2], at[3]));
   } else if (const auto* array = std::get_if<Expr>(&options.mask)) {
     require_broadcast("attention", array->shape(), space);
-    std::vector<Index> indices;
-    for (int axis = 0; axis < array->ndim(); ++axis) {
-      const bool spread = array->shape()[axis] == 1;
-      indices.push_back(spread ? Index(0) : Index(at[4 - array->ndim() + axis]));
-    }
-    if (array->size() > 0) mask = array->at(indices).get();
+    if (array->size() > 0) mask = element_of(broadcast_to(*array, space), {at.begin(), at.end()});
   }
   if (mask && mask->dtype() != bool_) {
     fail("attention: the mask is {}, not bool; a bias belongs in `score`", name(mask->dtype()));

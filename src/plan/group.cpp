@@ -24,6 +24,8 @@ namespace {
 /// A node that takes more work than this, or reads two whole arrays, is stored and not recomputed.
 constexpr int costly_work = 64;
 constexpr int max_group_reductions = 8;
+/// Enough that a launch of its own costs little.
+constexpr std::int64_t large_points = 1 << 22;
 
 bool reduces(const Spread& space) { return std::ranges::any_of(space, &Band::repeats); }
 
@@ -304,6 +306,11 @@ class Grouper {
     const auto alike = latest_.find({root.shape, root.space});
     if (alike != latest_.end() && !reduces(root.space) && streams_enough(groups_[alike->second]))
       return -1;
+    // Large column sums lose by reading several arrays at once, and would keep them all alive.
+    const bool sums_columns = root.space.size() == 2 && root.space[0].repeats;
+    if (sums_columns && larger_size(root.space) >= large_points) return -1;
+    // These wait for the reductions along their own rows.
+    if (vertices_[root.id].node->is<kind::PartialSums>()) return -1;
     return alike != latest_.end() && accepts(alike->second) ? alike->second : -1;
   }
 

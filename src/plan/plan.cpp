@@ -181,7 +181,11 @@ class Planner {
     const auto b = as_matrix(viewed(product.operands[1]), product.operands[1]->shape);
     const auto c = as_result(buffer(result), product.shape);
     if (!a || !b || !c) return {};
-    if (has_matmul_kernel(product, gpu_) && c->alignment < vector_bytes) return {};
+    // Even with padded rows, an odd length gets a kernel of a sixth of the speed.
+    const ProductShape shape(product);
+    const bool aligned = c->alignment >= vector_bytes && shape.k % 8 == 0 && shape.n % 8 == 0 &&
+                         (a->column_stride == 1 || shape.m % 8 == 0);
+    if (has_matmul_kernel(product, gpu_) && !aligned) return {};
     overlaps_.add_result(c->address);
     return library_step(product, *a, *b, *c, workspace_);
   }

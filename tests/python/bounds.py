@@ -6,6 +6,7 @@ integers and booleans are always points. An operation whose result the intervals
 (a comparison of two that overlap, say) raises `Undecided`, and the generator picks another.
 """
 
+import itertools
 import math
 import operator
 from types import SimpleNamespace
@@ -256,6 +257,8 @@ def logarithm(function):
 
 def where(condition, a, b):
     a, b = promote(a, b)
+    ends = (reversed(x.shape) for x in (condition, a, b))
+    require([len({*lengths} - {1}) <= 1 for lengths in itertools.zip_longest(*ends, fillvalue=1)])
     return Bounds(
         np.where(condition.low, a.low, b.low), np.where(condition.low, a.high, b.high), a.dtype
     )

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 import warpfuse as wf
 from attention_variants import BATCH, HEADS, MASKS, SCORES
+from emulator import emulated
 from warpfuse import _captures, masks
 
 gpu = pytest.mark.gpu
@@ -372,3 +373,20 @@ def test_a_large_serving_batch_is_one_kernel():
         q, pages, pages, table, each, each, masks.causal(), target="h100"
     )
     assert [step.family for step in report.steps].count("attention") == 1
+
+
+def test_a_computed_array_mask_becomes_its_formula():
+    def attend(q, ids, table):
+        i = wf.arange(200)
+        together = ids[:, None, :, None] == wf.flip(ids, 1)[:, None, None, ::-1]
+        mask = together & (i[:, None] + 3 >= i) & table[i % 7][:, None] & (i * 0.5 != 4)
+        return wf.attention(q, q, q, mask), mask
+
+    generator = torch.Generator().manual_seed(0)
+    q = torch.randn(2, 2, 200, 64, generator=generator).bfloat16()
+    arguments = q, torch.arange(400).view(2, 200) // 90, torch.arange(7) != 2
+    with emulated():
+        found, mask = wf.jit(attend)(*arguments)
+        assert torch.equal(found, wf.attention(q, q, q, mask))
+    alone = wf.jit(lambda *x: attend(*x)[0]).explain(*arguments, target="h100")
+    assert all(step.bytes < 200 * 200 for step in alone.steps if step.family != "attention")

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import warpfuse as wf
 import warpfuse.torch
 from emulator import emulated, uncompiled
+from warpfuse.torch._segments import Segment
 
 
 @pytest.fixture(autouse=True)
@@ -83,6 +84,11 @@ def test_a_convolutional_network_trains_and_updates_its_statistics(device):
     left = ["aten.convolution.default", "aten.convolution_backward.default"]
     assert_agrees(ours, *inputs, reference=theirs, left=left)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    found, expected = (
+        torch.autograd.grad(f(*inputs).sin().sum(), list(f.parameters()))
+        for f in (compiled(ours), theirs)
+    )
+    torch.testing.assert_close(found, expected)
 
 
 def test_results_have_eager_strides_and_share_memory_as_eagerly(device):
@@ -172,6 +178,55 @@ def test_dropout_follows_the_generator_and_replays_under_checkpointing(device):
         assert torch.equal(function(x), first)
 
 
+def test_a_small_dropout_in_bfloat16(device):
+    x = torch.ones(1_000_000, device=device, dtype=torch.bfloat16)
+    assert 850 < (compiled(lambda x: F.dropout(x, 0.001))(x) == 0).sum() < 1150
+
+
+def test_a_scalar_is_rounded_before_it_is_compared(device):
+    x = torch.tensor([0.1, 0.2], device=device, dtype=torch.bfloat16)
+    equal = compiled(lambda x, number: (x == number, x == torch.tensor(0.1)))
+    for number in (0.1, 0.2, 0.1):
+        torch.testing.assert_close(equal(x, number), (x == number, x == 0.1))
+
+
+def test_a_target_that_overlaps_itself(device):
+    x = torch.ones(8, device=device)
+    compiled(lambda x: x.zero_())(x.unfold(0, 3, 2))
+    assert x.tolist() == [0] * 7 + [1]
+
+
+def test_an_optimiser_over_lists(device):
+    weights = [leaves((5, 3), (7,), device=device) for _ in range(2)]
+    ours, theirs = (torch.optim.AdamW(w, foreach=True) for w in weights)
+    step = torch.compile(ours.step, backend="warpfuse")
+    with torch.no_grad(), wf.torch.record() as recording:
+        torch._foreach_copy_(*weights)
+        for _ in range(2):
+            for a, b in zip(*weights, strict=True):
+                a.grad = b.grad = torch.randn_like(a)
+            step(), theirs.step()
+    torch.testing.assert_close(*weights)
+    assert not recording.left_to_pytorch
+
+
+def test_precompiling_from_traced_values_leaves_nothing_to_compile(monkeypatch):
+    made = []
+    start = Segment.__init__
+    monkeypatch.setattr(Segment, "__init__", lambda *args: (start(*args), made.append(args[0]))[0])
+    x, w = leaves((24, 40), (56, 40), dtype=torch.bfloat16)
+    function = compiled(lambda x, w: (x[:, ::2] @ w.T[:20]).cos().cumsum(0))
+    with uncompiled():
+        with_gradients(function, x, w)
+        for segment in made:
+            segment.precompile([node.meta["val"] for node in segment.inputs], "h100")
+        before = wf.stats()
+        with wf.torch.record("h100"):
+            with_gradients(function, x, w)
+    assert len(made) == 2
+    assert (wf.stats().compiles, wf.stats().disk_hits) == (before.compiles, before.disk_hits)
+
+
 def test_normal_numbers(device):
     x = compiled(torch.randn_like)(torch.empty(100, 1000, device=device).T)
     assert abs(x.mean()) < 0.02 and abs(x.std() - 1) < 0.02
@@ -242,6 +297,19 @@ def test_attention_is_one_kernel_each_way_inside_a_module():
     assert [plan.count("attention") for plan in plans] == [1, 1]
 
 
+def test_a_computed_mask_is_never_stored():
+    def function(q, k, v, documents):
+        positions = torch.arange(256)
+        together = documents[:, None, :, None] == documents[:, None, None, :]
+        return sdpa(q, k, v, together & (positions[:, None] >= positions))
+
+    inputs = *heads("cpu", torch.bfloat16, 256, 256), torch.arange(512).view(2, 256) // 100
+    with emulated():
+        assert_agrees(function, *inputs, tolerance=0.04)
+        out = compiled(function)(*inputs)
+    assert torch.bool not in [x.dtype for x in out.grad_fn.saved_tensors]
+
+
 @pytest.fixture
 def flex_on_any_device(monkeypatch):
     """PyTorch refuses gradients on the CPU, for which it has no kernel."""
@@ -301,3 +369,20 @@ def test_flex_attention_skips_the_blocks_that_are_not_listed(device, flex_on_any
             reference=lambda *x: by_definition(*x, lambda s: s, visible)[0],
             tolerance=0.04,
         )
+
+
+def test_flex_attention_with_changing_lengths(device, flex_on_any_device):
+    def function(q, k, v):
+        def score(s, b, h, i, j):
+            return s + torch.exp2(-1.0 - h) * (j - i - (k.shape[2] - q.shape[2]))
+
+        return flex.flex_attention(q, k, v, score, enable_gqa=True)
+
+    attend = compiled(function, dynamic=True)
+    for length, keys in (24, 40), (9, 33):
+        q, k, v = (x.detach() for x in heads(device, length=length, keys=keys))
+        i, j, h = (torch.arange(n, device=device) for n in (length, keys, 4))
+        bias = 0.5 ** (1.0 + h[:, None, None]) * (j - i[:, None] - (keys - length))
+        with wf.torch.record() as recording:
+            torch.testing.assert_close(attend(q, k, v), sdpa(q, k, v, bias))
+        assert "flex" not in str(recording)

@@ -125,3 +125,19 @@ def test_a_loss_sums_the_weights_gradient_where_it_is_kept():
     report = wf.nn.linear_cross_entropy.explain(x, w, wf.spec(8192, wf.int64), target="h200")
     kept = sum(value.extra_bytes for value in report.kept)
     assert kept + max(report.workspace_bytes, x.nbytes + w.nbytes) < 2e9, report
+
+
+def test_column_sums_join_their_norm_in_every_layer():
+    def backward(dy, x, w):
+        sums = []
+        for layer in x:
+            _, pullback = wf.vjp(wf.nn.layer_norm, layer, w[0], w[1])
+            dx, *parameters = pullback(dy)
+            sums += [*parameters, dx.sum(0)]
+            dy = dx @ w
+        return sums, dy
+
+    rows, w = wf.spec((16384, 768), wf.bfloat16), wf.spec((768, 768), wf.bfloat16)
+    steps = wf.jit(backward).explain(rows, [rows] * 3, w, target="h100").steps
+    whole_passes = [s for s in steps if s.family == "reduce" and s.bytes > 2 * 16384 * 768 * 2]
+    assert len(whole_passes) == 3

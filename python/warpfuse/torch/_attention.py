@@ -9,17 +9,20 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils.checkpoint import CheckpointPolicy
 
 import warpfuse as wf
 
 from .. import _core
 from .._core import Expr
 from ._lowering import is_float, lowers
-from ._support import axis_order
+from ._support import axis_order, is_view, tensors_of
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
+CHEAP = ("aten.arange.", "aten.full.", "aten.index.", "aten._to_copy.", "prims.iota.")
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -31,19 +34,20 @@ def pull_back(
     return _core.with_known_results(pullback(tuple(cotangents)), results[0], known)
 
 
+def broadcast_entry(table: Expr, at: Sequence[Any]) -> Expr:
+    return table[tuple(0 if n == 1 else i for n, i in zip(table.shape, at, strict=True))]
+
+
 @lowers("warpfuse::attention")
 def attend(q: Expr, k: Expr, v: Expr, mask: Any, seed: Any, *settings: Any) -> Any:
     causal, scale, dropout = settings
     rules: dict[str, Any] = {"mask": wf.masks.causal() if causal else None}
     if mask is not None:
-
-        def entry(*at: Expr) -> Any:
-            return mask[tuple(0 if n == 1 else i for n, i in zip(mask.shape, at, strict=True))]
-
-        visible = (lambda *at: entry(*at) != -math.inf) if is_float(mask.dtype) else entry
-        rules["mask"] = wf.masks.both(rules["mask"], visible) if causal else visible
+        visible = mask != -math.inf if is_float(mask.dtype) else mask
+        earlier = wf.arange(q.shape[2])[:, None] >= wf.arange(k.shape[2])
+        rules["mask"] = visible & earlier if causal else visible
         if is_float(mask.dtype):
-            rules["score"] = lambda s, *at: s + entry(*at)
+            rules["score"] = lambda s, *at: s + broadcast_entry(mask, at)
     return wf.attention(q, k, v, **rules, scale=scale, return_lse=True, dropout=dropout, seed=seed)
 
 
@@ -160,6 +164,23 @@ def scaled_dot_product_attention(
     order = axis_order(expected) or list(range(expected.ndim))
     inverse = sorted(order, key=order.__getitem__)
     return out.reshape(expected.shape).permute(order).contiguous().permute(inverse)
+
+
+def recompute_masks(joint: Graph) -> None:
+    """Has the backward pass get each mask as its formula, which is faster than a kept array."""
+    backwards = joint.find_nodes(
+        op="call_function", target=torch.ops.warpfuse.attention_backward.default
+    )
+    pending = [node.args[7] for node in backwards if node.args[7] is not None]
+    while pending:
+        node = pending.pop()
+        tags = getattr(node.target, "tags", ())
+        cheap = torch.Tag.pointwise in tags or is_view(node) or str(node.target).startswith(CHEAP)
+        operands = [x for source in node.all_input_nodes for x in tensors_of(source)]
+        reads_floats = any(x.ndim and x.is_floating_point() for x in operands)
+        if cheap and not reads_floats and "recompute" not in node.meta:
+            node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
+            pending += filter(tensors_of, node.all_input_nodes)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from .. import _core
 from .._core import Error
 from .._jit import options
-from ._attention import attention_kept_whole
+from ._attention import attention_kept_whole, recompute_masks
 from ._decompositions import decompositions
 from ._recording import recordings
 from ._segments import cut_into_segments
@@ -21,7 +21,8 @@ class Passes:
     """Compiles the forward and the backward graph of one function."""
 
     def __init__(self) -> None:
-        # Those of the last forward pass. The backward runs on a thread that does not see them.
+        # Any that a forward pass has had, since a backward pass runs on a thread that does not see
+        # them. Each only gives up some speed.
         self.options: dict[str, bool] = {}
 
     def forward(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
@@ -34,17 +35,23 @@ class Passes:
         outer, left_to_pytorch = cut_into_segments(module)
 
         def run(arguments: list[Any]) -> Any:
+            chosen = {o.name: True for o in (_core.deterministic, _core.portable) if o.get(False)}
             if is_forward:
-                chosen = _core.deterministic, _core.portable
-                self.options = {option.name: True for option in chosen if option.get(False)}
-            strict = {"deterministic": True} if torch.are_deterministic_algorithms_enabled() else {}
+                self.options |= chosen
+            if torch.are_deterministic_algorithms_enabled():
+                chosen["deterministic"] = True
             for recording in recordings:
                 recording.left_to_pytorch.update(left_to_pytorch)
-            with options(**(self.options | strict)):
+            with options(**(chosen if is_forward else chosen | self.options)):
                 return outer.forward(arguments)
 
         run._boxed_call = True  # type: ignore[attr-defined]  # it empties the list as it goes
         return run
+
+
+def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    recompute_masks(joint.graph)
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
@@ -52,11 +59,15 @@ def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
     if settings:
         raise Error(f"the warpfuse back end takes no mode or options, but was given {settings}")
     passes = Passes()
-    with attention_kept_whole():
+    # With both graphs at hand, all their kernels can compile at once.
+    with (
+        attention_kept_whole(),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+    ):
         return aot_autograd(
             fw_compiler=passes.forward,
             bw_compiler=passes.backward,
             decompositions=decompositions(),
-            partition_fn=min_cut_rematerialization_partition,
+            partition_fn=partition,
             keep_inference_input_mutations=True,
         )(module, inputs)

@@ -1,6 +1,7 @@
 """PyTorch's own rules for restating an operation, which keep the table of operations small."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +18,11 @@ BEYOND_CORE = """
     _log_softmax _softmax _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update_functional
     native_batch_norm native_batch_norm_backward batch_norm_backward native_group_norm
-    native_layer_norm native_dropout elu hardtanh leaky_relu index_select diagonal_copy
-    dist std_mean amin amax aminmax exp2 fmax fmin lerp linalg_vector_norm repeat
+    native_layer_norm elu hardtanh leaky_relu index_select diagonal_copy
+    dist std_mean amin amax aminmax  lerp linalg_vector_norm repeat
 """
+# What optimisers apply to lists of tensors.
+FOR_EACH = "abs add addcdiv addcmul div lerp maximum mul neg norm pow reciprocal sign sqrt sub"
 
 
 def nll_loss_backward(
@@ -41,6 +44,30 @@ def nll_loss_backward(
     return torch.where(classes == target, torch.where(counts, share, 0), 0)
 
 
+def native_dropout(x: Any, p: float, train: bool | None) -> Any:
+    """PyTorch's rule draws in the type of `x`, and bfloat16 has too few values for a small `p`."""
+    if train is False or p == 0:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = torch.rand_like(x, dtype=torch.float32) >= p
+    return x * kept * (1 / (1 - p) if p < 1 else 0), kept
+
+
+def for_each(name: str) -> Callable[..., Any]:
+    """The rule for `_foreach_NAME`, whose arguments are lists or else shared by all the items."""
+    function = {"norm": torch.linalg.vector_norm, "pow": operator.pow}.get(name) or getattr(
+        torch, name
+    )
+
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        count = next(len(x) for x in args if isinstance(x, (list, tuple)))
+        lists = [x if isinstance(x, (list, tuple)) else [x] * count for x in args]
+        if name.startswith("addc") and len(lists) == 4:
+            return [function(*items[:3], value=items[3]) for items in zip(*lists, strict=True)]
+        return [function(*items, **kwargs) for items in zip(*lists, strict=True)]
+
+    return apply
+
+
 def for_floats(rule: Callable[..., Any]) -> Callable[..., Any]:
     def apply(*args: Any, dtype: Any = None, **kwargs: Any) -> Any:
         is_float = dtype is None or dtype.is_floating_point
@@ -54,6 +81,13 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     more = get_decompositions([getattr(aten, name) for name in BEYOND_CORE.split()])
     rules = {**_core_aten_decompositions_post_autograd(), **more}
     rules[aten.nll_loss_backward.default] = nll_loss_backward
+    rules[aten.native_dropout.default] = native_dropout
+    for name in FOR_EACH.split():
+        packet = getattr(aten, f"_foreach_{name}")
+        for overload in packet.overloads():
+            packs_scalars = name.startswith("addc") and overload == "Tensor"
+            if not overload.endswith("out") and not packs_scalars:
+                rules[getattr(packet, overload)] = for_each(name)
     for op in rules:  # these round integers otherwise than PyTorch's kernels do
         if op.overloadpacket in (aten.linspace, aten.logspace):
             rules[op] = for_floats(rules[op])

@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 import warpfuse as wf
 
 from .._core import Error, Expr
-from ._attention import pull_back
+from ._attention import broadcast_entry, pull_back
 from ._lowering import cast, is_float, lower, lowers, with_node
 
 
@@ -57,8 +57,7 @@ def flex(
 
     def visible(*at: Expr) -> Any:
         block = at[0], at[1], at[2] // height, at[3] // width
-        place = tuple(0 if n == 1 else i for n, i in zip(listed.shape, block, strict=True))
-        return listed[place] & interpret(mask, *narrow(at), *mask_buffers)
+        return broadcast_entry(listed, block) & interpret(mask, *narrow(at), *mask_buffers)
 
     def changed(s: Expr, *at: Expr) -> Any:
         return interpret(score, s, *narrow(at), *score_buffers)

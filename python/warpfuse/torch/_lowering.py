@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 import warpfuse as wf
 
-from .._core import DType, Error, Expr
+from .._core import DType, Error, Expr, ops
 from .._libraries import to_dtype
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
@@ -23,6 +23,7 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 LOWERINGS: dict[str, Callable[..., Any]] = {}
 # What `torch.empty` and its kin take besides a shape. The node's value has their outcome.
 PLACEMENT = {"device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad"}
+SYM_SIZE = torch.ops.aten.sym_size.int
 
 
 class SelfContained(wf.Jitted):
@@ -44,11 +45,21 @@ def lowering_of(target: Any) -> Callable[..., Any] | None:
     return exact or (None if target._schema.is_mutable else LOWERINGS.get(name))
 
 
+def is_size(node: Node) -> bool:
+    """Whether it is a length, or plain arithmetic on lengths."""
+    if node.op != "call_function" or not isinstance(node.meta.get("val"), (int, torch.SymInt)):
+        return False
+    sources = [source.meta.get("val") for source in node.all_input_nodes]
+    return node.target is SYM_SIZE or all(isinstance(x, torch.SymInt) for x in sources)
+
+
 def lower(node: Node, value_of: Callable[[Node], Any]) -> Any:
+    args, kwargs = map_arg((node.args, node.kwargs), value_of)
+    if is_size(node):
+        return args[0].shape[args[1]] if node.target is SYM_SIZE else node.target(*args)
     lowering = lowering_of(node.target)
     if lowering is None:
-        raise Error("Warpfuse has no such operation")
-    args, kwargs = map_arg((node.args, node.kwargs), value_of)
+        raise Error(f"Warpfuse has no {node.target}")
     result = lowering(node, *args, **{k: v for k, v in kwargs.items() if k not in PLACEMENT})
     return typed_like(result, node.meta["val"])
 
@@ -82,9 +93,11 @@ def type_of(node: Node) -> DType:
 
 
 def cast(x: Any, dtype: Any) -> Expr:
-    """Unlike `astype`, it does not round a value that has the type already."""
-    same = isinstance(x, Expr) and x.dtype == to_dtype(dtype)
-    result: Expr = x if same else wf.astype(x, dtype)
+    """Unlike `astype`, it does not round `x` unless the type is narrower than its own."""
+    dtype = to_dtype(dtype)
+    widens = isinstance(x, Expr) and is_float(x.dtype) and dtype == wf.float32
+    same = isinstance(x, Expr) and x.dtype == dtype
+    result: Expr = ops.converted(x, dtype) if widens or same else wf.astype(x, dtype)
     return result
 
 

@@ -12,7 +12,6 @@ from torch.fx.node import map_arg
 import warpfuse as wf
 
 from .._core import DType, Error, Expr
-from .._libraries import to_dtype
 from ._lowering import cast, is_float, lowers, type_of, with_node
 
 # Elementwise operations.
@@ -42,11 +41,19 @@ def arithmetic(names: str, function: Callable[..., Any], operands: int = 2) -> N
         return function(*promoted(node, args[:operands], type_of(node)), *args[operands:], **kwargs)
 
 
+def of_same_kind(node: Node) -> Any:
+    """What promotes as the node does. A traced value belongs to the thread that is tracing."""
+    traced = node.meta["val"]
+    if isinstance(traced, torch.Tensor):
+        return torch.empty([1] * traced.ndim, dtype=traced.dtype, device="meta")
+    return traced.node.pytype() if hasattr(traced, "node") else traced
+
+
 def comparison(name: str, function: Callable[..., Any]) -> None:
     @with_node(name)
     def lowering(node: Node, *args: Any) -> Any:
-        common = torch.result_type(*map_arg(node.args, lambda source: source.meta["val"]))
-        return function(*promoted(node, args, to_dtype(common)))
+        common = torch.result_type(*map_arg(node.args, of_same_kind))
+        return function(*(cast(x, common) for x in args))
 
 
 def scaled(x: Any, factor: Any) -> Any:
@@ -94,6 +101,7 @@ arithmetic("sub", lambda x, y, alpha=1: x - scaled(y, alpha))
 arithmetic("mul", wf.multiply)
 arithmetic("div", divide)
 arithmetic("fmod", fmod)
+arithmetic("exp2", lambda x: 2.0**x)
 arithmetic("neg", wf.negative)
 arithmetic("bitwise_not", wf.bitwise_invert)
 arithmetic("sign", lambda x: x if x.dtype == wf.bool else wf.where(wf.isnan(x), 0, wf.sign(x)))

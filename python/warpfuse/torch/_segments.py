@@ -5,21 +5,23 @@ stored, and it shares memory just as it was traced to.
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
-from torch.fx.node import map_arg
 
 import warpfuse as wf
 
-from ._lowering import SelfContained, lower
+from ._lowering import SelfContained, is_size, lower
 from ._recording import recordings
-from ._support import attribute, axis_order, is_size, refusals, tensors_of
+from ._support import attribute, axis_order, example, is_view, refusals, tensors_of
 
 aten = torch.ops.aten
+# Kernels compile while PyTorch goes on tracing. Whatever fails there raises from the real call.
+ahead = ThreadPoolExecutor(4, "warpfuse-precompile")
 
 
 class Segment:
@@ -46,22 +48,33 @@ class Segment:
     def trace(self, like: Any, *arguments: Any) -> list[Any]:
         values = dict(zip(self.inputs, arguments, strict=True))
         for node in self.nodes:
-            if node.op == "get_attr":
-                values[node] = attribute(node)
-            elif is_size(node):
-                args = map_arg(node.args, values.__getitem__)
-                measures = node.target is aten.sym_size.int
-                values[node] = args[0].shape[args[1]] if measures else node.target(*args)
-            else:
-                values[node] = lower(node, values.__getitem__)
+            is_graph = node.op == "get_attr"
+            values[node] = attribute(node) if is_graph else lower(node, values.__getitem__)
         return [like] + [
             wf.permute_dims(values[node], order) if order else values[node]
             for node, order in zip(self.outputs, self.orders, strict=True)
         ]
 
+    def out_for(self, arguments: Sequence[Any]) -> list[Any]:
+        return [None, *(None if i is None else arguments[i] for i in self.updated)]
+
+    def precompile(self, traced: list[Any], target: str | None = None) -> None:
+        """For the traced sizes, on CPU tensors that lie alike and whose memory is never touched."""
+
+        def stand_in(x: Any) -> Any:
+            if not isinstance(x, torch.Tensor):
+                return example(x)
+            shape, strides = ([example(n) for n in lengths] for lengths in (x.shape, x.stride()))
+            return torch.empty(0, dtype=x.dtype).set_(torch.UntypedStorage(0), 0, shape, strides)
+
+        arguments = [stand_in(x) for x in traced]
+        with torch.cuda.device(self.device if target is None else -1):
+            out = self.out_for(arguments)
+            self.function.precompile(torch.empty(0), *arguments, out=out, target=target)
+
     def __call__(self, *arguments: Any) -> list[Any]:
         like = torch.empty(0, device=self.device)  # since a segment may read no tensor
-        out = [None, *(None if i is None else arguments[i] for i in self.updated)]
+        out = self.out_for(arguments)
         # The graph has autocast's casts and autograd's work in it already.
         with torch.no_grad(), torch._C._DisableAutocast():
             for recording in recordings:
@@ -84,18 +97,18 @@ class Cutter:
         self.refused = refusals(self.nodes, self.device)
         self.views: set[Node] = set()
         for node in self.nodes:
-            if self.is_view(node):
+            if self.is_shared(node):
                 self.views.add(node)
         self.outer = Graph()
         self.copies: dict[Node, Node] = {}
         self.left_to_pytorch: dict[str, str] = {}
 
-    def is_view(self, node: Node) -> bool:
+    def is_shared(self, node: Node) -> bool:
         if node.op == "get_attr":
             return isinstance(attribute(node), GraphModule)
         if node.target is operator.getitem:
             return node.args[0] in self.views
-        return node not in self.refused and getattr(node.target, "is_view", False)
+        return node not in self.refused and is_view(node)
 
     def reached(self, node: Node) -> Iterator[Node]:
         """The views that a node reads, and what they and it read besides."""
@@ -143,6 +156,8 @@ class Cutter:
             if writes(node) or any(reader not in run for reader in self.readers(node))
         ]
         segment = Segment(sorted(reached & self.views | run.keys()), inputs, outputs, self.device)
+        if self.device.type == "cuda":
+            ahead.submit(segment.precompile, [node.meta["val"] for node in inputs])
         results = self.outer.call_function(segment, tuple(map(self.on_device, inputs)))
         for position, node in enumerate(outputs):
             self.copies[node] = self.outer.call_function(operator.getitem, (results, position))

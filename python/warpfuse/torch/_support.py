@@ -27,12 +27,8 @@ def attribute(node: Node) -> Any:
     return operator.attrgetter(node.target)(node.graph.owning_module)
 
 
-def is_size(node: Node) -> bool:
-    """Whether it is a length, or plain arithmetic on lengths."""
-    if node.op != "call_function" or not isinstance(node.meta.get("val"), (int, torch.SymInt)):
-        return False
-    sources = [source.meta.get("val") for source in node.all_input_nodes]
-    return node.target is aten.sym_size.int or all(isinstance(x, torch.SymInt) for x in sources)
+def is_view(node: Node) -> bool:
+    return bool(getattr(node.target, "is_view", False))
 
 
 def example(value: Any) -> Any:
@@ -67,6 +63,15 @@ def is_dense(tensor: Any) -> bool:
     return bool(example(tensor.storage_offset()) == 0)
 
 
+def may_overlap(tensor: Any) -> bool:
+    reach = 1
+    for axis in reversed(axes_by_stride(tensor)):
+        if example(tensor.stride(axis)) < reach:
+            return True
+        reach += example(tensor.stride(axis)) * (example(tensor.shape[axis]) - 1)
+    return False
+
+
 def stand_in(node: Node) -> Any:
     def of(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -97,8 +102,9 @@ def check(node: Node, device: Any, storage_is_read: bool) -> None:
         raise Error(f"a tensor is on {others.pop()}, and the rest of the graph on {device}")
     if node.kwargs.get("pin_memory"):
         raise Error("its result is pinned")
-    is_view = getattr(node.target, "is_view", False)
-    if storage_is_read and not is_view and not all(map(is_dense, results)):
+    if node.target is aten.copy_.default and (results[0].is_neg() or may_overlap(results[0])):
+        raise Error("its target is lazily negated, or may overlap itself")
+    if storage_is_read and not is_view(node) and not all(map(is_dense, results)):
         raise Error("its result has gaps, which as_strided may read")
     lower(node, stand_in)
 

@@ -15,6 +15,13 @@
 namespace warpfuse {
 namespace {
 
+/// Such a rule needs more registers than three warpgroups leave.
+bool looks_up_keys(const NodePtr& rule) {
+  return rule && std::ranges::any_of(topological_order({rule}), [](const NodePtr& node) {
+           return node->is<kind::Gather>() && depends_on(node, parameter::key);
+         });
+}
+
 kind::FusedAttention choose_tiles(const Sizes& sizes, const AttentionRules& rules) {
   kind::FusedAttention tiles{.scale = rules.scale, .paged = rules.paged};
   const std::int64_t sharing = sizes.space[1] / sizes.key_heads;
@@ -27,8 +34,8 @@ kind::FusedAttention choose_tiles(const Sizes& sizes, const AttentionRules& rule
   }
   // Registers hold a warpgroup's sums, scores and weights. Small heads spend longer on the softmax
   // than on their products, so a third warpgroup keeps the tensor cores busy.
-  const bool three =
-      sizes.widest <= 64 && !tiles.packed && typical >= 1024 && !rules.score && !rules.weight;
+  const bool three = sizes.widest <= 64 && !tiles.packed && typical >= 1024 && !rules.score &&
+                     !rules.weight && !looks_up_keys(rules.mask);
   tiles.tile_rows = typical * tiles.group <= 64 ? 64 : three ? 192 : 128;
   tiles.tile_keys = sizes.widest <= 128 ? 128 : rules.paged ? 64 : 80;
   // With no user code to hold registers, long rows gain from the widest tile that fits.

@@ -138,8 +138,10 @@ struct Strip {
     // With one warp to a scheduler, nothing else hides a wait. So a light epilogue is unrolled, and
     // gathers each chunk's inputs during the one before, into the registers that its sums leave.
     constexpr bool unrolled = Body::light && packs == group;
-    // Two products in the widest tile leave too few for that until one chunk has ended.
-    constexpr int first_ahead = Body::products > 1 && Body::tile_columns > 128 ? 2 : 1;
+    // Two products in the widest tile leave too few for that until one chunk has ended. Single
+    // lanes need an address each, and never have enough.
+    constexpr bool crowded = Body::products > 1 && Body::tile_columns > 128;
+    constexpr int first_ahead = lanes == 1 ? Chunks : crowded ? 2 : 1;
     Inputs next;
     WF_UNROLL_BY(unrolled ? Chunks : 1) for (int i = 0; i < Chunks; ++i) {
       WF_NO_UNROLL for (int first = 0; first < packs; first += group) {

@@ -34,6 +34,7 @@ struct Work {
   std::int64_t row_packs = 0;
   std::int64_t side_by_side = 1;  // rows whose packs follow one another in memory
   int totals_bytes = 0;           // for each thread
+  std::int64_t streams = 0;       // whole arrays that it reads
   bool one_pass = false;
   bool shares_vector = false;  // each row meets the same one, as in a matrix-vector product
 
@@ -53,6 +54,8 @@ struct Work {
     }
     rows = element_count({steps.begin(), steps.begin() + body.kept_rank});
     row_packs = element_count({steps.begin() + body.kept_rank, steps.end()});
+    streams = std::ranges::count_if(body.all<value::Load>(),
+                                    [&](ValueId id) { return body.streams(id); });
     shares_vector = one_pass && std::ranges::any_of(body.all<value::Load>(), [&](ValueId id) {
                       return body.moves_packs(id) && !body.streams(id);
                     });
@@ -110,8 +113,10 @@ Team choose_team(const Work& work, const Gpu& gpu) {
     return team;
   }
 
+  // Each thread should still have eight packs to load.
+  const std::int64_t loads = work.row_packs * std::clamp<std::int64_t>(work.streams, 1, 8);
   const std::int64_t to_fill_gpu =
-      std::min(4 * gpu.sm_count / team.groups(work), work.row_packs / (8 * team.members));
+      std::min(4 * gpu.sm_count / team.groups(work), loads / (8 * team.members));
   if (work.one_pass && to_fill_gpu >= 2 * gpu.max_cluster()) {
     team.blocks = to_fill_gpu;
     return team;
