@@ -17,7 +17,7 @@ namespace warpfuse::nn {
 namespace {
 
 constexpr std::string_view loss_name = "linear_cross_entropy";
-constexpr std::int64_t default_chunk_logits = 1 << 28;
+constexpr std::int64_t default_chunk_logits = 1 << 29;
 
 /// Equal chunks, of whole tiles unless the user asks for less.
 std::int64_t chunk_tokens(std::int64_t tokens, std::int64_t classes,

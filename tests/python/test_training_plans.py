@@ -120,11 +120,13 @@ def test_a_table_of_distances_and_slopes_get_their_gradients_from_sums_in_the_ke
     assert report.workspace_bytes < 8192**2, report
 
 
-def test_a_loss_sums_the_weights_gradient_where_it_is_kept():
+@pytest.mark.parametrize(("chunk_size", "most"), [(2048, 2e9), (None, 2.5e9)])
+def test_a_loss_sums_the_weights_gradient_where_it_is_kept(chunk_size, most):
     x, w = (torch.empty(n, 2048, dtype=torch.bfloat16, requires_grad=True) for n in (8192, 128256))
-    report = wf.nn.linear_cross_entropy.explain(x, w, wf.spec(8192, wf.int64), target="h200")
+    labels = wf.spec(8192, wf.int64)
+    report = wf.nn.linear_cross_entropy.explain(x, w, labels, chunk_size=chunk_size, target="h200")
     kept = sum(value.extra_bytes for value in report.kept)
-    assert kept + max(report.workspace_bytes, x.nbytes + w.nbytes) < 2e9, report
+    assert kept + max(report.workspace_bytes, x.nbytes + w.nbytes) < most, report
 
 
 def test_column_sums_join_their_norm_in_every_layer():

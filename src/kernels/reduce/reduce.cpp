@@ -92,6 +92,9 @@ Team choose_team(const Work& work, const Gpu& gpu) {
   team.columns = std::min(power_of_two_above(work.side_by_side), warp_size);
   const auto kept = [&] { return work.row_packs * team.columns * work.kept.bytes; };
   while (team.columns > min_columns && kept() > block_bytes) team.columns /= 2;
+  // Columns too short to share among blocks fill the GPU as narrower strips.
+  const auto too_few = [&] { return ceil_div(work.rows, team.columns) < gpu.sm_count * 3 / 4; };
+  while (team.columns > 8 && work.row_packs <= 512 && too_few()) team.columns /= 2;
   const std::int64_t whole_block = max_threads / team.columns;
 
   // More packs for each thread spread the cost of merging, which side-by-side rows pay per lane.
