@@ -143,8 +143,10 @@ def test_rope_turns_pairs():
 
 
 def test_random_numbers(device):
+    library = "cupy" if device == "cuda" else "numpy"  # PyTorch's tensors follow its own seed
+
     def draw(function, **keys):
-        return get(function((4096,), out=put(np.zeros(4096, np.float32), device), **keys))
+        return get(function((4096,), out=put(np.zeros(4096, np.float32), library), **keys))
 
     seeded = draw(wf.random.uniform, seed=1)
     assert_equal(seeded, wf.random.uniform(4096, seed=1))

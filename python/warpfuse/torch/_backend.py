@@ -16,6 +16,13 @@ from ._decompositions import decompositions
 from ._recording import recordings
 from ._segments import cut_into_segments
 
+AOT_SETTINGS = {
+    # With both graphs at hand, all their kernels can compile at once.
+    "force_non_lazy_backward_lowering": True,
+    # Or checkpointed dropout would draw from a private generator, which ignores a later seed.
+    "graphsafe_rng_functionalization": False,
+}
+
 
 class Passes:
     """Compiles the forward and the backward graph of one function."""
@@ -59,11 +66,7 @@ def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
     if settings:
         raise Error(f"the warpfuse back end takes no mode or options, but was given {settings}")
     passes = Passes()
-    # With both graphs at hand, all their kernels can compile at once.
-    with (
-        attention_kept_whole(),
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
-    ):
+    with attention_kept_whole(), torch._functorch.config.patch(AOT_SETTINGS):
         return aot_autograd(
             fw_compiler=passes.forward,
             bw_compiler=passes.backward,
