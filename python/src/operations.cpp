@@ -7,7 +7,6 @@
 #include <tuple>
 
 #include "arrays.hpp"
-#include "graph/promotion.hpp"
 #include "support.hpp"
 #include "tracing.hpp"
 #include "warpfuse/attention.hpp"
@@ -190,7 +189,6 @@ void bind_operations(nb::module_& module) {
   def("tensordot", nb::overload_cast<const Expr&, const Expr&, int>(tensordot));
   def("tensordot_axes",
       nb::overload_cast<const Expr&, const Expr&, const Ints&, const Ints&>(tensordot));
-  def("converted", converted);
   def("attention", attention_with_lse);
   def("paged_attention", paged_attention_with_lse);
   def("dtype", +[](DType dtype) { return dtype; });

@@ -12,7 +12,8 @@ class ElementFinder {
   NodePtr find(const NodePtr& node, const std::vector<Expr>& at) {
     if (node->shape.empty()) return node;
     if (node->is<kind::Constant>()) return make_node(node->kind, node->dtype, {});
-    if (--budget_ < 0) return looked_up(node, at);
+    // A copy of a float might be rounded otherwise than the array is, and may be costly.
+    if (is_float(node->dtype) || --budget_ < 0) return looked_up(node, at);
     if (node->is<kind::Map>()) {
       std::vector<NodePtr> operands = node->operands;
       for (NodePtr& operand : operands) operand = find(operand, at);

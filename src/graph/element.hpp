@@ -7,8 +7,9 @@
 namespace warpfuse {
 
 /// One element of `array`, at scalar int64 coordinates that are in range. Where the array was
-/// computed, this repeats that math on scalars. So a mask that was built as `arange(n)[:, None] >=
-/// arange(n)` becomes `i >= j`, which tells empty tiles from full ones and reads no memory.
+/// computed, this repeats its integer and logical math on scalars. So a mask that was built as
+/// `arange(n)[:, None] >= arange(n)` becomes `i >= j`, which tells empty tiles from full ones and
+/// reads no memory.
 Expr element_of(const Expr& array, const std::vector<Expr>& at);
 
 }  // namespace warpfuse

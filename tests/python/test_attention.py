@@ -390,3 +390,17 @@ def test_a_computed_array_mask_becomes_its_formula():
         assert torch.equal(found, wf.attention(q, q, q, mask))
     alone = wf.jit(lambda *x: attend(*x)[0]).explain(*arguments, target="h100")
     assert all(step.bytes < 200 * 200 for step in alone.steps if step.family != "attention")
+
+
+def test_a_computed_array_mask_sees_the_same_rounding_as_the_array():
+    def attend(q, a, b, p):
+        y = a * b
+        scores = y[:, None] * p
+        mask = scores == wf.max(scores, axis=-1, keepdims=True)
+        return wf.attention(q, q, q, mask), y, mask
+
+    torch.manual_seed(0)
+    q, a, b = (torch.randn(shape).bfloat16() for shape in ((1, 1, 64, 64), 64, 64))
+    with emulated():
+        found, _, mask = wf.jit(attend)(q, a, b, torch.randn(64, 64))
+        assert torch.equal(found, wf.attention(q, q, q, mask))

@@ -190,6 +190,23 @@ def test_a_scalar_is_rounded_before_it_is_compared(device):
         torch.testing.assert_close(equal(x, number), (x == number, x == 0.1))
 
 
+def test_a_recomputed_value_still_equals_its_maximum(device):
+    def function(a, b, w):
+        y = a * b
+        return y.float().amax(-1), y @ w
+
+    inputs = leaves((64, 32), (64, 32), (32, 8), device=device, dtype=torch.bfloat16)
+    assert_agrees(function, *inputs, tolerance=0.04)
+
+
+def test_lists_with_scalars_and_types(device):
+    def function(x, y):
+        norms = torch._foreach_norm([x, y], 2, dtype=torch.float64)
+        return *norms, *torch._foreach_maximum([x, y], 0.5), torch.fmax(x, y)
+
+    assert_agrees(function, *leaves((5,), (5,), device=device))
+
+
 def test_a_target_that_overlaps_itself(device):
     x = torch.ones(8, device=device)
     compiled(lambda x: x.zero_())(x.unfold(0, 3, 2))

@@ -19,7 +19,7 @@ BEYOND_CORE = """
     _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update_functional
     native_batch_norm native_batch_norm_backward batch_norm_backward native_group_norm
     native_layer_norm elu hardtanh leaky_relu index_select diagonal_copy
-    dist std_mean amin amax aminmax  lerp linalg_vector_norm repeat
+    dist std_mean amin amax aminmax  fmax fmin lerp linalg_vector_norm repeat
 """
 # What optimisers apply to lists of tensors.
 FOR_EACH = "abs add addcdiv addcmul div lerp maximum mul neg norm pow reciprocal sign sqrt sub"
@@ -54,9 +54,12 @@ def native_dropout(x: Any, p: float, train: bool | None) -> Any:
 
 def for_each(name: str) -> Callable[..., Any]:
     """The rule for `_foreach_NAME`, whose arguments are lists or else shared by all the items."""
-    function = {"norm": torch.linalg.vector_norm, "pow": operator.pow}.get(name) or getattr(
-        torch, name
-    )
+    renamed: dict[str, Callable[..., Any]] = {
+        "maximum": torch.clamp_min,
+        "norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
+        "pow": operator.pow,
+    }
+    function = renamed.get(name) or getattr(torch, name)
 
     def apply(*args: Any, **kwargs: Any) -> Any:
         count = next(len(x) for x in args if isinstance(x, (list, tuple)))

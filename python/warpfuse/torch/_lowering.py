@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 import warpfuse as wf
 
-from .._core import DType, Error, Expr, ops
+from .._core import DType, Error, Expr
 from .._libraries import to_dtype
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
@@ -93,11 +93,9 @@ def type_of(node: Node) -> DType:
 
 
 def cast(x: Any, dtype: Any) -> Expr:
-    """Unlike `astype`, it does not round `x` unless the type is narrower than its own."""
-    dtype = to_dtype(dtype)
-    widens = isinstance(x, Expr) and is_float(x.dtype) and dtype == wf.float32
-    same = isinstance(x, Expr) and x.dtype == dtype
-    result: Expr = ops.converted(x, dtype) if widens or same else wf.astype(x, dtype)
+    """Unlike `astype`, it does not round a value that has the type already."""
+    same = isinstance(x, Expr) and x.dtype == to_dtype(dtype)
+    result: Expr = x if same else wf.astype(x, dtype)
     return result
 
 
