@@ -64,16 +64,21 @@ CallKey::CallKey(const Graph& graph, const std::vector<Spec>& outputs, const Cal
   words_.push_back(reinterpret_cast<std::intptr_t>(device));
   words_.push_back(call.options.deterministic ? 1 : 0);
   words_.push_back(call.options.portable ? 1 : 0);
-  for (const ArrayView& array : call.inputs) add_placement(array);
-  for (const ArrayView& array : call.outputs) add_placement(array);
+  ranges_.reserve(call.inputs.size() + call.outputs.size());
+  for (int i = 0; i < std::ssize(call.inputs); ++i) add_placement(call.inputs[i], false, i);
+  for (int i = 0; i < std::ssize(call.outputs); ++i) add_placement(call.outputs[i], true, i);
   if (call.outputs.empty()) words_.insert(words_.end(), outputs_.size(), vector_bytes);
   check_writable(call.outputs);
   find_overlaps(call);
 }
 
-void CallKey::add_placement(const ArrayView& array) {
-  const bool has_memory = !extent(array).empty() && array.location;
+void CallKey::add_placement(const ArrayView& array, bool is_output, std::int64_t index) {
+  const Extent bytes = extent(array);
+  const bool has_memory = !bytes.empty() && array.location;
   const auto address = has_memory ? reinterpret_cast<std::intptr_t>(array.data) : 0;
+  if (has_memory) {
+    ranges_.push_back({address + bytes.begin, address + bytes.end, &array, is_output, index});
+  }
   const std::int64_t bits = address | vector_bytes;
   const std::int64_t alignment = bits & -bits;
   if (is_row_major(array)) return words_.push_back(alignment);
@@ -84,30 +89,11 @@ void CallKey::add_placement(const ArrayView& array) {
 }
 
 void CallKey::find_overlaps(const Call& call) {
-  struct Range {
-    std::intptr_t begin, end;
-    const ArrayView* array;
-    bool is_output;
-    std::int64_t index;
-  };
-  std::pmr::vector<Range> ranges(&memory_);
-  ranges.reserve(call.inputs.size() + call.outputs.size());
-  for (const bool is_output : {false, true}) {
-    const auto arrays = is_output ? call.outputs : call.inputs;
-    for (const ArrayView& array : arrays) {
-      const Extent bytes = extent(array);
-      if (!array.location || bytes.empty()) continue;
-      const auto address = reinterpret_cast<std::intptr_t>(array.data);
-      ranges.push_back(
-          {address + bytes.begin, address + bytes.end, &array, is_output, &array - arrays.data()});
-    }
-  }
-
   // Sorted, so that a call with hundreds of arrays does not compare every pair.
-  std::ranges::sort(ranges, {}, &Range::begin);
+  std::ranges::sort(ranges_, {}, &Range::begin);
   std::pmr::vector<std::array<std::int64_t, 3>> overlaps(&memory_);
-  for (auto a = ranges.begin(); a != ranges.end(); ++a) {
-    for (auto b = a + 1; b != ranges.end() && b->begin < a->end; ++b) {
+  for (auto a = ranges_.begin(); a != ranges_.end(); ++a) {
+    for (auto b = a + 1; b != ranges_.end() && b->begin < a->end; ++b) {
       if (!a->is_output && !b->is_output) continue;
       const bool identical = same_elements(*a->array, *b->array);
       if (!identical && !share_bytes(*a->array, *b->array)) continue;

@@ -29,7 +29,15 @@ class CallKey {
   Signature signature() const;
 
  private:
-  void add_placement(const ArrayView& array);
+  /// The addresses between which an array lies.
+  struct Range {
+    std::intptr_t begin, end;
+    const ArrayView* array;
+    bool is_output;
+    std::int64_t index;
+  };
+
+  void add_placement(const ArrayView& array, bool is_output, std::int64_t index);
   void find_overlaps(const Call& call);
 
   const std::vector<Spec>& inputs_;
@@ -39,6 +47,7 @@ class CallKey {
   // The device; the two options; for each array its alignment, which is negated if its strides
   // follow; and three words for each Overlap.
   std::pmr::vector<std::int64_t> words_{&memory_};
+  std::pmr::vector<Range> ranges_{&memory_};
 };
 
 }  // namespace warpfuse

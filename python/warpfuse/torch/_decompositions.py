@@ -19,7 +19,7 @@ BEYOND_CORE = """
     _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update_functional
     native_batch_norm native_batch_norm_backward batch_norm_backward native_group_norm
     native_layer_norm elu hardtanh leaky_relu index_select diagonal_copy
-    dist std_mean amin amax aminmax  fmax fmin lerp linalg_vector_norm repeat
+    dist std_mean amin amax aminmax  lerp linalg_vector_norm repeat
 """
 # What optimisers apply to lists of tensors.
 FOR_EACH = "abs add addcdiv addcmul div lerp maximum mul neg norm pow reciprocal sign sqrt sub"
