@@ -10,6 +10,7 @@
 #include "warpfuse/kernels.hpp"
 #include "warpfuse/math.hpp"
 #include "warpfuse/nn.hpp"
+#include "warpfuse/precision.hpp"
 #include "warpfuse/random.hpp"
 #include "warpfuse/report.hpp"
 #include "warpfuse/runtime.hpp"

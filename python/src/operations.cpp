@@ -12,6 +12,7 @@
 #include "warpfuse/attention.hpp"
 #include "warpfuse/math.hpp"
 #include "warpfuse/nn.hpp"
+#include "warpfuse/precision.hpp"
 #include "warpfuse/random.hpp"
 
 namespace warpfuse::python {
@@ -174,6 +175,7 @@ void bind_operations(nb::module_& module) {
   BIND(sum), BIND(prod), BIND(max), BIND(min), BIND(argmax), BIND(argmin), BIND(all), BIND(any);
   BIND(count_nonzero), BIND(mean), BIND(var), BIND(std), BIND(diff);
   BIND(matmul), BIND(vecdot), BIND(einsum);
+  BIND(quantize), BIND(dequantize), BIND(scaled_matmul);
   using namespace nn;
   BIND(relu), BIND(sigmoid), BIND(silu), BIND(gelu), BIND(softplus);
   BIND(softmax), BIND(log_softmax), BIND(logsumexp), BIND(rms_norm), BIND(layer_norm);

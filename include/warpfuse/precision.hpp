@@ -1,0 +1,29 @@
+// Arrays of 8-bit values with scales, and their products.
+#pragma once
+
+#include <optional>
+#include <utility>
+
+#include "warpfuse/math.hpp"
+
+namespace warpfuse {
+
+/// In a block's shape, the whole of an axis.
+inline constexpr std::int64_t whole_axis = -1;
+
+/// Values of `dtype` (an FP8 type or int8), and a float32 scale for each block, so that `x` is
+/// about values × scales. `block` gives the last axes' lengths, each a power of two or
+/// `whole_axis`; earlier axes have 1. With none, all of `x` is one block.
+std::pair<Expr, Expr> quantize(const Expr& x, DType dtype,
+                               const std::optional<Shape>& block = std::nullopt,
+                               bool power_of_two = false);
+
+/// values × scales. Each axis has one scale, or one for every so many values: a power of two.
+Expr dequantize(const Expr& values, const Expr& scales, DType dtype = float32);
+
+/// The product of two dequantised matrices, summed in float32. An operand with no scales, such as
+/// 16-bit activations, counts as it is.
+Expr scaled_matmul(const Expr& a, const std::optional<Expr>& a_scales, const Expr& b,
+                   const std::optional<Expr>& b_scales, DType dtype = bfloat16);
+
+}  // namespace warpfuse

@@ -1,0 +1,34 @@
+"""Arrays of 8-bit values with scales, and their products."""
+
+from collections.abc import Sequence
+
+from ._core import DType, ops
+from ._dtypes import DTypeLike
+from ._jit import Array, operation
+
+
+@operation
+def quantize(
+    x: Array, dtype: DTypeLike, block: Sequence[int] | None = None, *, power_of_two: bool = False
+) -> tuple[Array, Array]:
+    """Values of an FP8 type or int8, and a float32 scale for each block: x ≈ values × scales.
+
+    `block` gives the last axes' lengths, each a power of two or -1 for the whole axis; earlier axes
+    have 1. With none, all of `x` is one block.
+    """
+    values, scales = ops.quantize(x, dtype, block, power_of_two)
+    return values, scales
+
+
+@operation
+def dequantize(values: Array, scales: Array, dtype: DTypeLike = DType.float32) -> Array:
+    """values × scales. The blocks follow from the two shapes."""
+    return ops.dequantize(values, scales, dtype)
+
+
+@operation
+def scaled_matmul(
+    a: Array, a_scales: Array, b: Array, b_scales: Array, dtype: DTypeLike = DType.bfloat16
+) -> Array:
+    """The product of two dequantised matrices. An operand whose scales are None counts as it is."""
+    return ops.scaled_matmul(a, a_scales, b, b_scales, dtype)
