@@ -80,14 +80,17 @@ Expr scale_of_each(std::string_view operation, const Expr& values, const Expr& s
   };
   if (!is_float(scales.dtype()) || (scales.ndim() != values.ndim() && scales.size() != 1)) refuse();
   if (scales.size() == 1) return broadcast_to(reshape(widened(scales), {}), values.shape());
-  if (values.size() == 0) return zeros(values.shape());
   Shape block;
   for (int axis = 0; axis < values.ndim(); ++axis) {
     const std::int64_t count = std::max<std::int64_t>(scales.shape()[axis], 1);
     block.push_back(std::bit_ceil<std::uint64_t>(ceil_div(values.shape()[axis], count)));
   }
   const Blocks blocks(values.shape(), block);
-  if (blocks.counts != scales.shape()) refuse();
+  for (int axis = 0; axis < values.ndim(); ++axis) {
+    const bool is_shared = scales.shape()[axis] == 1;  // even by no values
+    if (!is_shared && scales.shape()[axis] != blocks.counts[axis]) refuse();
+  }
+  if (values.size() == 0) return zeros(values.shape());
   return blocks.spread(widened(scales));
 }
 
@@ -128,8 +131,9 @@ std::pair<Expr, Expr> quantize(const Expr& x, DType dtype, const std::optional<S
          name(dtype));
   }
   const Blocks blocks(x.shape(), checked_block(x.shape(), block));
-  const Expr wide = converted(x, float32);
-  const Expr peak = stop_gradient(max(abs(blocks.split(wide)), blocks.within));
+  // Rounding has no slope. Passing one through would underflow wherever it is held in FP8.
+  const Expr wide = stop_gradient(converted(x, float32));
+  const Expr peak = max(abs(blocks.split(wide)), blocks.within);
   const double limit = dtype == int8 ? 127 : finfo(dtype).max;
   Expr scales = maximum(peak / limit, finfo(float32).smallest_normal);
   if (power_of_two) scales = power_of_two_from(scales);
@@ -139,19 +143,28 @@ std::pair<Expr, Expr> quantize(const Expr& x, DType dtype, const std::optional<S
 
 Expr dequantize(const Expr& values, const Expr& scales, DType dtype) {
   if (!is_float(dtype)) fail("dequantize: the result must be of floats, not {}", name(dtype));
-  return converted(widened(values) * scale_of_each("dequantize", values, scales), dtype);
+  const Expr scale = scale_of_each("dequantize", values, scales);
+  const Expr product = widened(values) * scale;
+  // A value near the end of the range may have been rounded up past it.
+  const double most = std::min(finfo(dtype).max, finfo(product.dtype()).max);
+  const Expr is_finite = isfinite(widened(values)) & isfinite(scale);
+  return converted(where(is_finite, clip(product, -most, most), product), dtype);
 }
 
 Expr scaled_matmul(const Expr& a, const std::optional<Expr>& a_scales, const Expr& b,
                    const std::optional<Expr>& b_scales, DType dtype) {
   if (!is_float(dtype)) fail("scaled_matmul: the result must be of floats, not {}", name(dtype));
+  if (a.dtype() == float64 || b.dtype() == float64 || dtype == float64) {
+    fail("scaled_matmul: it sums in float32, so neither an operand nor the result may be float64");
+  }
   const ScopedValue uncast(autocast_type(), {});
   // bfloat16 holds every 8-bit value, and its rounding does not show in a result as narrow.
   const auto is_coarse = [](DType type) { return itemsize(type) == 1 || type == bfloat16; };
   const bool narrow = is_coarse(dtype) && is_coarse(a.dtype()) && is_coarse(b.dtype());
   const ScaledFactor left(a, a_scales, -1, narrow ? bfloat16 : float32);
   const ScaledFactor right(b, b_scales, -2, narrow ? bfloat16 : float32);
-  return converted(widened(matmul(left.operand, right.operand)) * left.later * right.later, dtype);
+  return converted(widened(matmul(left.operand, right.operand)) * (left.later * right.later),
+                   dtype);
 }
 
 }  // namespace warpfuse

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import warpfuse as wf
 import warpfuse.torch
+from emulator import uncompiled
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -94,7 +95,7 @@ def check(op, sample):
         if in_our_code(error):
             raise
         return False  # PyTorch cannot run it, or cannot trace it
-    with wf.torch.record() as recording:
+    with wf.torch.record() as recording, uncompiled():
         found = results_and_gradients(compiled, tensors)
     wf.synchronize()
     if recording.left_to_pytorch:

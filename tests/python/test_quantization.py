@@ -101,10 +101,18 @@ def test_a_scaled_product_is_the_dequantised_one(left, right, dtype, device):
     assert (found - exact).norm() <= 4 * torch.finfo(dtype).eps * exact.norm()
 
 
-def test_gradients_pass_straight_through():
+def test_the_ends_of_the_range(device):
+    for dtype in (torch.float16, torch.float32):
+        x = torch.tensor([torch.finfo(dtype).min], dtype=dtype, device=device)
+        assert torch.equal(wf.dequantize(*wf.quantize(x, E4M3, power_of_two=True), dtype), x)
+    large, small = (torch.full((2, 4), size, device=device) for size in (1e36, 1e-30))
+    product = wf.scaled_matmul(*wf.quantize(large, E4M3), *wf.quantize(small.T, E4M3))
+    torch.testing.assert_close(product, torch.full_like(product, 4e6))
+
+
+def test_quantising_passes_no_gradient():
     x = torch.randn(4, 64, requires_grad=True)
-    wf.jit(lambda x: wf.dequantize(*wf.quantize(x, E4M3, (1, 32))))(x).sum().backward()
-    torch.testing.assert_close(x.grad, torch.ones_like(x))
+    assert not any(part.requires_grad for part in wf.quantize(x, E4M3, (1, 32)))
 
 
 def families(function, *specs):
@@ -135,6 +143,8 @@ def test_scales_of_rows_and_columns_join_the_product():
         (lambda x: wf.quantize(x, E4M3, (1, 1, 1)), "more axes"),
         (lambda x: wf.dequantize(x, x[:, :4]), r"\[8, 4\] do not fit values of shape \[8, 300\]"),
         (lambda x: wf.dequantize(x, x[:, 0]), "do not fit"),
+        (lambda x: wf.dequantize(x[:0], x[:7, :9]), "do not fit"),
+        (lambda x: wf.scaled_matmul(x.double(), None, x.T, None), "float64"),
         (lambda x: wf.scaled_matmul(x, None, x, None), "300 and 8 differ"),
     ],
 )
