@@ -249,6 +249,16 @@ def test_normal_numbers(device):
     assert abs(x.mean()) < 0.02 and abs(x.std() - 1) < 0.02
 
 
+def test_what_pytorchs_samples_leave_out(device):
+    def function(x):
+        return x << 2, x >> x % 3, torch.empty_strided((2, 3), (1, 2), device=device).copy_(x)
+
+    x = torch.arange(-3, 3, device=device).view(2, 3) * 7
+    with wf.torch.record() as recording:
+        torch.testing.assert_close(compiled(function)(x), function(x), check_stride=True)
+    assert not recording.left_to_pytorch
+
+
 def test_long_running_sums(device):
     x = torch.randint(-9, 9, (2, 2500), device=device)
     assert torch.equal(compiled(torch.cumsum)(x, 1), x.cumsum(1))

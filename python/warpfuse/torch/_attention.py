@@ -22,7 +22,7 @@ from ._lowering import is_float, lowers
 from ._support import axis_order, is_view, tensors_of
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
-CHEAP = ("aten.arange.", "aten.full.", "aten.index.", "aten._to_copy.", "prims.iota.")
+CHEAP = ("aten.arange.", "aten.full.", "aten.index.", "aten._to_copy.")
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 

@@ -36,13 +36,6 @@ def expand(x: Expr, size: Sequence[int], implicit: bool = False) -> Any:
     return wf.broadcast_to(x, shape)
 
 
-@lowers("prims::broadcast_in_dim")
-def broadcast_in_dim(x: Expr, shape: Sequence[int], axes: Sequence[int]) -> Any:
-    return wf.broadcast_to(
-        wf.expand_dims(x, [i for i in range(len(shape)) if i not in axes]), shape
-    )
-
-
 @lowers("slice.Tensor")
 def slice_(x: Expr, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Expr:
     return x[along(x, dim, slice(start, end, step))]

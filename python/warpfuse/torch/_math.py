@@ -166,11 +166,6 @@ def arange(node: Node, start: Any, end: Any, step: Any = 1, dtype: Any = None) -
     return start + step * wf.arange(math.ceil((end - start) / step), dtype=wf.float64)
 
 
-@lowers("prims::iota")
-def iota(length: int, *, start: int, step: int, dtype: Any) -> Any:
-    return wf.arange(start, start + length * step, step)
-
-
 for name, draw in ("rand", wf.random.uniform), ("randn", wf.random.normal):
     with_node(f"{name}.default")(lambda n, shape, dtype=None, draw=draw: draw(shape, type_of(n)))
     with_node(f"{name}_like.default")(lambda n, x, dtype=None, draw=draw: draw(x.shape, type_of(n)))
@@ -191,7 +186,7 @@ def reduction(names: str, function: Callable[..., Any], casts: bool = False) -> 
         return function(cast(x, type_of(node)) if casts else x, axes_of(x, dim), keepdims=keepdim)
 
 
-reduction("sum prims::sum", wf.sum, casts=True)
+reduction("sum", wf.sum, casts=True)
 reduction("prod", wf.prod, casts=True)
 reduction("mean", wf.mean, casts=True)
 reduction("amax max.default", wf.max)
