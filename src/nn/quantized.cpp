@@ -126,7 +126,7 @@ struct ScaledFactor {
 
 std::pair<Expr, Expr> quantize(const Expr& x, DType dtype, const std::optional<Shape>& block,
                                bool power_of_two) {
-  if (!is_float(x.dtype()) || (dtype != int8 && !(is_float(dtype) && itemsize(dtype) == 1))) {
+  if (!is_float(x.dtype()) || (dtype != int8 && dtype != float8_e4m3fn && dtype != float8_e5m2)) {
     fail("quantize: it turns floats into an FP8 type or int8, not {} into {}", name(x.dtype()),
          name(dtype));
   }
