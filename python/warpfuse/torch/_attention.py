@@ -19,7 +19,7 @@ import warpfuse as wf
 from .. import _core
 from .._core import Expr
 from ._lowering import is_float, lowers
-from ._support import axis_order, is_view, tensors_of
+from ._support import axis_order, inverse_of, is_view, tensors_of
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 CHEAP = ("aten.arange.", "aten.full.", "aten.index.", "aten._to_copy.")
@@ -162,8 +162,7 @@ def scaled_dot_product_attention(
     out, _ = attention(q4.expand(-1, heads, -1, -1), k4, v4, mask, seed, *settings)
 
     order = axis_order(expected) or list(range(expected.ndim))
-    inverse = sorted(order, key=order.__getitem__)
-    return out.reshape(expected.shape).permute(order).contiguous().permute(inverse)
+    return out.reshape(expected.shape).permute(order).contiguous().permute(inverse_of(order))
 
 
 def recompute_masks(joint: Graph) -> None:

@@ -8,9 +8,8 @@ from functorch.compile import min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
-from .. import _core
 from .._core import Error
-from .._jit import options
+from .._jit import options, options_in_force
 from ._attention import attention_kept_whole, recompute_masks
 from ._decompositions import decompositions
 from ._recording import recordings
@@ -42,7 +41,7 @@ class Passes:
         outer, left_to_pytorch = cut_into_segments(module)
 
         def run(arguments: list[Any]) -> Any:
-            chosen = {o.name: True for o in (_core.deterministic, _core.portable) if o.get(False)}
+            chosen = {name: True for name, is_on in options_in_force().items() if is_on}
             if is_forward:
                 self.options |= chosen
             if torch.are_deterministic_algorithms_enabled():

@@ -17,7 +17,7 @@ import warpfuse as wf
 
 from ._lowering import SelfContained, is_size, lower
 from ._recording import recordings
-from ._support import attribute, axis_order, example, is_view, refusals, tensors_of
+from ._support import attribute, axis_order, example, inverse_of, is_view, refusals, tensors_of
 
 aten = torch.ops.aten
 # Kernels compile while PyTorch goes on tracing. Whatever fails there raises from the real call.
@@ -41,7 +41,7 @@ class Segment:
             axis_order(node.meta["val"]) if updated is None else None
             for node, updated in zip(outputs, self.updated, strict=True)
         ]
-        self.inverses = [order and sorted(order, key=order.__getitem__) for order in orders]
+        self.inverses = [order and inverse_of(order) for order in orders]
         self.nodes, self.inputs, self.outputs, self.orders = nodes, inputs, outputs, orders
         self.function = SelfContained(self.trace)
 

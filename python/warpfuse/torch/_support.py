@@ -54,6 +54,10 @@ def axis_order(value: Any) -> list[int] | None:
     return [axis for axis in range(value.ndim) if axis not in axes] + axes
 
 
+def inverse_of(order: list[int]) -> list[int]:
+    return sorted(order, key=order.__getitem__)
+
+
 def is_dense(tensor: Any) -> bool:
     stride = 1
     for axis in reversed(axes_by_stride(tensor)):
