@@ -223,11 +223,13 @@ TEST_P(Capture, AnotherThreadMayCallMeanwhile) {
   EXPECT_TRUE(same_bits(results[0], results[1]));
 }
 
+Expr product_of(const Expr& a, const Expr& b) { return matmul(a, b); }
+
 class Cublas : public BackendTest {
  protected:
   /// As planned, and by cuBLASLt even where Hopper would use a kernel of ours.
   void check_exact(const Tensor& a, const Tensor& b) {
-    const Tensor planned = check(Tolerance{}, matmul, a, b)[0];
+    const Tensor planned = check(Tolerance{}, product_of, a, b)[0];
     const auto product = jit([](Expr x, Expr y) { return matmul(x, y); });
     EXPECT_TRUE(all_close(product(a, b, Options{.portable = true}), planned, Tolerance{}));
   }
@@ -264,7 +266,7 @@ TEST_P(Cublas, PartialSumsDoNotOverflowFloat16) {
 }
 
 TEST_P(Cublas, TakesMoreBatchesThanAGridHas) {
-  check(matmul, uniform({70'000, 2, 8}, float32, 0, 1), uniform({70'000, 8, 2}, float32, 0, 1));
+  check(product_of, uniform({70'000, 2, 8}, float32, 0, 1), uniform({70'000, 8, 2}, float32, 0, 1));
 }
 
 /// These fill the GPU, so each needs it to itself.

@@ -8,6 +8,7 @@
 #include <span>
 #include <string_view>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "warpfuse/expr.hpp"
@@ -220,6 +221,10 @@ Expr diff(const Expr& x, int axis = -1, int n = 1,
 // Linear algebra.
 
 Expr matmul(const Expr& a, const Expr& b);
+/// For float32 and float64: "native", "tf32", or how many bits of mantissa to keep. With none, the
+/// fastest way that is as accurate as native.
+using Precision = std::variant<std::monostate, std::string_view, int>;
+Expr matmul(const Expr& a, const Expr& b, const Precision& precision);
 /// Contracts the last `axes` axes of `a` with the first of `b`.
 Expr tensordot(const Expr& a, const Expr& b, int axes = 2);
 Expr tensordot(const Expr& a, const Expr& b, const std::vector<int>& a_axes,

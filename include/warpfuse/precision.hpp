@@ -1,4 +1,4 @@
-// Arrays of 8-bit values with scales, and their products.
+// Arrays of 8-bit values with scales, and scaled and grouped products.
 #pragma once
 
 #include <optional>
@@ -25,5 +25,13 @@ Expr dequantize(const Expr& values, const Expr& scales, DType dtype = float32);
 /// 16-bit activations, counts as it is.
 Expr scaled_matmul(const Expr& a, const std::optional<Expr>& a_scales, const Expr& b,
                    const std::optional<Expr>& b_scales, DType dtype = bfloat16);
+
+/// Rows `ends[g - 1]` to `ends[g]` of `x`, [m, k], times `weights[g]`, [k, n]. Rows after the last
+/// group give zeros. With scales or an 8-bit operand it is a scaled product, and bfloat16 unless
+/// told.
+Expr grouped_matmul(const Expr& x, const Expr& weights, const Expr& ends,
+                    const std::optional<Expr>& x_scales = std::nullopt,
+                    const std::optional<Expr>& weight_scales = std::nullopt,
+                    std::optional<DType> dtype = std::nullopt);
 
 }  // namespace warpfuse

@@ -28,6 +28,9 @@ struct StepReport {
   std::string reason;                   // why the group ended
   std::int64_t bytes = 0;               // read and written in global memory
   std::int64_t flops = 0;               // attention counts only the scores that its mask shows
+  std::string precision;  // of a product, such as "native float32" or "53 bits, from int8 residues"
+  /// An emulation's guard left its product out. `explain` expects that of the native one.
+  bool skipped = false;
 
   double seconds = 0;  // measured by `profile`, predicted by `explain`
   std::string bound;   // the ceiling that it meets first: "memory", "tensor", "float32", "float64"

@@ -59,6 +59,10 @@ T from_python(nb::handle object) {
     return {text, static_cast<std::size_t>(size)};
   } else if constexpr (std::same_as<T, IndexMode>) {
     return object.is_none() ? IndexMode::raise : index_mode(from_python<std::string_view>(object));
+  } else if constexpr (std::same_as<T, Precision>) {
+    if (object.is_none()) return {};
+    if (PyUnicode_Check(object.ptr())) return from_python<std::string_view>(object);
+    return from_python<int>(object);
   } else if constexpr (std::same_as<T, Axes>) {
     return object.is_none() ? Axes() : Axes(from_python<std::vector<int>>(object));
   } else if constexpr (std::same_as<T, AttentionOptions>) {  // a tuple of the fields
@@ -174,8 +178,8 @@ void bind_operations(nb::module_& module) {
   BIND(take), BIND(take_along_axis), BIND(searchsorted);
   BIND(sum), BIND(prod), BIND(max), BIND(min), BIND(argmax), BIND(argmin), BIND(all), BIND(any);
   BIND(count_nonzero), BIND(mean), BIND(var), BIND(std), BIND(diff);
-  BIND(matmul), BIND(vecdot), BIND(einsum);
-  BIND(quantize), BIND(dequantize), BIND(scaled_matmul);
+  BIND(vecdot), BIND(einsum);
+  BIND(quantize), BIND(dequantize), BIND(scaled_matmul), BIND(grouped_matmul);
   using namespace nn;
   BIND(relu), BIND(sigmoid), BIND(silu), BIND(gelu), BIND(softplus);
   BIND(softmax), BIND(log_softmax), BIND(logsumexp), BIND(rms_norm), BIND(layer_norm);
@@ -187,6 +191,7 @@ void bind_operations(nb::module_& module) {
 
   using Ints = std::vector<int>;
   def("result_type", nb::overload_cast<const std::vector<Expr>&>(result_type));
+  def("matmul", nb::overload_cast<const Expr&, const Expr&, const Precision&>(matmul));
   def("roll", nb::overload_cast<const Expr&, const Shape&, const Axes&>(roll));
   def("tensordot", nb::overload_cast<const Expr&, const Expr&, int>(tensordot));
   def("tensordot_axes",

@@ -51,6 +51,8 @@ void bind_reports(nb::module_& module) {
       .def_ro("reason", &StepReport::reason)
       .def_ro("bytes", &StepReport::bytes)
       .def_ro("flops", &StepReport::flops)
+      .def_ro("precision", &StepReport::precision)
+      .def_ro("skipped", &StepReport::skipped)
       .def_ro("seconds", &StepReport::seconds)
       .def_ro("bound", &StepReport::bound)
       .def_ro("share", &StepReport::share)

@@ -35,7 +35,7 @@ from ._manipulation import (
     matrix_transpose, moveaxis, pad, permute_dims, repeat, reshape, roll, searchsorted, squeeze,
     stack, take, take_along_axis, tile, unstack, where,
 )  # fmt: skip
-from ._precision import dequantize, quantize, scaled_matmul
+from ._precision import dequantize, grouped_matmul, quantize, scaled_matmul
 from ._reductions import (
     all, any, argmax, argmin, count_nonzero, diff, einsum, matmul, max, mean, min, prod, std, sum,
     tensordot, var, vecdot,
@@ -52,7 +52,7 @@ __all__ = [
     "custom_vjp", "dequantize", "diff", "divide", "e", "einsum", "empty", "empty_like", "equal",
     "erf", "exp", "expand_dims", "expm1", "eye", "fill_kernel_folder", "finfo", "flip",
     "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "floor", "floor_divide",
-    "from_dlpack", "full", "full_like", "gpu_count", "grad", "greater", "greater_equal", "hypot",
+    "from_dlpack", "full", "full_like", "gpu_count", "grad", "greater", "greater_equal", "grouped_matmul", "hypot",
     "iinfo", "imag", "inf", "int8", "int32", "int64", "isdtype", "isfinite", "isinf", "isnan",
     "jit", "less", "less_equal", "linspace", "log", "log1p", "log2", "log10", "logaddexp",
     "logical_and", "logical_not", "logical_or", "logical_xor", "masks", "matmul",

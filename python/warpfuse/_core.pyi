@@ -72,6 +72,8 @@ class Step:
     seconds: float
     bound: Literal["memory", "tensor", "float32", "float64"]
     share: float | None
+    precision: str
+    skipped: bool
     hints: list[str]
     occupancy: float
     waves: int

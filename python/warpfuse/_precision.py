@@ -1,4 +1,4 @@
-"""Arrays of 8-bit values with scales, and their products."""
+"""Arrays of 8-bit values with scales, and scaled and grouped products."""
 
 from collections.abc import Sequence
 
@@ -32,3 +32,19 @@ def scaled_matmul(
 ) -> Array:
     """The product of two dequantised matrices. An operand whose scales are None counts as it is."""
     return ops.scaled_matmul(a, a_scales, b, b_scales, dtype)
+
+
+@operation
+def grouped_matmul(
+    x: Array,
+    weights: Array,
+    ends: Array,
+    x_scales: Array = None,
+    weight_scales: Array = None,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """Rows `ends[g - 1]` to `ends[g]` of `x` times `weights[g]`; later rows give zeros.
+
+    With scales or an 8-bit operand it is a scaled product, and bfloat16 unless told.
+    """
+    return ops.grouped_matmul(x, weights, ends, x_scales, weight_scales, dtype)

@@ -84,8 +84,12 @@ def diff(
 
 
 @operation
-def matmul(x1: Array, x2: Array, /) -> Array:
-    return ops.matmul(x1, x2)
+def matmul(x1: Array, x2: Array, /, *, precision: str | int | None = None) -> Array:
+    """For float32 and float64, `precision` is "native", "tf32", or the bits of mantissa to keep.
+
+    With none, it takes the fastest way that is as accurate as native.
+    """
+    return ops.matmul(x1, x2, precision)
 
 
 @operation

@@ -67,7 +67,7 @@ Array compute(const Node& node, DType dtype, Operands x, const Call& call) {
           [&](const kind::Gather& how) { return fresh(gather, how, x); },
           [&](const kind::Scatter& how) { return fresh(scatter, how, x); },
           [&](kind::Reduce how) { return fresh(reduce, how.reduction, x[0]); },
-          [&](kind::Matmul) { return fresh(matmul, x[0], x[1]); },
+          [&](const kind::Matmul& how) { return fresh(matmul, how, x); },
           [&](const auto&) -> Array { fail("internal error: {} was not expanded", name(node)); },
       },
       node.kind);

@@ -15,6 +15,6 @@ void concat(int axis, Operands operands, const Array& result);
 void gather(const kind::Gather& how, Operands operands, const Array& result);
 void scatter(const kind::Scatter& how, Operands operands, const Array& result);
 void reduce(Reduction reduction, const Array& x, const Array& result);
-void matmul(const Array& a, const Array& b, const Array& result);
+void matmul(const kind::Matmul& how, Operands operands, const Array& result);
 
 }  // namespace warpfuse::cpu

@@ -55,13 +55,15 @@ void encode(const TensorMap& map, std::byte* arguments) {
   std::memcpy(static_cast<void*>(&address), arguments + map.position, sizeof(address));
   const auto lengths = std::bit_cast<std::array<cuuint64_t, 4>>(map.lengths);
   const auto strides = std::bit_cast<std::array<cuuint64_t, 3>>(map.strides);
-  const std::array<cuuint32_t, 4> box{TensorMap::box_width, cuuint32_t(map.box_rows), 1, 1};
+  const std::array<cuuint32_t, 4> box{cuuint32_t(map.box_width()), cuuint32_t(map.box_rows), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
   alignas(TensorMap::bytes) CUtensorMap encoded;
   check(
       driver().cuTensorMapEncodeTiled(
-          &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, address, lengths.data(), strides.data(),
-          box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+          &encoded,
+          map.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+          4, address, lengths.data(), strides.data(), box.data(), steps.data(),
+          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
           map.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
       "describing an array for tensor copies");

@@ -5,6 +5,7 @@
 
 #include "graph/internal_math.hpp"
 #include "graph/places.hpp"
+#include "graph/products.hpp"
 #include "graph/promotion.hpp"
 #include "graph/views.hpp"
 #include "support.hpp"
@@ -84,14 +85,34 @@ Expr reduce_gradient(const Node& node, const Expr& g) {
   return where(hits, widened(g) / sum(hits, axes, true), 0);
 }
 
+/// The gradient of operand `i` of a product with no scales.
+Product gradient_product(const Product& of, int i, const Expr& g) {
+  using enum kind::Matmul::Control;
+  const Expr &a = of.a.values, &b = of.b.values;
+  Product product{of.how, of.dtype, {i == 0 ? g : a.mT()}, {i == 0 ? b.mT() : g}, of.control};
+  if (of.how.control == groups_rows && i == 1) product.how.control = groups_k;
+  if (of.how.control == groups_k) product.how.control = groups_rows;
+  return product;
+}
+
 Expr matmul_gradient(const Node& node, int i, const Expr& g) {
-  const Expr a(node.operands[0]), b(node.operands[1]);
-  // The gradient of `w.mT` is computed transposed, so that the two views cancel.
-  const auto* view = node.operands[i]->as<kind::View>();
-  const bool transposed =
-      view != nullptr && !view->axes.empty() && view->axes.back().axis == a.ndim() - 2;
-  if (i == 0) return transposed ? matmul(b, g.mT()).mT() : matmul(g, b.mT());
-  return transposed ? matmul(g.mT(), a).mT() : matmul(a.mT(), g);
+  using enum kind::Matmul::Control;
+  const Product forward = Product::of(node);
+  if (forward.is_quantized()) {
+    Node copy = node;
+    const Expr operand = variable(Expr(node.operands[i]));
+    copy.operands[i] = operand.node();
+    return *gradients({Product::of(copy).dequantized().result()}, {g}, {operand})[0];
+  }
+  const Product product = gradient_product(forward, i, converted(g, node.dtype));
+  // The gradient of `w.mT` is computed transposed, so that the two views cancel. In a product of
+  // grouped rows, the groups' matrices must be on the right.
+  const bool turned = product.how.control == groups_rows ? product.a.values.ndim() == 3
+                                                         : transposes(*node.operands[i]);
+  if (!turned) return product.result();
+  return Product{product.how, product.dtype, product.b.mT(), product.a.mT(), product.control}
+      .result()
+      .mT();
 }
 
 }  // namespace

@@ -176,6 +176,10 @@ Expr logical_xor(const Expr& a, const Expr& b) { return truth(a) ^ truth(b); }
 
 Expr logistic(const Expr& a, const Expr& b) { return elementwise(Op::logistic, {a, b}); }
 
+Expr multiply_add(const Expr& a, const Expr& b, const Expr& c) {
+  return elementwise(Op::multiply_add, {a, b, c});
+}
+
 Expr nextafter(const Expr& a, const Expr& b) {
   const DType dtype = common_type(std::array{a, b});
   if (!is_narrow_float(dtype)) return elementwise(Op::nextafter, {a, b});

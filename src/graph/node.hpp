@@ -115,11 +115,26 @@ struct Reduce {
   Reduction reduction{};
   bool operator==(const Reduce&) const = default;
 };
-/// [batch..., m, k] by [batch..., k, n], with equal batch axes and k > 0, all of one float type
-/// of 16 bits or more.
+/// [batch..., m, k] by [batch..., k, n], with equal batch axes and k > 0. A plain one has those two
+/// operands, of its own float type, of 16 bits or more. graph/products.hpp describes the others.
 struct Matmul {
-  /// The planner's: k is cut into this many parts, whose float32 sums lie along a new first axis.
+  /// What the operand `control` does.
+  enum class Control : std::uint8_t {
+    none,
+    groups_rows,  // [m, k] by [groups, k, n] gives [m, n]: the ends of each group's rows
+    groups_k,     // [m, k] by [k, n] gives [groups, m, n]: the ends of each group's part of k
+    gate,         // the planner's: the floats 1, 0; or 0, 0 to skip the work and give zeros
+  };
+  enum class Method : std::uint8_t { fastest, native, tf32, emulated };
+
+  Control control{};
+  Method method{};
+  int bits = 0;  // of mantissa that the product keeps, if `emulated`
+  /// The planner's: k is cut into this many parts, whose wide sums lie along a new first axis.
   int parts = 1;
+  /// The planner's: along k, each 64 values are followed by so many less one panels of what
+  /// rounding left of them.
+  int pieces = 1;
   bool operator==(const Matmul&) const = default;
 };
 /// graph/rules.hpp has the rules, and lists the operands.

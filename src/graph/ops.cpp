@@ -173,7 +173,7 @@ constexpr std::array<OpInfo, op_count> table = {
     STANDARD_UNARY(acosh, floating, 40),
     STANDARD_UNARY(atanh, floating, 40),
     STANDARD_UNARY(erf, floating, 25),
-    ROW(multiply_add, floating, 1, TERNARY(a* b + c), "{0} * {1} + {2}",
+    ROW(multiply_add, floating, 1, TERNARY(std::fma(a, b, c)), "fma({0}, {1}, {2})",
         .fast = "fmaf({0}, {1}, {2})"),
     ROW(logistic, floating, 20, BINARY(a / (1 + std::exp(b))), "{0} / (1 + exp({1}))",
         .fast = "fast_logistic({0}, {1})"),

@@ -76,7 +76,7 @@ enum class Op : std::uint8_t {
   acosh,
   atanh,
   erf,
-  multiply_add,  // a * b + c; only the planner makes this
+  multiply_add,  // a * b + c, rounded once; only the planner makes this
   logistic,      // a / (1 + exp(b))
   random_bits,   // (seed, counter, position), all int64: that 32-bit word of Philox's stream
 };

@@ -1,12 +1,12 @@
-// Matrix products and other contractions.
+#include "graph/products.hpp"
+
 #include <fmt/ranges.h>
 
-#include <algorithm>
-#include <map>
-#include <numeric>
 #include <string>
 
+#include "graph/blocks.hpp"
 #include "graph/checks.hpp"
+#include "graph/internal_math.hpp"
 #include "graph/promotion.hpp"
 #include "graph/views.hpp"
 #include "support.hpp"
@@ -14,274 +14,148 @@
 namespace warpfuse {
 namespace {
 
-/// A sum that keeps the type, as those inside products do.
-Expr sum_in_type(const Expr& x, const Axes& axes) { return sum(x, axes, false, x.dtype()); }
-
-Shape with_matrix(Shape batch, std::int64_t rows, std::int64_t columns) {
-  batch.insert(batch.end(), {rows, columns});
-  return batch;
+Factor with_batch(const Factor& x, const Shape& batch) {
+  const auto spread = [&](const Expr& matrices) {
+    return Expr(
+        broadcast(matrices.node(), with_matrix(batch, rows_in(matrices), matrices.shape().back())));
+  };
+  return {spread(x.values), x.scales ? std::optional(spread(*x.scales)) : std::nullopt};
 }
 
-Shape batch_of(const Expr& x) { return {x.shape().begin(), x.shape().end() - 2}; }
+/// The rows of all its matrices, as one matrix.
+Factor stacked(const Factor& x) {
+  const auto flat = [](const Expr& matrices) {
+    return reshape(matrices, {-1, matrices.shape().back()});
+  };
+  if (!x.scales) return {flat(x.values)};
+  const Shape batch = batch_of(x.values);
+  const Shape of_rows = with_matrix(batch, rows_in(x.values), x.scales->shape().back());
+  return {flat(x.values),
+          flat(element_count(batch) > 1 ? spread_scales(*x.scales, of_rows) : *x.scales)};
+}
 
-/// Both have one type and at least two axes, and their batch axes broadcast to `batch`.
-Expr product(const Expr& a, const Expr& b, const Shape& batch) {
-  const std::int64_t m = a.shape()[a.ndim() - 2];
-  const std::int64_t k = a.shape().back();
-  const std::int64_t n = b.shape().back();
-  const Shape shape = with_matrix(batch, m, n);
+NodePtr node_of(const Product& product, Shape shape) {
+  std::vector operands{product.a.values.node(), product.b.values.node()};
+  if (product.a.scales || product.b.scales || product.control) {
+    for (const auto& more : {product.a.scales, product.b.scales, product.control}) {
+      operands.push_back(more ? more->node() : constant(0.0, float32));
+    }
+  }
+  return make_node(product.how, product.dtype, std::move(shape), std::move(operands));
+}
+
+kind::Matmul with_precision(const Precision& precision, DType dtype) {
+  using enum kind::Matmul::Method;
+  kind::Matmul how;
+  if (const auto* name = std::get_if<std::string_view>(&precision)) {
+    if (*name != "native" && *name != "tf32") {
+      fail("matmul: the precision must be 'native', 'tf32' or a number of bits, not '{}'", *name);
+    }
+    how.method = *name == "tf32" && dtype == float32 ? tf32 : native;
+  } else if (const int* bits = std::get_if<int>(&precision)) {
+    const int most = dtype == float32 ? 24 : 53;
+    if (*bits < 1 || *bits > most) {
+      fail("matmul: a product of {} cannot keep {} bits: ask for 1 to {}", warpfuse::name(dtype),
+           *bits, most);
+    }
+    how = {.method = emulated, .bits = *bits};
+  }
+  return itemsize(dtype) < 4 ? kind::Matmul{} : how;
+}
+
+/// Both have one type and at least two axes.
+Expr plain_product(const Expr& a, const Expr& b, const kind::Matmul& how) {
   const DType dtype = a.dtype();
-  if (k == 0) return zeros(shape, dtype);
-  // Tensor cores take no integers, and gain nothing on a dot product, which fuses this way.
-  if (!is_float(dtype) || (m == 1 && n == 1)) {
+  // Integers are of any size, and tensor cores gain nothing on a dot product, which fuses this way.
+  if (a.shape().back() > 0 && (!is_float(dtype) || (rows_in(a) == 1 && b.shape().back() == 1))) {
     return sum_in_type(expand_dims(a, -2) * expand_dims(b.mT(), -3), -1);
   }
-  if (itemsize(dtype) == 1) {  // a 16-bit product would be rounded twice
-    return astype(product(astype(a, float32), astype(b, float32), batch), dtype);
+  if (is_float(dtype) && itemsize(dtype) == 1) {  // a 16-bit product would be rounded twice
+    return astype(plain_product(astype(a, float32), astype(b, float32), how), dtype);
   }
-  if (element_count(batch_of(b)) == 1) {
-    const std::int64_t rows = element_count(batch) * m;
-    return Expr(reshape(make_node(kind::Matmul{}, dtype, {rows, n},
-                                  {reshape(a.node(), {rows, k}), reshape(b.node(), {k, n})}),
-                        shape));
-  }
-  return Expr(make_node(kind::Matmul{}, dtype, shape,
-                        {broadcast(a.node(), with_matrix(batch, m, k)),
-                         broadcast(b.node(), with_matrix(batch, k, n))}));
-}
-
-// ---- Contractions over labelled axes
-
-/// A letter for each axis. The axes of an ellipsis, which no letter names, get 1, 2... from the
-/// last.
-using Labels = std::string;
-
-struct Term {
-  Expr array;
-  Labels labels;
-
-  std::int64_t length(char label) const { return array.shape()[labels.find(label)]; }
-  Shape lengths(const Labels& chosen) const {
-    Shape shape;
-    for (const char label : chosen) shape.push_back(length(label));
-    return shape;
-  }
-  /// With its axes in this order, and one of length 1 for each label that it lacks. A label that it
-  /// has twice is a diagonal.
-  Expr arranged(const Labels& order) const {
-    Shape shape(order.size(), 1);
-    AxisMap axes;
-    for (const char label : labels) {
-      axes.push_back({.step = 1, .axis = static_cast<int>(order.find(label))});
-      shape[axes.back().axis] = length(label);
-    }
-    return Expr(view(array.node(), shape, std::move(axes)));
-  }
-};
-
-bool has(const Labels& labels, char label) { return labels.find(label) != Labels::npos; }
-
-/// The distinct labels that are among `others`, or else those that are not.
-Labels filtered(const Labels& labels, const Labels& others, bool among) {
-  Labels result;
-  for (const char label : labels) {
-    if (has(others, label) == among && !has(result, label)) result += label;
-  }
-  return result;
-}
-
-/// Takes diagonals, and sums over the labels that are not `needed`.
-Term simplified(const Term& term, const Labels& needed) {
-  const Labels distinct = filtered(term.labels, "", false);
-  std::vector<int> summed;
-  for (const char label : filtered(distinct, needed, false)) {
-    summed.push_back(static_cast<int>(distinct.find(label)));
-  }
-  const Expr array = term.arranged(distinct);
-  return {summed.empty() ? array : sum_in_type(array, summed), filtered(distinct, needed, true)};
-}
-
-/// The product of two terms, summed over the labels that are not `needed`.
-Term contract(const Term& left, const Term& right, const Labels& needed) {
-  const Term a = simplified(left, right.labels + needed);
-  const Term b = simplified(right, left.labels + needed);
-  const Labels shared = filtered(a.labels, b.labels, true);
-  const Labels batch = filtered(shared, needed, true);
-  const Labels inner = filtered(shared, needed, false);
-  const Labels rows = filtered(a.labels, shared, false);
-  const Labels columns = filtered(b.labels, shared, false);
-  const Labels labels = batch + rows + columns;
-  if (inner.empty()) return {a.arranged(labels) * b.arranged(labels), labels};
-
-  const auto matrices = [&](const Term& term, const Labels& down, const Labels& across) {
-    return reshape(term.arranged(batch + down + across),
-                   with_matrix(term.lengths(batch), element_count(term.lengths(down)),
-                               element_count(term.lengths(across))));
-  };
-  Shape shape = a.lengths(batch + rows);
-  for (const char label : columns) shape.push_back(b.length(label));
-  return {reshape(matmul(matrices(a, rows, inner), matrices(b, inner, columns)), shape), labels};
-}
-
-/// Replaces "..." by the labels of `dots` axes. `subscripts` is the whole formula, for errors.
-Labels parse_labels(std::string_view subscripts, std::string_view text, int dots) {
-  Labels labels;
-  const std::size_t dots_at = text.find("...");
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    if (i == dots_at) {
-      for (int label = dots; label > 0; --label) labels += static_cast<char>(label);
-      i += 2;
-    } else if ((text[i] >= 'a' && text[i] <= 'z') || (text[i] >= 'A' && text[i] <= 'Z')) {
-      labels += text[i];
-    } else if (text[i] != ' ') {
-      fail("einsum: '{}' has something other than letters and one '...' in '{}'", subscripts, text);
-    }
-  }
-  return labels;
-}
-
-std::vector<Term> parse_terms(std::string_view subscripts, const std::vector<Expr>& operands) {
-  std::string_view rest = subscripts.substr(0, subscripts.find("->"));
-  if (const auto count = std::ranges::count(rest, ',') + 1; count != std::ssize(operands)) {
-    fail("einsum: '{}' names {} operands, but there are {}", subscripts, count, operands.size());
-  }
-  const DType dtype = common_type(operands);
-  std::vector<Term> terms;
-  for (const Expr& operand : operands) {
-    const std::string_view text = rest.substr(0, rest.find(','));
-    rest.remove_prefix(std::min(text.size() + 1, rest.size()));
-    const int letters = static_cast<int>(parse_labels(subscripts, text, 0).size());
-    Labels labels = parse_labels(subscripts, text, operand.ndim() - letters);
-    if (std::ssize(labels) != operand.ndim()) {
-      fail("einsum: '{}' in '{}' does not match the shape {}", text, subscripts, operand.shape());
-    }
-    require_fit("einsum", operand, dtype);
-    terms.push_back({converted(operand, dtype), std::move(labels)});
-  }
-  return terms;
-}
-
-/// Gives each label one length in all terms, by dropping the axes of length 1 that broadcast.
-void unify_lengths(std::string_view subscripts, std::vector<Term>& terms) {
-  std::map<char, std::int64_t> lengths;
-  for (const Term& term : terms) {
-    for (int axis = 0; const char label : term.labels) {
-      const std::int64_t length = term.array.shape()[axis++];
-      std::int64_t& known = lengths.try_emplace(label, length).first->second;
-      if (known == 1) known = length;
-      if ((length != known && length != 1) || length != term.length(label)) {
-        fail("einsum: in '{}', axis {} of the shape {} does not match another of length {}",
-             subscripts, axis - 1, term.array.shape(),
-             length != known ? known : term.length(label));
-      }
-    }
-  }
-  for (Term& term : terms) {
-    Labels kept = term.labels;
-    std::erase_if(kept, [&](char label) { return term.length(label) != lengths[label]; });
-    term = {reshape(term.array, term.lengths(kept)), kept};
-  }
-}
-
-Labels parse_output(std::string_view subscripts, const std::vector<Term>& terms) {
-  Labels all;
-  for (const Term& term : terms) all += term.labels;
-  std::ranges::sort(all);
-  int dots = 0;
-  while (has(all, static_cast<char>(dots + 1))) ++dots;
-  const Labels unnamed = parse_labels(subscripts, "...", dots);
-
-  const std::size_t arrow = subscripts.find("->");
-  if (arrow == std::string_view::npos) {
-    Labels output = unnamed;
-    for (const char label : filtered(all, unnamed, false)) {
-      if (std::ranges::count(all, label) == 1) output += label;
-    }
-    return output;
-  }
-  Labels output = parse_labels(subscripts, subscripts.substr(arrow + 2), dots);
-  if (output != filtered(output, all, true)) {
-    fail("einsum: the output of '{}' has a letter twice, or one that no operand has", subscripts);
-  }
-  if (!filtered(unnamed, output, false).empty())
-    fail("einsum: the output of '{}' lacks '...'", subscripts);
-  return output;
+  return Product{how, dtype, {a}, {b}}.result();
 }
 
 }  // namespace
 
-Expr matmul(const Expr& a, const Expr& b) {
+Factor Factor::mT() const {
+  return {values.mT(), scales ? std::optional(scales->mT()) : std::nullopt};
+}
+
+Expr Factor::dequantized(DType dtype) const {
+  // A narrow float is rounded to its own type before it is used.
+  const Expr wide = values.dtype() == dtype && !scales ? values : astype(values, float32);
+  return converted(scales ? wide * spread_scales(*scales, values.shape()) : wide, dtype);
+}
+
+const Node* Product::operand(const Node& node, int index) {
+  const bool has = index < std::ssize(node.operands) && !node.operands[index]->shape.empty();
+  return has ? node.operands[index].get() : nullptr;
+}
+
+Product Product::of(const Node& node) {
+  const auto optional = [&](int index) {
+    return operand(node, index) != nullptr ? std::optional(Expr(node.operands[index]))
+                                           : std::nullopt;
+  };
+  return {*node.as<kind::Matmul>(),
+          node.dtype,
+          {Expr(node.operands[0]), optional(first_scales)},
+          {Expr(node.operands[1]), optional(first_scales + 1)},
+          optional(control_operand)};
+}
+
+Expr Product::result() const {
+  using enum kind::Matmul::Control;
+  Shape batch;
+  if (how.control == groups_k) {
+    batch = {control->shape()[0]};
+  } else if (how.control != groups_rows) {
+    batch = broadcast_shapes({batch_of(a.values), batch_of(b.values)});
+  }
+  const Shape shape = with_matrix(batch, rows_in(a.values), b.values.shape().back());
+  if (a.values.size() == 0 || b.values.size() == 0) return zeros(shape, dtype);
+  if (how.control == groups_rows || how.control == groups_k) return Expr(node_of(*this, shape));
+  if (element_count(batch_of(b.values)) > 1) {
+    return Expr(node_of({how, dtype, with_batch(a, batch), with_batch(b, batch), control}, shape));
+  }
+  const Product flat{how, dtype, stacked(a), stacked(b), control};
+  return reshape(Expr(node_of(flat, {rows_in(flat.a.values), shape.back()})), shape);
+}
+
+bool Product::is_quantized() const {
+  return a.scales || b.scales || a.values.dtype() != dtype || b.values.dtype() != dtype;
+}
+
+Product Product::dequantized() const {
+  return {how, dtype, {a.dequantized(dtype)}, {b.dequantized(dtype)}, control};
+}
+
+void check_product(std::string_view operation, const Expr& a, const Expr& b) {
+  if (rows_in(b) != a.shape().back()) {
+    fail("{}: the inner lengths {} and {} differ", operation, a.shape().back(), rows_in(b));
+  }
+  common_shape(operation, batch_of(a), batch_of(b));
+}
+
+Expr matmul(const Expr& a, const Expr& b) { return matmul(a, b, {}); }
+
+Expr matmul(const Expr& a, const Expr& b, const Precision& precision) {
   if (autocast_type()) {
     const Expr left = autocast(a), right = autocast(b);
     const ScopedValue done(autocast_type(), {});
-    return matmul(left, right);
+    return matmul(left, right, precision);
   }
   require_rank("matmul", a, 1);
   require_rank("matmul", b, 1);
   const DType dtype = result_type(a.dtype(), b.dtype());
   const Expr left = converted(a.ndim() == 1 ? expand_dims(a, 0) : a, dtype);
   const Expr right = converted(b.ndim() == 1 ? expand_dims(b, 1) : b, dtype);
-  const std::string operation = fmt::format("matmul of {} by {}", a.shape(), b.shape());
-  if (const std::int64_t k = right.shape()[right.ndim() - 2]; k != left.shape().back()) {
-    fail("{}: the inner lengths {} and {} differ", operation, left.shape().back(), k);
-  }
-  const Expr result =
-      product(left, right, common_shape(operation, batch_of(left), batch_of(right)));
+  check_product(fmt::format("matmul of {} by {}", a.shape(), b.shape()), left, right);
   std::vector<int> added;
   if (a.ndim() == 1) added.push_back(-2);
   if (b.ndim() == 1) added.push_back(-1);
-  return squeeze(result, added);
-}
-
-Expr tensordot(const Expr& a, const Expr& b, int axes) {
-  if (axes < 0 || axes > std::min(a.ndim(), b.ndim())) {
-    fail("tensordot: cannot contract {} axes of the shapes {} and {}", axes, a.shape(), b.shape());
-  }
-  std::vector<int> last(axes);
-  std::vector<int> first(axes);
-  std::iota(last.begin(), last.end(), -axes);
-  std::iota(first.begin(), first.end(), 0);
-  return tensordot(a, b, last, first);
-}
-
-Expr tensordot(const Expr& a, const Expr& b, const std::vector<int>& a_axes,
-               const std::vector<int>& b_axes) {
-  const std::vector<int> from = checked_axes("tensordot", a_axes, a.ndim());
-  const std::vector<int> to = checked_axes("tensordot", b_axes, b.ndim());
-  if (!std::ranges::equal(from, to, [&](int i, int j) { return a.shape()[i] == b.shape()[j]; })) {
-    fail("tensordot: axes {} of {} do not match axes {} of {}", a_axes, a.shape(), b_axes,
-         b.shape());
-  }
-  Labels left(a.ndim(), 0);
-  Labels right(b.ndim(), 0);
-  std::iota(left.begin(), left.end(), 'a');
-  std::iota(right.begin(), right.end(), 'A');
-  for (std::size_t i = 0; i < from.size(); ++i) right[to[i]] = left[from[i]];
-  const Labels output = filtered(left, right, false) + filtered(right, left, false);
-  return einsum(left + "," + right + "->" + output, {a, b});
-}
-
-Expr vecdot(const Expr& a, const Expr& b, int axis) {
-  const Expr left = moveaxis(a, checked_axis("vecdot", axis, a.ndim()), -1);
-  const Expr right = moveaxis(b, checked_axis("vecdot", axis, b.ndim()), -1);
-  if (left.shape().back() != right.shape().back()) {
-    fail("vecdot: the shapes {} and {} differ on axis {}", a.shape(), b.shape(), axis);
-  }
-  common_shape("vecdot", left.shape(), right.shape());
-  return sum_in_type(left * right, -1);
-}
-
-Expr einsum(std::string_view subscripts, const std::vector<Expr>& operands) {
-  std::vector<Term> terms = parse_terms(subscripts, operands);
-  const Labels output = parse_output(subscripts, terms);
-  unify_lengths(subscripts, terms);
-  Term result = terms.front();
-  for (auto next = terms.begin() + 1; next != terms.end(); ++next) {
-    Labels needed = output;
-    for (auto later = next + 1; later != terms.end(); ++later) needed += later->labels;
-    result = contract(result, *next, needed);
-  }
-  return simplified(result, output).arranged(output);
+  return squeeze(plain_product(left, right, with_precision(precision, dtype)), added);
 }
 
 }  // namespace warpfuse

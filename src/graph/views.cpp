@@ -58,6 +58,12 @@ bool keeps_rows(const AxisMap& axes, const Shape& source) {
   return std::equal(axes.begin(), axes.end() - 1, same.begin());
 }
 
+bool transposes(const Node& node) {
+  const auto* view = node.as<kind::View>();
+  return view != nullptr && !view->axes.empty() &&
+         view->axes.back().axis == std::ssize(node.shape) - 2;
+}
+
 NodePtr constant(Number value, DType dtype, Shape shape) {
   const auto typed = [&](auto number) -> Number {
     if (dtype == float64) return static_cast<double>(number);

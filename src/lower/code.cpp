@@ -141,7 +141,8 @@ std::string Code::expression(ValueId id) {
                        arguments.from_slot("fault", "unsigned long long*", {Slots::fault}));
   };
   const auto product = [&](const value::Product& product) {
-    return fmt::format("sums[{}][lane]", product.number);
+    const std::string sum = fmt::format("sums[{}][lane]", product.number);
+    return value.dtype == int32 ? fmt::format("bit_cast<int>({})", sum) : sum;
   };
   const auto draw = [&](const value::Draw& draw) {
     const std::string state = arguments.from_slot("random", "long long*", {Slots::random_state});

@@ -130,7 +130,8 @@ class Lowering {
 
   /// Grouping has made sure that a product is wanted only at the point itself.
   ValueId compute(const Node& node, const kind::Matmul&, At) {
-    return builder_.add(value::Product{&node == group_.products[0] ? 0 : 1}, float32);
+    return builder_.add(value::Product{&node == group_.products[0] ? 0 : 1},
+                        compute_type(node.dtype));
   }
 
   /// Attention's scores.

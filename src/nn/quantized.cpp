@@ -1,10 +1,13 @@
-// Quantisation and scaled products, as array math.
+// Quantisation, and scaled and grouped products.
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <bit>
 
+#include "graph/blocks.hpp"
 #include "graph/checks.hpp"
+#include "graph/internal_math.hpp"
+#include "graph/products.hpp"
 #include "graph/promotion.hpp"
 #include "support.hpp"
 #include "warpfuse/precision.hpp"
@@ -12,45 +15,9 @@
 namespace warpfuse {
 namespace {
 
-/// An array's axes, each split in two: which block, and where in it.
-class Blocks {
- public:
-  Blocks(Shape shape, const Shape& block) : shape_(std::move(shape)) {
-    for (std::size_t axis = 0; axis < shape_.size(); ++axis) {
-      const std::int64_t length = std::max<std::int64_t>(std::min(block[axis], shape_[axis]), 1);
-      counts.push_back(ceil_div(shape_[axis], length));
-      padded_.push_back(counts.back() * length);
-      split_.push_back(counts.back());
-      if (length == 1) continue;
-      within.push_back(static_cast<int>(split_.size()));
-      split_.push_back(length);
-    }
-  }
-
-  Shape counts;
-  std::vector<int> within;  // the axes of a block
-
-  /// Zeros fill up the last blocks.
-  Expr split(const Expr& x) const {
-    std::vector<std::pair<std::int64_t, std::int64_t>> widths;
-    widths.reserve(shape_.size());
-    for (int axis = 0; axis < x.ndim(); ++axis)
-      widths.emplace_back(0, padded_[axis] - shape_[axis]);
-    return reshape(padded_ == shape_ ? x : pad(x, widths), split_);
-  }
-
-  /// Each element's value, from one for each block.
-  Expr spread(const Expr& of_blocks) const {
-    const Expr each = broadcast_to(expand_dims(reshape(of_blocks, counts), within), split_);
-    std::vector<Index> kept;
-    kept.reserve(shape_.size());
-    for (const std::int64_t length : shape_) kept.emplace_back(Slice{0, length});
-    return reshape(each, padded_).at(kept).get();
-  }
-
- private:
-  Shape shape_, padded_, split_;
-};
+constexpr std::int64_t max_grouped_rows = 1 << 30;
+/// Running totals over the groups take time that grows with their square.
+constexpr std::int64_t max_groups = 1 << 14;
 
 Shape checked_block(const Shape& shape, const std::optional<Shape>& given) {
   if (!given) return shape;
@@ -70,57 +37,62 @@ Shape checked_block(const Shape& shape, const std::optional<Shape>& given) {
   return block;
 }
 
-/// The scale of each value. At most one power of two gives an axis so many blocks.
-Expr scale_of_each(std::string_view operation, const Expr& values, const Expr& scales) {
-  const auto refuse = [&] {
+/// As floats of at least 32 bits, with the values' number of axes.
+Expr checked_scales(std::string_view operation, const Expr& values, const Expr& scales) {
+  bool fits = is_float(scales.dtype()) && (scales.ndim() == values.ndim() || scales.size() == 1);
+  if (fits && scales.size() == 1) return reshape(widened(scales), Shape(values.ndim(), 1));
+  // One scale is shared even by no values.
+  fits = fits &&
+         std::ranges::equal(
+             scales.shape(), Blocks::counted(values.shape(), scales.shape()).counts,
+             [](std::int64_t given, std::int64_t count) { return given == 1 || given == count; });
+  if (!fits) {
     fail(
         "{}: scales of {}{} do not fit values of shape {}: they must be floats, with one along "
         "each axis, or one for each block whose length is a power of two",
         operation, name(scales.dtype()), scales.shape(), values.shape());
+  }
+  return widened(scales);
+}
+
+Factor checked_factor(std::string_view operation, const Expr& values,
+                      const std::optional<Expr>& scales) {
+  require_rank(operation, values, 2);
+  if (!scales) return {values};
+  const Expr given = converted(checked_scales(operation, values, *scales), float32);
+  return {values, spread_scales(
+                      given, with_matrix(batch_of(values), rows_in(given), given.shape().back()))};
+}
+
+/// What a product of quantised operands is computed in, where they have to be dequantised. bfloat16
+/// holds every 8-bit value, and its rounding does not show in a result as narrow.
+DType working_type(std::string_view operation, const Expr& a, const Expr& b, DType result) {
+  if (!is_float(result)) fail("{}: the result must be of floats, not {}", operation, name(result));
+  if (a.dtype() == float64 || b.dtype() == float64 || result == float64) {
+    fail("{}: it sums in float32, so neither an operand nor the result may be float64", operation);
+  }
+  const auto is_coarse = [](DType type) { return itemsize(type) == 1 || type == bfloat16; };
+  return is_coarse(result) && is_coarse(a.dtype()) && is_coarse(b.dtype()) ? bfloat16 : float32;
+}
+
+/// Takes out the scales of a left factor if they are the same all along k, and so can wait for the
+/// epilogue.
+Expr take_row_scales(Factor& x) {
+  if (!x.scales || x.scales->shape().back() != 1 || x.values.size() == 0) return 1.0;
+  return spread_scales(*std::exchange(x.scales, std::nullopt),
+                       with_matrix(batch_of(x.values), rows_in(x.values), 1));
+}
+
+/// As int32. Each end, and each group's length, is used as an index, which is what checks it.
+Expr checked_ends(const Expr& ends, std::int64_t rows) {
+  const auto within_rows = [&](const Expr& x) {
+    return Expr(make_node(kind::Gather{{{.index = 1}}, OutOfRange::strict}, int64, x.shape(),
+                          {arange(rows + 1).node(), x.node()}));
   };
-  if (!is_float(scales.dtype()) || (scales.ndim() != values.ndim() && scales.size() != 1)) refuse();
-  if (scales.size() == 1) return broadcast_to(reshape(widened(scales), {}), values.shape());
-  Shape block;
-  for (int axis = 0; axis < values.ndim(); ++axis) {
-    const std::int64_t count = std::max<std::int64_t>(scales.shape()[axis], 1);
-    block.push_back(std::bit_ceil<std::uint64_t>(ceil_div(values.shape()[axis], count)));
-  }
-  const Blocks blocks(values.shape(), block);
-  for (int axis = 0; axis < values.ndim(); ++axis) {
-    const bool is_shared = scales.shape()[axis] == 1;  // even by no values
-    if (!is_shared && scales.shape()[axis] != blocks.counts[axis]) refuse();
-  }
-  if (values.size() == 0) return zeros(values.shape());
-  return blocks.spread(widened(scales));
+  const Expr wide = converted(ends, int64);
+  const Expr lengths = diff(wide, 0, 1, zeros({1}, int64));
+  return astype(within_rows(wide - lengths + within_rows(lengths)), int32);
 }
-
-/// Adding `x` to 2^53 times itself rounds it to the next power of two, or to zero if it is one.
-Expr power_of_two_from(const Expr& x) {
-  const Expr wide = astype(x, float64);
-  const Expr step = (wide * 0x1p53 + wide) - wide * 0x1p53;
-  return astype(where(step == 0, wide, step), float32);
-}
-
-/// One side of a scaled product. A scale that is the same all along k can wait for the epilogue,
-/// which leaves the operand exact.
-struct ScaledFactor {
-  Expr operand;
-  Expr later = 1.0;
-
-  ScaledFactor(const Expr& values, const std::optional<Expr>& scales, int k_axis, DType dtype)
-      : operand(values) {
-    require_rank("scaled_matmul", values, 2);
-    if (scales) {
-      const Expr each = scale_of_each("scaled_matmul", values, *scales);
-      if (scales->size() > 1 && scales->shape()[values.ndim() + k_axis] > 1) {
-        operand = widened(values) * each;
-      } else if (values.size() > 0) {
-        later = k_axis == -1 ? each(ellipsis, Slice{0, 1}) : each(ellipsis, Slice{0, 1}, Slice{});
-      }
-    }
-    operand = converted(operand, dtype);
-  }
-};
 
 }  // namespace
 
@@ -136,14 +108,14 @@ std::pair<Expr, Expr> quantize(const Expr& x, DType dtype, const std::optional<S
   const Expr peak = max(abs(blocks.split(wide)), blocks.within);
   const double limit = dtype == int8 ? 127 : finfo(dtype).max;
   Expr scales = maximum(peak / limit, finfo(float32).smallest_normal);
-  if (power_of_two) scales = power_of_two_from(scales);
+  if (power_of_two) scales = astype(power_of_two_from(scales), float32);
   const Expr scaled = wide / blocks.spread(scales);
   return {astype(dtype == int8 ? round(scaled) : scaled, dtype), scales};
 }
 
 Expr dequantize(const Expr& values, const Expr& scales, DType dtype) {
   if (!is_float(dtype)) fail("dequantize: the result must be of floats, not {}", name(dtype));
-  const Expr scale = scale_of_each("dequantize", values, scales);
+  const Expr scale = spread_scales(checked_scales("dequantize", values, scales), values.shape());
   const Expr product = widened(values) * scale;
   // A value near the end of the range may have been rounded up past it.
   const double most = std::min(finfo(dtype).max, finfo(product.dtype()).max);
@@ -153,18 +125,48 @@ Expr dequantize(const Expr& values, const Expr& scales, DType dtype) {
 
 Expr scaled_matmul(const Expr& a, const std::optional<Expr>& a_scales, const Expr& b,
                    const std::optional<Expr>& b_scales, DType dtype) {
-  if (!is_float(dtype)) fail("scaled_matmul: the result must be of floats, not {}", name(dtype));
-  if (a.dtype() == float64 || b.dtype() == float64 || dtype == float64) {
-    fail("scaled_matmul: it sums in float32, so neither an operand nor the result may be float64");
+  const DType working = working_type("scaled_matmul", a, b, dtype);
+  Factor left = checked_factor("scaled_matmul", a, a_scales);
+  Factor right = checked_factor("scaled_matmul", b, b_scales).mT();
+  check_product(fmt::format("scaled_matmul of {} by {}", a.shape(), b.shape()), a, b);
+  const Expr of_rows = take_row_scales(left), of_columns = take_row_scales(right);
+  const Expr later = of_rows * (of_columns.ndim() > 0 ? of_columns.mT() : of_columns);
+  return converted(widened(Product{{}, working, left, right.mT()}.result()) * later, dtype);
+}
+
+Expr grouped_matmul(const Expr& x, const Expr& weights, const Expr& ends,
+                    const std::optional<Expr>& x_scales, const std::optional<Expr>& weight_scales,
+                    std::optional<DType> dtype) {
+  constexpr std::string_view operation = "grouped_matmul";
+  require_integers(operation, "the ends", ends);
+  if (x.ndim() != 2 || weights.ndim() != 3 || x.shape()[1] != weights.shape()[1] ||
+      ends.shape() != Shape{weights.shape()[0]}) {
+    fail("{}: x {}, the weights {} and the ends {} must be [m, k], [groups, k, n] and [groups]",
+         operation, x.shape(), weights.shape(), ends.shape());
   }
-  const ScopedValue uncast(autocast_type(), {});
-  // bfloat16 holds every 8-bit value, and its rounding does not show in a result as narrow.
-  const auto is_coarse = [](DType type) { return itemsize(type) == 1 || type == bfloat16; };
-  const bool narrow = is_coarse(dtype) && is_coarse(a.dtype()) && is_coarse(b.dtype());
-  const ScaledFactor left(a, a_scales, -1, narrow ? bfloat16 : float32);
-  const ScaledFactor right(b, b_scales, -2, narrow ? bfloat16 : float32);
-  return converted(widened(matmul(left.operand, right.operand)) * (left.later * right.later),
-                   dtype);
+  if (x.shape()[0] >= max_grouped_rows || ends.size() > max_groups) {
+    fail("{}: it takes fewer than {} rows and up to {} groups, not {} and {}", operation,
+         max_grouped_rows, max_groups, x.shape()[0], ends.size());
+  }
+  Product product{{.control = kind::Matmul::Control::groups_rows},
+                  {},
+                  checked_factor(operation, x, x_scales),
+                  checked_factor(operation, weights, weight_scales),
+                  checked_ends(ends, x.shape()[0])};
+  Expr &a = product.a.values, &b = product.b.values;
+  if (x_scales || weight_scales || itemsize(a.dtype()) == 1 || itemsize(b.dtype()) == 1) {
+    dtype = dtype.value_or(bfloat16);
+    product.dtype = working_type(operation, a, b, *dtype);
+  } else {
+    a = autocast(a), b = autocast(b);
+    product.dtype = result_type(a.dtype(), b.dtype());
+    if (dtype && is_float(*dtype)) product.dtype = result_type(product.dtype, *dtype);
+    if (!is_float(a.dtype()) || !is_float(b.dtype()) || !is_float(dtype.value_or(product.dtype))) {
+      fail("{}: it takes and gives floats, not {} by {} into {}", operation, name(a.dtype()),
+           name(b.dtype()), name(dtype.value_or(product.dtype)));
+    }
+  }
+  return converted(product.result(), dtype.value_or(product.dtype));
 }
 
 }  // namespace warpfuse

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/internal_math.hpp"
+#include "graph/products.hpp"
 #include "graph/rounding.hpp"
 #include "graph/views.hpp"
 #include "kernels/matmul/product.hpp"
@@ -26,9 +27,11 @@ bool halves_a_product(const Node& node, const Gpu& gpu) {
   if (view == nullptr) return false;
   const Node& whole = *node.operands[0];
   const Node& product = *under_reshape(node.operands[0]);
-  return has_matmul_kernel(product, gpu) && node.shape.size() == whole.shape.size() &&
-         whole.shape.back() == product.shape.back() && keeps_rows(view->axes, whole.shape) &&
-         2 * node.size() == whole.size() && 2 * node.shape.back() == whole.shape.back() &&
+  return has_matmul_kernel(product, gpu) &&
+         Product::operand(product, Product::first_scales + 1) == nullptr &&
+         node.shape.size() == whole.shape.size() && whole.shape.back() == product.shape.back() &&
+         keeps_rows(view->axes, whole.shape) && 2 * node.size() == whole.size() &&
+         2 * node.shape.back() == whole.shape.back() &&
          view->axes.back().axis == std::ssize(node.shape) - 1 && view->axes.back().step > 0;
 }
 
@@ -37,17 +40,20 @@ NodePtr product_of_half(const Node& half) {
   const AxisSource& columns = half.as<kind::View>()->axes.back();
   Shape shape = product.shape;
   shape.back() = half.shape.back();
-  const NodePtr right = slice(product.operands[1], static_cast<int>(shape.size()) - 1,
-                              columns.start, shape.back(), columns.step);
-  return reshape(make_node(product.kind, product.dtype, shape, {product.operands[0], right}),
-                 half.shape);
+  std::vector<NodePtr> operands = product.operands;
+  operands[1] = slice(operands[1], static_cast<int>(operands[1]->shape.size()) - 1, columns.start,
+                      shape.back(), columns.step);
+  return reshape(make_node(product.kind, product.dtype, shape, operands), half.shape);
 }
 
-/// The float32 sums of the parts of k are added in a fixed order, by the kernel that follows.
+/// The wide sums of the parts of k are added in a fixed order, by the kernel that follows.
 NodePtr in_parts(const Node& product, int parts) {
   Shape shape = product.shape;
   shape.insert(shape.begin(), parts);
-  const Expr total = sum(Expr(make_node(kind::Matmul{parts}, float32, shape, product.operands)), 0);
+  kind::Matmul how = *product.as<kind::Matmul>();
+  how.parts = parts;
+  const Expr total =
+      sum(Expr(make_node(how, compute_type(product.dtype), shape, product.operands)), 0);
   return make_node(kind::Map{Op::convert}, product.dtype, product.shape, {total.node()});
 }
 
@@ -146,7 +152,8 @@ std::vector<NodePtr> rewrite_for_epilogues(const std::vector<NodePtr>& outputs, 
 
   Epilogues epilogues(gpu);
   const auto rule = [&](const Node& old, const NodePtr& node) {
-    if (has_epilogue.contains(&old) && has_matmul_kernel(old, gpu)) {
+    if (has_matmul_kernel(old, gpu) &&
+        (has_epilogue.contains(&old) || Product::of(old).is_quantized())) {
       const int parts = choose_parts(ProductShape(old), gpu);
       if (parts > 1 && node->shape.size() < max_rank) return in_parts(*node, parts);
     } else if (halves_a_product(*node, gpu)) {

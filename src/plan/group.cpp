@@ -156,6 +156,7 @@ class Grouper {
     const int group = start_group(identity_spread(node.size()), node.shape);
     groups_[group].products = {&node};
     for (const NodePtr& operand : node.operands) {
+      if (operand->shape.empty()) continue;
       read(group, id_of(view_source(operand.get())), "a product needs its result in memory");
     }
     settle(id, group);

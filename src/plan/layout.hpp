@@ -37,6 +37,9 @@ struct Buffer {
   DType dtype{};  // the node's, or float32 for a narrow statistic
   int alignment = vector_bytes;
   Layout layout;
+
+  /// Where its first element lies.
+  Address start() const { return {address.slot, address.offset + layout.offset * itemsize(dtype)}; }
 };
 
 /// The buffer of `node`, given that of its `view_source`, if it is strided at all.

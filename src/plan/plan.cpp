@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "graph/products.hpp"
 #include "kernels/attention/attention.hpp"
 #include "kernels/library/matmul.hpp"
 #include "kernels/map/map.hpp"
@@ -15,6 +16,7 @@
 #include "plan/epilogue.hpp"
 #include "plan/overlap.hpp"
 #include "plan/precision.hpp"
+#include "plan/products.hpp"
 #include "plan/rewrite.hpp"
 #include "plan/storage.hpp"
 #include "plan/workspace.hpp"
@@ -176,7 +178,11 @@ class Planner {
     const Node* result = group.writes[0];
     const bool is_bare =
         result == &product || (result->is<kind::Stage>() && result->operands[0].get() == &product);
-    if (group.writes.size() > 1 || !is_bare || ProductShape(product).parts > 1) return {};
+    const Product parts = Product::of(product);
+    const bool gated = parts.how.control == kind::Matmul::Control::gate;
+    if (group.writes.size() > 1 || !is_bare || parts.is_quantized() || (parts.control && !gated))
+      return {};
+    if (parts.how.parts > 1) return {};
     const auto a = as_matrix(viewed(product.operands[0]), product.operands[0]->shape);
     const auto b = as_matrix(viewed(product.operands[1]), product.operands[1]->shape);
     const auto c = as_result(buffer(result), product.shape);
@@ -187,21 +193,15 @@ class Planner {
                          (a->column_stride == 1 || shape.m % 8 == 0);
     if (has_matmul_kernel(product, gpu_) && !aligned) return {};
     overlaps_.add_result(c->address);
-    return library_step(product, *a, *b, *c, workspace_);
+    return library_step(product, *a, *b, *c,
+                        gated ? std::optional(viewed(parts.control->node()).start()) : std::nullopt,
+                        workspace_);
   }
 
   std::vector<Step> by_kernel(const Group& group) {
-    Factors factors{group.products[0]->operands[0]->dtype};
-    for (const Node* product : group.products) {
-      for (const int side : {0, 1}) {
-        const NodePtr& operand = product->operands[side];
-        if (product != group.products[0] && operand == group.products[0]->operands[side]) continue;
-        (side == 0 ? factors.left : factors.right)
-            .push_back(*as_tiled(viewed(operand), operand->shape));
-      }
-    }
+    const Factors factors(group.products, std::bind_front(&Planner::viewed, this));
     Body body = *lower(group, around_);
-    auto steps = matmul_steps(body, ProductShape(*group.products[0]), factors, gpu_, workspace_);
+    auto steps = matmul_steps(body, *group.products[0], factors, gpu_, workspace_);
     overlaps_.add(body);
     return steps;
   }
@@ -238,8 +238,9 @@ class Planner {
       std::optional<Step> library = by_library(group);
       std::vector<Step> steps = library ? std::vector{std::move(*library)} : by_kernel(group);
       for (const Node* product : group.products) {
-        for (const NodePtr& operand : product->operands)
-          overlaps_.add_operand(viewed(operand).address);
+        for (const NodePtr& operand : product->operands) {
+          if (!operand->shape.empty()) overlaps_.add_operand(viewed(operand).address);
+        }
       }
       return steps;
     }
@@ -274,7 +275,9 @@ Plan make_plan(const Graph& graph, const Signature& signature, Gpu gpu) {
     return fuse_attention(node, gpu, signature.deterministic);
   });
   const std::vector<NodePtr> outputs = share_column_sums(
-      rewrite_for_epilogues(contract(rewrite(expanded, signature.deterministic)), gpu), gpu);
+      rewrite_for_epilogues(
+          contract(rewrite(rewrite_products(expanded, gpu), signature.deterministic)), gpu),
+      gpu);
 
   // Outputs are written in place unless that proves unsafe. Delaying some may regroup the others,
   // so a third attempt delays all that overlap anything.

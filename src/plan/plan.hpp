@@ -4,6 +4,7 @@
 #include <array>
 #include <compare>
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -76,18 +77,20 @@ struct Launch {
   int shared_bytes = 0;  // dynamic
 };
 
-/// Four axes of 16-bit elements, the innermost first, to be copied in boxes of `box_rows` rows of
-/// 128 bytes. The arguments hold the array's address at `position`, and a launch replaces that with
-/// the 128 bytes of a tensor map.
+/// Four axes of 8- or 16-bit elements, the innermost first, to be copied in boxes of `box_rows`
+/// rows of 128 bytes. The arguments hold the array's address at `position`, and a launch replaces
+/// that with the 128 bytes of a tensor map.
 struct TensorMap {
   static constexpr int bytes = 128;
-  static constexpr int box_width = 64;
   int position = 0;
   std::array<std::int64_t, 4> lengths{};
   std::array<std::int64_t, 3> strides{};  // of the outer axes, in bytes: multiples of 16
   int box_rows = 0;
   /// L2 also fetches each row's next 128 bytes. That only adds work if another box is doing so.
   bool reads_ahead = false;
+  int element_bytes = 2;
+
+  int box_width() const { return 128 / element_bytes; }
 };
 
 struct KernelCall {
@@ -115,13 +118,21 @@ struct Matrix {
   std::int64_t batch_stride = 0;  // zero broadcasts
 };
 
-/// c = a b, summed in float32 (float64 for float64) and never in TF32. `c` is row-major.
+/// c = a b, summed in float32 (float64 for float64) and in TF32 only if asked. `c` is row-major.
 struct MatmulCall {
   DType dtype{};
   std::int64_t batch = 1, m = 0, n = 0, k = 0;
   Matrix a, b, c;
   Address scratch;
   std::int64_t scratch_bytes = 0;
+  bool tf32 = false;
+  std::optional<Address> gate;  // of BLAS's alpha and beta
+};
+
+/// Lets the GPU skip a step's product, and take zeros for it.
+struct Gate {
+  Address address;         // of eight bytes, which are then zero
+  std::int64_t bytes = 0;  // that the step still moves
 };
 
 struct Step {
@@ -132,7 +143,9 @@ struct Step {
   std::int64_t flops = 0;
   Demands demands;
   std::int64_t tiles = 0;  // of a matmul, whose blocks stay on their SMs and share these out
-  NodePtr attention;       // a FusedAttention, whose mask says how much of the above is skipped
+  std::string precision;   // of a product
+  std::optional<Gate> gate;
+  NodePtr attention;  // a FusedAttention, whose mask says how much of the above is skipped
   std::variant<KernelCall, MatmulCall> call;
 };
 

@@ -6,6 +6,8 @@
 #include <ranges>
 
 #include "graph/order.hpp"
+#include "graph/products.hpp"
+#include "graph/views.hpp"
 #include "kernels/attention/attention.hpp"
 #include "kernels/library/matmul.hpp"
 #include "kernels/matmul/product.hpp"
@@ -48,18 +50,13 @@ bool place_through(const Node& permuted, Buffer& buffer) {
   return true;
 }
 
-enum class Reader : std::uint8_t { library, tiles, rows_of_tiles };
+enum class Reader : std::uint8_t { library, library_rows, tiles, rows_of_tiles };
 
 bool can_read(Reader reader, const Buffer& buffer, const Shape& shape) {
   if (reader == Reader::library) return as_matrix(buffer, shape).has_value();
+  if (reader == Reader::library_rows) return as_result(buffer, shape).has_value();
   const auto tiled = as_tiled(buffer, shape);
   return tiled && (tiled->row_major || reader == Reader::tiles);
-}
-
-bool transposes(const Node& node) {
-  const auto* view = node.as<kind::View>();
-  return view != nullptr && !view->axes.empty() &&
-         view->axes.back().axis == std::ssize(node.shape) - 2;
 }
 
 /// Gives products and attention operands that they can read.
@@ -79,16 +76,44 @@ class OperandCopies {
     if (!strided || (!in_memory && source->size() > operand->size())) {
       // A matrix and its transpose share one copy, as a gradient's two products want them.
       const auto matrix = buffer ? as_matrix(*buffer, shape) : std::nullopt;
-      const bool turned = reader != Reader::rows_of_tiles &&
+      const bool turned = (reader == Reader::library || reader == Reader::tiles) &&
                           (matrix ? matrix->column_stride != 1 : transposes(*operand));
       const NodePtr rows = turned ? Expr(operand).mT().node() : operand;
       NodePtr& copy = copies_[{rows, reader}];
       if (!copy) copy = copy_of(rows);
-      if (reader != Reader::library) storage_.padded[copy.get()] = padded_layout(rows->shape);
+      if (reader >= Reader::tiles)
+        storage_.padded[copy.get()] = padded_layout(rows->shape, rows->dtype);
       result = turned ? Expr(copy).mT().node() : copy;
     }
     storage_.stored.insert(view_source(result.get()));
     return result;
+  }
+
+  std::vector<NodePtr> of_product(const Node& product, const Gpu& gpu) {
+    std::vector<NodePtr> operands = product.operands;
+    const auto as_rows = [&](NodePtr& operand, bool turned, Reader reader) {
+      operand = turned ? Expr(readable(Expr(operand).mT().node(), reader)).mT().node()
+                       : readable(operand, reader);
+    };
+    const bool has_kernel = has_matmul_kernel(product, gpu);
+    for (const int side : {0, 1}) {
+      const std::optional<bool> turned =
+          has_kernel ? reads_transposed(product, side) : std::nullopt;
+      as_rows(operands[side], turned.value_or(false),
+              !has_kernel ? Reader::library
+              : turned    ? Reader::rows_of_tiles
+                          : Reader::tiles);
+      const Node* scales = Product::operand(product, Product::first_scales + side);
+      if (scales == nullptr) continue;
+      // A step reads one scale for each line. Where there are many, they should lie side by side.
+      const bool many =
+          scales->shape[scales->shape.size() - 2 + side] > 1024 && operands[0]->shape.back() > 128;
+      as_rows(operands[Product::first_scales + side], side == 0,
+              many ? Reader::library_rows : Reader::library);
+    }
+    if (const Node* control = Product::operand(product, Product::control_operand))
+      storage_.stored.insert(view_source(control));
+    return operands;
   }
 
  private:
@@ -165,8 +190,7 @@ Storage assign_storage(const std::vector<NodePtr>& outputs, const Signature& sig
     if (node->is<kind::Matmul, kind::Scatter>()) {
       std::vector<NodePtr> operands = node->operands;
       if (node->is<kind::Matmul>()) {
-        const Reader reader = has_matmul_kernel(*node, gpu) ? Reader::tiles : Reader::library;
-        for (NodePtr& operand : operands) operand = copies.readable(operand, reader);
+        operands = copies.of_product(*node, gpu);
       } else {
         // A scatter overwrites its target, which must then be of no use to anything else.
         const Node* target = old.operands[0].get();

@@ -26,7 +26,7 @@ Ceilings measure_ceilings(Device& device, Location location, const Options& opti
     return amount / median_times(location, {&work, 1}, options)[0];
   };
 
-  const auto multiply = jit([](Expr a, Expr b) { return matmul(a, b.mT()); });
+  const auto multiply = jit([](Expr a, Expr b) { return matmul(a, b.mT(), "native"); });
   const auto flop_rate = [&](DType dtype, std::int64_t rows, std::int64_t k) {
     auto* first = static_cast<std::byte*>(read.data());
     const Tensor a = Tensor::wrap(first, {rows, k}, dtype, location);

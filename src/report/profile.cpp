@@ -115,12 +115,12 @@ void Rehearsal::restore_inputs() const {
 Report Rehearsal::profile() const {
   const Gpu gpu = as_measured(*options_.location, options_);
   const Plan plan = make_plan(graph_, signature_, gpu);
-  const std::vector<double> seconds =
+  const std::vector<StepRun> runs =
       LoadedPlan(plan, *device_).time(call(), [&] { restore_inputs(); });
   restore_inputs();  // masks are sampled from them
   device_->synchronize(options_.stream);
   raise_fault(*device_, options_.stream);
-  Report report = report_times(plan, gpu, call(), *device_, seconds);
+  Report report = report_times(plan, gpu, call(), *device_, runs);
   report.made_up_inputs = made_up_inputs_;
   return report;
 }

@@ -23,9 +23,9 @@ std::vector<const cuda::Cubin*> cubins_of(const std::vector<cuda::KernelSource>&
   return sources.empty() ? std::vector<const cuda::Cubin*>() : cuda::kernel_cache().get(sources);
 }
 
-/// With no device, `seconds` is empty.
+/// With no device, `runs` is empty.
 Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device* device,
-                     std::span<const double> seconds) {
+                     std::span<const StepRun> runs) {
   Report report{.target = gpu.name,
                 .architecture = gpu.architecture(),
                 .workspace_bytes = plan.workspace_bytes,
@@ -38,7 +38,11 @@ Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device*
   MaskSampler masks(call, device);
   auto cubin = cubins.begin();
   for (const Step& step : plan.steps) {
-    StepReport row{step.family, step.operations, step.reason, step.bytes, step.flops};
+    StepReport row{step.family, step.operations, step.reason,
+                   step.bytes,  step.flops,      step.precision};
+    const StepRun* run = report.measured ? &runs[report.steps.size()] : nullptr;
+    row.skipped = run != nullptr ? run->skipped : step.gate && step.family == "library";
+    if (row.skipped) row.bytes = step.gate->bytes, row.flops = 0;
     if (const auto* kernel = std::get_if<KernelCall>(&step.call)) {
       const cuda::Cubin::Facts& facts = (*cubin++)->facts;
       row.blocks = kernel->launch.blocks;
@@ -59,7 +63,7 @@ Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device*
       }
     }
     place_on_roofline(row, step, tiling, gpu,
-                      report.measured ? std::optional(seconds[report.steps.size()]) : std::nullopt);
+                      run != nullptr ? std::optional(run->seconds) : std::nullopt);
     report.steps.push_back(std::move(row));
   }
   return report;
@@ -81,8 +85,8 @@ Report predict(const Plan& plan, const Gpu& gpu, const Call& call) {
 }
 
 Report report_times(const Plan& plan, const Gpu& gpu, const Call& call, Device& device,
-                    std::span<const double> seconds) {
-  return describe_plan(plan, gpu, call, &device, seconds);
+                    std::span<const StepRun> runs) {
+  return describe_plan(plan, gpu, call, &device, runs);
 }
 
 double Report::seconds() const {

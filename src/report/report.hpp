@@ -5,6 +5,7 @@
 
 #include "plan/plan.hpp"
 #include "runtime/device.hpp"
+#include "runtime/loaded_plan.hpp"
 #include "warpfuse/program.hpp"
 
 namespace warpfuse {
@@ -17,6 +18,6 @@ Report predict(const Plan& plan, const Gpu& gpu, const Call& call);
 
 /// The same with times that were measured on `device`, where the call's arrays lie.
 Report report_times(const Plan& plan, const Gpu& gpu, const Call& call, Device& device,
-                    std::span<const double> seconds);
+                    std::span<const StepRun> runs);
 
 }  // namespace warpfuse

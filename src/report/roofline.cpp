@@ -56,8 +56,8 @@ Filling fill(StepReport& row, const Tiling& tiling, const Gpu& gpu) {
 std::pair<double, std::string_view> arithmetic_ceiling(const Step& step, const Tiling& tiling,
                                                        const Ceilings& most) {
   const auto* product = std::get_if<MatmulCall>(&step.call);
-  if (product != nullptr ? itemsize(product->dtype) == 2 : tiling.tiles > 0) {
-    return {most.tensor_flops, "tensor"};
+  if (product != nullptr ? itemsize(product->dtype) == 2 || product->tf32 : tiling.tiles > 0) {
+    return {most.tensor_flops / step.demands.tensor_cost, "tensor"};
   }
   if (product != nullptr ? product->dtype == float64 : step.demands.float64) {
     return {most.float64_flops, "float64"};
@@ -148,7 +148,8 @@ void place_on_roofline(StepReport& row, const Step& step, const Tiling& tiling, 
   } else {
     row.share = share;
   }
-  if (!seconds || share < good_share) blame(row, step, needs, filling, tiling, gpu);
+  if (!row.skipped && (!seconds || share < good_share))
+    blame(row, step, needs, filling, tiling, gpu);
   if (row.spill_bytes > 0) {
     row.hints.push_back(
         fmt::format("each thread spills {} bytes of registers to memory", row.spill_bytes));

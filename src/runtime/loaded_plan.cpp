@@ -49,6 +49,7 @@ LoadedPlan::LoadedPlan(Plan plan, Device& device)
   auto kernel = kernels.begin();
   for (Step& step : plan.steps) {
     LoadedStep& loaded = steps_.emplace_back();
+    loaded.gate = step.gate;
     loaded.label = fmt::format("warpfuse {}: {:.120}", step.family,
                                fmt::to_string(fmt::join(step.operations, " ")));
     if (auto* call = std::get_if<KernelCall>(&step.call)) {
@@ -113,7 +114,7 @@ void LoadedPlan::launch(const Call& call, const std::shared_ptr<void>& workspace
   device_.record_use(owners, stream);
 }
 
-std::vector<double> LoadedPlan::time(const Call& call, const Device::Work& before_run) const {
+std::vector<StepRun> LoadedPlan::time(const Call& call, const Device::Work& before_run) const {
   // The random state lies behind the workspace. Any value will do for it.
   const std::size_t state_offset = round_up(workspace_bytes_, sizeof(std::int64_t));
   const std::size_t bytes = state_offset + sizeof(std::int64_t);
@@ -132,7 +133,20 @@ std::vector<double> LoadedPlan::time(const Call& call, const Device::Work& befor
     });
   }
   const std::vector<double> seconds = median_times(*call.location(), work, call.options);
-  return {seconds.begin() + 1, seconds.end()};
+  // A gate's room is soon used again, so each is read in its turn.
+  const bool has_gates =
+      std::ranges::any_of(steps_, [](const LoadedStep& step) { return step.gate.has_value(); });
+  std::vector<StepRun> runs;
+  for (const LoadedStep& step : steps_) {
+    if (has_gates) work[runs.size()]();
+    std::uint64_t gate = 1;
+    if (step.gate) {
+      device_.synchronize(call.options.stream);
+      device_.copy(&gate, &workspace[step.gate->address.offset], sizeof(gate));
+    }
+    runs.push_back({seconds[runs.size() + 1], gate == 0});
+  }
+  return runs;
 }
 
 std::vector<double> median_times(Location location, std::span<const Device::Work> work,

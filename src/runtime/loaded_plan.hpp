@@ -14,6 +14,11 @@ namespace warpfuse {
 std::vector<double> median_times(Location location, std::span<const Device::Work> work,
                                  const Options& options);
 
+struct StepRun {
+  double seconds = 0;    // the median
+  bool skipped = false;  // by its gate
+};
+
 /// A plan whose steps are ready to launch on one device.
 class LoadedPlan {
  public:
@@ -24,9 +29,9 @@ class LoadedPlan {
   /// Queues every step. The call must have the plan's signature.
   void launch(const Call& call, const std::shared_ptr<void>& workspace) const;
 
-  /// The median seconds of each step. `before_run` is queued ahead of each run of them all. Random
+  /// Times each step. `before_run` is queued ahead of each run of them all. Random
   /// numbers come from a state of their own.
-  std::vector<double> time(const Call& call, const Device::Work& before_run) const;
+  std::vector<StepRun> time(const Call& call, const Device::Work& before_run) const;
 
  private:
   struct LoadedKernel {
@@ -38,6 +43,7 @@ class LoadedPlan {
   struct LoadedStep {
     std::string label;  // for profilers
     std::variant<LoadedKernel, Device::LibraryCall> work;
+    std::optional<Gate> gate;
   };
 
   /// Begins a call, and writes a word for each slot.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include <bit>
+#include <cmath>
 #include "emulator/violation.hpp"
 #include "graph/narrow_float.hpp"
 
@@ -14,34 +16,50 @@ constexpr int row_bytes = 128;
 /// The 128-byte swizzle, which works on shared-memory addresses.
 int swizzled(int address) { return address ^ (address >> 3 & 0x70); }
 
-/// Where a descriptor puts element `k` of row (or, for B, column) `i`.
-struct Descriptor {
-  unsigned long long bits;
-  bool transposed;
+DType dtype_of(Element element) {
+  static constexpr std::array types = {float16, bfloat16, float8_e4m3fn, float8_e5m2, int8};
+  return types.at(static_cast<std::size_t>(element));
+}
 
-  int field(int position) const { return static_cast<int>(bits >> position & 0x3fff) * 16; }
+/// Where a descriptor puts element `k` of row (or, for B, column) `i`.
+struct Descriptor : Tile {
+  DType dtype = dtype_of(element);
+  int size = itemsize(dtype);
+
+  int field(int position) const { return static_cast<int>(descriptor >> position & 0x3fff) * 16; }
   int address(int i, int k) const {
     const int start = field(0), leading = field(16), stride = field(32);
     return swizzled(transposed
                         ? start + i / 64 * leading + k / 8 * stride + k % 8 * row_bytes + i % 64 * 2
-                        : start + i / 8 * stride + i % 8 * row_bytes + k * 2);
+                        : start + i / 8 * stride + i % 8 * row_bytes + k * size);
   }
 
   void add_touches(const char* memory, int first, int count, std::vector<Touch>& touches) const {
-    if (bits >> 46 != 1 << 16) violate("uses a descriptor other than the 128-byte swizzle's");
+    if (descriptor >> 46 != 1 << 16) violate("uses a descriptor other than the 128-byte swizzle's");
     for (int i = first; i < first + count; i += transposed ? 8 : 1) {
-      for (int k = 0; k < 16; k += transposed ? 1 : 8) {
+      for (int k = 0; k < 32 / size; k += transposed ? 1 : 16 / size) {
         touches.push_back({Access::read, memory + address(i, k), 16, 16});
       }
     }
   }
 
-  float read(const char* memory, DType dtype, int i, int k) const {
-    std::uint16_t element = 0;
-    std::memcpy(&element, memory + address(i, k), sizeof element);
-    return decode_narrow(dtype, element);
+  float read(const char* memory, int i, int k) const {
+    const char* at = memory + address(i, k);
+    if (dtype == int8) return static_cast<signed char>(*at);
+    std::uint16_t bits = 0;
+    std::memcpy(&bits, at, size);
+    return decode_narrow(dtype, bits);
   }
 };
+
+/// Tensor cores truncate their sums, and those of FP8 to about 14 bits.
+float truncated(double sum, DType dtype) {
+  const int dropped = 53 - (itemsize(dtype) == 1 ? 14 : 24);
+  return static_cast<float>(
+      std::isnan(sum)
+          ? sum
+          : std::bit_cast<double>(std::bit_cast<std::uint64_t>(sum) >> dropped << dropped));
+}
 
 }  // namespace
 
@@ -61,20 +79,23 @@ void EncodedMap::encode(const TensorMap& map, std::byte* arguments) {
 
 std::vector<char> EncodedMap::read_box(const int* corner, int offset,
                                        const GlobalMemory& global) const {
-  if (corner[0] % 8 != 0) violate("starts a box at element {}, which is not aligned", corner[0]);
+  const int size = map.element_bytes;
+  const int chunk_elements = 16 / size;
+  if (corner[0] % chunk_elements != 0)
+    violate("starts a box at element {}, which is not aligned", corner[0]);
   std::vector<char> box(box_bytes());
   const auto inside = [&](int axis, std::int64_t at) { return at >= 0 && at < map.lengths[axis]; };
   for (int row = 0; row < map.box_rows && inside(2, corner[2]) && inside(3, corner[3]); ++row) {
     if (!inside(1, corner[1] + row)) continue;
     const char* line = array + (corner[1] + row) * map.strides[0] + corner[2] * map.strides[1] +
                        corner[3] * map.strides[2];
-    for (int column = 0; column < TensorMap::box_width; column += 8) {
+    for (int column = 0; column < map.box_width(); column += chunk_elements) {
       const std::int64_t first = corner[0] + column;
       if (!inside(0, first)) continue;
-      const Touch chunk{Access::read, line + 2 * first,
-                        2 * std::min<std::int64_t>(8, map.lengths[0] - first), 16};
+      const Touch chunk{Access::read, line + size * first,
+                        size * std::min<std::int64_t>(chunk_elements, map.lengths[0] - first), 16};
       global.check(chunk);
-      std::memcpy(&box[swizzled(offset + row * row_bytes + 2 * column) - offset], chunk.address,
+      std::memcpy(&box[swizzled(offset + row * row_bytes + size * column) - offset], chunk.address,
                   chunk.bytes);
     }
   }
@@ -84,43 +105,48 @@ std::vector<char> EncodedMap::read_box(const int* corner, int offset,
 std::vector<Touch> WarpProduct::touches() const {
   const Product& how = lanes[0];
   for (const Product& lane : lanes) {
-    if (lane.a != how.a || lane.b != how.b || lane.keep != how.keep ||
-        lane.columns != how.columns) {
+    if (lane.a.descriptor != how.a.descriptor || lane.b.descriptor != how.b.descriptor ||
+        lane.keep != how.keep || lane.columns != how.columns) {
       violate("starts a product that differs from those of the other lanes");
     }
   }
   std::vector<Touch> touches;
   if (how.pairs == nullptr) {
-    Descriptor{how.a, how.a_transposed}.add_touches(shared_memory, 16 * warp, 16, touches);
+    Descriptor{how.a}.add_touches(shared_memory, 16 * warp, 16, touches);
   }
-  Descriptor{how.b, how.b_transposed}.add_touches(shared_memory, 0, how.columns, touches);
+  Descriptor{how.b}.add_touches(shared_memory, 0, how.columns, touches);
   return touches;
 }
 
 void WarpProduct::compute() const {
   const Product& how = lanes[0];
-  const DType dtype = how.brain_float ? bfloat16 : float16;
-  const Descriptor a{how.a, how.a_transposed};
-  const Descriptor b{how.b, how.b_transposed};
-  std::array<std::array<float, 16>, 16> left{};  // by k, then by row
-  for (int k = 0; k < 16; ++k) {
+  const Descriptor a{how.a}, b{how.b};
+  const int depth = 32 / a.size;
+  std::array<std::array<float, 16>, 32> left{};  // by k, then by row
+  for (int k = 0; k < depth; ++k) {
     for (int row = 0; row < 16; ++row) {
       const unsigned* pairs = lanes[row % 8 * 4 + k % 8 / 2].pairs;
       left[k][row] = pairs == nullptr
-                         ? a.read(shared_memory, dtype, 16 * warp + row, k)
-                         : decode_narrow(dtype, pairs[k / 8 * 2 + row / 8] >> k % 2 * 16);
+                         ? a.read(shared_memory, 16 * warp + row, k)
+                         : decode_narrow(a.dtype, pairs[k / 8 * 2 + row / 8] >> k % 2 * 16);
     }
   }
   for (int column = 0; column < how.columns; ++column) {
-    std::array<float, 16> sums{};
-    for (int k = 0; k < 16; ++k) {
-      const float right = b.read(shared_memory, dtype, column, k);
+    std::array<double, 16> sums{};
+    for (int k = 0; k < depth; ++k) {
+      const double right = b.read(shared_memory, column, k);
       for (int row = 0; row < 16; ++row) sums[row] += left[k][row] * right;
     }
     for (int row = 0; row < 16; ++row) {
-      float& sum =
-          lanes[row % 8 * 4 + column % 8 / 2].sums[column / 8 * 4 + row / 8 * 2 + column % 2];
-      sum = (how.keep ? sum : 0) + sums[row];
+      void* registers = lanes[row % 8 * 4 + column % 8 / 2].sums;
+      const int index = column / 8 * 4 + row / 8 * 2 + column % 2;
+      if (a.dtype == int8) {
+        int& sum = static_cast<int*>(registers)[index];
+        sum = (how.keep ? sum : 0) + static_cast<int>(sums[row]);
+      } else {
+        float& sum = static_cast<float*>(registers)[index];
+        sum = truncated((how.keep ? sum : 0) + sums[row], a.dtype);
+      }
     }
   }
 }

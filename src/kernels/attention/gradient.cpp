@@ -41,7 +41,7 @@ void describe_inputs(KernelArguments& arguments, const Node& node, const Gradien
 
   const Shape& shape = node.operands[fused::statistics]->shape;
   const std::int64_t matrices = shape[0] * shape[1];
-  const TensorMap map{.lengths = {TensorMap::box_width, shape[2], matrices, 1},
+  const TensorMap map{.lengths = {TensorMap().box_width(), shape[2], matrices, 1},
                       .strides = {128, 128 * shape[2], vector_bytes},
                       .box_rows = statistics_bytes / 128};
   arguments.tiled("statistics", arrays.statistics, map, matrices);

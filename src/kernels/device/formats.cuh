@@ -73,10 +73,12 @@ struct float8 {
 using float8_e4m3fn = float8<3>;
 using float8_e5m2 = float8<2>;
 
-/// In plain arithmetic, because Ampere has no FP8 conversions.
+/// In plain arithmetic for Ampere, which has no FP8 conversions, and for e5m2, whose infinities
+/// they would lose.
 template <int MantissaBits>
 struct Format<float8<MantissaBits>> {
   using Value = float;
+  static constexpr int mantissa_bits = MantissaBits;
   static constexpr bool has_infinity = MantissaBits == 2;
   static constexpr int shift = 23 - MantissaBits;
   static constexpr unsigned largest = has_infinity ? 0x7b : 0x7e;
@@ -84,13 +86,15 @@ struct Format<float8<MantissaBits>> {
   static constexpr float rebias = has_infinity ? 0x1p112F : 0x1p120F;
 
   static WF_DEVICE float decode(unsigned bits) {
+    if constexpr (has_infinity) return from_float16(bits << 8);
+    if constexpr (converts_e4m3) return from_float16(float16_pair_from_e4m3(bits));
     const unsigned magnitude = bits & 0x7fU;
-    const unsigned special = has_infinity && magnitude == largest + 1 ? 0x7f800000U : 0x7fc00000U;
     const auto finite = bit_cast<unsigned>(bit_cast<float>(magnitude << shift) * rebias);
-    return bit_cast<float>((magnitude > largest ? special : finite) | (bits & 0x80U) << 24);
+    return bit_cast<float>((magnitude > largest ? 0x7fc00000U : finite) | (bits & 0x80U) << 24);
   }
 
   static WF_DEVICE unsigned char encode(float value) {
+    if constexpr (converts_e4m3 && !has_infinity) return to_e4m3_pair(value, 0);
     const unsigned sign = bit_cast<unsigned>(value) >> 24 & 0x80U;
     const float magnitude = fabsf(value);
     if (value != value) return 0x7f;
@@ -111,6 +115,30 @@ using Value = typename Format<T>::Value;
 template <class T>
 WF_DEVICE float round_to(float value) {
   return Format<T>::decode(Format<T>::encode(value));
+}
+
+template <class A, class B>
+constexpr bool is_same = false;
+template <class T>
+constexpr bool is_same<T, T> = true;
+
+/// Two neighbouring 8-bit values as a pair of 16-bit floats, which hold them exactly.
+template <class To, class From>
+WF_DEVICE unsigned widen_pair(unsigned short bits) {
+  if constexpr (converts_e4m3 && is_same<From, float8_e4m3fn>) {
+    const unsigned halves = float16_pair_from_e4m3(bits);
+    if constexpr (is_same<To, float16>) return halves;
+    return Format<To>::encode_pair(from_float16(halves), from_float16(halves >> 16));
+  } else if constexpr (is_same<From, signed char>) {
+    // As the last digits of a float, since an SM converts only 16 integers in a clock.
+    const auto value = [](unsigned byte) {
+      return bit_cast<float>(byte ^ 0x4b000080U) - (0x1p23F + 128);
+    };
+    return Format<To>::encode_pair(value(bits & 0xff), value(bits >> 8));
+  } else {
+    return Format<To>::encode_pair(Format<From>::decode(bits & 0xff),
+                                   Format<From>::decode(bits >> 8));
+  }
 }
 
 }  // namespace wf

@@ -234,23 +234,27 @@ template <int Count>
 WF_DEVICE void pin(float (&sums)[Count]) {
   WF_UNROLL for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
-
+template <int Count>
+WF_DEVICE void pin(int (&sums)[Count]) {
+  WF_UNROLL for (int& sum : sums) asm volatile("" : "+r"(sum)::"memory");
+}
 WF_DEVICE void pin(unsigned (&pairs)[4]) {
   WF_UNROLL for (unsigned& pair : pairs) asm volatile("" : "+r"(pair)::"memory");
 }
 
-// The instruction names each of its sums. They are operands 3 and up.
-#define WF_SUMS_8(i)                                                                         \
-  "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), "+f"(sums[i + 4]), \
-      "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
-#define WF_SUMS_32(i) WF_SUMS_8(i), WF_SUMS_8(i + 8), WF_SUMS_8(i + 16), WF_SUMS_8(i + 24)
-#define WF_SUMS_OF_48 WF_SUMS_8(0), WF_SUMS_8(8), WF_SUMS_8(16)
-#define WF_SUMS_OF_64 WF_SUMS_32(0)
-#define WF_SUMS_OF_80 WF_SUMS_OF_64, WF_SUMS_8(32)
-#define WF_SUMS_OF_128 WF_SUMS_OF_64, WF_SUMS_32(32)
-#define WF_SUMS_OF_176 WF_SUMS_OF_128, WF_SUMS_8(64), WF_SUMS_8(72), WF_SUMS_8(80)
-#define WF_SUMS_OF_192 WF_SUMS_OF_128, WF_SUMS_32(64)
-#define WF_SUMS_OF_256 WF_SUMS_OF_192, WF_SUMS_32(96)
+// The instruction names each of its sums, which have the constraint c. They are operands 3 and up.
+#define WF_SUMS_8(c, i)                                                                       \
+  c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3]), c(sums[i + 4]), c(sums[i + 5]), \
+      c(sums[i + 6]), c(sums[i + 7])
+#define WF_SUMS_32(c, i) \
+  WF_SUMS_8(c, i), WF_SUMS_8(c, i + 8), WF_SUMS_8(c, i + 16), WF_SUMS_8(c, i + 24)
+#define WF_SUMS_OF_48(c) WF_SUMS_8(c, 0), WF_SUMS_8(c, 8), WF_SUMS_8(c, 16)
+#define WF_SUMS_OF_64(c) WF_SUMS_32(c, 0)
+#define WF_SUMS_OF_80(c) WF_SUMS_OF_64(c), WF_SUMS_8(c, 32)
+#define WF_SUMS_OF_128(c) WF_SUMS_OF_64(c), WF_SUMS_32(c, 32)
+#define WF_SUMS_OF_176(c) WF_SUMS_OF_128(c), WF_SUMS_8(c, 64), WF_SUMS_8(c, 72), WF_SUMS_8(c, 80)
+#define WF_SUMS_OF_192(c) WF_SUMS_OF_128(c), WF_SUMS_32(c, 64)
+#define WF_SUMS_OF_256(c) WF_SUMS_OF_192(c), WF_SUMS_32(c, 96)
 #define WF_TEN(t) \
   "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
 #define WF_NAMES_OF_48 "%3,%4,%5,%6,%7,%8,%9," WF_TEN(1) "%20,%21,%22,%23,%24,%25,%26"
@@ -261,21 +265,23 @@ WF_DEVICE void pin(unsigned (&pairs)[4]) {
 #define WF_NAMES_OF_176 WF_NAMES_OF_128 ",%67,%68,%69," WF_TEN(7) WF_TEN(8) "%90"
 #define WF_NAMES_OF_192 WF_NAMES_OF_176 ",%91,%92,%93,%94,%95,%96,%97,%98"
 #define WF_NAMES_OF_256 WF_NAMES_OF_192 ",%99," WF_TEN(10) WF_TEN(11) WF_TEN(12) "%130"
-#define WF_MULTIPLY(n, type, factors, ...)                                                   \
-  asm volatile(                                                                              \
-      "{ .reg .pred keep; setp.ne.b32 keep, %2, 0;"                                          \
-      "  wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" WF_NAMES_OF_##n \
-      "}, " factors "; }"                                                                    \
-      : "+l"(a), "+l"(b), "+r"(keep), WF_SUMS_OF_##n                                         \
+#define WF_MULTIPLY(n, c, types, factors, ...)                                                \
+  asm volatile(                                                                               \
+      "{ .reg .pred keep; setp.ne.b32 keep, %2, 0;"                                           \
+      "  wgmma.mma_async.sync.aligned.m64n" #n types " {" WF_NAMES_OF_##n "}, " factors "; }" \
+      : "+l"(a), "+l"(b), "+r"(keep), WF_SUMS_OF_##n(c)                                       \
       : __VA_ARGS__)
-#define WF_MULTIPLY_IF(n, ...)                                                \
-  if constexpr (2 * Count == n && Brain) WF_MULTIPLY(n, "bf16", __VA_ARGS__); \
-  if constexpr (2 * Count == n && !Brain) WF_MULTIPLY(n, "f16", __VA_ARGS__)
+#define WF_MULTIPLY_IF(n, ...)                                                                   \
+  if constexpr (2 * Count == n && Brain) WF_MULTIPLY(n, "+f", "k16.f32.bf16.bf16", __VA_ARGS__); \
+  if constexpr (2 * Count == n && !Brain) WF_MULTIPLY(n, "+f", "k16.f32.f16.f16", __VA_ARGS__)
 #define WF_FROM_TILES(n, flags) \
   WF_MULTIPLY_IF(n, "%0, %1, keep, 1, 1, " flags, "n"(+ATransposed), "n"(+BTransposed))
-#define WF_FROM_REGISTERS(n, names)                                                                \
-  WF_MULTIPLY_IF(n, "{" names "}, %1, keep, 1, 1, 1", "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), \
-                 "r"(pairs[3]))
+#define WF_FROM_REGISTERS(n, names, flag)                                               \
+  WF_MULTIPLY_IF(n, "{" names "}, %1, keep, 1, 1, " flag, "r"(pairs[0]), "r"(pairs[1]), \
+                 "r"(pairs[2]), "r"(pairs[3]), "n"(+BTransposed))
+#define WF_FLOAT8_IF(a_bits, b_bits, types)         \
+  if constexpr (ABits == a_bits && BBits == b_bits) \
+  WF_MULTIPLY(128, "+f", "k32.f32." types, "%0, %1, keep, 1, 1", )
 
 /// Starts adding a [64, 16] tile times a [16, 2 Count] one, both in shared memory, to `sums`; or,
 /// unless `keep`, replacing them. Sum 4n + e of the warpgroup's thread t is in row
@@ -294,17 +300,37 @@ WF_DEVICE void multiply_tiles(float (&sums)[Count], unsigned long long a, unsign
   WF_FROM_TILES(192, "%99, %100");
 }
 
-/// The same with a transposed second tile, and the first in registers: pair p holds what sums 2p
-/// and 2p + 1 would. So one product's results are the next one's operand.
-template <bool Brain, int Count>
+/// The same with the first tile in registers: pair p holds what sums 2p and 2p + 1 would. So one
+/// product's results are the next one's operand.
+template <bool Brain, bool BTransposed = true, int Count>
 WF_DEVICE void multiply_registers(float (&sums)[Count], const unsigned (&pairs)[4],
                                   unsigned long long b, int keep) {
   static_assert(Count % 32 == 0 && Count <= 128);
   unsigned long long a = 0;  // keeps the operands' numbers
-  WF_FROM_REGISTERS(64, "%35, %36, %37, %38");
-  WF_FROM_REGISTERS(128, "%67, %68, %69, %70");
-  WF_FROM_REGISTERS(192, "%99, %100, %101, %102");
-  WF_FROM_REGISTERS(256, "%131, %132, %133, %134");
+  WF_FROM_REGISTERS(64, "%35, %36, %37, %38", "%39");
+  WF_FROM_REGISTERS(128, "%67, %68, %69, %70", "%71");
+  WF_FROM_REGISTERS(192, "%99, %100, %101, %102", "%103");
+  WF_FROM_REGISTERS(256, "%131, %132, %133, %134", "%135");
+}
+
+/// The same for 32 values of k in FP8, with so many mantissa bits. Neither tile may be transposed.
+/// These sums keep only about 14 bits.
+template <int ABits, int BBits>
+WF_DEVICE void multiply_float8(float (&sums)[64], unsigned long long a, unsigned long long b,
+                               int keep) {
+  WF_FLOAT8_IF(3, 3, "e4m3.e4m3");
+  WF_FLOAT8_IF(3, 2, "e4m3.e5m2");
+  WF_FLOAT8_IF(2, 3, "e5m2.e4m3");
+  WF_FLOAT8_IF(2, 2, "e5m2.e5m2");
+}
+
+/// And in int8, whose sums are exact.
+template <int Count>
+WF_DEVICE void multiply_int8(int (&sums)[Count], unsigned long long a, unsigned long long b,
+                             int keep) {
+  static_assert(Count == 64 || Count == 96);
+  if constexpr (Count == 64) WF_MULTIPLY(128, "+r", "k32.s32.s8.s8", "%0, %1, keep", );
+  if constexpr (Count == 96) WF_MULTIPLY(192, "+r", "k32.s32.s8.s8", "%0, %1, keep", );
 }
 
 // ---- Numbers
@@ -316,6 +342,9 @@ WF_DEVICE To bit_cast(const From& from) {
   memcpy(&to, &from, sizeof(To));
   return to;
 }
+
+/// Toward zero, and saturating. `x` is not NaN.
+WF_DEVICE int truncate_to_int(double x) { return __double2int_rz(x); }
 
 WF_DEVICE int count_bits(unsigned word) { return __popc(word); }
 
@@ -334,6 +363,19 @@ WF_DEVICE float from_float16(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
+}
+
+constexpr bool converts_e4m3 = __CUDA_ARCH__ >= 890;
+/// Even an infinity saturates.
+WF_DEVICE unsigned short to_e4m3_pair(float low, float high) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+WF_DEVICE unsigned float16_pair_from_e4m3(unsigned short pair) {
+  unsigned wide;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+  return wide;
 }
 
 WF_DEVICE unsigned multiply_high(unsigned a, unsigned b) { return __umulhi(a, b); }

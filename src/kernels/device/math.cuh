@@ -6,10 +6,6 @@
 
 namespace wf {
 
-template <class A, class B>
-constexpr bool is_same = false;
-template <class T>
-constexpr bool is_same<T, T> = true;
 template <class T>
 constexpr bool is_floating = is_same<T, float> || is_same<T, double>;
 
@@ -26,7 +22,10 @@ WF_DEVICE auto wrapping(T x) {
 /// A float becomes an integer by truncation; it saturates, and NaN gives 0.
 template <class To, class From>
 WF_DEVICE To convert(From x) {
-  if constexpr (is_floating<From> && !is_floating<To> && !is_same<To, bool>) {
+  if constexpr (is_same<From, double> && is_same<To, int>) {
+    const int truncated = truncate_to_int(x);  // comparing doubles is slow
+    return x != x ? 0 : truncated;
+  } else if constexpr (is_floating<From> && !is_floating<To> && !is_same<To, bool>) {
     constexpr bool is_signed = !is_same<To, unsigned char>;
     constexpr auto highest = static_cast<To>(~0ULL >> (64 - 8 * sizeof(To) + is_signed));
     constexpr auto lowest = static_cast<To>(~highest);

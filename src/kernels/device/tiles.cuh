@@ -1,12 +1,12 @@
-// Tiles of 16-bit matrices: where tensor copies find them, and how tensor cores read them.
+// Tiles of 8- and 16-bit matrices: where tensor copies find them, and how tensor cores read them.
 #pragma once
 
 #include "space.cuh"
 
 namespace wf {
 
-/// Every row of a tile in shared memory is 64 elements, or 128 bytes. A wider tile is several
-/// panels, one after the other.
+/// Every row of a tile in shared memory is 128 bytes, or 64 16-bit elements. A wider tile is
+/// several panels, one after the other.
 constexpr int panel_width = 64;
 constexpr int panel_row_bytes = 128;
 
@@ -50,7 +50,7 @@ struct BandOrder {
   }
 };
 
-/// A tile in shared memory, as a factor of products that each take 16 values of k.
+/// A tile in shared memory, as a factor of products that each take 32 bytes of k.
 ///
 /// If k runs along the rows, it is one panel with a row for each row or column of the product. If
 /// `Transposed`, k runs down `Depth` rows, and there is a panel for every 64 rows or columns.
@@ -58,7 +58,7 @@ template <bool Transposed, int Depth = panel_width>
 struct Factor {
   unsigned address;
 
-  /// The descriptor for the `step`th 16 values of k, from the product's row or column `first` on.
+  /// The descriptor for the `step`th of those, from the product's row or column `first` on.
   WF_DEVICE unsigned long long at(int step, int first = 0) const {
     const int panel_bytes = Depth * panel_row_bytes;
     const int offset = Transposed ? first / panel_width * panel_bytes + step * 16 * panel_row_bytes

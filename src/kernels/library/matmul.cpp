@@ -14,11 +14,10 @@ std::optional<Matrix> as_matrix(const Buffer& buffer, const Shape& shape) {
       buffer.layout.strides_for({element_count(shape) / rows / columns, rows, columns});
   if (!strides || buffer.alignment < size) return std::nullopt;
 
-  Matrix matrix{
-      .address = {buffer.address.slot, buffer.address.offset + buffer.layout.offset * size},
-      .row_stride = (*strides)[1],
-      .column_stride = columns == 1 ? 1 : (*strides)[2],
-      .batch_stride = (*strides)[0]};
+  Matrix matrix{.address = buffer.start(),
+                .row_stride = (*strides)[1],
+                .column_stride = columns == 1 ? 1 : (*strides)[2],
+                .batch_stride = (*strides)[0]};
   if (rows == 1) matrix.row_stride = matrix.column_stride == 1 ? columns : 1;
   const bool row_major = matrix.column_stride == 1 && matrix.row_stride >= columns;
   const bool column_major = matrix.row_stride == 1 && matrix.column_stride >= rows;
@@ -39,14 +38,16 @@ std::optional<Matrix> as_result(const Buffer& buffer, const Shape& shape) {
 }
 
 Step library_step(const Node& product, const Matrix& a, const Matrix& b, const Matrix& c,
-                  Workspace& workspace) {
+                  std::optional<Address> gate, Workspace& workspace) {
   MatmulCall call{.dtype = product.dtype,
                   .m = product.shape[product.shape.size() - 2],
                   .n = product.shape.back(),
                   .k = product.operands[0]->shape.back(),
                   .a = a,
                   .b = b,
-                  .c = c};
+                  .c = c,
+                  .tf32 = product.as<kind::Matmul>()->method == kind::Matmul::Method::tf32,
+                  .gate = gate};
   call.batch = product.size() / call.m / call.n;
   // Room for 16 float32 partial results, up to the 32 MiB that NVIDIA recommends for Hopper.
   call.scratch_bytes = 64 * std::clamp<std::int64_t>(product.size(), 1 << 14, 1 << 19);
@@ -59,6 +60,10 @@ Step library_step(const Node& product, const Matrix& a, const Matrix& b, const M
           .bytes = (elements(a, call.m * call.k) + elements(b, call.k * call.n) + product.size()) *
                    itemsize(call.dtype),
           .flops = 2 * product.size() * call.k,
+          .demands = {.tensor_cost = call.tf32 ? 2.0 : 1.0},
+          .precision = call.tf32 ? "tf32" : "native " + std::string(name(call.dtype)),
+          .gate = gate ? std::optional(Gate{*gate, product.size() * itemsize(call.dtype)})
+                       : std::nullopt,
           .call = call};
 }
 

@@ -14,6 +14,6 @@ std::optional<Matrix> as_matrix(const Buffer& buffer, const Shape& shape);
 std::optional<Matrix> as_result(const Buffer& buffer, const Shape& shape);
 
 Step library_step(const Node& product, const Matrix& a, const Matrix& b, const Matrix& c,
-                  Workspace& workspace);
+                  std::optional<Address> gate, Workspace& workspace);
 
 }  // namespace warpfuse

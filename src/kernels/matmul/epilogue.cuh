@@ -16,6 +16,7 @@ struct TilePlace {
   int matrix;  // in the batch
   int row;
   int column;
+  int end_row;  // of the matrix, or of the group
 };
 
 struct alignas(16) Chunk {
@@ -32,16 +33,17 @@ struct alignas(16) Chunk {
   /// Writes chunk `number`, which is among First..End-1. Registers cannot be indexed as a kernel
   /// runs, so unless `number` is a constant, this branches to code that names them.
   template <int First, int End>
-  WF_DEVICE void fill(const float* sums, int number) {
+  WF_DEVICE void fill(const auto* sums, int number) {
     if constexpr (End - First > 1) {
       constexpr int middle = (First + End) / 2;
       number < middle ? fill<First, middle>(sums, number) : fill<middle, End>(sums, number);
     } else {
       float* first = values + offset(lane_index() / 4, lane_index() % 4 * 2);
       WF_UNROLL for (int i = 0; i < 16; i += 2) {
-        const float* pair = sums + First * 16 + i;
+        const auto* pair = sums + First * 16 + i;
         float* to = first + offset(i % 4 * 4, i / 4 * 8);
-        write(reinterpret_cast<Pack<float, 2>*>(to), pack<float, 2>({pair[0], pair[1]}));
+        write(reinterpret_cast<Pack<float, 2>*>(to),
+              pack<float, 2>({bit_cast<float>(pair[0]), bit_cast<float>(pair[1])}));
       }
     }
   }
@@ -88,9 +90,9 @@ struct Strip {
     unravel<0, Body::first_row_axis>(body, corner.matrix, at);
     unravel<Body::first_row_axis, Body::first_column_axis>(body, row, at);
     unravel<Body::first_column_axis, Body::rank>(body, column, at);
-    at.mask = row < body.m ? all_lanes<lanes> : 0;
+    at.mask = row < corner.end_row ? all_lanes<lanes> : 0;
     if constexpr (Body::ragged) {  // otherwise, every chunk is whole across
-      at.mask &= down ? (column < body.n ? lanes_within<lanes>(row, body.m) : 0)
+      at.mask &= down ? (column < body.n ? lanes_within<lanes>(row, corner.end_row) : 0)
                       : lanes_within<lanes>(column, body.n);
     }
     return at;
@@ -111,7 +113,7 @@ struct Strip {
 
   /// `sums` holds `Chunks` chunks of each product, one product after the other.
   template <int Chunks>
-  WF_DEVICE Inputs gather(const float* sums, Chunk& chunk, int number, int first) const {
+  WF_DEVICE Inputs gather(const auto* sums, Chunk& chunk, int number, int first) const {
     Inputs in;
     // Past the last column, it loads what is never used from where it can.
     const int left = corner.column + number * Chunk::columns;
@@ -134,7 +136,7 @@ struct Strip {
   }
 
   template <int Chunks>
-  WF_DEVICE void run(const float* sums, Chunk& chunk) {
+  WF_DEVICE void run(const auto* sums, Chunk& chunk) {
     // With one warp to a scheduler, nothing else hides a wait. So a light epilogue is unrolled, and
     // gathers each chunk's inputs during the one before, into the registers that its sums leave.
     constexpr bool unrolled = Body::light && packs == group;
@@ -167,19 +169,19 @@ struct Strip {
     }
     WF_UNROLL for (int n = 0; n < group; ++n) {
       const int row = corner.row + row_of(n);
-      if (column_of(n) == 0 && row < body.m) {
+      if (column_of(n) == 0 && row < corner.end_row) {
         write(reinterpret_cast<Totals*>(body.partials) + first + row, totals[n]);
       }
     }
   }
 };
 
-template <class Body, int Slabs, int Count>
-WF_DEVICE void run_epilogue(const Body& body, TilePlace tile, float (&sums)[Slabs][Count],
+template <class Body, class Sum, int Slabs, int Count>
+WF_DEVICE void run_epilogue(const Body& body, TilePlace tile, Sum (&sums)[Slabs][Count],
                             Chunk& chunk) {
   constexpr int chunks = Count / 16 / Body::products;
   tile.row += warp_index() % 4 * Chunk::rows;
-  WF_NO_UNROLL for (int slab = 0; slab < Slabs && tile.row < body.m; ++slab, tile.row += 64) {
+  WF_NO_UNROLL for (int slab = 0; slab < Slabs && tile.row < tile.end_row; ++slab, tile.row += 64) {
     Strip<Body> strip{body, tile};
     strip.enter();
     strip.template run<chunks>(sums[0], chunk);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/products.hpp"
 #include "kernels/matmul/product.hpp"
 #include "kernels/matmul/tiled.hpp"
 
@@ -12,7 +13,22 @@ namespace {
 bool sides_agree(const Node& first, const Node& second, const Spread& space) {
   const auto paired =
       first.operands[0] == second.operands[0] ? Body::Side::columns : Body::Side::rows;
-  return ProductShape(first).reduced_side(space).value_or(paired) == paired;
+  const ProductShape shape(first);
+  return shape.reduced_side(space).value_or(paired) == paired &&
+         shape.fixed_columns.value_or(paired) == paired;
+}
+
+/// Whether they differ only in the values and scales of operand `own`.
+bool are_twins(const Node& first, const Node& second, int own) {
+  if (first.kind != second.kind || first.dtype != second.dtype ||
+      first.operands.size() != second.operands.size())
+    return false;
+  for (int i = 0; i < std::ssize(first.operands); ++i) {
+    const Node &x = *first.operands[i], &y = *second.operands[i];
+    const bool may_differ = i == own || i == Product::first_scales + own || x.shape.empty();
+    if (may_differ ? x.dtype != y.dtype || x.shape != y.shape : &x != &y) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -22,6 +38,9 @@ std::string_view epilogue_refusal(const Group& group, const Spread& space, bool 
   const auto reduced = ProductShape(product).reduced_side(space);
   if (smaller_size(space) < larger_size(space)) {
     if (!reduced) return "the next step reduces more or less than one side of the product";
+    if (ProductShape(product).fixed_columns.value_or(*reduced) != *reduced) {
+      return "the next step reduces along grouped rows, or along 8-bit weights";
+    }
     // The product must then be stored anyway, and one reduce kernel does the rest.
     if (returns) return "the next step needs whole rows twice";
     if (group.products.size() > 1 && !sides_agree(product, *group.products[1], space)) {
@@ -40,7 +59,8 @@ bool can_pair(const Group& group, const Node& product, const Spread& space,
               const Storage& storage) {
   const Node& first = *group.products[0];
   const bool same_left = first.operands[0] == product.operands[0];
-  if (first.shape != product.shape || same_left == (first.operands[1] == product.operands[1])) {
+  if (first.shape != product.shape || same_left == (first.operands[1] == product.operands[1]) ||
+      !are_twins(first, product, same_left ? 1 : 0)) {
     return false;
   }
   const auto row_major = [&](const Node& of) {

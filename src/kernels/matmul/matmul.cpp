@@ -26,7 +26,7 @@ int first_axis(const Body& body, Body::Side side) {
                           body.axes.begin());
 }
 
-Packing epilogue_packing(const Body& body, std::int64_t n) {
+Packing epilogue_packing(const Body& body, const ProductShape& shape) {
   const bool reduces = body.reduced_axes() != 0;
   const bool streams = body.streams(body.main);
   Packing packing{.lanes = streams ? std::min(vector_lanes(body), 8) : 8,
@@ -35,12 +35,13 @@ Packing epilogue_packing(const Body& body, std::int64_t n) {
   const bool partial = body.axes[body.inner].length % packing.lanes != 0;
 
   // A pack must not straddle two axes. And where rows are not aligned, a warp's single elements
-  // still lie side by side, which its partial packs would not.
+  // still lie side by side, which its partial packs would not. A group starts at any row.
   const bool straddles = partial && first_axis(body, body.axes[body.inner].side) != body.inner;
   const Access& main = *body.values[body.main].access();
   const bool vectors = main.index.strides[body.inner] == 1 && packing.aligns(body, main);
-  if (straddles || (!reduces && !vectors)) packing.lanes = 1;
-  packing.ragged = partial || n % chunk_columns != 0;
+  const bool down_groups = shape.groups_rows() && body.axes[body.inner].side == Body::Side::rows;
+  if (straddles || down_groups || (!reduces && !vectors)) packing.lanes = 1;
+  packing.ragged = partial || shape.n % chunk_columns != 0;
   return packing;
 }
 
@@ -61,37 +62,12 @@ EpilogueNeeds needs_of(const Body& body, const Packing& packing, const Factors& 
   return needs;
 }
 
-void describe_operands(Source& source, const Factors& factors, const Tile& tile, std::int64_t m) {
-  const auto add = [&](std::string name, TiledArray array, bool transposed, int box_rows) {
-    array.map.reads_ahead = true;
-    array.map.box_rows = transposed ? TensorMap::box_width : box_rows;
-    return source.arguments.tiled(std::move(name), array.address, array.map, array.inner_batch);
-  };
-  const bool a_transposed = !factors.left[0].row_major;
-  const bool b_transposed = factors.right[0].row_major;
-  source.flag("brain_float", factors.dtype == bfloat16);
-  source.flag("a_transposed", a_transposed);
-  source.flag("b_transposed", b_transposed);
-  // Rows past the edge cost a copy more than real ones. Their sums are never used, so a thin
-  // product leaves them as they are.
-  const int a_rows =
-      a_transposed ? tile.rows : static_cast<int>(std::min<std::int64_t>(m, tile.rows));
-  add("a", factors.left[0], a_transposed, a_rows);
-  source.arguments.number("step_bytes", int32, (a_rows + tile.columns) * row_bytes);
-  std::string last;
-  for (std::size_t i = 0; i < factors.right.size(); ++i) {
-    last = add(fmt::format("b{}", i), factors.right[i], b_transposed, tile.columns / 2);
-  }
-  source.declare(fmt::format(
-      "\n  WF_DEVICE const Tiled& b(int product) const {{ return product == 0 ? b0 : {}; }}\n",
-      last));
-}
-
 /// Returns the number of clusters to launch.
 std::int64_t describe_order(KernelArguments& arguments, const ProductShape& shape, const Tile& tile,
-                            std::int64_t across, const Gpu& gpu) {
-  const std::int64_t down = ceil_div(ceil_div(shape.m, tile.rows), tile.cluster);
-  const std::int64_t height = std::min<std::int64_t>(band_rows / tile.cluster, down);
+                            const ClusterGrid& grid, const Gpu& gpu) {
+  const auto [down, across] = grid;
+  const std::int64_t height = std::min<std::int64_t>(
+      band_rows * 128 / std::max(tile.rows, 128) / (shape.groups_rows() ? 1 : tile.cluster), down);
   const std::int64_t tiles = shape.parts * shape.batch * down * across;
   const std::int64_t clusters = std::min<std::int64_t>(tiles, gpu.sm_count / tile.cluster);
   arguments.number("cluster", int32, tile.cluster);
@@ -102,38 +78,43 @@ std::int64_t describe_order(KernelArguments& arguments, const ProductShape& shap
   return clusters;
 }
 
-std::int64_t bytes_of(const std::vector<TiledArray>& arrays) {
-  std::int64_t bytes = 0;
-  for (const auto& [address, map, inner_batch, row_major] : arrays) {
-    bytes += 2 * element_count({map.lengths.begin(), map.lengths.end()});
+/// For reports.
+std::string precision_of(const Node& product) {
+  const auto& how = *product.as<kind::Matmul>();
+  const DType a = product.operands[0]->dtype, b = product.operands[1]->dtype;
+  if (how.method != kind::Matmul::Method::emulated) {
+    return a == b ? std::string(name(a)) : fmt::format("{} by {}", name(a), name(b));
   }
-  return bytes;
+  if (a == int8) return fmt::format("{} bits, from int8 residues", how.bits);
+  return fmt::format("{} bits, from {} bfloat16 piece{}", how.bits, how.pieces,
+                     how.pieces > 1 ? "s" : "");
 }
 
 /// Makes the side that is paired or reduced the columns, using (a b)^T = b^T a^T.
 void orient(Body& body, ProductShape& shape, Factors& factors) {
   std::optional<bool> swap;
+  if (shape.fixed_columns) swap = shape.fixed_columns == Body::Side::rows;
   if (factors.left.size() + factors.right.size() > 2) swap = factors.left.size() > 1;
   for (const Body::Axis& axis : body.axes) {
     if (axis.reduced) swap = axis.side == Body::Side::rows;
   }
   if (!arrange_epilogue(body, swap)) return;
   std::swap(shape.m, shape.n);
-  std::swap(factors.left, factors.right);
-  for (auto* side : {&factors.left, &factors.right}) {
-    for (TiledArray& array : *side) array.row_major = !array.row_major;
-  }
+  factors.transpose();
 }
 
 }  // namespace
 
-std::vector<Step> matmul_steps(Body& body, ProductShape shape, Factors factors, const Gpu& gpu,
+std::vector<Step> matmul_steps(Body& body, const Node& product, Factors factors, const Gpu& gpu,
                                Workspace& workspace) {
+  ProductShape shape(product);
   orient(body, shape, factors);
-  const Packing packing = epilogue_packing(body, shape.n);
+  const Packing packing = epilogue_packing(body, shape);
   const EpilogueNeeds needs = needs_of(body, packing, factors);
   const Tile tile = choose_tile(shape, needs, gpu);
-  const int buffer_bytes = (tile.rows + tile.columns) * row_bytes;
+  const int buffer_bytes =
+      (tile.rows * shape.a_panels + tile.columns * shape.b_panels) * row_bytes +
+      (factors.scaled() ? 4 * (tile.rows + tile.columns) : 0);
   const int depth =
       std::min((gpu.shared_bytes_per_block - other_shared_bytes) / buffer_bytes, max_depth);
   const std::int64_t across = ceil_div(shape.n, tile.columns / needs.products);
@@ -152,22 +133,30 @@ std::vector<Step> matmul_steps(Body& body, ProductShape shape, Factors factors, 
   source.constant("tile_columns", tile.columns);
   source.constant("depth", depth);
   source.flag("light", needs.work <= max_light_work && needs.registers <= max_light_registers);
-  describe_operands(source, factors, tile, shape.m);
+  source.constant("step_k", shape.step_k);
+  source.constant("a_panels", shape.a_panels);
+  source.constant("b_panels", shape.b_panels);
+  factors.describe(source, shape, tile);
   KernelArguments& arguments = source.arguments;
   arguments.divider("batch", int32, shape.batch);
   arguments.number("m", int32, shape.m);
   arguments.number("n", int32, shape.n);
   arguments.number("k_steps", int32, shape.k_steps());
-  const std::int64_t clusters = describe_order(arguments, shape, tile, across, gpu);
+  const ClusterGrid grid = grid_of(shape, tile, needs.products);
+  const std::int64_t clusters = describe_order(arguments, shape, tile, grid, gpu);
 
   std::vector<Step> steps(1);
   steps[0] = {
       .family = "matmul",
-      .bytes = bytes_of(factors.left) + bytes_of(factors.right) + body.bytes(),
-      .flops = 2 * shape.batch * shape.m * shape.n * shape.k * needs.products + body.flops(),
+      .bytes = factors.bytes + body.bytes(),
+      .flops = 2 * shape.batch * shape.m * shape.n * (shape.k / shape.a_panels) * needs.products +
+               body.flops(),
       .demands = demands_of(body),
-      .tiles = shape.parts * shape.batch * round_up(ceil_div(shape.m, tile.rows), tile.cluster) *
-               across};
+      .tiles = shape.parts * shape.batch * grid.down * grid.across * tile.cluster,
+      .precision = precision_of(product)};
+  steps[0].demands.tensor_cost = 64.0 * shape.a_panels * shape.panel_products() / shape.step_k;
+  if (shape.control == kind::Matmul::Control::gate)
+    steps[0].gate = {*factors.control, body.bytes()};
   if (body.reduced_axes() != 0) {
     const std::int64_t bytes = across * shape.batch * shape.m * totals_bytes_per_row(body);
     const Address partials = workspace.scratch(bytes);
@@ -178,7 +167,8 @@ std::vector<Step> matmul_steps(Body& body, ProductShape shape, Factors factors, 
   }
   print_rows(source);
   print_passes(source, ", const PerLane<float, lanes>* sums");
-  KernelCall call = source.finish("matmul", "run_matmul", threads);
+  const std::string skeleton = shape.promotes ? "promoting_matmul" : "matmul";
+  KernelCall call = source.finish(skeleton, "run_" + skeleton, threads);
   call.launch = {clusters * tile.cluster, threads, tile.cluster,
                  depth * buffer_bytes + other_shared_bytes};
   steps[0].call = std::move(call);

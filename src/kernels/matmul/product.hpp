@@ -11,18 +11,37 @@ namespace warpfuse {
 struct ProductShape {
   std::int64_t parts = 1;  // of k
   std::int64_t batch = 1;
-  std::int64_t m = 0, n = 0, k = 0;
+  std::int64_t m = 0, n = 0, k = 0;  // if k is grouped, the mean of the groups'
+  kind::Matmul::Control control{};
+  std::int64_t groups = 1;  // of rows
+
+  bool promotes = false;  // it takes promoting_matmul.cuh
+  int step_k = 64;
+  int a_panels = 1, b_panels = 1;  // in a step, with the kernel's sides
+  /// The side that must be the kernel's columns, if there is no choice.
+  std::optional<Body::Side> fixed_columns;
 
   explicit ProductShape(const Node& product);
 
   /// The side that a reduction runs along, if it covers exactly one.
   std::optional<Body::Side> reduced_side(const Spread& space) const;
-  /// Steps of 64 in each part of k.
+  /// Steps in each part of k.
   std::int64_t k_steps() const;
+  bool groups_rows() const { return control == kind::Matmul::Control::groups_rows; }
+  bool widens() const { return a_panels < b_panels; }
+  /// The products of whole panels that a step takes.
+  int panel_products() const { return widens() ? 2 : a_panels * (a_panels + 1) / 2; }
 };
 
 /// Whether the node is a product that the matmul family can compute.
 bool has_matmul_kernel(const Node& node, const Gpu& gpu);
+
+/// Whether the kernel reads operand 0 or 1 as the rows of its transpose; none if either way will
+/// do.
+std::optional<bool> reads_transposed(const Node& product, int operand);
+
+/// The height of the tiles that a table of grouped rows lists.
+constexpr int group_tile_rows = 128;
 
 struct Tile {
   int rows = 0;
@@ -37,6 +56,12 @@ struct EpilogueNeeds {
   int work = 0;               // instructions for each element
   int registers = 0;          // beyond those of the simplest epilogue
 };
+
+/// The places for a cluster's tiles in one matrix.
+struct ClusterGrid {
+  std::int64_t down = 0, across = 0;
+};
+ClusterGrid grid_of(const ProductShape& shape, const Tile& tile, int products);
 
 Tile choose_tile(const ProductShape& shape, const EpilogueNeeds& needs, const Gpu& gpu);
 /// Into how many parts k should be cut, so that a product with few tiles still fills the GPU.

@@ -7,12 +7,11 @@
 namespace warpfuse {
 namespace {
 
-constexpr int element_bytes = 2;
-
 /// `axes` are lengths and strides, the innermost first. An outer one may be broadcast.
-std::optional<TensorMap> describe(std::array<std::pair<std::int64_t, std::int64_t>, 4> axes) {
+std::optional<TensorMap> describe(std::array<std::pair<std::int64_t, std::int64_t>, 4> axes,
+                                  int element_bytes) {
   if (axes[0].first > 1 && axes[0].second != 1) return std::nullopt;
-  TensorMap map{.lengths = {axes[0].first}};
+  TensorMap map{.lengths = {axes[0].first}, .element_bytes = element_bytes};
   for (int axis = 1; axis < 4; ++axis) {
     const auto [length, stride] = axes[axis];
     const bool unused = length == 1 || (stride == 0 && axis > 1);
@@ -29,6 +28,7 @@ std::optional<TensorMap> describe(std::array<std::pair<std::int64_t, std::int64_
 }  // namespace
 
 std::optional<TiledArray> as_tiled(const Buffer& buffer, const Shape& shape) {
+  const int element_bytes = itemsize(buffer.dtype);
   const std::int64_t offset = buffer.layout.offset * element_bytes;
   if (buffer.alignment < vector_bytes || offset % vector_bytes != 0) return std::nullopt;
   const std::int64_t rows = shape[shape.size() - 2];
@@ -42,18 +42,18 @@ std::optional<TiledArray> as_tiled(const Buffer& buffer, const Shape& shape) {
       std::array axes{std::pair(columns, (*strides)[3]), std::pair(rows, (*strides)[2]),
                       std::pair(batch / outer, (*strides)[1]), std::pair(outer, (*strides)[0])};
       if (!row_major) std::swap(axes[0], axes[1]);
-      if (const auto map = describe(axes)) {
-        return TiledArray{
-            {buffer.address.slot, buffer.address.offset + offset}, *map, batch / outer, row_major};
+      if (const auto map = describe(axes, element_bytes)) {
+        return TiledArray{buffer.start(), *map, batch / outer, row_major};
       }
     }
   }
   return std::nullopt;
 }
 
-Layout padded_layout(const Shape& shape) {
+Layout padded_layout(const Shape& shape, DType dtype) {
   Shape padded = shape;
-  padded.back() = round_up(padded.back(), padded.back() > 256 ? 64 : vector_bytes / element_bytes);
+  padded.back() =
+      round_up(padded.back(), (padded.back() > 256 ? 128 : vector_bytes) / itemsize(dtype));
   return Layout::of(shape, row_major_strides(padded));
 }
 

@@ -14,11 +14,11 @@ struct TiledArray {
   bool row_major = true;
 };
 
-/// A buffer of 16-bit elements and of shape [batch..., rows, columns], if tensor copies can read
-/// it.
+/// A buffer of 8- or 16-bit elements and of shape [batch..., rows, columns], if tensor copies can
+/// read it.
 std::optional<TiledArray> as_tiled(const Buffer& buffer, const Shape& shape);
 
 /// A layout that they can read, with rows (or else columns) padded to whole cache lines.
-Layout padded_layout(const Shape& shape);
+Layout padded_layout(const Shape& shape, DType dtype);
 
 }  // namespace warpfuse

@@ -21,6 +21,7 @@
 namespace wf {
 
 using warpfuse::emulator::Access;
+using warpfuse::emulator::Element;
 static warpfuse::emulator::Machine* machine;
 
 // The compiler calls these where a GPU would give an answer that the host does not.
@@ -157,16 +158,40 @@ WF_DEVICE void wait_for_products() {
 }
 WF_DEVICE void pin(const void*) {}
 
+constexpr Element sixteen_bits(bool brain) { return brain ? Element::bfloat16 : Element::float16; }
+constexpr Element eight_bits(int mantissa) { return mantissa == 3 ? Element::e4m3 : Element::e5m2; }
+
 template <bool Brain, bool ATransposed, bool BTransposed, int Count>
 WF_DEVICE void multiply_tiles(float (&sums)[Count], unsigned long long a, unsigned long long b,
                               int keep) {
-  machine->multiply({sums, 2 * Count, a, b, Brain, ATransposed, BTransposed, keep != 0});
+  machine->multiply({sums,
+                     2 * Count,
+                     {a, sixteen_bits(Brain), ATransposed},
+                     {b, sixteen_bits(Brain), BTransposed},
+                     keep != 0});
 }
 
-template <bool Brain, int Count>
+template <bool Brain, bool BTransposed = true, int Count>
 WF_DEVICE void multiply_registers(float (&sums)[Count], const unsigned (&pairs)[4],
                                   unsigned long long b, int keep) {
-  machine->multiply({sums, 2 * Count, 0, b, Brain, false, true, keep != 0, pairs});
+  machine->multiply({sums,
+                     2 * Count,
+                     {0, sixteen_bits(Brain)},
+                     {b, sixteen_bits(Brain), BTransposed},
+                     keep != 0,
+                     pairs});
+}
+
+template <int ABits, int BBits>
+WF_DEVICE void multiply_float8(float (&sums)[64], unsigned long long a, unsigned long long b,
+                               int keep) {
+  machine->multiply({sums, 128, {a, eight_bits(ABits)}, {b, eight_bits(BBits)}, keep != 0});
+}
+
+template <int Count>
+WF_DEVICE void multiply_int8(int (&sums)[Count], unsigned long long a, unsigned long long b,
+                             int keep) {
+  machine->multiply({sums, 2 * Count, {a, Element::int8}, {b, Element::int8}, keep != 0});
 }
 
 // ---- Numbers
@@ -177,6 +202,10 @@ WF_DEVICE To bit_cast(const From& from) {
   To to;
   __builtin_memcpy(&to, &from, sizeof(To));
   return to;
+}
+
+WF_DEVICE int truncate_to_int(double x) {
+  return static_cast<int>(fmin(fmax(x, -0x1p31), 0x1p31 - 1));
 }
 
 WF_DEVICE unsigned nearest_bfloat16(float value) {
@@ -193,6 +222,11 @@ WF_DEVICE unsigned to_float16_pair(float low, float high) {
   return nearest_float16(high) << 16 | nearest_float16(low);
 }
 WF_DEVICE float from_float16(unsigned short bits) { return bit_cast<_Float16>(bits); }
+
+// So the plain arithmetic for older GPUs is tested here.
+constexpr bool converts_e4m3 = false;
+unsigned short to_e4m3_pair(float low, float high);
+unsigned float16_pair_from_e4m3(unsigned short pair);
 
 WF_DEVICE unsigned multiply_high(unsigned a, unsigned b) {
   return static_cast<unsigned long long>(a) * b >> 32;

@@ -6,12 +6,20 @@ namespace warpfuse::emulator {
 
 enum class Access : unsigned char { read, write, atomic };
 
+enum class Element : unsigned char { float16, bfloat16, e4m3, e5m2, int8 };
+
+struct Tile {
+  unsigned long long descriptor;
+  Element element;
+  bool transposed = false;
+};
+
 /// One thread's part in a wgmma.
 struct Product {
-  float* sums;
+  void* sums;  // int for int8, and otherwise float
   int columns;
-  unsigned long long a, b;
-  bool brain_float, a_transposed, b_transposed, keep;
+  Tile a, b;
+  bool keep;
   const unsigned* pairs = nullptr;  // in place of `a`; read only when the product is waited for
 };
 

@@ -1,0 +1,135 @@
+#include "kernels/matmul/factors.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "graph/blocks.hpp"
+#include "graph/products.hpp"
+#include "kernels/library/matmul.hpp"
+#include "support.hpp"
+
+namespace warpfuse {
+namespace {
+
+using Viewer = std::function<Buffer(const NodePtr&)>;
+
+ScaleArray scales_of(const Node& product, int side, const Viewer& viewed) {
+  const auto lines_by_k = [&](int i) {
+    return side == 0 ? Expr(product.operands[i]) : Expr(product.operands[i]).mT();
+  };
+  const Expr values = lines_by_k(side), scales = lines_by_k(Product::first_scales + side);
+  const Matrix matrix = *as_matrix(viewed(scales.node()), scales.shape());
+  const auto block = [&](int from_end) {
+    return block_length(values.shape()[values.ndim() - from_end],
+                        scales.shape()[scales.ndim() - from_end]);
+  };
+  const auto shift = [](std::int64_t length) -> std::int64_t {
+    return std::countr_zero<std::uint64_t>(length);
+  };
+  const bool shared_by_all = scales.shape()[scales.ndim() - 2] == 1;
+  return {matrix.address,
+          {matrix.batch_stride, matrix.row_stride, matrix.column_stride, shift(block(2)),
+           shift(ceil_div(block(1), 128)), (values.shape().back() - 1) / 128},
+          shared_by_all ? std::int64_t{1} << 30 : block(2)};
+}
+
+TiledFactor factor_of(const Node& product, int side, const Viewer& viewed) {
+  const bool turned = reads_transposed(product, side).value_or(false);
+  const NodePtr read = turned ? Expr(product.operands[side]).mT().node() : product.operands[side];
+  TiledFactor factor{*as_tiled(viewed(read), read->shape), read->dtype};
+  factor.row_major ^= turned;
+  if (Product::operand(product, Product::first_scales + side) != nullptr)
+    factor.scales = scales_of(product, side, viewed);
+  return factor;
+}
+
+std::string describe_scales(KernelArguments& arguments, const std::string& name,
+                            const TiledFactor& factor) {
+  const std::string data =
+      arguments.from_slot(name + "_scale_data", "const float*", factor.scales->address);
+  return fmt::format("Scales{{{}, {}}}", data,
+                     arguments.numbers(name + "_scale_layout", factor.scales->layout));
+}
+
+}  // namespace
+
+Factors::Factors(std::span<const Node* const> products, const Viewer& viewed) {
+  const Node& first = *products[0];
+  for (const Node* product : products) {
+    for (const int side : {0, 1}) {
+      if (product != &first && product->operands[side] == first.operands[side]) continue;
+      const TiledFactor& factor =
+          (side == 0 ? left : right).emplace_back(factor_of(*product, side, viewed));
+      bytes += itemsize(factor.dtype) *
+               element_count({factor.map.lengths.begin(), factor.map.lengths.end()});
+    }
+  }
+  if (Product::operand(first, Product::control_operand) != nullptr) {
+    control = viewed(first.operands[Product::control_operand]).start();
+  }
+}
+
+void Factors::transpose() {
+  std::swap(left, right);
+  for (auto* side : {&left, &right}) {
+    for (TiledFactor& factor : *side) factor.row_major = !factor.row_major;
+  }
+}
+
+void Factors::describe(Source& source, const ProductShape& shape, const Tile& tile) const {
+  using enum kind::Matmul::Control;
+  KernelArguments& arguments = source.arguments;
+  const auto add = [&](std::string name, TiledArray array, bool transposed, int box_rows) {
+    TensorMap& map = array.map;
+    map.reads_ahead = true;
+    map.box_rows = transposed ? map.box_width() : box_rows;
+    if (shape.control == groups_k) {  // a "matrix" starts at each row
+      array.inner_batch = map.lengths[2] = map.lengths[1];
+      map.strides[1] = map.strides[0];
+    }
+    return arguments.tiled(std::move(name), array.address, map, array.inner_batch);
+  };
+  const TiledFactor &a = left[0], &b = right[0];
+  source.declare(fmt::format("\n  using A = {};\n  using B = {};\n  using TensorSum = {};\n",
+                             device_type(a.dtype), device_type(b.dtype),
+                             b.dtype == int8 ? "int" : "float"));
+  source.flag("a_transposed", !a.row_major);
+  source.flag("b_transposed", b.row_major);
+  // Rows past the edge cost a copy more than real ones. Their sums are never used, so a thin
+  // product leaves them as they are.
+  const bool trims = a.row_major && !shape.groups_rows() && !shape.widens();
+  const int a_rows =
+      trims ? static_cast<int>(std::min<std::int64_t>(shape.m, tile.rows)) : tile.rows;
+  add("a", a, !a.row_major, shape.groups_rows() ? tile.rows / 2 : a_rows);
+  arguments.number("step_bytes", int32,
+                   128 * (a_rows * shape.a_panels + tile.columns * shape.b_panels));
+  const std::string last = fmt::format("b{}", right.size() - 1);
+  add("b0", b, b.row_major, tile.columns / 2);
+  add(last, right.back(), b.row_major, tile.columns / 2);
+  source.declare(fmt::format(
+      "  WF_DEVICE const Tiled& b(int product) const {{ return product == 0 ? b0 : {}; }}\n",
+      last));
+
+  source.flag("a_scaled", a.scales.has_value());
+  source.flag("b_scaled", b.scales.has_value());
+  source.flag("b_scales_alike", b.scales && b.scales->block >= tile.columns / std::ssize(right));
+  if (a.scales) {
+    source.declare(fmt::format("  WF_DEVICE Scales a_scales() const {{ return {}; }}\n",
+                               describe_scales(arguments, "a", a)));
+  }
+  if (b.scales) {
+    const std::string first = describe_scales(arguments, "b0", b);
+    source.declare(fmt::format(
+        "  WF_DEVICE Scales b_scales(int product) const {{ return product == 0 ? {} : {}; }}\n",
+        first, describe_scales(arguments, last, right.back())));
+  }
+
+  source.flag("groups_rows", shape.groups_rows());
+  source.flag("groups_k", shape.control == groups_k);
+  source.flag("gated", shape.control == gate);
+  if (control)
+    arguments.from_slot("control", shape.control == gate ? "const float*" : "const int*", *control);
+  if (shape.groups_rows()) arguments.number("groups", int32, shape.groups);
+}
+
+}  // namespace warpfuse

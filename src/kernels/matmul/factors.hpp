@@ -1,0 +1,43 @@
+// The operands of a group's products, as their kernel finds them.
+#pragma once
+
+#include <functional>
+
+#include "kernels/matmul/product.hpp"
+#include "kernels/matmul/tiled.hpp"
+#include "lower/source.hpp"
+
+namespace warpfuse {
+
+/// See `Scales` in promoting_matmul.cuh.
+struct ScaleArray {
+  Address address;
+  Strides layout;
+  std::int64_t block = 1;  // so many lines share a scale
+};
+
+struct TiledFactor : TiledArray {
+  DType dtype{};
+  std::optional<ScaleArray> scales;
+};
+
+/// One side at most has two.
+struct Factors {
+  std::vector<TiledFactor> left;
+  std::vector<TiledFactor> right;
+  std::optional<Address> control;
+
+  /// `viewed` gives the buffer of a node that lies in memory, or of a view of one.
+  Factors(std::span<const Node* const> products,
+          const std::function<Buffer(const NodePtr&)>& viewed);
+
+  /// For (a b)^T = b^T a^T.
+  void transpose();
+  bool scaled() const { return left[0].scales || right[0].scales; }
+  /// Adds them to a kernel's source and arguments.
+  void describe(Source& source, const ProductShape& shape, const Tile& tile) const;
+
+  std::int64_t bytes = 0;
+};
+
+}  // namespace warpfuse

@@ -1,0 +1,144 @@
+#include "plan/emulation.hpp"
+
+#include <algorithm>
+
+#include "graph/internal_math.hpp"
+#include "graph/promotion.hpp"
+#include "graph/views.hpp"
+#include "plan/residues.hpp"
+#include "support.hpp"
+
+namespace warpfuse {
+namespace {
+
+/// The most elements in a block's operands and result together: those of 8,192 cubed.
+constexpr std::int64_t max_block_elements = std::int64_t{3} << 26;
+/// Each block adds its steps to the plan.
+constexpr std::int64_t max_blocks = 64;
+constexpr std::int64_t max_block_k = 1 << 16;
+
+/// A batch of products.
+struct Extents {
+  std::int64_t batch, m, n, k;
+
+  double operands() const { return 1.0 * batch * (m + n) * k; }
+  double results() const { return 1.0 * batch * m * n; }
+};
+
+/// The longest side is halved until a block fits. Cutting the batch repeats no work, so comes
+/// first.
+Extents block_of(Extents block) {
+  while (block.operands() + block.results() > max_block_elements || block.k > max_block_k) {
+    std::int64_t* cut = block.batch > 1 ? &block.batch
+                                        : std::max({&block.m, &block.n, &block.k},
+                                                   [](auto* a, auto* b) { return *a < *b; });
+    if (block.k > max_block_k) cut = &block.k;
+    *cut = cut == &block.batch ? ceil_div(*cut, 2) : round_up(ceil_div(*cut, 2), 128);
+  }
+  return block;
+}
+
+/// From seconds for each FLOP, each operand element and each result, fitted to timings on an H200.
+bool gains(const Extents& block, DType dtype) {
+  const double flops = 2 * block.results() * block.k;
+  const double tiled =
+      2.0 * block.batch * round_up(block.m, 128) * round_up(block.n, 128) * block.k;
+  const bool fills_gpu = block.results() >= 1 << 21;
+  const double seconds =
+      dtype == float32
+          ? tiled / 120e12 + block.operands() * 4.5e-12 + block.results() * 3e-12 + 40e-6
+          : tiled / 88e12 + block.operands() * 15e-12 + block.results() * 18e-12 + 200e-6;
+  return fills_gpu && block.k >= 512 && seconds < 0.9 * flops / 55e12;
+}
+
+/// Along k, a panel of 64 values in bfloat16, then one of what rounding left of them, and so on.
+Expr in_pieces(const Expr& x, int pieces) {
+  const std::int64_t k = round_up(x.shape()[2], 64);
+  Expr rest = reshape(pad(x, {{0, 0}, {0, 0}, {0, k - x.shape()[2]}}),
+                      {x.shape()[0], x.shape()[1], -1, 1, 64});
+  const Expr number = expand_dims(arange(pieces), 1);
+  Expr chosen = rest;
+  for (int i = 1; i < pieces; ++i) {
+    rest = rest - widened(astype(rest, bfloat16));
+    chosen = where(number == i, rest, chosen);
+  }
+  return reshape(astype(chosen, bfloat16), {x.shape()[0], x.shape()[1], -1});
+}
+
+Emulation by_pieces(const Expr& a, const Expr& b, int bits) {
+  // Within this range, no piece and no product of two values is subnormal, and no sum overflows.
+  const auto fits = [](const Expr& x) { return all(is_zero_or_within(x, 0x1p-62, 0x1p54)); };
+  const Expr safe = fits(a) & fits(b);
+  const kind::Matmul how{kind::Matmul::Control::gate, kind::Matmul::Method::emulated, bits, 1,
+                         (bits + 7) / 8};
+  return {Product{how,
+                  float32,
+                  {in_pieces(a, how.pieces)},
+                  {in_pieces(b, how.pieces).mT()},
+                  gates_for(safe, float32)}
+              .result(),
+          safe};
+}
+
+/// `a` is [batch, m, k] and `b` is [batch, n, k].
+Expr guarded(const Expr& a, const Expr& b, int bits) {
+  const DType dtype = a.dtype();
+  const auto [values, safe] = dtype == float32 ? by_pieces(a, b, bits) : by_residues(a, b, bits);
+  const kind::Matmul how{kind::Matmul::Control::gate, kind::Matmul::Method::native};
+  return where(safe, values, Product{how, dtype, {a}, {b.mT()}, gates_for(~safe, dtype)}.result());
+}
+
+/// `part(range)` for each range of `step` up to `length`.
+std::vector<Expr> in_ranges(std::int64_t length, std::int64_t step, const auto& part) {
+  std::vector<Expr> parts;
+  for (std::int64_t first = 0; first < length; first += step)
+    parts.push_back(part(Slice{first, first + step}));
+  return parts;
+}
+
+}  // namespace
+
+std::optional<Expr> emulated(const Product& product, const Gpu& gpu) {
+  using enum kind::Matmul::Method;
+  const DType dtype = product.dtype;
+  const auto method = product.how.method;
+  if (!gpu.fuses_products() || itemsize(dtype) < 4 || method == native || method == tf32)
+    return std::nullopt;
+  const Expr &left = product.a.values, &right = product.b.values;
+  const Extents all{element_count(batch_of(left)), rows_in(left), right.shape().back(),
+                    rows_in(right)};
+  const Extents block = block_of(all);
+  const double blocks = 1.0 * ceil_div(all.batch, block.batch) * ceil_div(all.m, block.m) *
+                        ceil_div(all.n, block.n) * ceil_div(all.k, block.k);
+  const bool has_kernel = all.batch == 1 || block.m * block.n >= 1024;
+  if (blocks > max_blocks || !has_kernel || (method == fastest && !gains(block, dtype)))
+    return std::nullopt;
+
+  const int bits = method != fastest ? product.how.bits : dtype == float32 ? 24 : 53;
+  const Expr a = reshape(left, {all.batch, all.m, all.k});
+  const Expr b = reshape(right, {all.batch, all.k, all.n}).mT();
+  const auto over_k = [&](Slice batch, Slice rows, Slice columns) {
+    std::optional<Expr> total;
+    return in_ranges(all.k, block.k,
+                     [&](Slice k) {
+                       const Expr part = guarded(a(batch, rows, k), b(batch, columns, k), bits);
+                       total = total ? *total + part : part;
+                       return *(total = blocks > 1 ? Expr(staged(total->node())) : total);
+                     })
+        .back();
+  };
+  const Expr result = concat(in_ranges(all.batch, block.batch, [&](Slice batch) {
+    return concat(in_ranges(all.m, block.m,
+                            [&](Slice rows) {
+                              return concat(in_ranges(all.n, block.n,
+                                                      [&](Slice columns) {
+                                                        return over_k(batch, rows, columns);
+                                                      }),
+                                            2);
+                            }),
+                  1);
+  }));
+  return reshape(result, with_matrix(batch_of(left), all.m, all.n));
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,208 @@
+"""float32 and float64 products on narrower tensor cores, against exact sums and native ones.
+
+Only large products are emulated by default. In the emulator, asking for all of a type's bits takes
+the same path at any size.
+"""
+
+import math
+
+import pytest
+import torch
+from torch import float32, float64
+
+import warpfuse as wf
+from gradient_checks import KERNELS, on
+
+BITS = {float32: 24, float64: 53}
+both_types = pytest.mark.parametrize("dtype", BITS, ids=str)
+
+
+def spread(shape, phi, dtype, device):
+    """The larger `phi`, the more the exponents in a row differ."""
+    sizes = (torch.randn(shape, dtype=float64, device=device) * phi).exp()
+    return ((torch.rand_like(sizes) - 0.5) * sizes).to(dtype)
+
+
+def errors(a, b, *results):
+    """Of 64 elements of each, over the sum of their terms' sizes."""
+    places = [(i // 8 * 37 % a.shape[0], i % 8 * 101 % b.shape[1]) for i in range(64)]
+    found = [[] for _ in results]
+    for i, j in places:
+        row, column = a[i].double(), b[:, j].double()
+        # Halves of 26 bits have exact products.
+        halves = [(x * 134217729 - (x * 134217729 - x)) for x in (row, column)]
+        terms = [
+            p * q for p in (halves[0], row - halves[0]) for q in (halves[1], column - halves[1])
+        ]
+        terms = torch.cat(terms).tolist()
+        for result, each in zip(results, found, strict=True):
+            each.append(
+                abs(math.fsum([*terms, -result[i, j].item()])) / (row * column).abs().sum().item()
+            )
+    return torch.tensor(found, dtype=float64)
+
+
+def in_order(a, b):
+    """The GPU's native product, which adds its terms one by one. The CPU's does not."""
+    if a.is_cuda:
+        return wf.matmul(a, b, precision="native")
+    return torch.from_numpy((a[:, None] * b.T).numpy().cumsum(-1)[..., -1])
+
+
+def products_run(a, b, precision):
+    steps = wf.matmul.profile(a, b, precision=precision).steps
+    return [step.precision for step in steps if step.precision and not step.skipped]
+
+
+def was_native(a, b, precision):
+    return any(name.startswith("native") for name in products_run(a, b, precision))
+
+
+def large(dtype, device, k):
+    """A size for the device, and the precision that emulates it."""
+    return (8192 if k > 8192 else 6144, None) if device == "cuda" else (8, BITS[dtype])
+
+
+@both_types
+@pytest.mark.parametrize("phi", [0, 1, 4])
+@on(*KERNELS)
+def test_errors_are_no_worse_than_native(dtype, phi, device):
+    k = 16384 if phi == 4 else 8192 if device == "cuda" else 2048
+    side, precision = large(dtype, device, k)
+    a, b = spread((side, k), phi, dtype, device), spread((k, side), phi, dtype, device)
+    ours, native = errors(a, b, wf.matmul(a, b, precision=precision), in_order(a, b))
+    if dtype == float64 and phi == 4:
+        assert was_native(a, b, precision)
+        native = errors(a, b, wf.matmul(a, b, precision="native"))
+    else:
+        assert not was_native(a, b, precision)
+    assert ours.max() <= native.max() and ours.mean() <= native.mean()
+
+
+@both_types
+@on(*KERNELS)
+def test_sums_of_one_sign_are_no_worse_than_native(dtype, device):
+    """Tensor cores truncate, so here their errors do not cancel."""
+    side, k = (4096, 1024) if device == "cuda" else (8, 1024)
+    a, b = (torch.rand(shape, dtype=dtype, device=device) for shape in ((side, k), (k, side)))
+    ours, native = errors(a, b, wf.matmul(a, b, precision=BITS[dtype]), in_order(a, b))
+    assert ours.max() <= native.max() and ours.mean() <= native.mean()
+
+
+@both_types
+@pytest.mark.parametrize("value", [math.inf, math.nan, "subnormal", "huge"])
+@on(*KERNELS)
+def test_special_values_give_natives_result(dtype, value, device):
+    k = 6144 if device == "cuda" else 130
+    side, precision = large(dtype, device, k)
+    a, b = spread((side, k), 0, dtype, device), spread((k, side), 0, dtype, device)
+    info = torch.finfo(dtype)
+    b[5, 3] = {"subnormal": info.tiny / 8, "huge": info.max}.get(value, value)
+    found, native = (wf.matmul(a, b, precision=p) for p in (precision, "native"))
+    torch.testing.assert_close(found, native, rtol=0, atol=0, equal_nan=True)
+
+
+@on(*KERNELS)
+def test_small_terms_that_decide_a_result_are_kept(device):
+    """Each row's large entries meet the other's small ones, so one scale for a row loses all."""
+    a, b = spread((8, 256), 0, float64, device), spread((256, 8), 0, float64, device)
+    sizes = 2.0 ** torch.linspace(-60, 60, 256, dtype=float64, device=device)
+    a, b = a * sizes, b / sizes[:, None]
+    assert errors(a, b, wf.matmul(a, b, precision=53)).max() < 2**-51
+
+
+@both_types
+@on(*KERNELS)
+def test_what_native_gets_exactly_is_exact(dtype, device):
+    most = 2 ** (BITS[dtype] // 2 - 5)
+    a, b = (torch.randint(-most, most, shape) for shape in ((2, 40, 259), (2, 259, 33)))
+    a[0, 3] = b[1, :, 7] = 0
+    b[0, :, 1] = a[0, 1].flip(0) * torch.arange(-129, 130).sign()  # row 1's terms cancel
+    powers = 2.0 ** torch.arange(-20, 20, dtype=dtype)[:, None]
+    found = wf.matmul((a * powers).to(device), b.to(device, dtype), precision=BITS[dtype])
+    assert torch.equal(found.cpu(), (a @ b) * powers)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [(float32, 8), (float32, 16), (float64, 5), (float64, 36)]
+)
+@on(*KERNELS)
+def test_fewer_bits(dtype, bits, device):
+    a, b = spread((70, 300), 0.5, dtype, device), spread((300, 50), 0.5, dtype, device)
+    error = errors(a, b, wf.matmul(a, b, precision=bits)).max()
+    assert 2.0 ** -(bits + 20) < error < 2.0**-bits
+
+
+@pytest.mark.gpu
+def test_tf32_only_when_asked():
+    a = torch.randn(512, 512, device="cuda")
+    default, tf32 = errors(a, a, wf.matmul(a, a), wf.matmul(a, a, precision="tf32"))
+    assert default.max() < 2**-21 < 2**-17 < tf32.max() < 2**-11
+    assert products_run(a, a, "tf32") == ["tf32"]
+
+
+@pytest.mark.gpu
+@both_types
+def test_a_captured_product_follows_its_operands(dtype):
+    a, b = (spread((300, 300), 0, dtype, "cuda") for _ in "ab")
+    wf.matmul(a, b, precision=BITS[dtype])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = wf.matmul(a, b, precision=BITS[dtype])
+    for value in (1, math.inf, 2):
+        a[0, 0] = value
+        graph.replay()
+        torch.testing.assert_close(found, a @ b, equal_nan=True)
+
+
+@both_types
+@on(*KERNELS)
+def test_profile_says_what_ran(dtype, device):
+    a = spread((16, 128), 0, dtype, device)
+    emulation = {
+        float32: ["24 bits, from 3 bfloat16 pieces"],
+        float64: ["int8"] + 15 * ["53 bits, from int8 residues"],
+    }
+    assert products_run(a, a.T, BITS[dtype]) == emulation[dtype]
+    a[0, 0] = math.nan
+    assert products_run(a, a.T, BITS[dtype]) == [f"native {dtype}".replace("torch.", "")]
+
+
+def test_the_plan():
+    def precisions(side, dtype, precision=None, target="h100"):
+        x = wf.spec((side, side), dtype)
+        report = wf.matmul.explain(x, x, precision=precision, target=target)
+        assert not any(step.spill_bytes for step in report.steps)
+        return {step.precision for step in report.steps} - {""}
+
+    assert precisions(8192, float32) == {"24 bits, from 3 bfloat16 pieces", "native float32"}
+    assert precisions(8192, float64) == {"int8", "53 bits, from int8 residues", "native float64"}
+    assert precisions(512, float32) == precisions(8192, float32, "native") == {"native float32"}
+    assert precisions(2048, float64) == precisions(8192, float64, 40, "a100") == {"native float64"}
+
+
+@both_types
+def test_the_workspace_is_bounded_but_for_a_copy_of_the_result(dtype):
+    x = wf.spec((16384, 16384), dtype)
+    report = wf.matmul.explain(x, x, target="h100")
+    assert report.workspace_bytes < 4e9 + 16384**2 * dtype.itemsize
+
+
+def test_gradients_and_epilogues_follow():
+    def loss(x, w):
+        return wf.sum(wf.tanh(wf.matmul(x, w, precision=16)) ** 2)
+
+    x = wf.spec((256, 256))
+    steps = wf.jit(wf.grad(loss, (0, 1))).explain(x, x, target="h100").steps
+    ours = [step for step in steps if step.family == "matmul"]
+    assert [step.precision for step in ours] == 3 * ["16 bits, from 2 bfloat16 pieces"]
+    assert "tanh" in ours[0].operations
+
+
+@pytest.mark.parametrize(
+    ("precision", "message"),
+    [("fast", "not 'fast'"), (0, "1 to 24"), (25, "cannot keep 25 bits"), (2.5, "integer")],
+)
+def test_bad_precisions(precision, message):
+    with pytest.raises(wf.Error, match=message):
+        wf.matmul(torch.ones(2, 2), torch.ones(2, 2), precision=precision)
