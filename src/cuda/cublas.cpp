@@ -75,32 +75,27 @@ class Product {
         c_(layout(call.c, call.m, call.n)) {
     // CUBLAS_COMPUTE_32F is true float32. TF32 has a compute type of its own.
     const bool wide = call.dtype == float64;
+    const cublasComputeType_t narrow =
+        call.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
     cublasLtMatmulDesc_t operation = nullptr;
-    check_cublas(api().cublasLtMatmulDescCreate(&operation,
-                                                wide        ? CUBLAS_COMPUTE_64F
-                                                : call.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
-                                                            : CUBLAS_COMPUTE_32F,
+    check_cublas(api().cublasLtMatmulDescCreate(&operation, wide ? CUBLAS_COMPUTE_64F : narrow,
                                                 wide ? CUDA_R_64F : CUDA_R_32F),
                  call_);
     operation_.reset(operation, api().cublasLtMatmulDescDestroy);
-    const auto set = [&](cublasLtMatmulDescAttributes_t attribute, std::int32_t value) {
-      check_cublas(
-          api().cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof(value)), call_);
+    const auto set_transposed = [&](cublasLtMatmulDescAttributes_t operand, bool transposed) {
+      const std::int32_t value = transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+      check_cublas(api().cublasLtMatmulDescSetAttribute(operation, operand, &value, sizeof(value)),
+                   call_);
     };
-    set(CUBLASLT_MATMUL_DESC_TRANSA, rows_are_dense(call.b, call.n) ? CUBLAS_OP_N : CUBLAS_OP_T);
-    set(CUBLASLT_MATMUL_DESC_TRANSB, rows_are_dense(call.a, call.k) ? CUBLAS_OP_N : CUBLAS_OP_T);
-    // As BLAS asks, its kernels skip the product where alpha is zero.
-    if (call.gate) set(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
+    set_transposed(CUBLASLT_MATMUL_DESC_TRANSA, !rows_are_dense(call.b, call.n));
+    set_transposed(CUBLASLT_MATMUL_DESC_TRANSB, !rows_are_dense(call.a, call.k));
     choose_algorithm();
   }
 
-  void launch(const void* a, const void* b, void* c, void* scratch, const void* gate,
-              Stream stream) const {
+  void launch(const void* a, const void* b, void* c, void* scratch, Stream stream) const {
     static constexpr std::array<float, 2> floats = {0, 1};
     static constexpr std::array<double, 2> doubles = {0, 1};
-    const auto number = [&](int value) -> const void* {
-      if (gate != nullptr)
-        return static_cast<const char*>(gate) + (value == 1 ? 0 : itemsize(call_.dtype));
+    const auto number = [&](int value) {
       return call_.dtype == float64 ? static_cast<const void*>(&doubles[value]) : &floats[value];
     };
     check_cublas(api().cublasLtMatmul(handle_, operation_.get(), number(1), b, b_.get(), a,
@@ -202,16 +197,15 @@ Device::LibraryCall Cublas::load(const MatmulCall& call) {
     const std::scoped_lock lock(creating_);
     if (handle_ == nullptr) check_cublas(api().cublasLtCreate(&handle_), call);
   }
-  return [context = context_, pieces = pieces_of(handle_, call), scratch = call.scratch,
-          gate = call.gate](std::span<const std::uint64_t> slots, Stream stream) {
+  return [context = context_, pieces = pieces_of(handle_, call), scratch = call.scratch](
+             std::span<const std::uint64_t> slots, Stream stream) {
     const ContextScope current(context);
     const OutsideCapture may_load;  // cuBLAS loads each kernel when it first launches it
     const auto at = [&](const Address& address) {
       return reinterpret_cast<void*>(slots[address.slot] + address.offset);
     };
     for (const Piece& piece : pieces) {
-      piece.product->launch(at(piece.a), at(piece.b), at(piece.c), at(scratch),
-                            gate ? at(*gate) : nullptr, stream);
+      piece.product->launch(at(piece.a), at(piece.b), at(piece.c), at(scratch), stream);
     }
   };
 }

@@ -123,7 +123,7 @@ struct Matmul {
     none,
     groups_rows,  // [m, k] by [groups, k, n] gives [m, n]: the ends of each group's rows
     groups_k,     // [m, k] by [k, n] gives [groups, m, n]: the ends of each group's part of k
-    gate,         // the planner's: the floats 1, 0; or 0, 0 to skip the work and give zeros
+    gate,         // the planner's: one float; if it is zero, the work is skipped
   };
   enum class Method : std::uint8_t { fastest, native, tf32, emulated };
 

@@ -5,6 +5,7 @@
 #include "graph/internal_math.hpp"
 #include "graph/promotion.hpp"
 #include "graph/views.hpp"
+#include "kernels/library/matmul.hpp"
 #include "plan/residues.hpp"
 #include "support.hpp"
 
@@ -75,17 +76,35 @@ Emulation by_pieces(const Expr& a, const Expr& b, int bits) {
                   float32,
                   {in_pieces(a, how.pieces)},
                   {in_pieces(b, how.pieces).mT()},
-                  gates_for(safe, float32)}
+                  gates_for(safe)}
               .result(),
           safe};
 }
 
+/// The operand itself if it lies along k in whole vectors, and otherwise such a copy. Each pass
+/// over it then runs at the speed of memory.
+Expr along_k(const Expr& x, const Signature& signature) {
+  const Node* source = view_source(x.node().get());
+  const auto* input = source->as<kind::Input>();
+  const Strides strides =
+      input != nullptr ? signature.inputs[input->index].strides : row_major_strides(source->shape);
+  const auto buffer = view_buffer(
+      x.node().get(), {.dtype = x.dtype(), .layout = Layout::of(source->shape, strides)});
+  const std::int64_t lacking = round_up(x.shape()[2], vector_bytes) - x.shape()[2];
+  if (lacking == 0 && buffer && as_result(*buffer, x.shape())) return x;
+  return Expr(staged(pad(x, {{0, 0}, {0, 0}, {0, lacking}}).node()));
+}
+
 /// `a` is [batch, m, k] and `b` is [batch, n, k].
-Expr guarded(const Expr& a, const Expr& b, int bits) {
-  const DType dtype = a.dtype();
-  const auto [values, safe] = dtype == float32 ? by_pieces(a, b, bits) : by_residues(a, b, bits);
+Expr guarded(const Expr& a, const Expr& b, int bits, const Signature& signature) {
+  const Expr rows = along_k(a, signature), columns = along_k(b, signature);
+  const auto [values, safe] =
+      a.dtype() == float32 ? by_pieces(rows, columns, bits) : by_residues(rows, columns, bits);
   const kind::Matmul how{kind::Matmul::Control::gate, kind::Matmul::Method::native};
-  return where(safe, values, Product{how, dtype, {a}, {b.mT()}, gates_for(~safe, dtype)}.result());
+  const Expr native = Product{how, a.dtype(), {a}, {b.mT()}, gates_for(~safe)}.result();
+  // Picked by an index that is out of range, a skipped product is not even read.
+  return where(safe, values,
+               expand_dims(native, 0).at(astype(safe, int32)).get(IndexMode::fill, 0));
 }
 
 /// `part(range)` for each range of `step` up to `length`.
@@ -98,7 +117,7 @@ std::vector<Expr> in_ranges(std::int64_t length, std::int64_t step, const auto& 
 
 }  // namespace
 
-std::optional<Expr> emulated(const Product& product, const Gpu& gpu) {
+std::optional<Expr> emulated(const Product& product, const Signature& signature, const Gpu& gpu) {
   using enum kind::Matmul::Method;
   const DType dtype = product.dtype;
   const auto method = product.how.method;
@@ -121,7 +140,8 @@ std::optional<Expr> emulated(const Product& product, const Gpu& gpu) {
     std::optional<Expr> total;
     return in_ranges(all.k, block.k,
                      [&](Slice k) {
-                       const Expr part = guarded(a(batch, rows, k), b(batch, columns, k), bits);
+                       const Expr part =
+                           guarded(a(batch, rows, k), b(batch, columns, k), bits, signature);
                        total = total ? *total + part : part;
                        return *(total = blocks > 1 ? Expr(staged(total->node())) : total);
                      })

@@ -8,6 +8,7 @@
 #include "kernels/library/matmul.hpp"
 #include "kernels/map/map.hpp"
 #include "kernels/matmul/matmul.hpp"
+#include "kernels/matmul/native.hpp"
 #include "kernels/reduce/columns.hpp"
 #include "kernels/reduce/reduce.hpp"
 #include "lower/lower.hpp"
@@ -193,9 +194,9 @@ class Planner {
                          (a->column_stride == 1 || shape.m % 8 == 0);
     if (has_matmul_kernel(product, gpu_) && !aligned) return {};
     overlaps_.add_result(c->address);
-    return library_step(product, *a, *b, *c,
-                        gated ? std::optional(viewed(parts.control->node()).start()) : std::nullopt,
-                        workspace_);
+    const MatmulCall call = as_call(product, *a, *b, *c);
+    return gated ? gated_native_step(call, viewed(parts.control->node()).start())
+                 : library_step(call, workspace_);
   }
 
   std::vector<Step> by_kernel(const Group& group) {
@@ -276,7 +277,8 @@ Plan make_plan(const Graph& graph, const Signature& signature, Gpu gpu) {
   });
   const std::vector<NodePtr> outputs = share_column_sums(
       rewrite_for_epilogues(
-          contract(rewrite(rewrite_products(expanded, gpu), signature.deterministic)), gpu),
+          contract(rewrite(rewrite_products(expanded, signature, gpu), signature.deterministic)),
+          gpu),
       gpu);
 
   // Outputs are written in place unless that proves unsafe. Delaying some may regroup the others,

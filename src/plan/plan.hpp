@@ -126,13 +126,19 @@ struct MatmulCall {
   Address scratch;
   std::int64_t scratch_bytes = 0;
   bool tf32 = false;
-  std::optional<Address> gate;  // of BLAS's alpha and beta
+
+  std::int64_t flops() const { return 2 * batch * m * n * k; }
+  std::int64_t bytes() const {
+    const auto count = [&](const Matrix& matrix) { return matrix.batch_stride == 0 ? 1 : batch; };
+    return (count(a) * m * k + count(b) * k * n + batch * m * n) * itemsize(dtype);
+  }
 };
 
-/// Lets the GPU skip a step's product, and take zeros for it.
+/// Lets the GPU skip a step's product.
 struct Gate {
-  Address address;         // of eight bytes, which are then zero
+  Address address;         // of a float, which is then zero
   std::int64_t bytes = 0;  // that the step still moves
+  bool usually_shut = false;
 };
 
 struct Step {

@@ -17,17 +17,17 @@ namespace {
 constexpr std::int64_t max_exact_k = 1 << 17;
 
 /// Null if the node stays as it is.
-NodePtr restated(const Node& node, const Gpu& gpu) {
+NodePtr restated(const Node& node, const Signature& signature, const Gpu& gpu) {
   if (!node.is<kind::Matmul>()) return nullptr;
   Product product = Product::of(node);
   if (!has_matmul_kernel(node, gpu)) {
     if (product.is_quantized()) {
       const NodePtr plain = product.dequantized().result().node();
-      const NodePtr further = restated(*plain, gpu);
+      const NodePtr further = restated(*plain, signature, gpu);
       return further ? further : plain;
     }
     if (product.control) return as_batch(product).node();
-    const std::optional<Expr> emulation = emulated(product, gpu);
+    const std::optional<Expr> emulation = emulated(product, signature, gpu);
     return emulation ? emulation->node() : nullptr;
   }
   const bool is_exact = product.a.values.dtype() == int8 && product.b.values.dtype() == int8 &&
@@ -41,7 +41,8 @@ NodePtr restated(const Node& node, const Gpu& gpu) {
 
 }  // namespace
 
-std::vector<NodePtr> rewrite_products(const std::vector<NodePtr>& outputs, const Gpu& gpu) {
+std::vector<NodePtr> rewrite_products(const std::vector<NodePtr>& outputs,
+                                      const Signature& signature, const Gpu& gpu) {
   const auto may_change = [](const NodePtr& node) {
     return node->is<kind::Matmul>() && (itemsize(node->dtype) > 2 || node->operands.size() > 2 ||
                                         Product::of(*node).is_quantized());
@@ -50,7 +51,7 @@ std::vector<NodePtr> rewrite_products(const std::vector<NodePtr>& outputs, const
   // An emulation has Stages. The others are numbered anew, so that all keep their turns.
   return transform(outputs, running_order(outputs), [&](const Node&, const NodePtr& node) {
     if (node->is<kind::Stage>()) return staged(node->operands[0]);
-    const NodePtr changed = restated(*node, gpu);
+    const NodePtr changed = restated(*node, signature, gpu);
     return changed ? changed : node;
   });
 }

@@ -65,19 +65,18 @@ Expr residue(const Expr& integer, std::int64_t modulus) {
 struct ScaledRows {
   Expr values;
   /// NaN unless the squares, and the scales that follow from them, are all normal numbers.
-  Expr norms = in_its_turn(sqrt(
-      sum(where(is_zero_or_within(values, 0x1p-400, 0x1p400), values* values, NAN), -1, true)));
-  Expr units = in_its_turn(power_of_two_from(where(norms == 0, 1, norms)));
-
+  Expr squares =
+      sum(where(is_zero_or_within(values, 0x1p-400, 0x1p400), values* values, NAN), -1, true);
+  Expr units = power_of_two_from(where(squares == 0, 1, sqrt(squares)));  // at least the norms
+  /// A typical value becomes about 30, which leaves room for four deviations.
+  double gain = 45 * std::sqrt(static_cast<double>(values.shape().back()));
   /// At most `gain` times each value's size over its row's unit.
-  Expr coarse(double gain) const {
-    return astype(minimum(abs(values) * in_its_turn(gain / units), 127), int8);
-  }
+  Expr coarse =
+      in_its_turn(astype(astype(minimum(abs(values) * (gain / units), 127), int32), int8));
 
   /// `reach` is 2^width.
   std::vector<Expr> residues(const Expr& reach, int count) const {
-    // Stored along k, so that one kernel can make all the residues, however the operand lies.
-    const Expr integers = in_its_turn(round(values * in_its_turn(reach / units)));
+    const Expr integers = round(values * in_its_turn(reach / units));
     const Expr high = multiply_add(integers, 0x1p-32, rounder) - rounder;
     const Expr low = multiply_add(high, -0x1p32, integers);
     std::vector<Expr> found;
@@ -91,14 +90,10 @@ struct ScaledRows {
 
 /// At most any result's sum of |a| |b| over its two rows' units. A row of zeros loses nothing.
 Expr least_overlap(const ScaledRows& a, const ScaledRows& b, const Expr& may_run) {
-  // A typical value becomes about 30, which leaves room for four deviations.
-  const double gain = 45 * std::sqrt(static_cast<double>(a.values.shape().back()));
   const kind::Matmul how{kind::Matmul::Control::gate};
-  const Expr sums =
-      Product{how, int32, {a.coarse(gain)}, {b.coarse(gain).mT()}, gates_for(may_run, float32)}
-          .result();
-  const Expr is_empty = (a.norms == 0) | (b.norms == 0).mT();
-  return astype(min(min(where(is_empty, iinfo(int32).max, sums), -1)), float64) / (gain * gain);
+  const Expr sums = Product{how, int32, {a.coarse}, {b.coarse.mT()}, gates_for(may_run)}.result();
+  const Expr is_empty = (a.squares == 0) | (b.squares == 0).mT();
+  return astype(min(min(where(is_empty, iinfo(int32).max, sums), -1)), float64) / (a.gain * b.gain);
 }
 
 /// The sum of residues / moduli, less the nearest integer, to about 130 bits: a double and the
@@ -122,7 +117,7 @@ std::pair<Expr, Expr> fraction(const std::vector<Expr>& residues) {
 
 Emulation by_residues(const Expr& a, const Expr& b, int bits) {
   const ScaledRows left{a}, right{b};
-  const Expr may_run = ~any(isnan(left.norms)) & ~any(isnan(right.norms));
+  const Expr may_run = ~any(isnan(left.squares)) & ~any(isnan(right.squares));
   const Expr overlap = least_overlap(left, right, may_run);
   const auto suffices = [&](const Basis& basis) {
     return overlap >= std::ldexp(1.0, bits + spare_bits - basis.width());
@@ -142,8 +137,7 @@ Emulation by_residues(const Expr& a, const Expr& b, int bits) {
     return value;
   };
   const Expr count = chosen([](const Basis& basis) { return basis.count; });
-  const Expr gates =
-      in_its_turn(gates_for(safe & (astype(arange(most), float64) < count), float32));
+  const Expr gates = in_its_turn(gates_for(safe & (astype(arange(most), float64) < count)));
   const Expr reach =
       in_its_turn(chosen([](const Basis& basis) { return std::ldexp(1.0, basis.width()); }));
   const Expr high =

@@ -11,16 +11,14 @@ struct Emulation {
 };
 
 /// The operand that gates a product, for each element of `runs`.
-inline Expr gates_for(const Expr& runs, DType dtype) {
-  return astype(expand_dims(runs, -1) & (arange(2) == 0), dtype);
-}
+inline Expr gates_for(const Expr& runs) { return astype(expand_dims(runs, -1), float32); }
 
 inline Expr is_zero_or_within(const Expr& x, double low, double high) {
   return (x == 0) | ((abs(x) >= low) & (abs(x) <= high));
 }
 
-/// [batch, m, k] by the transpose of [batch, n, k]. Each result's typical error is below 2^-bits of
-/// the sum of its terms' sizes.
+/// [batch, m, k] by the transpose of [batch, n, k], both best dense along k. Each result's typical
+/// error is below 2^-bits of the sum of its terms' sizes.
 Emulation by_residues(const Expr& a, const Expr& b, int bits);
 
 }  // namespace warpfuse

@@ -41,7 +41,7 @@ Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device*
     StepReport row{step.family, step.operations, step.reason,
                    step.bytes,  step.flops,      step.precision};
     const StepRun* run = report.measured ? &runs[report.steps.size()] : nullptr;
-    row.skipped = run != nullptr ? run->skipped : step.gate && step.family == "library";
+    row.skipped = run != nullptr ? run->skipped : step.gate && step.gate->usually_shut;
     if (row.skipped) row.bytes = step.gate->bytes, row.flops = 0;
     if (const auto* kernel = std::get_if<KernelCall>(&step.call)) {
       const cuda::Cubin::Facts& facts = (*cubin++)->facts;

@@ -139,7 +139,7 @@ std::vector<StepRun> LoadedPlan::time(const Call& call, const Device::Work& befo
   std::vector<StepRun> runs;
   for (const LoadedStep& step : steps_) {
     if (has_gates) work[runs.size()]();
-    std::uint64_t gate = 1;
+    float gate = 1;
     if (step.gate) {
       device_.synchronize(call.options.stream);
       device_.copy(&gate, &workspace[step.gate->address.offset], sizeof(gate));

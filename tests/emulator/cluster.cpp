@@ -9,6 +9,7 @@
 #include <numeric>
 #include <random>
 
+#include <cmath>
 #include "emulator/ordering.hpp"
 #include "emulator/scheduler.hpp"
 #include "emulator/shared_memory.hpp"
@@ -44,6 +45,7 @@ struct Mbarrier : Barrier {
 struct Warp {
   Barrier shuffle, sync;
   WarpProduct gathering;
+  std::array<std::array<std::array<double, 3>, warp_size>, 2> doubles{};  // by turn, then by lane
   bool fenced = false;
   std::vector<Operation> uncommitted;
   std::deque<std::vector<Operation>> groups;  // of products, the oldest first
@@ -265,6 +267,18 @@ class Cluster final : public Machine {
         take_effect(own.groups.front());
       }
     });
+  }
+
+  void multiply_doubles(double* sums, double upper, double lower, double column) override {
+    const int lane = thread_index % warp_size;
+    auto& lanes = warp().doubles.at(warp().shuffle.phase() & 1);
+    lanes.at(lane) = {upper, lower, column};
+    meet(warp().shuffle, warp_size, Order::execution);
+    for (int i = 0; i < 16; ++i) {
+      const int e = i / 4, k = i % 4;
+      sums[e] = std::fma(lanes.at(lane / 4 * 4 + k).at(e / 2),
+                         lanes.at((lane % 4 * 2 + e % 2) * 4 + k)[2], sums[e]);
+    }
   }
 
   void trap(const char* reason) override { violate("{}", reason); }

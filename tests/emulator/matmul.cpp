@@ -4,11 +4,8 @@
 
 #include <cstring>
 
-#include <algorithm>
-#include <functional>
 #include "cpu/evaluator.hpp"
 #include "emulator/violation.hpp"
-#include "graph/views.hpp"
 
 namespace warpfuse::emulator {
 namespace {
@@ -77,16 +74,10 @@ void run_matmul(const MatmulCall& call, std::span<const std::uint64_t> slots,
   }
 
   const auto& [a, b, c] = operands;
-  Graph graph{.inputs = {{a.shape, call.dtype}, {b.shape, call.dtype}},
-              .outputs = {make_node(kind::Matmul{}, call.dtype, c.shape,
-                                    {make_node(kind::Input{0}, call.dtype, a.shape),
-                                     make_node(kind::Input{1}, call.dtype, b.shape)})}};
-  if (call.gate) {
-    const char* gate = resolve(*call.gate, slots);
-    global.check({Access::read, gate, 2 * itemsize(call.dtype), itemsize(call.dtype)});
-    if (std::all_of(gate, gate + 8, std::logical_not()))
-      graph.outputs = {constant(0.0, call.dtype, c.shape)};
-  }
+  const Graph graph{.inputs = {{a.shape, call.dtype}, {b.shape, call.dtype}},
+                    .outputs = {make_node(kind::Matmul{}, call.dtype, c.shape,
+                                          {make_node(kind::Input{0}, call.dtype, a.shape),
+                                           make_node(kind::Input{1}, call.dtype, b.shape)})}};
   std::int64_t no_random_state = 0;
   cpu::evaluate(graph, std::span(arrays).first(2), std::span(arrays).last(1), {}, no_random_state);
 }

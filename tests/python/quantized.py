@@ -32,5 +32,11 @@ def operand(shape, dtype, block, device):
     return values, scales, values.double() * expanded(scales, block, shape)
 
 
+def check_product(found, exact, sizes, unit):
+    """`sizes` are the sums of the terms' magnitudes."""
+    assert ((found - exact).abs() <= unit * sizes).all()
+    assert (found - exact).norm() <= unit * exact.norm()
+
+
 def families(function, *specs, target="h100"):
     return [step.family for step in wf.jit(function).explain(*specs, target=target).steps]

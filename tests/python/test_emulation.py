@@ -4,8 +4,11 @@ Only large products are emulated by default. In the emulator, asking for all of 
 the same path at any size.
 """
 
+import ctypes
+import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import float32, float64
@@ -14,6 +17,7 @@ import warpfuse as wf
 from gradient_checks import KERNELS, on
 
 BITS = {float32: 24, float64: 53}
+FMA = ctypes.CFUNCTYPE(*4 * [ctypes.c_double])(("fma", ctypes.CDLL("libm.so.6")))
 both_types = pytest.mark.parametrize("dtype", BITS, ids=str)
 
 
@@ -46,7 +50,12 @@ def in_order(a, b):
     """The GPU's native product, which adds its terms one by one. The CPU's does not."""
     if a.is_cuda:
         return wf.matmul(a, b, precision="native")
-    return torch.from_numpy((a[:, None] * b.T).numpy().cumsum(-1)[..., -1])
+    sums = [[0.0] * b.shape[1] for _ in a]
+    rounded = np.float32 if a.dtype == float32 else float
+    for (i, row), (j, column) in itertools.product(enumerate(a.tolist()), enumerate(b.T.tolist())):
+        for x, y in zip(row, column, strict=True):
+            sums[i][j] = float(rounded(FMA(x, y, sums[i][j])))
+    return torch.tensor(sums, dtype=a.dtype)
 
 
 def products_run(a, b, precision):
@@ -58,6 +67,13 @@ def was_native(a, b, precision):
     return any(name.startswith("native") for name in products_run(a, b, precision))
 
 
+def assert_native(found, native, a, b):
+    """The same infinities and NaNs, and the rest within the rounding of a sum in another order."""
+    bound = a.shape[-1] ** 0.5 * torch.finfo(a.dtype).eps * (a.abs() @ b.abs())
+    same = (found == native) | (found.isnan() & native.isnan())
+    assert torch.where(native.isfinite(), (found - native).abs() <= bound, same).all()
+
+
 def large(dtype, device, k):
     """A size for the device, and the precision that emulates it."""
     return (8192 if k > 8192 else 6144, None) if device == "cuda" else (8, BITS[dtype])
@@ -67,15 +83,11 @@ def large(dtype, device, k):
 @pytest.mark.parametrize("phi", [0, 1, 4])
 @on(*KERNELS)
 def test_errors_are_no_worse_than_native(dtype, phi, device):
-    k = 16384 if phi == 4 else 8192 if device == "cuda" else 2048
+    k = 16384 if (dtype, phi) == (float64, 4) else 8192 if device == "cuda" else 1024
     side, precision = large(dtype, device, k)
     a, b = spread((side, k), phi, dtype, device), spread((k, side), phi, dtype, device)
     ours, native = errors(a, b, wf.matmul(a, b, precision=precision), in_order(a, b))
-    if dtype == float64 and phi == 4:
-        assert was_native(a, b, precision)
-        native = errors(a, b, wf.matmul(a, b, precision="native"))
-    else:
-        assert not was_native(a, b, precision)
+    assert was_native(a, b, precision) == (dtype == float64 and phi == 4)
     assert ours.max() <= native.max() and ours.mean() <= native.mean()
 
 
@@ -99,7 +111,18 @@ def test_special_values_give_natives_result(dtype, value, device):
     info = torch.finfo(dtype)
     b[5, 3] = {"subnormal": info.tiny / 8, "huge": info.max}.get(value, value)
     found, native = (wf.matmul(a, b, precision=p) for p in (precision, "native"))
-    torch.testing.assert_close(found, native, rtol=0, atol=0, equal_nan=True)
+    assert was_native(a, b, precision)
+    assert_native(found, native, a, b)
+
+
+@both_types
+@pytest.mark.parametrize("turned", [(False, False), (True, False), (False, True), (True, True)])
+@on(*KERNELS)
+def test_the_native_path_takes_any_layout(dtype, turned, device):
+    a, b = spread((2, 131, 35), 0, dtype, device), spread((2, 35, 150), 0, dtype, device)
+    a, b = (x.mT.contiguous().mT if turn else x for x, turn in zip((a, b), turned, strict=True))
+    a[1, 130, 34] = math.inf
+    assert_native(wf.matmul(a, b, precision=BITS[dtype]), a @ b, a, b)
 
 
 @on(*KERNELS)
@@ -194,7 +217,7 @@ def test_gradients_and_epilogues_follow():
 
     x = wf.spec((256, 256))
     steps = wf.jit(wf.grad(loss, (0, 1))).explain(x, x, target="h100").steps
-    ours = [step for step in steps if step.family == "matmul"]
+    ours = [step for step in steps if step.family == "matmul" and not step.skipped]
     assert [step.precision for step in ours] == 3 * ["16 bits, from 2 bfloat16 pieces"]
     assert "tanh" in ours[0].operations
 

@@ -9,7 +9,7 @@ from torch import bfloat16, float16, float32
 
 import warpfuse as wf
 from gradient_checks import EVERYWHERE, KERNELS, on
-from quantized import E4M3, families, operand
+from quantized import E4M3, check_product, families, operand
 
 SIZES = (162, 0, 2577, 446, 0, 83)
 
@@ -90,7 +90,9 @@ def test_float8(block, device):
     w, w_scales, exact_w = operand((len(sizes), 300, 392), E4M3, block, device)
     found = wf.grouped_matmul(x, w, ends, x_scales, w_scales)
     assert found.dtype == bfloat16
-    assert_close(found, by_group(exact_x, exact_w, ends))
+    check_product(
+        found, by_group(exact_x, exact_w, ends), by_group(exact_x.abs(), exact_w.abs(), ends), 2**-7
+    )
 
 
 def experts(x, gate, up, ends):

@@ -6,7 +6,7 @@ from torch import bfloat16, float16, float32, int8
 
 import warpfuse as wf
 from gradient_checks import EVERYWHERE, KERNELS, on
-from quantized import E4M3, E5M2, families, operand
+from quantized import E4M3, E5M2, check_product, families, operand
 
 ROWS, COLUMNS, BLOCKS, WHOLE = (1, 128), (128, 1), (128, 128), (-1, -1)
 PAIRS = {
@@ -29,8 +29,7 @@ def check(found, a, b, on_float8_cores=True):
     """Half a unit for each operand and the result; or what a step's sums and float32 ones lose."""
     unit = max(1.5 * torch.finfo(found.dtype).eps, a.shape[-1] ** 0.5 * 2**-23)
     unit = max(unit, 2**-10) if on_float8_cores else unit
-    assert ((found - a @ b).abs() <= unit * (a.abs() @ b.abs())).all()
-    assert (found - a @ b).norm() <= unit * (a @ b).norm()
+    check_product(found, a @ b, a.abs() @ b.abs(), unit)
 
 
 @pytest.mark.parametrize("dtype", [bfloat16, float32])

@@ -333,6 +333,15 @@ WF_DEVICE void multiply_int8(int (&sums)[Count], unsigned long long a, unsigned 
   if constexpr (Count == 96) WF_MULTIPLY(192, "+r", "k32.s32.s8.s8", "%0, %1, keep", );
 }
 
+/// One warp adds a [16, 4] tile times a [4, 8] one to `sums`, which lie as above. Lane l holds k =
+/// l % 4 of rows l / 4 and l / 4 + 8, and of column l / 4.
+WF_DEVICE void multiply_doubles(double (&sums)[4], double upper, double lower, double column) {
+  WF_HOPPER_ASM(
+      "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, "
+      "%2, %3};" : "+d"(sums[0]),
+      "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3]) : "d"(upper), "d"(lower), "d"(column));
+}
+
 // ---- Numbers
 
 template <class To, class From>

@@ -37,33 +37,29 @@ std::optional<Matrix> as_result(const Buffer& buffer, const Shape& shape) {
   return row_major ? matrix : std::nullopt;
 }
 
-Step library_step(const Node& product, const Matrix& a, const Matrix& b, const Matrix& c,
-                  std::optional<Address> gate, Workspace& workspace) {
-  MatmulCall call{.dtype = product.dtype,
-                  .m = product.shape[product.shape.size() - 2],
-                  .n = product.shape.back(),
-                  .k = product.operands[0]->shape.back(),
-                  .a = a,
-                  .b = b,
-                  .c = c,
-                  .tf32 = product.as<kind::Matmul>()->method == kind::Matmul::Method::tf32,
-                  .gate = gate};
-  call.batch = product.size() / call.m / call.n;
-  // Room for 16 float32 partial results, up to the 32 MiB that NVIDIA recommends for Hopper.
-  call.scratch_bytes = 64 * std::clamp<std::int64_t>(product.size(), 1 << 14, 1 << 19);
-  call.scratch = workspace.scratch(call.scratch_bytes);
+MatmulCall as_call(const Node& product, const Matrix& a, const Matrix& b, const Matrix& c) {
+  const std::int64_t m = product.shape[product.shape.size() - 2], n = product.shape.back();
+  return {.dtype = product.dtype,
+          .batch = product.size() / m / n,
+          .m = m,
+          .n = n,
+          .k = product.operands[0]->shape.back(),
+          .a = a,
+          .b = b,
+          .c = c,
+          .tf32 = product.as<kind::Matmul>()->method == kind::Matmul::Method::tf32};
+}
 
-  const auto elements = [&](const Matrix& matrix, std::int64_t each) {
-    return matrix.batch_stride == 0 ? each : each * call.batch;
-  };
+Step library_step(MatmulCall call, Workspace& workspace) {
+  // Room for 16 float32 partial results, up to the 32 MiB that NVIDIA recommends for Hopper.
+  call.scratch_bytes =
+      64 * std::clamp<std::int64_t>(call.batch * call.m * call.n, 1 << 14, 1 << 19);
+  call.scratch = workspace.scratch(call.scratch_bytes);
   return {.family = "library",
-          .bytes = (elements(a, call.m * call.k) + elements(b, call.k * call.n) + product.size()) *
-                   itemsize(call.dtype),
-          .flops = 2 * product.size() * call.k,
+          .bytes = call.bytes(),
+          .flops = call.flops(),
           .demands = {.tensor_cost = call.tf32 ? 2.0 : 1.0},
           .precision = call.tf32 ? "tf32" : "native " + std::string(name(call.dtype)),
-          .gate = gate ? std::optional(Gate{*gate, product.size() * itemsize(call.dtype)})
-                       : std::nullopt,
           .call = call};
 }
 

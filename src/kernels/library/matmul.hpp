@@ -13,7 +13,7 @@ std::optional<Matrix> as_matrix(const Buffer& buffer, const Shape& shape);
 /// The same, if the library can also write it.
 std::optional<Matrix> as_result(const Buffer& buffer, const Shape& shape);
 
-Step library_step(const Node& product, const Matrix& a, const Matrix& b, const Matrix& c,
-                  std::optional<Address> gate, Workspace& workspace);
+MatmulCall as_call(const Node& product, const Matrix& a, const Matrix& b, const Matrix& c);
+Step library_step(MatmulCall call, Workspace& workspace);
 
 }  // namespace warpfuse

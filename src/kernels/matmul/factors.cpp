@@ -101,11 +101,14 @@ void Factors::describe(Source& source, const ProductShape& shape, const Tile& ti
   const int a_rows =
       trims ? static_cast<int>(std::min<std::int64_t>(shape.m, tile.rows)) : tile.rows;
   add("a", a, !a.row_major, shape.groups_rows() ? tile.rows / 2 : a_rows);
-  arguments.number("step_bytes", int32,
-                   128 * (a_rows * shape.a_panels + tile.columns * shape.b_panels));
+  const int b_rows = shape.widens()
+                         ? static_cast<int>(std::min<std::int64_t>(shape.n, tile.columns))
+                         : tile.columns;
+  const int b_box = shape.widens() ? b_rows : b_rows / 2;
+  arguments.number("step_bytes", int32, 128 * (a_rows * shape.a_panels + b_rows * shape.b_panels));
   const std::string last = fmt::format("b{}", right.size() - 1);
-  add("b0", b, b.row_major, tile.columns / 2);
-  add(last, right.back(), b.row_major, tile.columns / 2);
+  add("b0", b, b.row_major, b_box);
+  add(last, right.back(), b.row_major, b_box);
   source.declare(fmt::format(
       "  WF_DEVICE const Tiled& b(int product) const {{ return product == 0 ? b0 : {}; }}\n",
       last));

@@ -29,6 +29,7 @@ struct MatmulBlock {
   static constexpr int b_panel_bytes = Body::tile_columns * panel_row_bytes;
   static constexpr int a_bytes = Body::a_panels * a_panel_bytes;
   static constexpr bool scaled = Body::a_scaled || Body::b_scaled;
+  static constexpr bool widens = Body::a_panels < Body::b_panels;
   /// Whether memory says how many steps a tile takes, which may be none.
   static constexpr bool controlled = Body::groups_rows || Body::groups_k || Body::gated;
 
@@ -84,7 +85,8 @@ struct MatmulBlock {
       const Corner corner = Body::a_transposed ? body.a.corner(job.row + row, k, job.a_matrix)
                                                : body.a.corner(k, job.row + row, job.a_matrix);
       if (!Body::groups_rows || body.cluster == 1) {
-        copy_box(panel + row * panel_row_bytes, body.a.map, corner, landed);
+        copy_box(panel + row * panel_row_bytes, body.a.map, corner, landed,
+                 widens && body.n <= Body::tile_columns);
       } else if (row / box == rank) {
         copy_box_to_pair(panel + row * panel_row_bytes, body.a.map, corner, landed);
       }
@@ -92,7 +94,7 @@ struct MatmulBlock {
   }
 
   WF_DEVICE void fetch_b(char* panel, Barrier* landed, const Job& job, int k) const {
-    constexpr int box = Body::b_transposed ? panel_width : Body::tile_columns / 2;
+    constexpr int box = Body::b_transposed ? panel_width : Body::tile_columns / (widens ? 1 : 2);
     WF_UNROLL for (int i = 0; i < Body::tile_columns / box; ++i) {
       const Tiled& b = body.b(i * box / width);
       const int column = job.column + i * box % width;
@@ -100,7 +102,8 @@ struct MatmulBlock {
                                                : b.corner(k, column, job.b_matrix);
       char* to = panel + i * box * panel_row_bytes;
       if (Body::groups_rows || body.cluster == 1) {
-        copy_box(to, b.map, corner, landed, body.m <= Body::tile_rows && body.batch.divisor == 1);
+        copy_box(to, b.map, corner, landed,
+                 !widens && body.m <= Body::tile_rows && body.batch.divisor == 1);
       } else if ((i + static_cast<unsigned>(k) / panel_width) % 2 == rank) {
         copy_box_to_pair(to, b.map, corner, landed);
       }

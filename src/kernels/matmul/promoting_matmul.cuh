@@ -28,7 +28,7 @@ struct Scales {
 template <class Body>
 struct PromotingMatmul : MatmulBlock<Body> {
   using Block = MatmulBlock<Body>;
-  using Block::body, Block::shared, Block::first_tile, Block::job, Block::width;
+  using Block::body, Block::shared, Block::first_tile, Block::job, Block::width, Block::widens;
   static constexpr int slabs = Body::tile_rows / 128;  // of 64 rows, for each warpgroup
   static constexpr int count = Body::tile_columns / 2;
   using Sums = typename Body::TensorSum[count];
@@ -73,12 +73,13 @@ struct PromotingMatmul : MatmulBlock<Body> {
     WF_UNROLL for (int i = 0; i < 32; ++i) {
       const unsigned at =
           swizzled(first_row + own_row() + i % 2 * 8, i / 2 * 8 + lane_index() % 4 * 2);
-      pairs[i / 4][i % 4] = widen_pair<B, typename Body::A>(
-          read(reinterpret_cast<const unsigned short*>(buffer + at)));
+      pairs[i / 4][i % 4] = read(reinterpret_cast<const unsigned short*>(buffer + at));
     }
-    WF_UNROLL for (auto& fragment : pairs) pin(fragment);
-    begin_products();
+    // Each product runs while the next one's values are widened.
     WF_UNROLL for (int step = 0; step < 8; ++step) {
+      WF_UNROLL for (unsigned& pair : pairs[step]) pair = widen_pair<B, typename Body::A>(pair);
+      pin(pairs[step]);
+      begin_products();
       const Factor<false> b{shared_address(buffer) + Block::a_bytes +
                             step / 4 * Block::b_panel_bytes};
       multiply_registers<is_same<B, bfloat16>, false>(sums, pairs[step], b.at(step % 4), step > 0);
@@ -106,7 +107,6 @@ struct PromotingMatmul : MatmulBlock<Body> {
   }
 
   WF_DEVICE void add_step(float (&totals)[count], int slot, int first_row, bool releases) const {
-    constexpr bool widens = Body::a_panels < Body::b_panels;
     Sums sums;
     if constexpr (!widens) start_pieces(sums, shared_address(shared.buffers[slot]), first_row);
 

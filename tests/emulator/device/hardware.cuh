@@ -194,6 +194,10 @@ WF_DEVICE void multiply_int8(int (&sums)[Count], unsigned long long a, unsigned 
   machine->multiply({sums, 2 * Count, {a, Element::int8}, {b, Element::int8}, keep != 0});
 }
 
+WF_DEVICE void multiply_doubles(double (&sums)[4], double upper, double lower, double column) {
+  machine->multiply_doubles(sums, upper, lower, column);
+}
+
 // ---- Numbers
 
 template <class To, class From>

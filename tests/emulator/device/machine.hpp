@@ -60,6 +60,8 @@ class Machine {
   virtual void commit_products() = 0;
   virtual void wait_for_products(int pending) = 0;
 
+  virtual void multiply_doubles(double* sums, double upper, double lower, double column) = 0;
+
   virtual void trap(const char* reason) = 0;
 
  protected:
