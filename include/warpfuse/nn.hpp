@@ -6,6 +6,7 @@
 #include <functional>
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #include "warpfuse/math.hpp"
 
@@ -55,6 +56,29 @@ Expr linear_cross_entropy(const Expr& x, const Expr& weight, const Expr& target,
 std::pair<Expr, Expr> linear_cross_entropy_with_lse(const Expr& x, const Expr& weight,
                                                     const Expr& target,
                                                     const LinearCrossEntropyOptions& options = {});
+
+/// A matrix for each expert, [experts, outputs, inputs]: floats, or what `quantize` gives.
+struct ExpertWeights {
+  Expr values;
+  std::optional<Expr> scales;
+
+  ExpertWeights(Expr floats) : values(std::move(floats)) {}
+  ExpertWeights(const std::pair<Expr, Expr>& quantized)
+      : values(quantized.first), scales(quantized.second) {}
+};
+
+struct MoeOptions {
+  /// Whether the probabilities of a token's experts are scaled to sum to 1.
+  bool normalize = true;
+  std::function<Expr(Expr)> activation = silu;
+};
+
+/// A mixture of experts, for `x` of [..., width] and `router_logits` of [..., experts]. Each token
+/// gets `down(activation(gate(x)) * up(x))` from its `top_k` likeliest experts, weighted by their
+/// probabilities. Ties go to the lowest expert.
+Expr moe(const Expr& x, const Expr& router_logits, const ExpertWeights& gate,
+         const ExpertWeights& up, const ExpertWeights& down, std::int64_t top_k,
+         const MoeOptions& options = {});
 
 /// Zeroes each element with probability `p`, and scales the rest by 1 / (1 - p). With no seed, each
 /// run draws a new mask.

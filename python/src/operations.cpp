@@ -23,7 +23,7 @@ constexpr bool is_a = false;
 template <template <class...> class Template, class... Args>
 constexpr bool is_a<Template<Args...>, Template> = true;
 
-/// A mask, a score, or a function of logits.
+/// A mask, a score, an activation, or a function of logits.
 auto to_rule(nb::handle function, const char* what, const char* operation = "attention") {
   if (!PyCallable_Check(function.ptr())) {
     fail("the {} must be a function, not {}", what, class_name(function));
@@ -85,6 +85,13 @@ T from_python(nb::handle object) {
     if (!change.is_none())
       options.logits = to_rule(change, "change of the logits", "linear_cross_entropy");
     return options;
+  } else if constexpr (std::same_as<T, nn::MoeOptions>) {
+    const nb::object activation = object[1];
+    return {from_python<bool>(object[0]), to_rule(activation, "activation", "moe")};
+  } else if constexpr (std::same_as<T, nn::ExpertWeights>) {
+    if (!is_list_or_tuple(object)) return to_expr(object);
+    if (nb::len(object) != 2) fail("weights must be one array, or a pair of values and scales");
+    return std::pair(to_expr(object[0]), to_expr(object[1]));
   } else if constexpr (std::same_as<T, PagedCache>) {
     return {to_expr(object[0]), to_expr(object[1]), to_expr(object[2]), to_expr(object[3])};
   } else if constexpr (is_a<T, std::optional>) {
@@ -183,7 +190,7 @@ void bind_operations(nb::module_& module) {
   using namespace nn;
   BIND(relu), BIND(sigmoid), BIND(silu), BIND(gelu), BIND(softplus);
   BIND(softmax), BIND(log_softmax), BIND(logsumexp), BIND(rms_norm), BIND(layer_norm);
-  BIND(linear), BIND(cross_entropy), BIND(dropout), BIND(rope);
+  BIND(linear), BIND(cross_entropy), BIND(dropout), BIND(rope), BIND(moe);
   BIND(linear_cross_entropy), BIND(linear_cross_entropy_with_lse);
   using namespace random;
   BIND(uniform), BIND(normal);

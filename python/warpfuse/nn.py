@@ -13,7 +13,7 @@ from ._manipulation import Axes
 
 __all__ = [
     "cross_entropy", "dropout", "gelu", "layer_norm", "linear", "linear_cross_entropy",
-    "log_softmax", "logsumexp", "relu", "rms_norm", "rope", "sigmoid", "silu", "softmax",
+    "log_softmax", "logsumexp", "moe", "relu", "rms_norm", "rope", "sigmoid", "silu", "softmax",
     "softplus",
 ]  # fmt: skip
 
@@ -107,6 +107,27 @@ def linear_cross_entropy(
     """
     loss = ops.linear_cross_entropy_with_lse if return_lse else ops.linear_cross_entropy
     return loss(x, weight, target, (put_together(logits), ignore_index, reduction, chunk_size))
+
+
+@higher_order_operation
+def moe(
+    x: Array,
+    router_logits: Array,
+    gate: Array,
+    up: Array,
+    down: Array,
+    top_k: int,
+    normalize: bool = True,
+    activation: Callable[[Expr], Expr] | None = None,
+) -> Array:
+    """A mixture of experts: `down(activation(gate(x)) * up(x))` from a token's `top_k` likeliest.
+
+    `x` is [..., width] and `router_logits` [..., experts]. `gate` and `up` are [experts, hidden,
+    width] and `down` is [experts, width, hidden]; each may be the pair that `quantize` gives. With
+    `normalize`, a token's weights sum to 1. The default activation is `silu`.
+    """
+    options = normalize, silu if activation is None else put_together(activation)
+    return ops.moe(x, router_logits, gate, up, down, top_k, options)
 
 
 @constant_operation  # so that p is checked
