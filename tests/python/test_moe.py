@@ -11,7 +11,7 @@ from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 import warpfuse as wf
-from gradient_checks import EVERYWHERE, assert_near, assert_same_gradients, on, variables
+from gradient_checks import EVERYWHERE, KERNELS, assert_near, assert_same_gradients, on, variables
 from quantized import E4M3, expanded
 
 
