@@ -8,16 +8,17 @@ from table import LEAST_OF_PEER, Cells, Row, Settings, verdict
 from timing import device_time, race, wall_time
 
 
-def measure(attention: Attention, target: float, settings: Settings) -> Cells:
+def measure(attention: Attention, target: float | None, settings: Settings) -> Cells:
     inputs = attention.inputs(settings)
     contenders = attention.contenders(inputs, settings)
     attention.check(inputs, contenders["warpfuse"]())
-    q, k, v, *_ = inputs
+    q = inputs[0]
     seconds = race(contenders, device_time if q.is_cuda else wall_time)
 
     if q.shape[2] == 1:
         unit = "TB/s"
-        rates = {name: f"{(k.nbytes + v.nbytes) / t / 1e12:.2f}" for name, t in seconds.items()}
+        read = partial(attention.cache_bytes, inputs)
+        rates = {name: f"{read(name) / t / 1e12:.2f}" for name, t in seconds.items()}
     else:
         unit, flops = "TFLOP/s", attention.flops(inputs)
         rates = {name: f"{flops / t / 1e12:.0f}" for name, t in seconds.items()}
@@ -27,14 +28,16 @@ def measure(attention: Attention, target: float, settings: Settings) -> Cells:
         return cells
     of_peer = min(seconds.values()) / ours
     cells |= {peer: rates.get(peer, "") for peer in ("cuDNN", "Flash", "Flex")}
+    cells["× peer"] = f"{of_peer:.3f}"
+    if target is None:
+        return cells
     return cells | {
-        "× peer": f"{of_peer:.3f}",
         "Target": f"{target:.2f}",
         "Holds": verdict(of_peer >= target),
     }
 
 
-def row(attention: Attention, target: float) -> Row:
+def row(attention: Attention, target: float | None) -> Row:
     job = partial(measure, attention, target)
     return Row(
         attention.name, lambda settings, worker: worker.call(partial(job, settings)), attention.warm
@@ -50,4 +53,5 @@ ROWS = [
     row(a.decode(1, 131072), LEAST_OF_PEER),
     row(a.decode(64, 8192, slots=16), 0.9),
     row(a.decode(1, 131072, slots=16), 0.9),
+    row(a.decode(64, 8192, slots=16, fp8=True), None),
 ]

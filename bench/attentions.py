@@ -108,6 +108,9 @@ class Attention(Workload):
         visible = mask(0, 0, i[:, None], j).sum().item() if mask else len(i) * len(j)
         return int(4 * q[:, :, 0].numel() * visible)
 
+    def cache_bytes(self, inputs: list[torch.Tensor], contender: str) -> int:
+        return int(inputs[1].nbytes + inputs[2].nbytes)
+
     def check(self, inputs: list[torch.Tensor], result: Any) -> None:
         """Compares a sample of the heads and queries with the definition in float64."""
         wf.synchronize()
@@ -138,7 +141,8 @@ class Paged(Attention):
 
     slots: int = 16
 
-    def our_call(self, inputs: list[torch.Tensor]) -> Contender:
+    def paged(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """q, the pages of keys and of values, their table and the lengths."""
         q, k, v = inputs
         batch, key_heads, length, size = k.shape
         slots = self.slots if length % self.slots == 0 else 1
@@ -146,8 +150,45 @@ class Paged(Attention):
         pages = [x.transpose(1, 2).reshape(-1, slots, key_heads, size)[order] for x in (k, v)]
         table = order.argsort().view(batch, -1).int()
         lengths = torch.full([batch], length, dtype=torch.int32, device=q.device)
+        return [q, *(x.contiguous() for x in pages), table, lengths]
+
+    def our_call(self, inputs: list[torch.Tensor]) -> Contender:
         attend = wf.jit(lambda q, *cache: wf.paged_attention(q[:, :, 0], *cache)[:, :, None])
-        return partial(attend, q, *(x.contiguous() for x in pages), table, lengths)
+        return partial(attend, *self.paged(inputs))
+
+
+@dataclass(frozen=True)
+class PagedFloat8(Paged):
+    """Our pages are FP8. The peers and the check read just the same values in 16 bits."""
+
+    @staticmethod
+    def scales(k: torch.Tensor) -> torch.Tensor:
+        """A power of two for each key head, so that scaling rounds nothing."""
+        return torch.exp2(-4 - torch.arange(k.shape[1], device=k.device) % 3)
+
+    def stored(self, x: torch.Tensor) -> torch.Tensor:
+        return (
+            (x / self.scales(x).to(x.dtype)[:, None, None]).clamp(-448, 448).to(torch.float8_e4m3fn)
+        )
+
+    def inputs(self, settings: Settings) -> list[torch.Tensor]:
+        q, k, v = super().inputs(settings)
+        scales = self.scales(k).to(q.dtype)[:, None, None]
+        return [q, *(self.stored(x).to(q.dtype) * scales for x in (k, v))]
+
+    def cache_bytes(self, inputs: list[torch.Tensor], contender: str) -> int:
+        return super().cache_bytes(inputs, contender) // (2 if contender == "warpfuse" else 1)
+
+    def our_call(self, inputs: list[torch.Tensor]) -> Contender:
+        @wf.jit
+        def attend(q: Any, *cache: Any, scale: Any) -> Any:
+            scales = {"key_scale": scale, "value_scale": scale}
+            return wf.paged_attention(q[:, :, 0], *cache, **scales)[:, :, None]
+
+        q, k, v = inputs
+        return partial(
+            attend, *self.paged([q, self.stored(k), self.stored(v)]), scale=self.scales(k)
+        )
 
 
 def fixed_kernel(backend: SDPBackend, q: Any, k: Any, v: Any, is_causal: bool) -> torch.Tensor:
@@ -167,8 +208,9 @@ def prefill(variant: Variant, length: int, size: int, batch: int | None = None) 
     return Attention(variant.label, *formulas(variant), [array] * 3, variant)
 
 
-def decode(batch: int, keys: int, slots: int | None = None) -> Attention:
+def decode(batch: int, keys: int, slots: int | None = None, fp8: bool = False) -> Attention:
     arrays = [Array([batch, 32, 1, 128]), *[Array([batch, 8, keys, 128])] * 2]
     if slots is None:
         return Attention("decode", *formulas(UNMASKED), arrays)
-    return Paged(f"decode, pages of {slots}", *formulas(UNMASKED), arrays, slots=slots)
+    label = f"decode, {'FP8 ' if fp8 else ''}pages of {slots}"
+    return (PagedFloat8 if fp8 else Paged)(label, *formulas(UNMASKED), arrays, slots=slots)

@@ -40,12 +40,16 @@ inline Expr attention(const Expr& q, const Expr& k, const Expr& v,
   return attention_with_lse(q, k, v, options).values;
 }
 
-/// A cache of keys and values in pages, [page, slot, key heads, size].
+/// A cache of keys and values in pages, [page, slot, key heads, size]. They have the queries'
+/// type, or are both FP8.
 struct PagedCache {
   Expr keys;
   Expr values;
   Expr page_table;  // [sequences, pages]: each sequence's pages, in order
   Expr lengths;     // [sequences]: its keys, those of this call's queries included
+  /// What the stored keys and values are multiplied by: a scalar, or one for each key head.
+  std::optional<Expr> key_scale = std::nullopt;
+  std::optional<Expr> value_scale = std::nullopt;
 };
 
 /// `q` is [tokens, heads, size]. Sequence b has the tokens up to `query_ends[b]`, or by default an

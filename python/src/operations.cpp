@@ -93,7 +93,12 @@ T from_python(nb::handle object) {
     if (nb::len(object) != 2) fail("weights must be one array, or a pair of values and scales");
     return std::pair(to_expr(object[0]), to_expr(object[1]));
   } else if constexpr (std::same_as<T, PagedCache>) {
-    return {to_expr(object[0]), to_expr(object[1]), to_expr(object[2]), to_expr(object[3])};
+    return {to_expr(object[0]),
+            to_expr(object[1]),
+            to_expr(object[2]),
+            to_expr(object[3]),
+            from_python<std::optional<Expr>>(object[4]),
+            from_python<std::optional<Expr>>(object[5])};
   } else if constexpr (is_a<T, std::optional>) {
     return object.is_none() ? T() : T(from_python<typename T::value_type>(object));
   } else if constexpr (is_a<T, std::pair>) {

@@ -50,13 +50,19 @@ def paged_attention(
     return_lse: bool = False,
     dropout: Array = 0.0,
     seed: Array = None,
+    key_scale: Array = None,
+    value_scale: Array = None,
 ) -> Array:
     """`attention` of `q`, [tokens, heads, size], to a cache of [page, slot, key heads, size].
 
     Sequence b has `lengths[b]` keys, on the pages `page_table[b]`. Its queries are the tokens up to
     `query_ends[b]`, or by default an equal share, and they are its last positions: `i` counts from
     the start of the sequence. Tokens after the last end give zeros.
+
+    `keys` and `values` have the type of `q`, or are both FP8. They stand for their products with
+    `key_scale` and `value_scale`: each a float, or an array with an element for each key head.
     """
     options = put_together(mask), put_together(score), scale, dropout, seed
-    mixed, lse = ops.paged_attention(q, (keys, values, page_table, lengths), query_ends, options)
+    cache = keys, values, page_table, lengths, key_scale, value_scale
+    mixed, lse = ops.paged_attention(q, cache, query_ends, options)
     return (mixed, lse) if return_lse else mixed

@@ -11,6 +11,7 @@
 #include "graph/rules.hpp"
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
+#include "nn/attention_definition.hpp"
 #include "support.hpp"
 #include "warpfuse/random.hpp"
 
@@ -47,7 +48,7 @@ NodePtr guard_lookups(const NodePtr& score, std::int64_t keys) {
 
 /// `space` is [batch, heads, queries, keys].
 AttentionRules trace_rules(const AttentionOptions& options, const Shape& space, DType wide,
-                           std::int64_t head_size) {
+                           std::int64_t head_size, const std::optional<Expr>& key_scale) {
   // Both would number their Parameters alike.
   static thread_local bool tracing_rules = false;
   if (tracing_rules) fail("attention: a mask or score cannot itself call attention");
@@ -70,10 +71,12 @@ AttentionRules trace_rules(const AttentionOptions& options, const Shape& space, 
   const Expr scale = checked_scalar(
       "the scale", options.scale.value_or(1 / std::sqrt(std::max<double>(head_size, 1))));
   const std::optional<double> known = known_double(scale);
-  if (!options.score && known && *known > 0x1p-60 && *known < 0x1p60) {
+  if (!options.score && !key_scale && known && *known > 0x1p-60 && *known < 0x1p60) {
     rules.scale = *known;
   } else {
-    Expr score = scalar(parameter::score, wide) * converted(scale, wide);
+    Expr factor = converted(scale, wide);
+    if (key_scale) factor = factor * scale_of_head(*key_scale, at[1], space[1]);
+    Expr score = scalar(parameter::score, wide) * factor;
     if (options.score) score = options.score(score, at[0], at[1], at[2], at[3]);
     rules.score = converted(checked_scalar("what the score returns", score), wide).node();
     if (mask) rules.score = guard_lookups(rules.score, space[3]);
@@ -114,14 +117,35 @@ void check_heads(std::string_view operation, const Expr& q, int query_rank, cons
   if (q.shape()[1] > 0 && (k.shape()[heads] == 0 || q.shape()[1] % k.shape()[heads] != 0)) {
     refuse("do not have a whole number of query heads for each key head");
   }
-  if (!is_float(q.dtype()) || k.dtype() != q.dtype() || v.dtype() != q.dtype()) {
-    fail("{}: q, k and v must have one float type, not {}, {} and {}", operation, name(q.dtype()),
-         name(k.dtype()), name(v.dtype()));
+  const bool paged = query_rank == 3;
+  const auto is_narrow = [](const Expr& x) {
+    return is_float(x.dtype()) && itemsize(x.dtype()) == 1;
+  };
+  const bool agree = k.dtype() == q.dtype() && v.dtype() == q.dtype();
+  if (!is_float(q.dtype()) || !(agree || (paged && is_narrow(k) && is_narrow(v)))) {
+    fail("{}: q, k and v must have one float type{}, not {}, {} and {}", operation,
+         paged ? ", or k and v both be FP8" : "", name(q.dtype()), name(k.dtype()),
+         name(v.dtype()));
   }
 }
 
+/// A scalar or one for each key head, in the type that `q` is computed in.
+Expr checked_cache_scale(std::string_view what, const Expr& scale, const Expr& q,
+                         std::int64_t key_heads) {
+  Expr wide = converted(scale, compute_type(q.dtype()));
+  if (scale.size() == 1) return checked_scalar(what, wide);
+  if (scale.shape() != Shape{key_heads}) {
+    fail(
+        "paged_attention: {} has shape {}; it must be a scalar, or have one element for each of {} "
+        "key heads",
+        what, scale.shape(), key_heads);
+  }
+  return wide;
+}
+
 Attended attend(std::vector<NodePtr> operands, bool paged, const Shape& space,
-                const AttentionOptions& options) {
+                const AttentionOptions& options,
+                const std::optional<Expr>& key_scale = std::nullopt) {
   const DType dtype = operands[0]->dtype;
   const DType wide = compute_type(dtype);
   const Shape rows(operands[0]->shape.begin(), operands[0]->shape.end() - 1);
@@ -133,7 +157,7 @@ Attended attend(std::vector<NodePtr> operands, bool paged, const Shape& space,
   if (operands[1]->size() == 0 || operands[2]->size() == 0) {
     fail("attention: k {} and v {} have no elements", operands[1]->shape, operands[2]->shape);
   }
-  AttentionRules rules = trace_rules(options, space, wide, operands[0]->shape.back());
+  AttentionRules rules = trace_rules(options, space, wide, operands[0]->shape.back(), key_scale);
   rules.paged = paged;
   capture(rules, operands);
   const NodePtr node = make_node(kind::Attention{std::make_shared<AttentionRules>(rules)}, dtype,
@@ -176,11 +200,16 @@ Attended paged_attention_with_lse(const Expr& q, const PagedCache& cache,
   const std::int64_t capacity = table[1] * cache.keys.shape()[1];
   const Expr counts = diff(converted(ends, int64), 0, 1, 0);
   const Expr ordered = ends - counts + checked_below(tokens + 1, counts);
+  const auto checked = [&](std::string_view what, const Expr& scale) {
+    return checked_cache_scale(what, scale, q, cache.keys.shape()[2]);
+  };
+  std::optional<Expr> key_scale;
+  if (cache.key_scale) key_scale = checked("key_scale", *cache.key_scale);
   return attend(
       {q.node(), cache.keys.node(), cache.values.node(), converted(cache.page_table, int64).node(),
-       checked_below(capacity + 1, cache.lengths).node(),
-       checked_below(tokens + 1, ordered).node()},
-      true, {table[0], q.shape()[1], capacity, capacity}, options);
+       checked_below(capacity + 1, cache.lengths).node(), checked_below(tokens + 1, ordered).node(),
+       checked("value_scale", cache.value_scale.value_or(1)).node()},
+      true, {table[0], q.shape()[1], capacity, capacity}, options, key_scale);
 }
 
 }  // namespace warpfuse

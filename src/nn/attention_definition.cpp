@@ -23,6 +23,7 @@ struct Chunk {
   Expr q, k, v;
   RuleArguments at;
   Expr present = true;  // the keys that exist
+  std::optional<Expr> value_scale = std::nullopt;
 };
 
 /// A hidden score's cotangent is zero, but its slope may be infinite or NaN. With a `where` around
@@ -61,8 +62,9 @@ class ChunkScores {
 
   Expr mixed(const Expr& weights) const {
     const Expr kept = rules_.weight ? weights * applied(rules_.weight) : weights;
-    return reshape(matmul(grouped(kept), where_seen(chunk_.v)),
-                   {space_[0], space_[1], space_[2], -1});
+    const Expr sums =
+        reshape(matmul(grouped(kept), where_seen(chunk_.v)), {space_[0], space_[1], space_[2], -1});
+    return chunk_.value_scale ? sums * *chunk_.value_scale : sums;
   }
 
  private:
@@ -129,15 +131,21 @@ Chunk paged_chunk(const Node& node, std::int64_t first, std::int64_t count) {
   const auto gathered = [&](const NodePtr& pages) {
     return permute_dims(Expr(pages)(page, reshape(j % slots, {1, -1})), {0, 2, 1, 3});
   };
+  const Expr h = coordinates(1, node.shape[1]);
   return {expand_dims(Expr(slice(node.operands[0], 0, first, count)), 2),
           gathered(node.operands[1]),
           gathered(node.operands[2]),
-          {nullptr, b.node(), coordinates(1, node.shape[1]).node(), clip(i, 0, last).node(),
-           minimum(j, last).node()},
-          present};
+          {nullptr, b.node(), h.node(), clip(i, 0, last).node(), minimum(j, last).node()},
+          present,
+          scale_of_head(Expr(node.operands[value_scale_operand]), h, node.shape[1])};
 }
 
 }  // namespace
+
+Expr scale_of_head(const Expr& scale, const Expr& h, std::int64_t heads) {
+  if (scale.ndim() == 0) return scale;
+  return scale.at(floor_divide(h, heads / scale.size())).get(IndexMode::clip);
+}
 
 Attended attention_by_definition(const Node& node, bool differentiable) {
   const AttentionRules& rules = *node.as<kind::Attention>()->rules;

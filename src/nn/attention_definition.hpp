@@ -10,6 +10,12 @@
 
 namespace warpfuse {
 
+/// A paged Attention node has its values' scale here, as the first of what it captures.
+constexpr int value_scale_operand = 6;
+
+/// Of query head `h` among `heads`. `scale` is a scalar, or has an element for each key head.
+Expr scale_of_head(const Expr& scale, const Expr& h, std::int64_t heads);
+
 /// Its memory grows with the number of keys, and not with its square. If `differentiable`, nothing
 /// that the mask hides can spoil a gradient either.
 Attended attention_by_definition(const Node& node, bool differentiable = false);

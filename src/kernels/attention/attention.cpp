@@ -23,7 +23,8 @@ std::vector<ValueId> loads_for(const Body& rules, std::initializer_list<int> whi
 /// What the kernel keeps in shared memory.
 struct Buffers {
   int query_bytes = 0;
-  int tile_bytes = 0;  // of keys and values
+  int tile_bytes = 0;    // of keys and values
+  int narrow_bytes = 0;  // of the same as they land, if that is in FP8
   int room = 0;
   Staging staging;
   std::map<ValueId, int> pitches;  // of what is staged
@@ -36,6 +37,11 @@ struct Buffers {
     };
     query_bytes = tiles.tile_rows * row_bytes(fused::q);
     tile_bytes = tiles.tile_keys * (row_bytes(fused::k) + row_bytes(fused::v));
+    for (const int which : {fused::k, fused::v}) {
+      const Node& pages = *node.operands[which];
+      if (itemsize(pages.dtype) > 1) continue;
+      narrow_bytes += tiles.tile_keys * static_cast<int>(round_up(pages.shape[3], 2 * panel_width));
+    }
     if (tiles.packed) return;  // rows then differ in their heads too
     for (const ValueId id :
          loads_for(rules, {fused::score, fused::partial_score, fused::visible})) {
@@ -58,14 +64,15 @@ struct Buffers {
 
   /// Declares the depths of the rings, and returns the bytes of shared memory.
   int describe(Source& source) const {
-    int left = room - query_bytes - 2 * tile_bytes - staging.bytes;
+    int left = room - query_bytes - 2 * (tile_bytes + narrow_bytes) - staging.bytes;
     const auto deepen = [&](const char* name, int depth, int most, int bytes) {
       for (; depth < most && left >= bytes; ++depth) left -= bytes;
       source.constant(name, depth);
     };
     deepen("staged_depth", 1, 2, staging.bytes);
     deepen("query_depth", 1, 2, query_bytes);
-    deepen("depth", 2, 4, tile_bytes);
+    if (narrow_bytes > 0) deepen("narrow_depth", 2, 4, narrow_bytes);
+    deepen("depth", 2, narrow_bytes > 0 ? 2 : 4, tile_bytes);
     source.constant("staged_bytes", std::max(staging.bytes, vector_bytes));
     return room - left + bookkeeping_bytes;
   }
@@ -181,6 +188,15 @@ Step attention_step(const Node& node, const Body& rules, const AttentionArrays& 
                 buffers.staging);
   source.whole_sm = true;
   source.declare(fmt::format("\n  using Element = {};\n", device_type(q.dtype)));
+  // FP8 widens to float16 in the fewest instructions, but dropout's weights may pass its range.
+  const bool widens = buffers.narrow_bytes > 0;
+  const bool halves = widens && node.operands[fused::weight]->is<kind::Parameter>();
+  for (const auto& [name, dtype] : {std::pair("Weight", halves ? float16 : q.dtype),
+                                    {"StoredKey", k.dtype},
+                                    {"StoredValue", v.dtype}}) {
+    source.declare(fmt::format("  using {} = {};\n", name, device_type(dtype)));
+  }
+  source.flag("widens", widens);
   source.flag("paged", tiles.paged);
   source.flag("packed", tiles.packed);
   source.flag("hides_keys",
@@ -207,14 +223,16 @@ Step attention_step(const Node& node, const Body& rules, const AttentionArrays& 
        const char* name : {"tile_state", "page", "length", "query_end"}) {
     describe_rule(source, name, rule++, int32);
   }
+  describe_rule(source, "value_scale", fused::value_scale, float32);
 
-  const int threads = 128 + 2 * tiles.tile_rows;
-  KernelCall call = source.finish("attention", "run_attention", threads);
+  const int threads = (widens ? 3 : 1) * 128 + 2 * tiles.tile_rows;
+  KernelCall call =
+      source.finish("attention", widens ? "run_widening_attention" : "run_attention", threads);
   call.launch = {blocks, threads, 1, shared_bytes};
   // Both count every score, whether the mask shows it or not.
   const std::int64_t key_rows = space[0] * k.shape[1] * space[3];
   return {.family = "attention",
-          .bytes = 2 * (q.size() + key_rows * (k.shape[3] + v.shape[3])) +
+          .bytes = 2 * q.size() + key_rows * (k.shape[3] + v.shape[3]) * itemsize(k.dtype) +
                    node.size() * itemsize(node.dtype) + rules.bytes(),
           .flops = 2 * q.size() / q.shape[3] * space[3] * (k.shape[3] + v.shape[3]),
           .attention = make_node(node.kind, node.dtype, node.shape, node.operands),

@@ -12,6 +12,7 @@
 
 #include "attention_producer.cuh"
 #include "softmax.cuh"
+#include "widener.cuh"
 
 namespace wf {
 
@@ -19,6 +20,7 @@ template <class Body>
 struct Consumer {
   using Shared = AttentionShared<Body>;
   using Element = typename Body::Element;
+  using Weight = typename Body::Weight;  // and the values, as the tensor cores take them
   using At = typename Body::At;
   using Pair = PerLane<float, 2>;
   static constexpr bool brain_float = is_same<Element, bfloat16>;
@@ -95,8 +97,15 @@ struct Consumer {
     shared.value_ring.wait_until_full(next_values);
     const Factor<true, keys> v{shared_address(shared.values[next_values.slot])};
     begin_products();
+    // An instruction must fit the registers that a thread starts with: 128, if others widen.
+    constexpr int columns = Body::value_columns;
+    constexpr int width = !Body::widens ? columns : columns % 128 == 0 ? 128 : 64;
     WF_UNROLL for (int step = 0; step < keys / 16; ++step) {
-      multiply_registers<brain_float>(sums, weights[step], v.at(step), keep || step > 0);
+      WF_UNROLL for (int first = 0; first < columns; first += width) {
+        multiply_registers<is_same<Weight, bfloat16>>(
+            reinterpret_cast<float (&)[width / 2]>(sums[first / 2]), weights[step],
+            v.at(step, first), keep || step > 0);
+      }
     }
     commit_products();
   }
@@ -196,7 +205,7 @@ struct Consumer {
 
   WF_DEVICE void keep_weights() {
     WF_UNROLL for (int i = 0; i < keys / 2; i += 2) {
-      weights[i / 8][i / 2 % 4] = Format<Element>::encode_pair(scores[i], scores[i + 1]);
+      weights[i / 8][i / 2 % 4] = Format<Weight>::encode_pair(scores[i], scores[i + 1]);
     }
   }
 
@@ -208,9 +217,10 @@ struct Consumer {
       const bool exists = token_of(r) < of.tokens;
       const float total = finished.total(r);
       const bool blind = total == 0 || (Body::paged && of.position + token_of(r) < 0);
-      const float inverse = fast_reciprocal(total);
+      const At at = score_at<Body>(of.batch, of.head + head_of(r), 0, 0);
+      const float factor = fast_reciprocal(total) * body.value_scale(at)[0];
       const auto result = [&](int column_group, int e) {
-        return blind ? 0 : sums[4 * column_group + 2 * r + e] * inverse;
+        return blind ? 0 : sums[4 * column_group + 2 * r + e] * factor;
       };
       const auto place = [&](const long long (&strides)[4]) {
         return of.part * strides[0] + of.batch * strides[1] +
@@ -275,6 +285,14 @@ struct Consumer {
 };
 
 template <class Body>
+WF_DEVICE void consume(const Body& body, AttentionShared<Body>& shared, unsigned warp) {
+  float scores[Body::tile_keys / 2];
+  unsigned weights[Body::tile_keys / 16][4];
+  float sums[Body::value_columns / 2];
+  Consumer<Body>{body, shared, warp, scores, weights, sums}.run();
+}
+
+template <class Body>
 WF_DEVICE void run_attention(const Body& body) {
   constexpr int warpgroups = Consumer<Body>::warpgroups;
   auto& shared = *reinterpret_cast<AttentionShared<Body>*>(shared_memory());
@@ -290,13 +308,47 @@ WF_DEVICE void run_attention(const Body& body) {
   const unsigned warp = warp_index();
   if (warp < 4) {
     if constexpr (warpgroups > 1) give_up_registers<warpgroups == 2 ? 24 : 32>();
-    if (warp < Producer<Body>::warps) Producer<Body>{body, shared, warp}.run();
+    using Fetcher = Producer<Body, AttentionShared<Body>>;
+    if (warp < Fetcher::warps) Fetcher{body, shared, shared, warp}.run();
   } else {
     if constexpr (warpgroups > 1) take_registers<warpgroups == 2 ? 240 : 160>();
-    float scores[Body::tile_keys / 2];
-    unsigned weights[Body::tile_keys / 16][4];
-    float sums[Body::value_columns / 2];
-    Consumer<Body>{body, shared, warp - 4, scores, weights, sums}.run();
+    consume(body, shared, warp - 4);
+  }
+}
+
+/// The same for FP8 keys and values, with 64 queries: the last two warpgroups widen.
+template <class Body>
+WF_DEVICE void run_widening_attention(const Body& body) {
+  static_assert(Body::tile_rows == 64 && !Body::stages);
+  auto& narrow = *reinterpret_cast<NarrowShared<Body>*>(shared_memory());
+  auto& shared = narrow.wide;
+  if (thread_index() == 0) {
+    shared.query_ring.initialize(128);
+    shared.key_ring.initialize(4, 4);
+    shared.value_ring.initialize(4, 4);
+    narrow.key_ring.initialize(4);
+    narrow.value_ring.initialize(4);
+    publish_barriers();
+  }
+  sync_block();
+
+  const unsigned warp = warp_index();
+  if (warp < 4) {
+    give_up_registers<48>();
+    using Fetcher = Producer<Body, NarrowShared<Body>>;
+    if (warp < Fetcher::warps) Fetcher{body, shared, narrow, warp}.run();
+  } else if (warp < 8) {
+    take_registers<256>();
+    consume(body, shared, warp - 4);
+  } else if (warp < 12) {
+    give_up_registers<104>();
+    Widener<Body, typename Body::Element, typename Body::StoredKey, Body::head_steps>{}.run(
+        narrow.key_ring, narrow.keys, narrow.tiles, shared.key_ring, shared.keys, shared.tiles);
+  } else {
+    give_up_registers<104>();
+    constexpr int chunks = Body::value_columns / 16;
+    Widener<Body, typename Body::Weight, typename Body::StoredValue, chunks>{}.run(
+        narrow.value_ring, narrow.values, narrow.value_tiles, shared.value_ring, shared.values);
   }
 }
 

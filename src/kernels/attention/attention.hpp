@@ -41,6 +41,7 @@ enum : std::uint8_t {
   page,        // at pages' numbers
   length,
   query_end,
+  value_scale,
   operand_count,
 };
 }

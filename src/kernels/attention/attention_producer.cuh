@@ -7,7 +7,8 @@
 
 namespace wf {
 
-template <class Body>
+/// Keys and values go to a `Landing`: the `AttentionShared` itself, or else a `NarrowShared`.
+template <class Body, class Landing>
 struct Producer {
   using Shared = AttentionShared<Body>;
   static constexpr int keys = Body::tile_keys;
@@ -17,10 +18,11 @@ struct Producer {
 
   const Body& body;
   Shared& shared;
+  Landing& landing;
   const unsigned warp;
   const int lane = lane_index();
   Cursor<Body::query_depth> next_queries;
-  Cursor<Body::depth> next_tile;
+  Cursor<Landing::depth> next_tile;
   Cursor<Body::staged_depth> next_staged;
   int items_sent = 0;
 
@@ -112,17 +114,18 @@ struct Producer {
         outer = maximum(body.page(score_at<Body>(item.batch, 0, 0, body.slots.quotient(y)))[0], 0);
         y = body.slots.remainder(y);
       }
-      fetch_panels<Panels>(tile, Shared::key_panel_bytes, row, from, y,
-                           outer * body.key_heads + body.heads_per_key.quotient(item.head), landed);
+      fetch_panels<Panels, panel_row_bytes / sizeof(typename Body::StoredKey)>(
+          tile, Shared::key_panel_bytes, row, from, y,
+          outer * body.key_heads + body.heads_per_key.quotient(item.head), landed);
     }
   }
 
   WF_DEVICE void send_keys(const Item& item, int first, int flags) const {
     const int slot = next_tile.slot;
-    Barrier* landed = begin(shared.key_ring, next_tile, sizeof(shared.keys[0]),
-                            [&] { write(shared.tiles + slot, 4 * first + flags); });
-    fetch_keys<Shared::key_panels>(shared.keys[slot], body.k, body.box_rows, item, first, landed,
-                                   [&](int key) { return key < item.length; });
+    Barrier* landed = begin(landing.key_ring, next_tile, sizeof(landing.keys[0]),
+                            [&] { write(landing.tiles + slot, 4 * first + flags); });
+    fetch_keys<Landing::key_panels>(landing.keys[slot], body.k, body.box_rows, item, first, landed,
+                                    [&](int key) { return key < item.length; });
   }
 
   /// A value that no query sees may be NaN, which a weight of zero would not stop. A tile that has
@@ -137,9 +140,11 @@ struct Producer {
       WF_NO_UNROLL for (int row = lane; row < keys; row += warp_size) by_rows |= !seen(first + row);
       by_rows = vote(by_rows) != 0;
     }
-    Barrier* landed = begin(shared.value_ring, next_tile, sizeof(shared.values[0]), [] {});
-    fetch_keys<Shared::value_panels>(
-        shared.values[next_tile.slot], by_rows ? body.v_rows : body.v, by_rows ? 1 : body.box_rows,
+    Barrier* landed = begin(landing.value_ring, next_tile, sizeof(landing.values[0]), [&] {
+      if constexpr (Body::widens) write(landing.value_tiles + next_tile.slot, flags);
+    });
+    fetch_keys<Landing::value_panels>(
+        landing.values[next_tile.slot], by_rows ? body.v_rows : body.v, by_rows ? 1 : body.box_rows,
         item, first, landed, [&](int key) { return by_rows ? seen(key) : key < item.length; });
   }
 
@@ -217,6 +222,11 @@ struct Producer {
       }
     }
     send(Item{});
+    if constexpr (Body::widens) {
+      int* notes = warp == for_keys ? landing.tiles : landing.value_tiles;
+      begin(warp == for_keys ? landing.key_ring : landing.value_ring, next_tile, 0,
+            [&] { write(notes + next_tile.slot, +Landing::no_more); });
+    }
   }
 };
 

@@ -23,6 +23,7 @@ struct AttentionShared {
   static constexpr int value_panels = Body::value_columns / panel_width;
   static constexpr int query_panel_bytes = Body::tile_rows * panel_row_bytes;
   static constexpr int key_panel_bytes = Body::tile_keys * panel_row_bytes;
+  static constexpr int depth = Body::depth;
   /// An item is read until its results are written, after its queries have been released.
   static constexpr int remembered_items = 4;
 

@@ -22,7 +22,7 @@ bool looks_up_keys(const NodePtr& rule) {
          });
 }
 
-kind::FusedAttention choose_tiles(const Sizes& sizes, const AttentionRules& rules) {
+kind::FusedAttention choose_tiles(const Sizes& sizes, const AttentionRules& rules, bool widens) {
   kind::FusedAttention tiles{.scale = rules.scale, .paged = rules.paged};
   const std::int64_t sharing = sizes.space[1] / sizes.key_heads;
   const std::int64_t typical = rules.paged ? ceil_div(sizes.tokens, sizes.space[0]) : sizes.tokens;
@@ -36,7 +36,8 @@ kind::FusedAttention choose_tiles(const Sizes& sizes, const AttentionRules& rule
   // than on their products, so a third warpgroup keeps the tensor cores busy.
   const bool three = sizes.widest <= 64 && !tiles.packed && typical >= 1024 && !rules.score &&
                      !rules.weight && !looks_up_keys(rules.mask);
-  tiles.tile_rows = typical * tiles.group <= 64 ? 64 : three ? 192 : 128;
+  // The warpgroups that widen FP8 leave registers for only one more.
+  tiles.tile_rows = widens || typical * tiles.group <= 64 ? 64 : three ? 192 : 128;
   tiles.tile_keys = sizes.widest <= 128 ? 128 : rules.paged ? 64 : 80;
   // With no user code to hold registers, long rows gain from the widest tile that fits.
   const bool plain = !rules.mask && !rules.score && !rules.weight && !tiles.packed;
@@ -75,7 +76,7 @@ std::optional<Attended> fuse_forward(const Node& node, const Gpu& gpu) {
       std::max(q.shape()[3], v.shape()[3])};
   if (!family_takes(sizes, q, k, rules, gpu)) return std::nullopt;
 
-  const kind::FusedAttention tiles = choose_tiles(sizes, rules);
+  const kind::FusedAttention tiles = choose_tiles(sizes, rules, itemsize(k.dtype()) == 1);
   const std::int64_t tile_tokens = tiles.tile_rows / tiles.group;
   const std::int64_t items = q.shape()[1] / tiles.group *
                              (paged ? std::max(sizes.space[0], sizes.tokens / tile_tokens)

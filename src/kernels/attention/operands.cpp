@@ -5,6 +5,7 @@
 
 #include "graph/checks.hpp"
 #include "graph/views.hpp"
+#include "nn/attention_definition.hpp"
 
 namespace warpfuse {
 namespace {
@@ -51,6 +52,7 @@ void add_rules(const AttentionRules& rules, std::span<const NodePtr> inputs, con
   set(fused::key_is_seen, rules.mask ? tile_states(rules.mask, captured, each_key) > 0 : true);
   set(fused::tile_state, rules.mask ? tile_states(rules.mask, captured, grid) : 2);
   for (const int which : {fused::page, fused::length, fused::query_end}) set(which, 0);
+  set(fused::value_scale, 1);
   if (!rules.paged) return;
 
   const Expr b(at[parameter::batch]);
@@ -58,6 +60,8 @@ void add_rules(const AttentionRules& rules, std::span<const NodePtr> inputs, con
   set(fused::page, checked_below(inputs[1]->shape[0], listed));
   set(fused::length, Expr(inputs[4])[b]);
   set(fused::query_end, Expr(inputs[5])[b]);
+  set(fused::value_scale,
+      scale_of_head(Expr(inputs[value_scale_operand]), Expr(at[parameter::head]), grid.space[1]));
 }
 
 bool family_takes(const Sizes& sizes, const Expr& q, const Expr& k, const AttentionRules& rules,

@@ -18,11 +18,11 @@ WF_DEVICE typename Body::At score_at(int batch, int head, int query, int key, Ma
 }
 
 /// Starts copying a box from row `y` of a matrix to row `row` of each panel.
-template <int Panels>
+template <int Panels, int Width = panel_width>
 WF_DEVICE void fetch_panels(char* tile, int panel_bytes, int row, const Tiled& from, int y,
                             int matrix, Barrier* landed) {
   Corner corner = from.corner(0, y, matrix);
-  WF_UNROLL for (int panel = 0; panel < Panels; ++panel, corner.x += panel_width) {
+  WF_UNROLL for (int panel = 0; panel < Panels; ++panel, corner.x += Width) {
     copy_box(tile + panel * panel_bytes + row * panel_row_bytes, from.map, corner, landed);
   }
 }
