@@ -1,5 +1,6 @@
-"""Draws the README's chart from the tables of docs/performance.md."""
+"""Draws the README's chart, and the plot of error against speed, from the tables of docs/performance.md."""
 
+import math
 import re
 from html import escape
 from pathlib import Path
@@ -20,19 +21,24 @@ BARS = [
 ]
 LEFT, TOP, PITCH, UNIT = 180, 34, 24, 130
 STYLE = (
-    "text{font:13px sans-serif;fill:#1f2328}line{stroke:#818b98}rect{fill:#2f81f7}"
+    "text{font:13px sans-serif;fill:#1f2328}line{stroke:#818b98}rect,circle{fill:#2f81f7}"
     "@media(prefers-color-scheme:dark){text{fill:#e6edf3}}"
 )
 
 
-def speed_ups(page: str) -> dict[str, float]:
-    """Each row's time against its fastest peer, by its name. The first of a name counts."""
-    found: dict[str, float] = {}
+def rows_with(page: str, *columns: str) -> list[dict[str, str]]:
+    """The cells, by their headings, of every row that has a figure in one of these columns."""
+    found = []
     for table in re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE):
         headings, _, *rows = ([c.strip() for c in line.split("|")] for line in table.splitlines())
-        for column in (i for i, text in enumerate(headings) if text in ("× peer", "× inductor")):
-            found = {row[1]: float(row[column]) for row in rows if row[column]} | found
-    return found
+        found += [dict(zip(headings, row, strict=True)) for row in rows]
+    return [row for row in found if any(row.get(column) for column in columns)]
+
+
+def speed_ups(page: str) -> dict[str, float]:
+    """Each row's time against its fastest peer, by its name. The first of a name counts."""
+    rows = rows_with(page, "× peer", "× inductor")[::-1]
+    return {row["Workload"]: float(row.get("× peer") or row["× inductor"]) for row in rows}
 
 
 def draw(page: str) -> str:
@@ -62,8 +68,41 @@ def draw(page: str) -> str:
     return "\n".join([*parts, "</svg>\n"])
 
 
+def draw_errors(page: str) -> str:
+    """Both axes are logarithmic."""
+
+    def x(rate: float) -> int:
+        return round(70 + 300 * math.log10(rate / 40))
+
+    def y(error: float) -> int:
+        return round(20 - 20 * math.log10(error))
+
+    parts = [
+        '<svg xmlns="http://www.w3.org/2000/svg" width="640" height="430">',
+        f"<style>{STYLE}</style>",
+        '<text x="70" y="18">Mean error, over the sum of the terms\' magnitudes</text>',
+        '<line x1="70" x2="70" y1="30" y2="385"/><line x1="70" x2="600" y1="385" y2="385"/>',
+        '<text x="335" y="424" text-anchor="middle">TFLOP/s</text>',
+    ]
+    for rate in (50, 100, 200, 500, 1000):
+        parts.append(f'<text x="{x(rate)}" y="403" text-anchor="middle">{rate}</text>')
+    for power in range(-18, 0, 3):
+        parts.append(f'<text x="62" y="{y(10**power) + 4}" text-anchor="end">1e{power}</text>')
+    for row in rows_with(page, "Mean error"):
+        across, down = x(float(row["TFLOP/s"])), y(float(row["Mean error"]))
+        parts += [
+            f'<circle cx="{across}" cy="{down}" r="4"/>',
+            f'<text x="{across + 8}" y="{down + 4}">{escape(row["Workload"])}</text>',
+        ]
+    return "\n".join([*parts, "</svg>\n"])
+
+
+CHARTS = {"speed.svg": draw, "errors.svg": draw_errors}
+
+
 def redraw() -> None:
-    (DOCS / "speed.svg").write_text(draw((DOCS / "performance.md").read_text()))
+    for name, chart in CHARTS.items():
+        (DOCS / name).write_text(chart((DOCS / "performance.md").read_text()))
 
 
 if __name__ == "__main__":

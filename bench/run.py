@@ -16,6 +16,7 @@ import decoding
 import matmul
 import memory_bound
 import overheads
+import precision
 import training
 import warpfuse as wf
 import whole_models
@@ -28,6 +29,8 @@ PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 TABLES = {
     "memory-bound": memory_bound.TARGETS,
     "matmul": matmul.ROWS,
+    "precision": precision.ROWS,
+    "accuracy": precision.ERRORS,
     "attention": attention.ROWS,
     "training": training.ROWS,
     "models": whole_models.ROWS,

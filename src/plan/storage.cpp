@@ -92,8 +92,11 @@ class OperandCopies {
   std::vector<NodePtr> of_product(const Node& product, const Gpu& gpu) {
     std::vector<NodePtr> operands = product.operands;
     const auto as_rows = [&](NodePtr& operand, bool turned, Reader reader) {
-      operand = turned ? Expr(readable(Expr(operand).mT().node(), reader)).mT().node()
+      NodePtr& known = oriented_[{operand, turned, reader}];  // so that two products still share it
+      if (!known)
+        known = turned ? Expr(readable(Expr(operand).mT().node(), reader)).mT().node()
                        : readable(operand, reader);
+      operand = known;
     };
     const bool has_kernel = has_matmul_kernel(product, gpu);
     for (const int side : {0, 1}) {
@@ -105,11 +108,13 @@ class OperandCopies {
                           : Reader::tiles);
       const Node* scales = Product::operand(product, Product::first_scales + side);
       if (scales == nullptr) continue;
-      // A step reads one scale for each line. Where there are many, they should lie side by side.
+      // A step reads one scale for each line. They should lie side by side where
+      // there are many, and must where 32 bits would not reach across them.
+      const bool far = storage_.planned(view_source(scales)).layout.span() >= 1 << 30;
       const bool many =
           scales->shape[scales->shape.size() - 2 + side] > 1024 && operands[0]->shape.back() > 128;
       as_rows(operands[Product::first_scales + side], side == 0,
-              many ? Reader::library_rows : Reader::library);
+              many || far ? Reader::library_rows : Reader::library);
     }
     if (const Node* control = Product::operand(product, Product::control_operand))
       storage_.stored.insert(view_source(control));
@@ -119,6 +124,7 @@ class OperandCopies {
  private:
   Storage& storage_;
   std::map<std::pair<NodePtr, Reader>, NodePtr> copies_;
+  std::map<std::tuple<NodePtr, bool, Reader>, NodePtr> oriented_;
 };
 
 /// For each Stage that adds to an earlier one, which has no other use, that earlier one. A total

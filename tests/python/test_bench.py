@@ -12,6 +12,7 @@ import torch
 import attentions
 import backward_passes
 import chart
+import exact
 import formulas
 import matmul
 import products
@@ -111,9 +112,20 @@ def test_a_failure_or_a_crash_does_not_lose_later_jobs():
         assert worker.call(lambda: 6 * 7) == 42
 
 
-def test_the_chart_shows_the_page():
-    drawn = chart.draw((ROOT / "docs/performance.md").read_text())
-    assert drawn == (ROOT / "docs/speed.svg").read_text()
+@pytest.mark.parametrize("name", chart.CHARTS)
+def test_the_charts_show_the_page(name):
+    drawn = chart.CHARTS[name]((ROOT / "docs/performance.md").read_text())
+    assert drawn == (ROOT / "docs" / name).read_text()
+
+
+def test_precision_rows_are_checked_and_reach_the_page(tmp_path):
+    assert tiny_page(tmp_path, "--tables", "precision", "accuracy").count("tiny shapes.") == 2
+
+
+def test_errors_are_measured_against_the_exact_sum():
+    a, b = torch.tensor([[1 + 2**-40, 1]], dtype=torch.float64), torch.ones(2, 1).double()
+    b[:, 0] = torch.tensor([1 - 2**-40, -1], dtype=torch.float64)
+    assert exact.errors(a, b, torch.zeros(1, 1), side=1).item() == 2**-81
 
 
 def test_models_are_checked_and_reach_the_page(tmp_path):

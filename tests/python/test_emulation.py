@@ -14,6 +14,7 @@ import torch
 from torch import float32, float64
 
 import warpfuse as wf
+from exact import errors
 from gradient_checks import KERNELS, on
 
 BITS = {float32: 24, float64: 53}
@@ -25,25 +26,6 @@ def spread(shape, phi, dtype, device):
     """The larger `phi`, the more the exponents in a row differ."""
     sizes = (torch.randn(shape, dtype=float64, device=device) * phi).exp()
     return ((torch.rand_like(sizes) - 0.5) * sizes).to(dtype)
-
-
-def errors(a, b, *results):
-    """Of 64 elements of each, over the sum of their terms' sizes."""
-    places = [(i // 8 * 37 % a.shape[0], i % 8 * 101 % b.shape[1]) for i in range(64)]
-    found = [[] for _ in results]
-    for i, j in places:
-        row, column = a[i].double(), b[:, j].double()
-        # Halves of 26 bits have exact products.
-        halves = [(x * 134217729 - (x * 134217729 - x)) for x in (row, column)]
-        terms = [
-            p * q for p in (halves[0], row - halves[0]) for q in (halves[1], column - halves[1])
-        ]
-        terms = torch.cat(terms).tolist()
-        for result, each in zip(results, found, strict=True):
-            each.append(
-                abs(math.fsum([*terms, -result[i, j].item()])) / (row * column).abs().sum().item()
-            )
-    return torch.tensor(found, dtype=float64)
 
 
 def in_order(a, b):
@@ -86,7 +68,7 @@ def test_errors_are_no_worse_than_native(dtype, phi, device):
     k = 16384 if (dtype, phi) == (float64, 4) else 8192 if device == "cuda" else 1024
     side, precision = large(dtype, device, k)
     a, b = spread((side, k), phi, dtype, device), spread((k, side), phi, dtype, device)
-    ours, native = errors(a, b, wf.matmul(a, b, precision=precision), in_order(a, b))
+    ours, native = errors(a, b, wf.matmul(a, b, precision=precision)), errors(a, b, in_order(a, b))
     assert was_native(a, b, precision) == (dtype == float64 and phi == 4)
     assert ours.max() <= native.max() and ours.mean() <= native.mean()
 
@@ -97,7 +79,10 @@ def test_sums_of_one_sign_are_no_worse_than_native(dtype, device):
     """Tensor cores truncate, so here their errors do not cancel."""
     side, k = (4096, 1024) if device == "cuda" else (8, 1024)
     a, b = (torch.rand(shape, dtype=dtype, device=device) for shape in ((side, k), (k, side)))
-    ours, native = errors(a, b, wf.matmul(a, b, precision=BITS[dtype]), in_order(a, b))
+    ours, native = (
+        errors(a, b, wf.matmul(a, b, precision=BITS[dtype])),
+        errors(a, b, in_order(a, b)),
+    )
     assert ours.max() <= native.max() and ours.mean() <= native.mean()
 
 
@@ -159,7 +144,7 @@ def test_fewer_bits(dtype, bits, device):
 @pytest.mark.gpu
 def test_tf32_only_when_asked():
     a = torch.randn(512, 512, device="cuda")
-    default, tf32 = errors(a, a, wf.matmul(a, a), wf.matmul(a, a, precision="tf32"))
+    default, tf32 = (errors(a, a, wf.matmul(a, a, precision=p)) for p in (None, "tf32"))
     assert default.max() < 2**-21 < 2**-17 < tf32.max() < 2**-11
     assert products_run(a, a, "tf32") == ["tf32"]
 

@@ -150,6 +150,19 @@ def test_the_plan_pads_and_spills_nothing():
         return wf.sum(wf.grouped_matmul(x, w, ends)[:, ::2] ** 2)
 
     assert families(experts, x, w, w, ends).count("matmul") == 1
+    narrow = (
+        wf.spec(x.shape, E4M3),
+        wf.spec((65536, 16)),
+        wf.spec(w.shape, E4M3),
+        wf.spec((128, 16, 12)),
+    )
+
+    def paired(ends, x, x_scales, gate, gate_scales, up, up_scales):
+        return wf.grouped_matmul(x, gate, ends, x_scales, gate_scales) * wf.grouped_matmul(
+            x, up, ends, x_scales, up_scales
+        )
+
+    assert families(paired, ends, *narrow, *narrow[2:]).count("matmul") == 1
     assert families(wf.grad(loss, (0, 1)), x, w, ends).count("matmul") == 3
     report = wf.grouped_matmul.explain(x, w, ends, target="h100")
     assert report.workspace_bytes < 2**16

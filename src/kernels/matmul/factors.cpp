@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include <fmt/ranges.h>
 #include "graph/blocks.hpp"
 #include "graph/products.hpp"
 #include "kernels/library/matmul.hpp"
@@ -19,18 +20,16 @@ ScaleArray scales_of(const Node& product, int side, const Viewer& viewed) {
   };
   const Expr values = lines_by_k(side), scales = lines_by_k(Product::first_scales + side);
   const Matrix matrix = *as_matrix(viewed(scales.node()), scales.shape());
-  const auto block = [&](int from_end) {
-    return block_length(values.shape()[values.ndim() - from_end],
-                        scales.shape()[scales.ndim() - from_end]);
+  const auto shift = [&](int from_end) {
+    const std::int64_t blocks = scales.shape()[scales.ndim() - from_end];
+    return blocks == 1 ? 30
+                       : std::countr_zero<std::uint64_t>(
+                             block_length(values.shape()[values.ndim() - from_end], blocks));
   };
-  const auto shift = [](std::int64_t length) -> std::int64_t {
-    return std::countr_zero<std::uint64_t>(length);
-  };
-  const bool shared_by_all = scales.shape()[scales.ndim() - 2] == 1;
   return {matrix.address,
-          {matrix.batch_stride, matrix.row_stride, matrix.column_stride, shift(block(2)),
-           shift(ceil_div(block(1), 128)), (values.shape().back() - 1) / 128},
-          shared_by_all ? std::int64_t{1} << 30 : block(2)};
+          {matrix.batch_stride, matrix.row_stride, matrix.column_stride},
+          shift(2),
+          shift(1) - 7};
 }
 
 TiledFactor factor_of(const Node& product, int side, const Viewer& viewed) {
@@ -45,10 +44,13 @@ TiledFactor factor_of(const Node& product, int side, const Viewer& viewed) {
 
 std::string describe_scales(KernelArguments& arguments, const std::string& name,
                             const TiledFactor& factor) {
-  const std::string data =
-      arguments.from_slot(name + "_scale_data", "const float*", factor.scales->address);
-  return fmt::format("Scales{{{}, {}}}", data,
-                     arguments.numbers(name + "_scale_layout", factor.scales->layout));
+  const auto& [address, strides, line_shift, step_shift] = *factor.scales;
+  // Braces evaluate from left to right.
+  const std::array members{arguments.from_slot(name + "_scale_data", "const float*", address),
+                           arguments.numbers(name + "_scale_strides", strides),
+                           arguments.number(name + "_line_shift", int32, line_shift),
+                           arguments.number(name + "_step_shift", int32, step_shift)};
+  return fmt::format("Scales{{{}}}", fmt::join(members, ", "));
 }
 
 }  // namespace
@@ -115,7 +117,9 @@ void Factors::describe(Source& source, const ProductShape& shape, const Tile& ti
 
   source.flag("a_scaled", a.scales.has_value());
   source.flag("b_scaled", b.scales.has_value());
-  source.flag("b_scales_alike", b.scales && b.scales->block >= tile.columns / std::ssize(right));
+  source.flag("b_scales_alike",
+              b.scales && 1 << b.scales->line_shift >= tile.columns / std::ssize(right));
+  if (shape.promotes) arguments.number("last_step", int32, (shape.k - 1) / shape.step_k);
   if (a.scales) {
     source.declare(fmt::format("  WF_DEVICE Scales a_scales() const {{ return {}; }}\n",
                                describe_scales(arguments, "a", a)));

@@ -9,11 +9,11 @@
 
 namespace warpfuse {
 
-/// See `Scales` in promoting_matmul.cuh.
+/// See scales.cuh.
 struct ScaleArray {
   Address address;
-  Strides layout;
-  std::int64_t block = 1;  // so many lines share a scale
+  Strides strides;
+  int line_shift = 0, step_shift = 0;
 };
 
 struct TiledFactor : TiledArray {
@@ -33,7 +33,6 @@ struct Factors {
 
   /// For (a b)^T = b^T a^T.
   void transpose();
-  bool scaled() const { return left[0].scales || right[0].scales; }
   /// Adds them to a kernel's source and arguments.
   void describe(Source& source, const ProductShape& shape, const Tile& tile) const;
 

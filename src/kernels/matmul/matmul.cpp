@@ -112,9 +112,7 @@ std::vector<Step> matmul_steps(Body& body, const Node& product, Factors factors,
   const Packing packing = epilogue_packing(body, shape);
   const EpilogueNeeds needs = needs_of(body, packing, factors);
   const Tile tile = choose_tile(shape, needs, gpu);
-  const int buffer_bytes =
-      (tile.rows * shape.a_panels + tile.columns * shape.b_panels) * row_bytes +
-      (factors.scaled() ? 4 * (tile.rows + tile.columns) : 0);
+  const int buffer_bytes = (tile.rows * shape.a_panels + tile.columns * shape.b_panels) * row_bytes;
   const int depth =
       std::min((gpu.shared_bytes_per_block - other_shared_bytes) / buffer_bytes, max_depth);
   const std::int64_t across = ceil_div(shape.n, tile.columns / needs.products);

@@ -63,15 +63,7 @@ struct Matmul : MatmulBlock<Body> {
 template <class Body>
 WF_DEVICE void run_matmul(const Body& body) {
   const Matmul<Body> block{{body}};
-  block.start(4);
-  const int warpgroup = warp_index() / 4;
-  if (warpgroup == 0) {
-    give_up_registers<24>();
-    if (thread_index() == 0) block.produce();
-  } else {
-    take_registers<240>();
-    block.consume(warpgroup - 1);
-  }
+  block.run(4, [&](int team) { block.consume(team); });
 }
 
 }  // namespace wf

@@ -28,7 +28,6 @@ struct MatmulBlock {
   static constexpr int a_panel_bytes = Body::tile_rows * panel_row_bytes;
   static constexpr int b_panel_bytes = Body::tile_columns * panel_row_bytes;
   static constexpr int a_bytes = Body::a_panels * a_panel_bytes;
-  static constexpr bool scaled = Body::a_scaled || Body::b_scaled;
   static constexpr bool widens = Body::a_panels < Body::b_panels;
   /// Whether memory says how many steps a tile takes, which may be none.
   static constexpr bool controlled = Body::groups_rows || Body::groups_k || Body::gated;
@@ -38,7 +37,6 @@ struct MatmulBlock {
     Chunk chunks[8];  // one for each warp that multiplies
     Ring<depth> ring;
     Barrier turns[2];
-    float scales[scaled ? depth : 1][scaled ? Body::tile_rows + Body::tile_columns : 1];
   };
 
   const Body& body;
@@ -149,9 +147,9 @@ struct MatmulBlock {
   }
 
   /// `warps` of each block read each buffer.
-  WF_DEVICE void start(int warps) const {
+  WF_DEVICE void run(int warps, auto consume) const {
     if (thread_index() == 0) {
-      shared.ring.initialize(warps * body.cluster, scaled ? 1 + warp_size : 1);
+      shared.ring.initialize(warps * body.cluster);
       for (Barrier& turn : shared.turns) initialize(&turn, 128);
       publish_barriers();
     }
@@ -159,6 +157,15 @@ struct MatmulBlock {
     if (body.cluster > 1) {
       cluster_arrive();
       cluster_wait();
+    }
+
+    const int warpgroup = warp_index() / 4;
+    if (warpgroup == 0) {
+      give_up_registers<24>();
+      if (thread_index() == 0) produce();
+    } else {
+      take_registers<240>();
+      consume(warpgroup - 1);
     }
   }
 };

@@ -13,33 +13,42 @@ struct NativeTile {
   static constexpr int lines = 128, depth = 16, threads = 256;
   static constexpr int capacity = lines * (depth + 4);
 
-  const T* matrix;
+  static constexpr int count = lines * depth / threads;
+  /// A thread's elements lie so many lines, or values of k, apart.
+  static constexpr int apart = threads / (AlongK ? depth : lines);
+  const int line = AlongK ? thread_index() / depth : thread_index() % lines;
+  const int k = AlongK ? thread_index() % depth : thread_index() / lines;
+
+  const T* next;
   long long stride;  // of the axis that is not contiguous
-  int line_count;    // from the tile's first
-  T held[lines * depth / threads];
+  int lines_left, k_left;
+  T held[count];
+
+  WF_DEVICE NativeTile(const T* matrix, long long stride, int first_line, int line_count,
+                       int k_count)
+      : next(matrix + (AlongK ? (first_line + line) * stride + k : k * stride + first_line + line)),
+        stride(stride),
+        lines_left(line_count - first_line - line),
+        k_left(k_count - k) {}
 
   /// With this padding, the 16 doubles that half a warp reads are in different banks.
   static WF_DEVICE int place(int line, int k) {
     return AlongK ? line * (depth + 4) + k : k * (lines + 4) + line;
   }
-  static WF_DEVICE int line_of(int i) {
-    return AlongK ? thread_index() / depth + i * (threads / depth) : thread_index() % lines;
-  }
-  static WF_DEVICE int k_of(int i) {
-    return AlongK ? thread_index() % depth : thread_index() / lines + i * (threads / lines);
-  }
 
-  WF_DEVICE void load(int first_k, int k_count) {
-    WF_UNROLL for (int i = 0; i < lines * depth / threads; ++i) {
-      const int line = line_of(i), k = first_k + k_of(i);
-      held[i] = line < line_count && k < k_count
-                    ? read(matrix + (AlongK ? line * stride + k : k * stride + line))
-                    : 0;
-    }
+  WF_DEVICE void load() {
+    const int room = AlongK ? (k_left > 0 ? lines_left : 0) : (lines_left > 0 ? k_left : 0);
+    const T* from = next;
+    WF_UNROLL for (int i = 0; i < count; ++i, from += apart * stride) held[i] =
+        i * apart < room ? read(from) : 0;
+    next += AlongK ? depth : depth * stride;
+    k_left -= depth;
   }
   WF_DEVICE void store(double* tile) const {
-    WF_UNROLL for (int i = 0; i < lines * depth / threads; ++i)
-        write<double>(tile + place(line_of(i), k_of(i)), held[i]);
+    WF_UNROLL for (int i = 0; i < count; ++i) {
+      write<double>(tile + place(line, k) + i * (AlongK ? place(apart, 0) : place(0, apart)),
+                    held[i]);
+    }
   }
 };
 
@@ -64,23 +73,26 @@ struct NativeProduct {
     const int matrix = matrix_tiles.quotient(block_index());
     const auto [down, across] = order.place(matrix_tiles.remainder(block_index()));
     const int top = down * A::lines, left = across * B::lines;
-    A rows{a + matrix * batch_strides[0] + top * (AAlongK ? strides[0] : 1), strides[0], m - top};
-    B columns{b + matrix * batch_strides[1] + left * (BAlongK ? strides[1] : 1), strides[1],
-              n - left};
+    A rows(a + matrix * batch_strides[0], strides[0], top, m, k);
+    B columns(b + matrix * batch_strides[1], strides[1], left, n, k);
     const int first_row = warp_index() / 4 * 64, first_column = warp_index() % 4 * 32;
     const int line = lane_index() / 4, part = lane_index() % 4;
 
     double sums[4][4][4] = {};
-    rows.load(0, k), columns.load(0, k);
-    WF_NO_UNROLL for (int first_k = 0; first_k < k; first_k += A::depth) {
-      double* of_a =
-          reinterpret_cast<double*>(shared_memory()) + first_k / A::depth % 2 * 2 * A::capacity;
-      double* of_b = of_a + A::capacity;
-      rows.store(of_a), columns.store(of_b);
+    const bool has_work = top + first_row < m && left + first_column < n;
+    const auto buffer = [](int step) {
+      return reinterpret_cast<double*>(shared_memory()) + step % 2 * 2 * A::capacity;
+    };
+    rows.load(), columns.load();
+    rows.store(buffer(0)), columns.store(buffer(0) + A::capacity);
+    WF_NO_UNROLL for (int step = 0; step * A::depth < k; ++step) {
+      const double *of_a = buffer(step), *of_b = of_a + A::capacity;
       sync_block();
-      rows.load(first_k + A::depth, k), columns.load(first_k + A::depth, k);
-      if (top + first_row >= m || left + first_column >= n) continue;
       WF_UNROLL for (int at = 0; at < A::depth; at += 4) {
+        // Half of the warps go first, so that each scheduler always has one that multiplies.
+        if (at == (first_row == 0 ? 0 : 4)) rows.load(), columns.load();
+        if (at == 12) rows.store(buffer(step + 1)), columns.store(buffer(step + 1) + A::capacity);
+        if (!has_work) continue;
         double x[8], y[4];
         WF_UNROLL for (int i = 0; i < 8; ++i) x[i] =
             read(of_a + A::place(first_row + 8 * i + line, at + part));
