@@ -24,7 +24,7 @@ struct AttentionRules {
   bool paged = false;
 
   /// The node's operands are q, k and v; if `paged`, the page table, the lengths and the queries'
-  /// ends; and then what the rules capture.
+  /// ends; and then what the rules capture, of which a paged node's first is its values' scale.
   int first_captured() const { return paged ? 6 : 3; }
 };
 

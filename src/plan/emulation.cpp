@@ -47,8 +47,8 @@ bool gains(const Extents& block, DType dtype) {
   const bool fills_gpu = block.results() >= 1 << 21;
   const double seconds =
       dtype == float32
-          ? tiled / 120e12 + block.operands() * 4.5e-12 + block.results() * 3e-12 + 40e-6
-          : tiled / 88e12 + block.operands() * 15e-12 + block.results() * 18e-12 + 200e-6;
+          ? tiled / 130e12 + block.operands() * 3.6e-12 + block.results() * 1e-12 + 25e-6
+          : tiled / 92e12 + block.operands() * 15e-12 + block.results() * 20e-12 + 150e-6;
   return fills_gpu && block.k >= 512 && seconds < 0.9 * flops / 55e12;
 }
 
@@ -66,10 +66,21 @@ Expr in_pieces(const Expr& x, int pieces) {
   return reshape(astype(chosen, bfloat16), {x.shape()[0], x.shape()[1], -1});
 }
 
-Emulation by_pieces(const Expr& a, const Expr& b, int bits) {
-  // Within this range, no piece and no product of two values is subnormal, and no sum overflows.
-  const auto fits = [](const Expr& x) { return all(is_zero_or_within(x, 0x1p-62, 0x1p54)); };
-  const Expr safe = fits(a) & fits(b);
+/// The most zeros in a row that has anything else. NaN unless all values are in a range where no
+/// piece and no product of two values is subnormal, and no sum overflows.
+Expr most_zeros(const Expr& x) {
+  const Expr counts =
+      sum(where(is_zero_or_within(x, 0x1p-62, 0x1p54), astype(x == 0, float32), NAN), -1);
+  return max(where(counts == x.shape()[2], 0, counts));
+}
+
+Emulation by_pieces(const Expr& a, const Expr& b, int bits, std::int64_t k) {
+  // The products of pieces that are left out would show in a sum of only a few terms, which native
+  // arithmetic rounds almost correctly.
+  const std::int64_t least_terms = bits == 24 ? std::min<std::int64_t>(k, 16) : -k;
+  const std::int64_t padding = a.shape()[2] - k;
+  const Expr safe =
+      maximum(most_zeros(a) - padding, 0) + maximum(most_zeros(b) - padding, 0) <= k - least_terms;
   const kind::Matmul how{kind::Matmul::Control::gate, kind::Matmul::Method::emulated, bits, 1,
                          (bits + 7) / 8};
   return {Product{how,
@@ -98,8 +109,8 @@ Expr along_k(const Expr& x, const Signature& signature) {
 /// `a` is [batch, m, k] and `b` is [batch, n, k].
 Expr guarded(const Expr& a, const Expr& b, int bits, const Signature& signature) {
   const Expr rows = along_k(a, signature), columns = along_k(b, signature);
-  const auto [values, safe] =
-      a.dtype() == float32 ? by_pieces(rows, columns, bits) : by_residues(rows, columns, bits);
+  const auto [values, safe] = a.dtype() == float32 ? by_pieces(rows, columns, bits, a.shape()[2])
+                                                   : by_residues(rows, columns, bits);
   const kind::Matmul how{kind::Matmul::Control::gate, kind::Matmul::Method::native};
   const Expr native = Product{how, a.dtype(), {a}, {b.mT()}, gates_for(~safe)}.result();
   // Picked by an index that is out of range, a skipped product is not even read.

@@ -77,7 +77,7 @@ def test_errors_are_no_worse_than_native(dtype, phi, device):
 @on(*KERNELS)
 def test_sums_of_one_sign_are_no_worse_than_native(dtype, device):
     """Tensor cores truncate, so here their errors do not cancel."""
-    side, k = (4096, 1024) if device == "cuda" else (8, 1024)
+    side, k = (4096 if device == "cuda" else 8), 512
     a, b = (torch.rand(shape, dtype=dtype, device=device) for shape in ((side, k), (k, side)))
     ours, native = (
         errors(a, b, wf.matmul(a, b, precision=BITS[dtype])),
@@ -117,6 +117,14 @@ def test_small_terms_that_decide_a_result_are_kept(device):
     sizes = 2.0 ** torch.linspace(-60, 60, 256, dtype=float64, device=device)
     a, b = a * sizes, b / sizes[:, None]
     assert errors(a, b, wf.matmul(a, b, precision=53)).max() < 2**-51
+
+
+@both_types
+@on(*KERNELS)
+def test_sums_of_few_terms_are_no_worse_than_native(dtype, device):
+    a, b = spread((72,), 0, dtype, device).diag(), spread((72, 72), 0, dtype, device)
+    assert torch.equal(wf.matmul(a, b, precision=BITS[dtype]), a.diag()[:, None] * b)
+    assert not was_native(b.relu(), b, BITS[dtype])
 
 
 @both_types

@@ -51,9 +51,7 @@ struct Ring {
   }
   /// The same in a cluster of one or two `blocks`, either of which may refill it.
   WF_DEVICE void release(int slot, int blocks) {
-    const int lane = lane_index();
-    if (lane == 0) arrive(empty + slot);
-    if (lane == 1 && blocks > 1) arrive_in_block(empty + slot, (block_index() & 1) ^ 1);
+    if (lane_index() < blocks) arrive_in_block(empty + slot, lane_index());
   }
 };
 

@@ -40,7 +40,8 @@ struct MatmulBlock {
   };
 
   const Body& body;
-  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  char* const memory = shared_memory();
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int rank = block_index() & (body.cluster - 1);
   const int first_tile = block_index() >> (body.cluster - 1);
 

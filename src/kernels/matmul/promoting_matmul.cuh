@@ -41,17 +41,17 @@ struct PromotingMatmul : MatmulBlock<Body> {
     }
   }
 
-  /// Piece i times piece j is about 2^(-8 (i + j)) of the whole. The least products come first,
-  /// where truncating loses least, and those that float32 would not show are left out.
-  WF_DEVICE void start_pieces(Sums& sums, unsigned buffer, int first_row) const {
+  /// Piece i times piece j is about 2^(-8 (i + j)) of the whole, and those that float32 would not
+  /// show are left out. The lesser products have sums of their own, or they would be truncated.
+  WF_DEVICE void start_pieces(Sums& sums, Sums& lesser, unsigned buffer, int first_row) const {
     constexpr int last = Body::a_panels - 1;
     begin_products();
     WF_UNROLL for (int order = last; order >= 0; --order) {
       WF_UNROLL for (int i = 0; i <= order; ++i) {
         WF_UNROLL for (int step = 0; step < 4; ++step) {
-          Block::multiply(sums, buffer + i * Block::a_panel_bytes, first_row,
+          Block::multiply(order == 0 ? sums : lesser, buffer + i * Block::a_panel_bytes, first_row,
                           buffer + Block::a_bytes + (order - i) * Block::b_panel_bytes, step,
-                          order < last || i + step > 0);
+                          (order > 0 && order < last) || i + step > 0);
         }
       }
     }
@@ -72,12 +72,12 @@ struct PromotingMatmul : MatmulBlock<Body> {
         typename Scales::Ready current;
         shared.ring.wait_until_full(next);
         WF_UNROLL for (int slab = 0; slab < slabs; ++slab) {
-          Sums sums;
+          Sums sums, lesser;
           Fragments fragments;
           if constexpr (widens) {
             start_widened(sums, fragments, shared.buffers[next.slot], (team * slabs + slab) * 64);
           } else {
-            start_pieces(sums, shared_address(shared.buffers[next.slot]),
+            start_pieces(sums, lesser, shared_address(shared.buffers[next.slot]),
                          (team * slabs + slab) * 64);
           }
           commit_products();
@@ -87,12 +87,14 @@ struct PromotingMatmul : MatmulBlock<Body> {
           }
           wait_for_products<0>();
           pin(sums);
+          if constexpr (Body::a_panels > 1) pin(lesser);
           if constexpr (widens) {
             WF_UNROLL for (auto& fragment : fragments) pin(fragment);
             sync_warp();  // one lane releases the buffer for all that read it
           }
           if (slab == slabs - 1) shared.ring.release(next.slot, body.cluster);
           WF_UNROLL for (int i = 0; i < count; ++i) {
+            if constexpr (Body::a_panels > 1) sums[i] += lesser[i];
             totals[slab][i] =
                 fmaf(static_cast<float>(sums[i]), current.of_sum(slab, i), totals[slab][i]);
           }
@@ -106,7 +108,9 @@ struct PromotingMatmul : MatmulBlock<Body> {
 
 template <class Body>
 WF_DEVICE void run_promoting_matmul(const Body& body) {
-  const PromotingMatmul<Body> block{{body}};
+  // Left to itself, the compiler would ask where shared memory lies between one step's promotion
+  // and the next one's products. That costs a tenth of the speed, and this zero is hidden from it.
+  const PromotingMatmul<Body> block{{body, shared_memory() + from_first_lane(lane_index())}};
   block.run(8, [&](int team) { block.consume(team); });
 }
 

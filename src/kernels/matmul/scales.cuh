@@ -1,4 +1,5 @@
-// The scales of a product's operands, which each thread reads for itself, a step ahead.
+// The scales of a product's operands, which each thread reads for itself, a step ahead. Passing
+// them through shared memory, which the tensor cores keep busy, measured about 7% slower.
 #pragma once
 
 #include "matmul_block.cuh"
@@ -61,7 +62,9 @@ struct TileScales {
       WF_UNROLL for (int i = 0; i < Body::products; ++i) of_b[i] =
           body.b_scales(i).start(job.b_matrix, step);
       WF_UNROLL for (int i = 0; i < columns; ++i) {
-        const int column = job.column + i * spacing % width + (by_column ? lane_index() : 0);
+        // Even a shared scale is addressed by lane, or the compiler would wait for it at once, to
+        // move it to a uniform register.
+        const int column = job.column + i * spacing % width + lane_index();
         offsets.of_columns[i] =
             body.b_scales(i * spacing / width).offset_of(minimum(column, body.n - 1));
       }
@@ -100,6 +103,7 @@ struct TileScales {
         WF_UNROLL for (int j = 0; j < Body::products; ++j) {
           of_rows[i][j] = fmaf(loaded.of_rows[i], by_column ? 1 : loaded.of_columns[j], 0);
         }
+        if constexpr (Body::a_scaled || Body::b_scaled) pin(of_rows[i]);
       }
       if constexpr (by_column) {
         sync_warp();
