@@ -1,4 +1,4 @@
-"""Draws the README's chart, and the plot of error against speed, from the tables of docs/performance.md."""
+"""Draws the charts of speed and of error from the tables of docs/performance.md."""
 
 import math
 import re

@@ -29,6 +29,11 @@ struct OwnedNode : Node {
   }
 };
 
+std::int64_t next_serial() {
+  static std::atomic<std::int64_t> serials = 0;
+  return serials++;
+}
+
 std::string_view reduction_name(Reduction reduction) {
   static constexpr std::array names = {"sum", "prod", "max", "min", "argmax", "argmin", "sum_exp"};
   return names.at(static_cast<std::size_t>(reduction));
@@ -79,8 +84,14 @@ std::string_view name(const Node& node) {
 }
 
 NodePtr staged(const NodePtr& x) {
-  static std::atomic<std::int64_t> stages = 0;
-  return make_node(kind::Stage{stages++}, x->dtype, x->shape, {x});
+  return make_node(kind::Stage{next_serial()}, x->dtype, x->shape, {x});
+}
+
+NodePtr in_next_turn(const NodePtr& x) {
+  if (!x->is<kind::Scatter>()) return x;
+  kind::Scatter how = *x->as<kind::Scatter>();
+  how.serial = next_serial();
+  return make_node(how, x->dtype, x->shape, x->operands);
 }
 
 std::vector<NodePtr> topological_order(const std::vector<NodePtr>& roots,

@@ -105,8 +105,9 @@ struct Scatter {
   std::vector<AxisSource> axes;
   OutOfRange out_of_range{};
   Update update{};
-  bool unique = false;  // no two elements go to one place
-  bool masked = false;  // the planner's: a last, bool operand says which elements are written
+  bool unique = false;       // no two elements go to one place
+  bool masked = false;       // the planner's: a last, bool operand says which elements are written
+  std::int64_t serial = -1;  // the planner's: if it has one, it takes a turn among the Stages
   bool operator==(const Scatter&) const = default;
 };
 /// Reduces the axes that have length 1 in the node and more in its operand, of the same rank.
@@ -259,6 +260,8 @@ inline NodePtr result_of(const NodePtr& node, int index, DType dtype, Shape shap
 
 /// `x` as the next Stage.
 NodePtr staged(const NodePtr& x);
+/// `x` with the next serial, if it is a Scatter. That gives it a turn, without a Stage's copy.
+NodePtr in_next_turn(const NodePtr& x);
 
 using NodeSet = std::unordered_set<const Node*>;
 

@@ -66,21 +66,21 @@ Expr in_pieces(const Expr& x, int pieces) {
   return reshape(astype(chosen, bfloat16), {x.shape()[0], x.shape()[1], -1});
 }
 
-/// The most zeros in a row that has anything else. NaN unless all values are in a range where no
-/// piece and no product of two values is subnormal, and no sum overflows.
-Expr most_zeros(const Expr& x) {
-  const Expr counts =
-      sum(where(is_zero_or_within(x, 0x1p-62, 0x1p54), astype(x == 0, float32), NAN), -1);
-  return max(where(counts == x.shape()[2], 0, counts));
+/// The fewest values that count in any row that is not all zeros: those above 2^-10 of the row's
+/// largest. NaN unless all are in a range where no piece and no product of two values is subnormal,
+/// and no sum overflows.
+Expr fewest_that_count(const Expr& x, std::int64_t k) {
+  const Expr counts = astype(abs(x) > max(abs(x), -1, true) * 0x1p-10, float32);
+  const Expr in_rows = sum(where(is_zero_or_within(x, 0x1p-62, 0x1p54), counts, NAN), -1);
+  return min(where(in_rows == 0, k, in_rows));
 }
 
 Emulation by_pieces(const Expr& a, const Expr& b, int bits, std::int64_t k) {
-  // The products of pieces that are left out would show in a sum of only a few terms, which native
-  // arithmetic rounds almost correctly.
-  const std::int64_t least_terms = bits == 24 ? std::min<std::int64_t>(k, 16) : -k;
-  const std::int64_t padding = a.shape()[2] - k;
-  const Expr safe =
-      maximum(most_zeros(a) - padding, 0) + maximum(most_zeros(b) - padding, 0) <= k - least_terms;
+  // Native arithmetic rounds a sum of only a few terms almost correctly, and tensor cores truncate
+  // it. With fewer bits asked for, that does not show.
+  const Expr terms =
+      fewest_that_count(a, k) + fewest_that_count(b, k) - k;  // at least, in any result
+  const Expr safe = bits == 24 ? terms >= std::min<std::int64_t>(k, 16) : ~isnan(terms);
   const kind::Matmul how{kind::Matmul::Control::gate, kind::Matmul::Method::emulated, bits, 1,
                          (bits + 7) / 8};
   return {Product{how,
@@ -118,12 +118,29 @@ Expr guarded(const Expr& a, const Expr& b, int bits, const Signature& signature)
                expand_dims(native, 0).at(astype(safe, int32)).get(IndexMode::fill, 0));
 }
 
-/// `part(range)` for each range of `step` up to `length`.
-std::vector<Expr> in_ranges(std::int64_t length, std::int64_t step, const auto& part) {
-  std::vector<Expr> parts;
-  for (std::int64_t first = 0; first < length; first += step)
-    parts.push_back(part(Slice{first, first + step}));
-  return parts;
+/// Blocks take turns in the workspace, and each is written to its place before the next begins.
+Expr in_blocks(const Expr& a, const Expr& b, const Extents& block, const auto& multiply) {
+  Expr result = zeros({a.shape()[0], a.shape()[1], b.shape()[1]}, a.dtype());
+  const auto ranges = [](std::int64_t length, std::int64_t step) {
+    std::vector<Slice> found;
+    for (std::int64_t first = 0; first < length; first += step)
+      found.push_back({first, first + step});
+    return found;
+  };
+  for (const Slice& batch : ranges(a.shape()[0], block.batch)) {
+    for (const Slice& rows : ranges(a.shape()[1], block.m)) {
+      for (const Slice& columns : ranges(b.shape()[1], block.n)) {
+        std::optional<Expr> total;
+        for (const Slice& k : ranges(a.shape()[2], block.k)) {
+          if (total) total = Expr(staged(total->node()));
+          const Expr part = multiply(a(batch, rows, k), b(batch, columns, k));
+          total = total ? *total + part : part;
+        }
+        result = Expr(in_next_turn(result.at(batch, rows, columns).set(*total).node()));
+      }
+    }
+  }
+  return result;
 }
 
 }  // namespace
@@ -147,28 +164,10 @@ std::optional<Expr> emulated(const Product& product, const Signature& signature,
   const int bits = method != fastest ? product.how.bits : dtype == float32 ? 24 : 53;
   const Expr a = reshape(left, {all.batch, all.m, all.k});
   const Expr b = reshape(right, {all.batch, all.k, all.n}).mT();
-  const auto over_k = [&](Slice batch, Slice rows, Slice columns) {
-    std::optional<Expr> total;
-    return in_ranges(all.k, block.k,
-                     [&](Slice k) {
-                       const Expr part =
-                           guarded(a(batch, rows, k), b(batch, columns, k), bits, signature);
-                       total = total ? *total + part : part;
-                       return *(total = blocks > 1 ? Expr(staged(total->node())) : total);
-                     })
-        .back();
+  const auto multiply = [&](const Expr& rows, const Expr& columns) {
+    return guarded(rows, columns, bits, signature);
   };
-  const Expr result = concat(in_ranges(all.batch, block.batch, [&](Slice batch) {
-    return concat(in_ranges(all.m, block.m,
-                            [&](Slice rows) {
-                              return concat(in_ranges(all.n, block.n,
-                                                      [&](Slice columns) {
-                                                        return over_k(batch, rows, columns);
-                                                      }),
-                                            2);
-                            }),
-                  1);
-  }));
+  const Expr result = blocks > 1 ? in_blocks(a, b, block, multiply) : multiply(a, b);
   return reshape(result, with_matrix(batch_of(left), all.m, all.n));
 }
 

@@ -69,7 +69,7 @@ def test_errors_are_no_worse_than_native(dtype, phi, device):
     side, precision = large(dtype, device, k)
     a, b = spread((side, k), phi, dtype, device), spread((k, side), phi, dtype, device)
     ours, native = errors(a, b, wf.matmul(a, b, precision=precision)), errors(a, b, in_order(a, b))
-    assert was_native(a, b, precision) == (dtype == float64 and phi == 4)
+    assert was_native(a, b, precision) == (phi == 4)
     assert ours.max() <= native.max() and ours.mean() <= native.mean()
 
 
@@ -125,6 +125,9 @@ def test_sums_of_few_terms_are_no_worse_than_native(dtype, device):
     a, b = spread((72,), 0, dtype, device).diag(), spread((72, 72), 0, dtype, device)
     assert torch.equal(wf.matmul(a, b, precision=BITS[dtype]), a.diag()[:, None] * b)
     assert not was_native(b.relu(), b, BITS[dtype])
+    for nearly in (a + 1e-12 * b, (100 * b).softmax(-1).clamp(min=1e-15)):
+        ours = errors(nearly, b, wf.matmul(nearly, b, precision=BITS[dtype]))
+        assert ours.mean() <= 1.01 * errors(nearly, b, in_order(nearly, b)).mean()
 
 
 @both_types
@@ -198,10 +201,24 @@ def test_the_plan():
 
 
 @both_types
-def test_the_workspace_is_bounded_but_for_a_copy_of_the_result(dtype):
-    x = wf.spec((16384, 16384), dtype)
-    report = wf.matmul.explain(x, x, target="h100")
-    assert report.workspace_bytes < 4e9 + 16384**2 * dtype.itemsize
+@pytest.mark.parametrize("shape", [(16384, 16384, 16384), (32768, 128256, 4096)])
+def test_the_workspace_is_bounded(dtype, shape):
+    m, n, k = shape
+    report = wf.matmul.explain(wf.spec((m, k), dtype), wf.spec((k, n), dtype), target="h100")
+    assert any("bits" in step.precision for step in report.steps)
+    assert report.workspace_bytes < 4.5e9
+
+
+@pytest.mark.gpu
+@both_types
+@pytest.mark.parametrize(
+    "shapes",
+    [((16500, 300), (300, 13000)), ((3, 9000, 99), (3, 99, 9000)), ((99, 70001), (70001, 99))],
+)
+def test_blocks_cover_the_product(dtype, shapes):
+    a, b = (spread(shape, 0, dtype, "cuda") for shape in shapes)
+    a[..., -1, -1] = math.inf  # so the last block is native
+    assert_native(wf.matmul(a, b, precision=BITS[dtype]), a @ b, a, b)
 
 
 def test_gradients_and_epilogues_follow():
