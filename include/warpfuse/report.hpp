@@ -31,6 +31,8 @@ struct StepReport {
   std::string precision;  // of a product, such as "native float32" or "53 bits, from int8 residues"
   /// An emulation's guard left its product out. `explain` expects that of the native one.
   bool skipped = false;
+  std::int64_t runs = 1;  // in a call: more inside `iterate`. The other figures are of one run
+  int time_steps = 1;     // of `iterate`, that one run takes
 
   double seconds = 0;  // measured by `profile`, predicted by `explain`
   std::string bound;   // the ceiling that it meets first: "memory", "tensor", "float32", "float64"

@@ -6,6 +6,7 @@
 #include "warpfuse/error.hpp"
 #include "warpfuse/expr.hpp"
 #include "warpfuse/gradients.hpp"
+#include "warpfuse/iterate.hpp"
 #include "warpfuse/jit.hpp"
 #include "warpfuse/kernels.hpp"
 #include "warpfuse/math.hpp"

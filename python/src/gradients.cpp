@@ -1,8 +1,9 @@
-// The gradient transforms, on flat lists. _gradients.py adds the nests.
+// The gradient transforms and `iterate`, on flat lists. Python adds the nests.
 #include "warpfuse/gradients.hpp"
 
 #include "gradient/attention.hpp"
 #include "tracing.hpp"
+#include "warpfuse/iterate.hpp"
 
 namespace warpfuse::python {
 namespace {
@@ -31,6 +32,14 @@ void bind_gradients(nb::module_& module) {
   module.def("gradients", [](nb::handle function, nb::handle primals) {
     const auto traced = [&](const Exprs& x) { return to_expr(function(wrap_all(x))); };
     return wrap_all(detail::value_and_gradients(traced, to_exprs(primals)).second);
+  });
+  module.def("iterate", [](nb::handle step, nb::handle state, nb::handle count) {
+    const auto traced = [&](const Exprs& x, const Expr& number) {
+      const nb::object pair = step(wrap_all(x), wrap(number));
+      return Stepped{to_exprs(pair[0]), to_exprs(pair[1])};
+    };
+    const Stepped result = iterate(traced, to_exprs(state), to_integer(count));
+    return wrap_all(result.state) + wrap_all(result.records);
   });
   module.def("with_known_results", [](nb::handle roots, nb::handle attended, nb::handle known) {
     return wrap_all(with_known_results(to_exprs(roots), to_expr(attended), to_exprs(known)));

@@ -53,6 +53,8 @@ void bind_reports(nb::module_& module) {
       .def_ro("flops", &StepReport::flops)
       .def_ro("precision", &StepReport::precision)
       .def_ro("skipped", &StepReport::skipped)
+      .def_ro("runs", &StepReport::runs)
+      .def_ro("time_steps", &StepReport::time_steps)
       .def_ro("seconds", &StepReport::seconds)
       .def_ro("bound", &StepReport::bound)
       .def_ro("share", &StepReport::share)

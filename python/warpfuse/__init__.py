@@ -29,6 +29,7 @@ from ._elementwise import (
     sqrt, square, stop_gradient, subtract, tan, tanh, trunc,
 )  # fmt: skip
 from ._gradients import custom_vjp, grad, value_and_grad, vjp
+from ._iterate import iterate
 from ._jit import Jitted, jit, options
 from ._manipulation import (
     broadcast_arrays, broadcast_shapes, broadcast_to, clip, concat, expand_dims, flip,
@@ -55,6 +56,7 @@ __all__ = [
     "from_dlpack", "full", "full_like", "gpu_count", "grad", "greater", "greater_equal",
     "grouped_matmul", "hypot",
     "iinfo", "imag", "inf", "int8", "int32", "int64", "isdtype", "isfinite", "isinf", "isnan",
+    "iterate",
     "jit", "less", "less_equal", "linspace", "log", "log1p", "log2", "log10", "logaddexp",
     "logical_and", "logical_not", "logical_or", "logical_xor", "masks", "matmul",
     "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "moveaxis",

@@ -1,5 +1,6 @@
 #include "cpu/evaluator.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <numeric>
 #include <unordered_map>
@@ -34,12 +35,12 @@ Array reshaped(const Array& x, const Shape& shape) {
   return result;
 }
 
-Array borrowed(const HostArray& array, const Node& node) {
-  return {node.dtype, node.shape, array.strides, static_cast<std::byte*>(array.data)};
+Array borrowed(const HostArray& array, const Spec& spec) {
+  return {spec.dtype, spec.shape, array.strides, static_cast<std::byte*>(array.data)};
 }
 
 struct Call {
-  std::span<const HostArray> inputs;
+  Operands inputs;
   std::span<const double> scalars;
   std::int64_t& random_state;
 };
@@ -54,7 +55,7 @@ Array compute(const Node& node, DType dtype, Operands x, const Call& call) {
   };
   return std::visit(
       Overloaded{
-          [&](kind::Input input) { return borrowed(call.inputs[input.index], node); },
+          [&](kind::Input input) { return call.inputs[input.index]; },
           [&](kind::Scalar scalar) { return filled(dtype, shape, call.scalars[scalar.index]); },
           [&](kind::Constant constant) { return filled(dtype, shape, constant.value); },
           [&](kind::Iota) { return iota(shape); },
@@ -62,6 +63,7 @@ Array compute(const Node& node, DType dtype, Operands x, const Call& call) {
           [&](kind::Map how) { return fresh(map, how.op, x); },
           [&](const kind::View& view) { return x[0].view(shape, view.axes); },
           [&](kind::Stage) { return x[0]; },
+          [&](kind::Result result) { return x[result.index]; },
           [&](kind::Reshape) { return reshaped(x[0], shape); },
           [&](kind::Concat how) { return fresh(concat, how.axis, x); },
           [&](const kind::Gather& how) { return fresh(gather, how, x); },
@@ -73,50 +75,103 @@ Array compute(const Node& node, DType dtype, Operands x, const Call& call) {
       node.kind);
 }
 
+std::vector<Array> compute_opaque(const Node& node, Operands x, const Call& call);
+
+/// A graph that is ready to run any number of times.
+class Evaluator {
+ public:
+  explicit Evaluator(const Graph& graph)
+      : outputs_(expand_attention(graph.outputs,
+                                  [](const Node& node) { return results_by_definition(node); })),
+        order_(running_order(outputs_)) {
+    NodeSet stored;
+    for (const NodePtr& output : outputs_) {
+      stored.insert(output.get());
+      ++unset_[output.get()].uses;
+    }
+    for (const NodePtr& node : order_) {
+      for (const NodePtr& operand : node->operands) ++unset_[operand.get()].uses;
+    }
+    rounded_ = rounded_nodes(order_, std::move(stored));
+  }
+
+  std::vector<Array> run(const Call& call) const {
+    auto values = unset_;
+    const auto take = [&](const std::vector<NodePtr>& nodes) {
+      std::vector<Array> arrays;
+      for (const NodePtr& node : nodes) {
+        Value& value = values[node.get()];
+        const bool is_last = --value.uses == 0;
+        std::ranges::copy(value.arrays, std::back_inserter(arrays));
+        if (is_last) value.arrays.clear();
+      }
+      return arrays;
+    };
+    for (const NodePtr& node : order_) {
+      const std::vector<Array> operands = take(node->operands);
+      // Holding a narrow float in its own type is what rounds it.
+      const DType held = rounded_.contains(node.get()) ? node->dtype : compute_type(node->dtype);
+      values[node.get()].arrays = is_opaque(*node)
+                                      ? compute_opaque(*node, operands, call)
+                                      : std::vector{compute(*node, held, operands, call)};
+    }
+    return take(outputs_);
+  }
+
+ private:
+  struct Value {
+    std::vector<Array> arrays;  // one, but for an opaque node
+    int uses = 0;               // still to come
+  };
+
+  std::vector<NodePtr> outputs_;
+  std::vector<NodePtr> order_;
+  std::unordered_map<const Node*, Value> unset_;
+  NodeSet rounded_;
+};
+
+std::vector<Array> run_loop(const Node& node, Operands x, const Call& call) {
+  const auto& [step, count, states] = *node.as<kind::Loop>();
+  const Evaluator evaluator(*step);
+  std::vector<Array> inputs(x.begin(), x.end()), results;
+  for (const auto& [shape, dtype] : result_specs(node))
+    results.push_back(Array::allocate(dtype, shape));
+  for (std::int64_t number = 0; number < count; ++number) {
+    const std::vector<Array> next = evaluator.run({inputs, call.scalars, call.random_state});
+    for (int i = 0; i < states; ++i) inputs[i] = dense(next[i], results[i].dtype);
+    for (std::size_t i = states; i < next.size(); ++i) {
+      AxisMap row = identity_axes(next[i].shape.size());
+      row.insert(row.begin(), {.start = number});
+      copy(next[i], results[i].view(next[i].shape, row));
+    }
+  }
+  std::ranges::copy_n(inputs.begin(), states, results.begin());
+  return results;
+}
+
+std::vector<Array> compute_opaque(const Node& node, Operands x, const Call& call) {
+  return run_loop(node, x, call);
+}
+
 }  // namespace
 
 void evaluate(const Graph& graph, std::span<const HostArray> inputs,
               std::span<const HostArray> outputs, std::span<const double> scalars,
               std::int64_t& random_state) {
-  const std::vector<NodePtr> results =
-      expand_attention(graph.outputs, [](const Node& node) { return results_by_definition(node); });
-  const std::vector<NodePtr> order = running_order(results);
-  struct Value {
-    Array array;
-    int uses = 0;  // still to come
-  };
-  std::unordered_map<const Node*, Value> values;
-  NodeSet stored;
-  for (const NodePtr& output : results) {
-    stored.insert(output.get());
-    ++values[output.get()].uses;
-  }
-  for (const NodePtr& node : order) {
-    for (const NodePtr& operand : node->operands) ++values[operand.get()].uses;
-  }
-  const NodeSet rounded = rounded_nodes(order, std::move(stored));
-
-  for (const NodePtr& node : order) {
-    std::vector<Array> operands;
-    for (const NodePtr& operand : node->operands) {
-      Value& value = values[operand.get()];
-      operands.push_back(--value.uses == 0 ? std::move(value.array) : value.array);
-    }
-    // Holding a narrow float in its own type is what rounds it.
-    const DType held = rounded.contains(node.get()) ? node->dtype : compute_type(node->dtype);
-    values[node.get()].array = compute(*node, held, operands, {inputs, scalars, random_state});
-  }
+  std::vector<Array> given;
+  for (const HostArray& input : inputs)
+    given.push_back(borrowed(input, graph.inputs[given.size()]));
+  std::vector<Array> results = Evaluator(graph).run({given, scalars, random_state});
 
   // A result that still lies in an input's memory could be overwritten before it is read.
-  for (const NodePtr& output : results) {
-    Array& result = values[output.get()].array;
+  for (Array& result : results) {
     if (result.owner) continue;
     const Array original = std::exchange(result, Array::allocate(result.dtype, result.shape));
     copy(original, result);
   }
   for (std::size_t i = 0; i < outputs.size(); ++i) {
-    const Node& node = *results[i];
-    copy(values[&node].array, borrowed(outputs[i], node));
+    const Node& node = *graph.outputs[i];
+    copy(results[i], borrowed(outputs[i], {node.shape, node.dtype}));
   }
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <limits>
 #include <mutex>
@@ -13,6 +14,7 @@
 #include "cuda/driver.hpp"
 #include "cuda/kernel_cache.hpp"
 #include "cuda/memory_pool.hpp"
+#include "cuda/replay.hpp"
 #include "runtime/globals.hpp"
 #include "support.hpp"
 
@@ -170,6 +172,24 @@ class CudaDevice final : public Device {
   }
 
   LibraryCall load(const MatmulCall& call) override { return cublas_.load(call); }
+
+  /// Recording a launch costs the host about as much as replaying a graph. So it records a square
+  /// root of the rounds, while the GPU is busy with those that are left over.
+  void repeat(std::int64_t times, std::int64_t launches, const std::function<void(Stream)>& round,
+              Stream stream) override {
+    constexpr std::int64_t least_recorded = 16;
+    if (times < least_recorded || capturing(stream))
+      return Device::repeat(times, launches, round, stream);
+    const std::int64_t rounds = std::llround(std::ceil(std::sqrt(1.0 * times / launches)));
+    const std::int64_t replays = (times - 1) / rounds;
+    Device::repeat(times - replays * rounds, launches, round, stream);
+    const ContextScope scope(context_);
+    const auto graph =
+        record_graph([&](CUstream its) { Device::repeat(rounds, launches, round, its); });
+    for (std::int64_t i = 0; i < replays; ++i) {
+      check(driver().cuGraphLaunch(graph.get(), stream), "replaying a loop's steps");
+    }
+  }
 
   std::shared_ptr<void> allocate(std::size_t bytes, Stream stream) override {
     const ContextScope scope(context_);

@@ -31,6 +31,10 @@ struct Driver {
   WARPFUSE_IMPORT(cuFuncSetAttribute);
   WARPFUSE_IMPORT(cuGetErrorName);
   WARPFUSE_IMPORT(cuGetErrorString);
+  WARPFUSE_IMPORT(cuGraphDestroy);
+  WARPFUSE_IMPORT(cuGraphExecDestroy);
+  WARPFUSE_IMPORT(cuGraphInstantiateWithFlags);
+  WARPFUSE_IMPORT(cuGraphLaunch);
   WARPFUSE_IMPORT(cuGraphRetainUserObject);
   WARPFUSE_IMPORT(cuInit);
   WARPFUSE_IMPORT(cuLaunchKernelEx);
@@ -46,7 +50,10 @@ struct Driver {
   WARPFUSE_IMPORT(cuMemsetD8Async);
   WARPFUSE_IMPORT(cuModuleGetFunction);
   WARPFUSE_IMPORT(cuModuleLoadData);
+  WARPFUSE_IMPORT(cuStreamBeginCapture);
   WARPFUSE_IMPORT(cuStreamCreate);
+  WARPFUSE_IMPORT(cuStreamDestroy);
+  WARPFUSE_IMPORT(cuStreamEndCapture);
   WARPFUSE_IMPORT(cuStreamGetCaptureInfo);
   WARPFUSE_IMPORT(cuStreamGetId);
   WARPFUSE_IMPORT(cuStreamSynchronize);

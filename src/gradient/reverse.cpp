@@ -8,6 +8,7 @@
 #include "gradient/attention.hpp"
 #include "gradient/custom.hpp"
 #include "gradient/derivatives.hpp"
+#include "gradient/opaque.hpp"
 #include "graph/promotion.hpp"
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
@@ -63,7 +64,7 @@ class Sweep {
 
   void visit(const NodePtr& node) {
     const Gradient cotangent = received(*node);
-    if (node->is<kind::Attention, kind::AttentionGradient, kind::Custom>()) {
+    if (node->is<kind::Attention, kind::AttentionGradient, kind::Custom>() || is_opaque(*node)) {
       if (cotangent) results_[node.get()][0].add(*cotangent);
       if (results_.contains(node.get())) visit_results(node);
     } else if (cotangent && node->is<kind::Result>()) {
@@ -86,9 +87,10 @@ class Sweep {
     const std::span<const NodePtr> operands = differentiable_operands(*node);
     std::vector<bool> wanted;
     for (const NodePtr& operand : operands) wanted.push_back(active_.contains(operand.get()));
-    const std::vector<Gradient> flows = node->is<kind::Custom>()
-                                            ? custom_gradients(*node, given, wanted)
-                                            : attention_gradients(node, given, wanted);
+    const std::vector<Gradient> flows =
+        node->is<kind::Custom>() ? custom_gradients(*node, given, wanted)
+        : is_opaque(*node)       ? opaque_gradients(node, given, wanted)
+                                 : attention_gradients(node, given, wanted);
     for (std::size_t i = 0; i < flows.size(); ++i) {
       if (flows[i]) send(operands[i], {*flows[i]});
     }
@@ -166,9 +168,7 @@ std::vector<NodePtr> without_marks(const std::vector<NodePtr>& outputs) {
     if (is_mark(old)) return first;
     if (first->is<kind::Custom>()) return first->operands[old.as<kind::Result>()->index];
     // Views that a mark kept apart are now neighbours.
-    if (node.get() != &old && old.is<kind::Reshape>()) return reshape(first, old.shape);
-    const auto* how = old.as<kind::View>();
-    return node.get() != &old && how != nullptr ? view(first, old.shape, how->axes) : node;
+    return node.get() != &old ? with_views_merged(node) : node;
   });
 }
 

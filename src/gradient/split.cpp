@@ -50,7 +50,8 @@ NodeSet worth_keeping(const std::vector<NodePtr>& order, const std::vector<NodeP
     if (node->is<kind::Custom>()) stored = CustomParts(*node).residuals;
     for (const NodePtr& operand : stored) worth.insert(origin_of(operand.get()));
     if (node->is<kind::Input, kind::Draw, kind::Matmul, kind::Attention, kind::Reduce,
-                 kind::Scatter, kind::Stage>()) {
+                 kind::Scatter, kind::Stage>() ||
+        is_opaque_result(*node)) {
       worth.insert(node.get());
     }
   }
@@ -131,7 +132,8 @@ Split::Split(const Graph& graph, const std::vector<bool>& wanted)
   std::vector<NodePtr> residuals;
   for (const NodePtr& node : topological_order(flows(differentiable, unused, reached), is_kept)) {
     if (!is_kept(*node) || places_.contains(key_of(*node))) continue;
-    if (keep(node)) differentiable.push_back(active.contains(key_of(*node).first));
+    if (keep(node))
+      differentiable.push_back(is_float(node->dtype) && active.contains(key_of(*node).first));
   }
   // A second derivative goes back through a custom rule's residuals, where the first never went.
   for (const NodePtr& node : order) {

@@ -60,6 +60,7 @@ NodePtr make_node(Kind kind, DType dtype, Shape shape, std::vector<NodePtr> oper
 std::string_view name(const Node& node) {
   if (const auto* map = node.as<kind::Map>()) return info(map->op).name;
   if (const auto* reduce = node.as<kind::Reduce>()) return reduction_name(reduce->reduction);
+  if (is_opaque_result(node)) return name(*node.operands[0]);
   const auto* fused = node.as<kind::FusedAttention>();
   if (fused != nullptr && fused->pass != kind::FusedAttention::Pass::forward) {
     static constexpr std::array passes = {"attention dq",
@@ -78,9 +79,28 @@ std::string_view name(const Node& node) {
       "map",        "view",   "reshape",  "concat",    "gather",
       "scatter",    "reduce", "matmul",   "attention", "attention gradient",
       "custom_vjp", "lse",    "copy",     "sum",       "scores",
-      "attention"};
+      "attention",  "iterate"};
   static_assert(names.size() == std::variant_size_v<Kind>);
   return names.at(node.kind.index());
+}
+
+std::vector<Spec> result_specs(const Node& opaque) {
+  const auto& loop = *opaque.as<kind::Loop>();
+  std::vector<Spec> specs;
+  for (const NodePtr& output : loop.step->outputs) {
+    Shape& shape = specs.emplace_back(Spec{output->shape, output->dtype}).shape;
+    if (std::ssize(specs) > loop.states) shape.insert(shape.begin(), loop.count);
+  }
+  return specs;
+}
+
+std::vector<NodePtr> opaque_results(Kind kind, std::vector<NodePtr> operands) {
+  const NodePtr node = make_node(std::move(kind), float32, {}, std::move(operands));
+  std::vector<NodePtr> results;
+  for (const auto& [shape, dtype] : result_specs(*node)) {
+    results.push_back(result_of(node, static_cast<int>(results.size()), dtype, shape));
+  }
+  return results;
 }
 
 NodePtr staged(const NodePtr& x) {

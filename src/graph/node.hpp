@@ -44,6 +44,7 @@ enum class Reduction : std::uint8_t {
 enum class Update : std::uint8_t { set, add, max };  // only the planner makes `max`
 
 struct AttentionRules;
+struct Graph;
 
 namespace kind {
 
@@ -159,6 +160,16 @@ struct Custom {
   bool operator==(const Custom&) const = default;
 };
 
+/// Opaque. Applies `step` so many times. Its inputs are the operands, of which the first `states`
+/// are replaced by its first outputs each time. Any further outputs are records: each result is a
+/// stack of one's values, and the last state then counts the steps from zero.
+struct Loop {
+  std::shared_ptr<const Graph> step;
+  std::int64_t count = 1;
+  int states = 0;
+  bool operator==(const Loop&) const = default;
+};
+
 /// One of its operand's several results. Attention of either kind is its own result 0.
 struct Result {
   int index = 0;
@@ -217,7 +228,7 @@ using Kind =
     std::variant<kind::Input, kind::Scalar, kind::Constant, kind::Iota, kind::Draw, kind::Map,
                  kind::View, kind::Reshape, kind::Concat, kind::Gather, kind::Scatter, kind::Reduce,
                  kind::Matmul, kind::Attention, kind::AttentionGradient, kind::Custom, kind::Result,
-                 kind::Stage, kind::PartialSums, kind::Parameter, kind::FusedAttention>;
+                 kind::Stage, kind::PartialSums, kind::Parameter, kind::FusedAttention, kind::Loop>;
 
 struct Node;
 using NodePtr = std::shared_ptr<const Node>;
@@ -245,6 +256,17 @@ void check_shape(std::string_view operation, const Shape& shape);
 inline bool is_map(const Node& node, Op op) {
   return node.is<kind::Map>() && node.as<kind::Map>()->op == op;
 }
+
+/// An opaque node fuses with nothing: its steps read whole arrays, and write whole arrays. It has
+/// no value of its own, only Results.
+inline bool is_opaque(const Node& node) { return node.is<kind::Loop>(); }
+inline bool is_opaque_result(const Node& node) {
+  return node.is<kind::Result>() && is_opaque(*node.operands[0]);
+}
+/// The shape and type of each of an opaque node's results.
+std::vector<Spec> result_specs(const Node& opaque);
+/// Makes an opaque node, and gives its results.
+std::vector<NodePtr> opaque_results(Kind kind, std::vector<NodePtr> operands);
 
 /// A node with no elements becomes a Constant, so nothing later meets an empty operation. Nodes
 /// are freed without recursion, however deep the graph.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <span>
 
 namespace warpfuse {
 namespace {
@@ -40,7 +41,12 @@ NodeSet rounded_nodes(const std::vector<NodePtr>& order, NodeSet stored) {
   };
   for (const NodePtr& next : std::views::reverse(order)) {
     const Node& node = *next;
-    if (is_map(node, Op::cast) || node.is<kind::Stage>()) mark(next);
+    if (is_map(node, Op::cast) || node.is<kind::Stage>() || is_opaque_result(node)) mark(next);
+    if (is_opaque(node)) {
+      const auto* loop = node.as<kind::Loop>();
+      const std::size_t in_memory = loop != nullptr ? loop->states : node.operands.size();
+      std::ranges::for_each(std::span(node.operands).first(in_memory), mark);
+    }
     if (is_map(node, Op::cast) || node.is<kind::Matmul>() || compares(node) ||
         (only_selects(node) && rounded.contains(&node))) {
       std::ranges::for_each(node.operands, mark);

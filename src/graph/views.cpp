@@ -94,6 +94,12 @@ NodePtr reshape(const NodePtr& x, const Shape& shape) {
   return make_node(kind::Reshape{}, x->dtype, shape, {x});
 }
 
+NodePtr with_views_merged(const NodePtr& node) {
+  if (node->is<kind::Reshape>()) return reshape(node->operands[0], node->shape);
+  const auto* how = node->as<kind::View>();
+  return how != nullptr ? view(node->operands[0], node->shape, how->axes) : node;
+}
+
 NodePtr broadcast(const NodePtr& x, const Shape& shape) {
   if (shape == x->shape) return x;
   const int added = static_cast<int>(shape.size() - x->shape.size());

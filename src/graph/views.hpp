@@ -30,6 +30,8 @@ bool transposes(const Node& node);
 NodePtr constant(Number value, DType dtype, Shape shape = {});
 NodePtr view(const NodePtr& x, const Shape& shape, AxisMap axes);
 NodePtr reshape(const NodePtr& x, const Shape& shape);
+/// The node in canonical form, after it has been given another operand.
+NodePtr with_views_merged(const NodePtr& node);
 NodePtr broadcast(const NodePtr& x, const Shape& shape);
 /// `count` elements along one axis.
 NodePtr slice(const NodePtr& x, int axis, std::int64_t start, std::int64_t count,

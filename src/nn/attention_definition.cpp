@@ -233,6 +233,7 @@ std::vector<NodePtr> expand_attention(const std::vector<NodePtr>& traced,
     return outputs;
   std::unordered_map<const Node*, std::vector<Gradient>> results;
   return without_marks(transform(outputs, order, [&](const Node& old, const NodePtr& node) {
+    if (is_opaque_result(old)) return node;
     if (const auto* result = old.as<kind::Result>()) {
       return variable(*results.at(old.operands[0].get())[result->index]).node();
     }

@@ -65,6 +65,8 @@ class Grouper {
       if (node->is<kind::Input>() || last.contains(node)) continue;
       if (node->is<kind::Matmul>()) {
         place_product(id);
+      } else if (is_opaque(*node)) {
+        place_opaque(id);
       } else if (node->is<kind::Result>()) {
         vertices_[id].home = vertices_[vertices_[id].operands[0]].home;
         vertices_[id].pinned = true;
@@ -163,6 +165,16 @@ class Grouper {
     if (storage_.stored.contains(&node)) write(id);
     if (!has_matmul_kernel(node, gpu_)) stand_alone(id, "a library call fuses with nothing");
     if (ProductShape(node).parts > 1) stand_alone(id, "k is cut into parts, to fill the GPU");
+  }
+
+  void place_opaque(int id) {
+    const int group = start_group(identity_spread(1), {});
+    for (const NodePtr& operand : vertices_[id].node->operands) {
+      read(group, id_of(view_source(operand.get())), "the next step reads whole arrays");
+    }
+    settle(id, group);
+    groups_[group].open = false;
+    groups_[group].reason = "a library call fuses with nothing";
   }
 
   /// Joins two products that share an operand, if the root's cone meets both.

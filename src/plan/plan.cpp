@@ -15,6 +15,7 @@
 #include "nn/attention_definition.hpp"
 #include "plan/batches.hpp"
 #include "plan/epilogue.hpp"
+#include "plan/opaque.hpp"
 #include "plan/overlap.hpp"
 #include "plan/precision.hpp"
 #include "plan/products.hpp"
@@ -64,6 +65,7 @@ class Planner {
  public:
   Planner(Storage storage, const Signature& signature, const Slots& slots, const Gpu& gpu)
       : gpu_(gpu),
+        signature_(signature),
         storage_(std::move(storage)),
         groups_(make_groups(storage_, gpu)),
         overlaps_(signature, slots),
@@ -233,7 +235,26 @@ class Planner {
     return attention_gradient_step(node, rules, arrays, gpu_);
   }
 
+  /// The group writes only the results that are used.
+  std::vector<Step> of_opaque(const Group& group) {
+    const Node& node = *group.writes[0]->operands[0];
+    OpaqueArrays arrays;
+    for (const auto& [shape, dtype] : result_specs(node)) {
+      const Kind wanted = kind::Result{static_cast<int>(arrays.results.size())};
+      const auto used = std::ranges::find(group.writes, wanted, &Node::kind);
+      arrays.results.push_back(used != group.writes.end()
+                                   ? buffer(*used).address
+                                   : workspace_.scratch(element_count(shape) * itemsize(dtype)));
+      overlaps_.add_result(arrays.results.back());
+    }
+    for (const NodePtr& operand : node.operands) {
+      overlaps_.add_operand(arrays.operands.emplace_back(viewed(operand).address));
+    }
+    return opaque_steps(node, arrays, {plan_.slots, gpu_, signature_.deterministic, workspace_});
+  }
+
   std::vector<Step> steps_of(const Group& group) {
+    if (is_opaque_result(*group.writes[0])) return of_opaque(group);
     if (group.writes[0]->is<kind::FusedAttention>()) return {attend(group)};
     if (!group.products.empty()) {
       std::optional<Step> library = by_library(group);
@@ -256,6 +277,7 @@ class Planner {
   }
 
   const Gpu& gpu_;
+  const Signature& signature_;
   Storage storage_;
   std::vector<Group> groups_;
   OverlapCheck overlaps_;

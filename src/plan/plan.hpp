@@ -42,6 +42,8 @@ struct Signature {
   std::vector<Overlap> overlaps;
   bool deterministic = false;
   bool portable = false;
+  /// The planner's: if the graph is a plain stencil, its kernel may apply it up to so many times.
+  int time_steps = 1;
   bool operator==(const Signature&) const = default;
 };
 
@@ -141,6 +143,12 @@ struct Gate {
   bool usually_shut = false;
 };
 
+/// So many steps, from one on, run so many times over.
+struct Repeat {
+  std::size_t steps = 1;
+  std::int64_t times = 1;
+};
+
 struct Step {
   std::string family;                   // "map", "reduce", "matmul" or "library"
   std::vector<std::string> operations;  // what was fused
@@ -151,6 +159,9 @@ struct Step {
   std::int64_t tiles = 0;  // of a matmul, whose blocks stay on their SMs and share these out
   std::string precision;   // of a product
   std::optional<Gate> gate;
+  std::vector<Repeat> repeats;  // that begin here, the outermost first
+  std::int64_t runs = 1;        // in a call, under all the repeats around it
+  int time_steps = 1;           // that a stencil takes in one pass
   NodePtr attention;  // a FusedAttention, whose mask says how much of the above is skipped
   std::variant<KernelCall, MatmulCall> call;
 };

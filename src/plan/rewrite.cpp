@@ -8,6 +8,7 @@
 #include <unordered_set>
 
 #include "graph/rounding.hpp"
+#include "plan/loop.hpp"
 #include "plan/spread.hpp"
 #include "warpfuse/math.hpp"
 
@@ -125,6 +126,7 @@ std::vector<NodePtr> rewrite(const std::vector<NodePtr>& outputs, bool determini
   auto merged = transform(outputs, order, [&](const Node& old, const NodePtr& node) {
     if (node->is<kind::Constant>()) return node;
     if (node->is<kind::Draw>()) return (first_draw + drawn++).node();
+    if (node->is<kind::Loop>()) return with_fewer_operands(*node);
     if (to_unroll.contains(&old)) return unrolled(node);
     const bool rounds = rounded.contains(&old) && !old.is<kind::Input, kind::View, kind::Reshape>();
     return *seen[rounds ? 1 : 0].insert(find_sum_exp(node, old, rounded)).first;

@@ -27,7 +27,13 @@ Buffer argument(const Node& node, int slot, const Placement& placement) {
   return {{slot}, node.dtype, placement.alignment, Layout::of(node.shape, placement.strides)};
 }
 
+/// As an opaque node wants its arrays.
+bool is_dense(const Node& node, const Buffer& buffer) {
+  return buffer.alignment >= vector_bytes && buffer.layout == Layout::row_major(node.shape);
+}
+
 bool can_write_directly(const Node& node, const Buffer& buffer, const Gpu& gpu) {
+  if (is_opaque_result(node)) return is_dense(node, buffer);
   if (node.is<kind::Matmul>()) return has_matmul_kernel(node, gpu) || as_result(buffer, node.shape);
   if (node.is<kind::FusedAttention, kind::Result>()) return attention_can_write(node, buffer);
   if (node.is<kind::Scatter>()) return buffer.alignment >= itemsize(node.dtype);  // for atomics
@@ -35,7 +41,8 @@ bool can_write_directly(const Node& node, const Buffer& buffer, const Gpu& gpu) 
 }
 
 bool permutes_attention(const Node& node) {
-  return is_permutation(node) && view_source(&node)->is<kind::FusedAttention, kind::Result>();
+  return is_permutation(node) && view_source(&node)->is<kind::FusedAttention, kind::Result>() &&
+         !is_opaque_result(*view_source(&node));
 }
 
 /// Places the source of a permutation so that the permuted array lies in `buffer`.
@@ -69,7 +76,8 @@ class OperandCopies {
     const Node* source = view_source(operand.get());
     const auto buffer = view_buffer(operand.get(), storage_.planned(source));
     const bool in_memory = storage_.arguments.contains(source) ||
-                           source->is<kind::Matmul, kind::Scatter, kind::FusedAttention>();
+                           source->is<kind::Matmul, kind::Scatter, kind::FusedAttention>() ||
+                           is_opaque_result(*source);
     const Shape& shape = operand->shape;
     const bool strided = buffer && can_read(reader, *buffer, shape);
     NodePtr result = operand;
@@ -85,6 +93,15 @@ class OperandCopies {
         storage_.padded[copy.get()] = padded_layout(rows->shape, rows->dtype);
       result = turned ? Expr(copy).mT().node() : copy;
     }
+    storage_.stored.insert(view_source(result.get()));
+    return result;
+  }
+
+  NodePtr dense(const NodePtr& operand) {
+    const Node* source = operand->is<kind::Reshape>() ? operand->operands[0].get() : operand.get();
+    const bool can_stay = !source->is<kind::View, kind::Constant, kind::Scalar, kind::Iota>() &&
+                          is_dense(*source, storage_.planned(source));
+    const NodePtr result = can_stay ? operand : copy_of(operand);
     storage_.stored.insert(view_source(result.get()));
     return result;
   }
@@ -231,6 +248,10 @@ Storage assign_storage(const std::vector<NodePtr>& outputs, const Signature& sig
       }
       node = make_node(node->kind, node->dtype, node->shape, operands);
       storage.stored.insert(node.get());
+    } else if (is_opaque(*node)) {
+      std::vector<NodePtr> operands = node->operands;
+      for (NodePtr& operand : operands) operand = copies.dense(operand);
+      node = make_node(node->kind, node->dtype, node->shape, operands);
     } else if (node->is<kind::Stage, kind::Result, kind::PartialSums>()) {
       storage.stored.insert(node.get());
     } else if (const auto* input = node->as<kind::Input>()) {
@@ -255,7 +276,7 @@ Storage assign_storage(const std::vector<NodePtr>& outputs, const Signature& sig
       storage.overwritten_by.emplace(total->second, storage.owner(node.get()));
     } else if (node->is<kind::Scatter>()) {
       storage.overwritten_by.emplace(node->operands[0].get(), storage.owner(node.get()));
-    } else if (node->kind == Kind(kind::Result{2})) {
+    } else if (node->kind == Kind(kind::Result{2}) && !is_opaque_result(*node)) {
       storage.overwritten_by.emplace(node->operands[0]->operands[fused::sums].get(), node.get());
     }
   }

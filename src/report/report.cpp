@@ -40,6 +40,8 @@ Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device*
   for (const Step& step : plan.steps) {
     StepReport row{step.family, step.operations, step.reason,
                    step.bytes,  step.flops,      step.precision};
+    row.runs = step.runs;
+    row.time_steps = step.time_steps;
     const StepRun* run = report.measured ? &runs[report.steps.size()] : nullptr;
     row.skipped = run != nullptr ? run->skipped : step.gate && step.gate->usually_shut;
     if (row.skipped) row.bytes = step.gate->bytes, row.flops = 0;
@@ -91,7 +93,7 @@ Report report_times(const Plan& plan, const Gpu& gpu, const Call& call, Device& 
 
 double Report::seconds() const {
   double total = 0;
-  for (const StepReport& step : steps) total += step.seconds;
+  for (const StepReport& step : steps) total += step.seconds * step.runs;
   return total;
 }
 
@@ -99,7 +101,7 @@ std::optional<double> Report::share() const {
   double at_ceilings = 0;
   for (const StepReport& step : steps) {
     if (!step.share) return std::nullopt;
-    at_ceilings += *step.share * step.seconds;
+    at_ceilings += *step.share * step.seconds * step.runs;
   }
   return steps.empty() ? std::nullopt : std::optional(at_ceilings / seconds());
 }

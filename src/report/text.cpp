@@ -53,6 +53,10 @@ std::string rows_of(const StepReport& step, std::size_t number) {
                   scaled(step.flops, "FLOP"), of_kernel(percent(step.occupancy)),
                   of_kernel(std::to_string(step.waves)), of_kernel(percent(step.idle)));
   text += remark("fused:", summary(step.operations)) + remark("ended:", step.reason);
+  if (step.runs > 1) text += remark("runs:", fmt::format("{} times", step.runs));
+  if (step.time_steps > 1) {
+    text += remark("time:", fmt::format("{} steps in each pass over memory", step.time_steps));
+  }
   if (!step.precision.empty()) {
     text +=
         remark("type:", step.precision + (step.skipped ? "; the guard skips this product" : ""));

@@ -33,6 +33,12 @@ class Device {
   virtual std::vector<Kernel> load(std::span<const KernelStep> steps) = 0;
   virtual LibraryCall load(const MatmulCall& call) = 0;
 
+  /// Queues `times` rounds of work, each of so many launches.
+  virtual void repeat(std::int64_t times, std::int64_t /*launches*/,
+                      const std::function<void(Stream)>& round, Stream stream) {
+    for (; times > 0; --times) round(stream);
+  }
+
   /// Names all the memory that the steps queued next by this thread may touch.
   virtual void begin_call(std::span<const ArrayView> /*inputs*/,
                           std::span<const ArrayView> /*outputs*/,

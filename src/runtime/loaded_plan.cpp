@@ -50,6 +50,8 @@ LoadedPlan::LoadedPlan(Plan plan, Device& device)
   for (Step& step : plan.steps) {
     LoadedStep& loaded = steps_.emplace_back();
     loaded.gate = step.gate;
+    loaded.repeats = step.repeats;
+    launches_ += step.runs;
     loaded.label = fmt::format("warpfuse {}: {:.120}", step.family,
                                fmt::to_string(fmt::join(step.operations, " ")));
     if (auto* call = std::get_if<KernelCall>(&step.call)) {
@@ -90,6 +92,23 @@ void LoadedPlan::queue(const LoadedStep& step, std::span<const std::uint64_t> wo
   loaded->kernel(loaded->launch, arguments, stream);
 }
 
+void LoadedPlan::queue(std::span<const LoadedStep> steps, std::size_t entered,
+                       std::span<const std::uint64_t> words, std::byte* arguments,
+                       Stream stream) const {
+  for (; !steps.empty(); entered = 0) {
+    const std::vector<Repeat>& repeats = steps[0].repeats;
+    const auto run = steps.first(entered < repeats.size() ? repeats[entered].steps : 1);
+    steps = steps.subspan(run.size());
+    if (entered == repeats.size()) {
+      queue(run[0], words, arguments, stream);
+      continue;
+    }
+    device_.repeat(
+        repeats[entered].times, std::ssize(run),
+        [&](Stream its) { queue(run, entered + 1, words, arguments, its); }, stream);
+  }
+}
+
 void LoadedPlan::launch(const Call& call, const std::shared_ptr<void>& workspace) const {
   if (steps_.empty()) return;
   alignas(std::max_align_t) std::array<std::byte, 8192> buffer;  // keeps most calls off the heap
@@ -100,8 +119,8 @@ void LoadedPlan::launch(const Call& call, const std::shared_ptr<void>& workspace
        words);
   Stream stream = call.options.stream;
   auto* arguments = static_cast<std::byte*>(memory.allocate(max_argument_bytes_));
-  for (const LoadedStep& step : steps_) queue(step, words, arguments, stream);
-  globals().launches += std::ssize(steps_);
+  queue(steps_, 0, words, arguments, stream);
+  globals().launches += launches_;
 
   std::pmr::vector<const std::shared_ptr<void>*> owners(&memory);
   owners.reserve(1 + call.inputs.size() + call.outputs.size());

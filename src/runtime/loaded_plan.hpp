@@ -44,6 +44,7 @@ class LoadedPlan {
     std::string label;  // for profilers
     std::variant<LoadedKernel, Device::LibraryCall> work;
     std::optional<Gate> gate;
+    std::vector<Repeat> repeats;
   };
 
   /// Begins a call, and writes a word for each slot.
@@ -51,11 +52,15 @@ class LoadedPlan {
   /// `arguments` is room for any kernel's.
   static void queue(const LoadedStep& step, std::span<const std::uint64_t> words,
                     std::byte* arguments, Stream stream);
+  /// With their repeats, but for the first step's first so many, which have been `entered`.
+  void queue(std::span<const LoadedStep> steps, std::size_t entered,
+             std::span<const std::uint64_t> words, std::byte* arguments, Stream stream) const;
 
   Device& device_;
   Slots slots_;
   std::int64_t workspace_bytes_;
   std::size_t max_argument_bytes_ = 0;
+  std::int64_t launches_ = 0;
   std::vector<LoadedStep> steps_;
 };
 

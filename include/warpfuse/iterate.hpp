@@ -1,0 +1,26 @@
+// A time loop that runs on the GPU, with no work on the host for each step.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "warpfuse/gradients.hpp"
+
+namespace warpfuse {
+
+/// `step`, applied `count` times. It is traced once, and must keep the state's shapes and types.
+Expr iterate(const std::function<Expr(const Expr&)>& step, const Expr& state, std::int64_t count);
+Exprs iterate(const std::function<Exprs(const Exprs&)>& step, const Exprs& state,
+              std::int64_t count);
+
+struct Stepped {
+  Exprs state;
+  Exprs records;
+};
+
+/// The same for a step that takes its number, an int64 from 0, and gives records. Each record comes
+/// back with a new first axis, of length `count`.
+Stepped iterate(const std::function<Stepped(const Exprs& state, const Expr& number)>& step,
+                const Exprs& state, std::int64_t count);
+
+}  // namespace warpfuse

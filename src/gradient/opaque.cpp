@@ -1,0 +1,43 @@
+#include "gradient/opaque.hpp"
+
+#include "graph/subgraph.hpp"
+#include "support.hpp"
+#include "warpfuse/math.hpp"
+
+namespace warpfuse {
+namespace {
+
+constexpr std::int64_t max_unrolled_nodes = 50000;
+
+/// Through the steps, written out one after another.
+std::vector<Gradient> loop_gradients(const Node& node, const ResultCotangents& cotangents,
+                                     const std::vector<bool>& wanted) {
+  const auto& [step, count, states] = *node.as<kind::Loop>();
+  const std::int64_t most = max_unrolled_nodes / std::ssize(topological_order(step->outputs));
+  if (count > most) {
+    fail("iterate: a gradient keeps every step, so it takes at most {} of these steps, not {}",
+         most, count);
+  }
+  std::vector<NodePtr> inputs = node.operands;
+  const Exprs variables = make_variables(inputs, wanted);
+  Exprs outputs, flows;
+  for (std::int64_t number = 0; number < count; ++number) {
+    const std::vector<NodePtr> results = applied(*step, inputs);
+    for (const auto& [index, cotangent] : cotangents) {
+      if (index < states && number + 1 < count) continue;
+      outputs.emplace_back(results[index]);
+      flows.push_back(index < states ? cotangent : cotangent[number]);
+    }
+    for (int i = 0; i < states; ++i) inputs[i] = staged(results[i]);
+  }
+  return gradients(outputs, flows, variables);
+}
+
+}  // namespace
+
+std::vector<Gradient> opaque_gradients(const NodePtr& node, const ResultCotangents& cotangents,
+                                       const std::vector<bool>& wanted) {
+  return loop_gradients(*node, cotangents, wanted);
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,46 @@
+#include "graph/subgraph.hpp"
+
+#include <algorithm>
+
+#include "graph/transform.hpp"
+#include "graph/views.hpp"
+
+namespace warpfuse {
+
+Graph enclose(const std::vector<NodePtr>& outputs, std::vector<NodePtr>& inputs,
+              const NodeSet& repeats) {
+  NodeSet given;
+  for (const NodePtr& input : inputs) given.insert(input.get());
+  NodeSet inside = given;
+  const auto is_inside = [&](const NodePtr& node) { return inside.contains(node.get()); };
+  for (const NodePtr& node : topological_order(outputs)) {
+    if (std::ranges::any_of(node->operands, is_inside)) inside.insert(node.get());
+  }
+  const auto is_input = [&](const Node& node) {
+    return given.contains(&node) ||
+           !(inside.contains(&node) || repeats.contains(&node) || node.is<kind::Constant>());
+  };
+  const std::vector<NodePtr> order = topological_order(outputs, is_input);
+  for (const NodePtr& node : order) {
+    if (is_input(*node) && !is_inside(node)) inputs.push_back(node);
+  }
+
+  Graph graph;
+  for (const NodePtr& input : inputs) graph.inputs.push_back({input->shape, input->dtype});
+  graph.outputs = transform(outputs, order, [&](const Node& old, const NodePtr& node) {
+    if (!is_input(old)) return node;
+    const auto index = std::ranges::find(inputs, &old, &NodePtr::get) - inputs.begin();
+    return make_node(kind::Input{static_cast<int>(index)}, old.dtype, old.shape);
+  });
+  return graph;
+}
+
+std::vector<NodePtr> applied(const Graph& graph, const std::vector<NodePtr>& inputs) {
+  return transform(graph.outputs, topological_order(graph.outputs),
+                   [&](const Node& old, const NodePtr& node) {
+                     if (const auto* input = old.as<kind::Input>()) return inputs[input->index];
+                     return with_views_merged(node);
+                   });
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,16 @@
+// A loop's step is planned as a function of its own, whose launches are then given the addresses
+// of one pass after another.
+#pragma once
+
+#include "plan/opaque.hpp"
+
+namespace warpfuse {
+
+/// The loop, whose step makes for itself the operands that cost less to make than to read: views,
+/// and cheap maps of numbers, positions and smaller arrays.
+NodePtr with_fewer_operands(const Node& loop);
+
+std::vector<Step> loop_steps(const kind::Loop& loop, const OpaqueArrays& arrays,
+                             const OuterPlan& outer);
+
+}  // namespace warpfuse
