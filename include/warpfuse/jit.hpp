@@ -165,6 +165,9 @@ class Jitted {
   }
 
  private:
+  template <class>
+  friend class Chunked;
+
   template <class... Args>
   auto apply(Trace& trace, const Args&... args) const {
     // Braces evaluate from left to right, which numbers the inputs as `Arguments` does.

@@ -50,6 +50,8 @@ class Program {
   const std::vector<Spec>& inputs() const;
   const std::vector<Spec>& outputs() const;
   int scalar_count() const;
+  /// Opaque outside the library.
+  const Graph& graph() const;
 
   /// Checks the arguments, then runs on the CPU or queues the work on `call.options.stream`.
   void run(const Call& call) const;

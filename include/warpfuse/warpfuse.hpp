@@ -2,6 +2,7 @@
 #pragma once
 
 #include "warpfuse/attention.hpp"
+#include "warpfuse/chunked.hpp"
 #include "warpfuse/dlpack.hpp"
 #include "warpfuse/error.hpp"
 #include "warpfuse/expr.hpp"

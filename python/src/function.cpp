@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "arguments.hpp"
+#include "chunked.hpp"
 #include "graph/promotion.hpp"
 #include "runnable.hpp"
 #include "support.hpp"
@@ -209,7 +210,8 @@ nb::object take_out(nb::kwargs& kwargs) {
   return kwargs.empty() ? nb::none() : kwargs.attr("pop")("out", nb::none());
 }
 
-nb::object call(nb::handle self, const nb::args& args, nb::kwargs kwargs) {
+nb::object call_with(const Runner& runner, nb::handle self, const nb::args& args,
+                     nb::kwargs& kwargs) {
   const auto& function = nb::cast<const Function&>(self);
   const nb::object out = take_out(kwargs);
   if (Tracing::current() != nullptr) {
@@ -225,11 +227,35 @@ nb::object call(nb::handle self, const nb::args& args, nb::kwargs kwargs) {
   const nb::object entry = find_or_trace(self, function, arguments);
   const Traced& traced = *nb::inst_ptr<Traced>(entry);
   if (!out.is_none()) add_out(traced, out, arguments);
-  execute(traced.runnable, arguments);
+  execute(traced.runnable, arguments, runner);
   auto next = arguments.results.begin();
   return map_leaves(traced.result, [&](nb::handle leaf) {
     return leaf.is(Py_Ellipsis) ? *next++ : nb::borrow(leaf);
   });
+}
+
+nb::object call(nb::handle self, const nb::args& args, nb::kwargs kwargs) {
+  return call_with(nullptr, self, args, kwargs);
+}
+
+nb::object call_chunked(nb::handle self, const BoundChunker& chunker, nb::handle progress,
+                        const nb::tuple& args, const nb::dict& keywords) {
+  auto kwargs = nb::borrow<nb::kwargs>(keywords);
+  const Runner runner = [&](const Program& program, const Arguments& arguments) {
+    chunker.run(program, arguments, progress);
+  };
+  return call_with(runner, self, nb::borrow<nb::args>(args), kwargs);
+}
+
+Chunks explain_chunked(nb::handle self, const BoundChunker& chunker, const nb::tuple& positional,
+                       const nb::dict& keywords) {
+  const auto& function = nb::cast<const Function&>(self);
+  const auto args = nb::borrow<nb::args>(positional);
+  auto kwargs = nb::borrow<nb::kwargs>(keywords);
+  take_out(kwargs);  // chunks do not depend on it
+  Arguments arguments(args, kwargs, false, function.constant_floats);
+  const nb::object entry = find_or_trace(self, function, arguments);
+  return chunker.explain(nb::inst_ptr<Traced>(entry)->program(), arguments);
 }
 
 /// What a call would run: the Program, its arrays and floats, and the form of its result.
@@ -290,6 +316,8 @@ void bind_function(nb::module_& module) {
            })
       .def("__call__", call)
       .def("_bind", bind)
+      .def("_run_chunked", call_chunked, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("_explain_chunked", explain_chunked)
       .def("explain", report<Purpose::explain>,
            "The plan for these arguments on `target`, with what the compiler made of each kernel.")
       .def("profile", report<Purpose::profile>,

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "chunked.hpp"
 #include "function.hpp"
 #include "kernels.hpp"
 #include "reports.hpp"
@@ -88,5 +89,6 @@ NB_MODULE(_core, module) {
   bind_operations(module);
   bind_gradients(module);
   bind_programs(module);
+  bind_chunked(module);
   bind_function(module);
 }

@@ -101,13 +101,14 @@ nb::object with_seed(nb::handle runnable, Arguments& arguments) {
   return seeded(plain);
 }
 
-void execute(nb::handle runnable, Arguments& arguments) {
+void execute(nb::handle runnable, Arguments& arguments, const Runner& runner) {
   const nb::object chosen = with_seed(runnable, arguments);
   Runnable& state = *nb::inst_ptr<Runnable>(chosen);
   const std::size_t count = state.program.outputs().size();
   arguments.results.resize(count, nb::none());
   const std::vector<bool> wanted = arguments.tracked();
   if (!wanted.empty() && std::ranges::any_of(state.program.outputs(), is_float, &Spec::dtype)) {
+    if (runner) fail("this call cannot record gradients: call under torch.no_grad(), or detach");
     return run_in_autograd(chosen, arguments, wanted);
   }
   arguments.outputs.resize(count);
@@ -121,7 +122,7 @@ void execute(nb::handle runnable, Arguments& arguments) {
       written_tensors.push_back(array);
     }
   }
-  run(state.program, arguments);
+  runner ? runner(state.program, arguments) : run(state.program, arguments);
   if (written_tensors.empty()) return;
   library_of(written_tensors[0])->adapter.attr("mark_written")(to_list(written_tensors));
 }

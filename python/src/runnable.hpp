@@ -27,8 +27,11 @@ Call to_call(const Arguments& arguments);
 /// its CUDA graphs know how to rewind and advance. Returns what to run, and adds its seed.
 nb::object with_seed(nb::handle runnable, Arguments& arguments);
 
+/// Runs a call in place of `Program::run`. Autograd cannot follow it.
+using Runner = std::function<void(const Program&, const Arguments&)>;
+
 /// Leaves an array for each output in `arguments.results`, which may hold the caller's `out=`.
-void execute(nb::handle runnable, Arguments& arguments);
+void execute(nb::handle runnable, Arguments& arguments, const Runner& runner = nullptr);
 
 nb::list to_list(const auto& values) {
   nb::list list;

@@ -7,8 +7,9 @@ from . import _core, _dtypes, _methods, masks, nn, random
 
 # isort: off
 from ._attention import attention, paged_attention
+from ._chunked import Chunked, chunked
 from ._core import (
-    Ceilings, DType, Error, Expr, Kept, Report, Spec, Stats, Step, close_kernel_folder,
+    Ceilings, Chunks, DType, Error, Expr, Kept, Report, Spec, Stats, Step, close_kernel_folder,
     fill_kernel_folder, gpu_count, roofline_svg, seed, spec, stats, synchronize, use_kernel_folder,
 )  # fmt: skip
 from ._creation import (
@@ -44,12 +45,13 @@ from ._reductions import (
 # isort: on
 
 __all__ = [
-    "Ceilings", "DType", "Error", "Expr", "Jitted", "Kept", "Report", "Spec", "Stats", "Step",
+    "Ceilings", "Chunked", "Chunks", "DType", "Error", "Expr", "Jitted", "Kept", "Report", "Spec",
+    "Stats", "Step",
     "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "asarray", "asin",
     "asinh", "astype", "atan", "atan2", "atanh", "attention", "bfloat16", "bitwise_and",
     "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
-    "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "clip",
-    "close_kernel_folder", "concat", "conj", "copysign", "cos", "cosh", "count_nonzero",
+    "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "chunked",
+    "clip", "close_kernel_folder", "concat", "conj", "copysign", "cos", "cosh", "count_nonzero",
     "custom_vjp", "dequantize", "diff", "divide", "e", "einsum", "empty", "empty_like", "equal",
     "erf", "exp", "expand_dims", "expm1", "eye", "fill_kernel_folder", "finfo", "flip",
     "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "floor", "floor_divide",

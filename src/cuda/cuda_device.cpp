@@ -263,6 +263,43 @@ class CudaDevice final : public Device {
   Fault* fault() override { return fault_; }
   std::int64_t* random_state() override { return static_cast<std::int64_t*>(random_state_.get()); }
 
+  std::shared_ptr<void> allocate_pinned(std::size_t bytes) override {
+    const ContextScope scope(context_);
+    const OutsideCapture outside;
+    void* data = nullptr;
+    check(driver().cuMemHostAlloc(&data, bytes, 0), fmt::format("pinning {} bytes", bytes));
+    return {data, [context = context_](void* pinned) {
+              const ContextScope current(context);
+              const OutsideCapture allowed;
+              driver().cuMemFreeHost(pinned);
+            }};
+  }
+  Stream new_stream() override {
+    const ContextScope scope(context_);
+    const OutsideCapture outside;
+    CUstream stream = nullptr;
+    check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "creating a stream");
+    return stream;
+  }
+  Event record(Stream stream) override {
+    const ContextScope scope(context_);
+    CUevent created = nullptr;
+    check(driver().cuEventCreate(&created, CU_EVENT_DISABLE_TIMING), "creating an event");
+    std::shared_ptr<CUevent_st> event(created, driver().cuEventDestroy);
+    check(driver().cuEventRecord(created, stream), "recording an event");
+    return event;
+  }
+  void queue_wait(const Event& event, Stream stream) override {
+    const ContextScope scope(context_);
+    check(driver().cuStreamWaitEvent(stream, static_cast<CUevent>(event.get()), 0),
+          "ordering two streams");
+  }
+  void wait(const Event& event) override {
+    const ContextScope scope(context_);
+    const OutsideCapture outside;
+    check(driver().cuEventSynchronize(static_cast<CUevent>(event.get())), "waiting for an event");
+  }
+
  private:
   /// Modules are never unloaded, because a captured graph does not keep its kernels alive.
   CUfunction function_of(const Cubin& cubin, const KernelCall& call) {

@@ -28,6 +28,7 @@ struct Driver {
   WARPFUSE_IMPORT(cuEventElapsedTime);
   WARPFUSE_IMPORT(cuEventQuery);
   WARPFUSE_IMPORT(cuEventRecord);
+  WARPFUSE_IMPORT(cuEventSynchronize);
   WARPFUSE_IMPORT(cuFuncSetAttribute);
   WARPFUSE_IMPORT(cuGetErrorName);
   WARPFUSE_IMPORT(cuGetErrorString);
@@ -43,6 +44,7 @@ struct Driver {
   WARPFUSE_IMPORT(cuMemcpyAsync);
   WARPFUSE_IMPORT(cuMemFree);
   WARPFUSE_IMPORT(cuMemFreeAsync);
+  WARPFUSE_IMPORT(cuMemFreeHost);
   WARPFUSE_IMPORT(cuMemHostAlloc);
   WARPFUSE_IMPORT(cuMemPoolCreate);
   WARPFUSE_IMPORT(cuMemPoolSetAttribute);

@@ -59,7 +59,7 @@ class Device {
   /// Copies to, from or within the device, which must be idle. Complete when it returns.
   virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
 
-  /// Queues a copy within the device.
+  /// Queues a copy within the device, or between it and pinned memory.
   virtual void queue_copy(void* to, const void* from, std::size_t bytes, Stream stream) = 0;
 
   /// Queues something on a stream.
@@ -77,6 +77,18 @@ class Device {
   virtual Fault* fault() = 0;
   /// In the device's memory.
   virtual std::int64_t* random_state() = 0;
+
+  /// Host memory that queued copies can read and write. It must be idle when it is dropped.
+  virtual std::shared_ptr<void> allocate_pinned(std::size_t bytes) = 0;
+  /// A stream that waits for no other, and is never destroyed.
+  virtual Stream new_stream() = 0;
+  /// Marks the end of what a stream has queued so far. It may be dropped at any time.
+  using Event = std::shared_ptr<void>;
+  virtual Event record(Stream stream) = 0;
+  /// Makes the stream's later work wait for the event.
+  virtual void queue_wait(const Event& event, Stream stream) = 0;
+  /// Makes this thread wait for it.
+  virtual void wait(const Event& event) = 0;
 };
 
 /// What becomes of calls on CPU arrays.

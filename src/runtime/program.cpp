@@ -120,6 +120,7 @@ Program::Program(Graph graph) : state_(std::make_shared<State>()) {
 const std::vector<Spec>& Program::inputs() const { return state_->graph.inputs; }
 const std::vector<Spec>& Program::outputs() const { return state_->outputs; }
 int Program::scalar_count() const { return state_->graph.scalar_count; }
+const Graph& Program::graph() const { return state_->graph; }
 
 void Program::run(const Call& call) const {
   const Location location = state_->location_of(call);

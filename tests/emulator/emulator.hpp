@@ -46,6 +46,14 @@ class Emulator final : public Device {
   Fault* fault() override { return &fault_; }
   std::int64_t* random_state() override { return &random_state_; }
 
+  std::shared_ptr<void> allocate_pinned(std::size_t bytes) override {
+    return allocate_unordered(bytes);
+  }
+  Stream new_stream() override { return nullptr; }
+  Event record(Stream) override { return nullptr; }
+  void queue_wait(const Event&, Stream) override {}
+  void wait(const Event&) override {}
+
   /// Decides the order of blocks and threads. Change it only while no call is running.
   std::uint32_t seed;
   /// What `time` says of each piece of work, once it has run. It measures nothing.

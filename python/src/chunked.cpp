@@ -1,0 +1,64 @@
+#include "chunked.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include <chrono>
+
+#include "support.hpp"
+
+namespace warpfuse::python {
+
+void BoundChunker::run(const Program& program, const Arguments& arguments,
+                       nb::handle progress) const {
+  arguments.library()->refuse_recording();
+  Call call = to_call(arguments);
+  call.options.location = location;
+
+  // Ctrl-C must stop a long call, but taking the GIL for every chunk could stall the pipeline.
+  using Clock = std::chrono::steady_clock;
+  auto next_check = Clock::now();
+  const Progress report = [&](std::int64_t done, std::int64_t count) {
+    if (progress.is_none() && Clock::now() < next_check) return;
+    next_check = Clock::now() + std::chrono::milliseconds(100);
+    const nb::gil_scoped_acquire locked;
+    if (PyErr_CheckSignals() != 0) nb::raise_python_error();
+    if (!progress.is_none()) progress(done, count);
+  };
+  const nb::gil_scoped_release unlocked;
+  chunker.run(program, call, report);
+}
+
+Chunks BoundChunker::explain(const Program& program, const Arguments& arguments) const {
+  Call call = to_call(arguments);
+  call.options.location = location;
+  const nb::gil_scoped_release unlocked;
+  return chunker.explain(program, call);
+}
+
+void bind_chunked(nb::module_& module) {
+  nb::class_<BoundChunker>(module, "Chunker")
+      .def(
+          "__init__",
+          [](BoundChunker* self, int axis, std::optional<std::int64_t> memory_cap,
+             std::optional<int> device) {
+            new (self) BoundChunker{Chunker(axis, memory_cap),
+                                    device ? std::optional(Location{*device}) : std::nullopt};
+          },
+          nb::arg(), nb::arg().none(), nb::arg().none());
+  nb::class_<Chunks>(module, "Chunks", "How a `chunked` call is split.")
+      .def_ro("count", &Chunks::count)
+      .def_ro("length", &Chunks::length)
+      .def_ro("halo", &Chunks::halo)
+      .def_ro("programs", &Chunks::programs)
+      .def_ro("device_bytes", &Chunks::device_bytes)
+      .def_ro("uploaded_bytes", &Chunks::uploaded_bytes)
+      .def("__repr__", [](const Chunks& self) {
+        return fmt::format(
+            "Chunks(count={}, length={}, halo={}, programs={}, device_bytes={}, uploaded_bytes={})",
+            self.count, self.length, self.halo, self.programs, self.device_bytes,
+            self.uploaded_bytes);
+      });
+}
+
+}  // namespace warpfuse::python

@@ -1,0 +1,140 @@
+#include "chunked/copier.hpp"
+
+#include <cstring>
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+namespace warpfuse::chunks {
+namespace {
+
+/// The caller's thread included.
+constexpr std::int64_t max_copy_threads = 16;
+/// What a thread takes at a time.
+constexpr std::int64_t bytes_per_share = 512 << 10;
+
+/// An ordinary store first reads its line from memory, which is half as much traffic again.
+/// `memcpy` avoids that only for sizes far above a share's.
+void copy_past_caches(std::byte* to, const std::byte* from, std::size_t bytes) {
+  std::size_t done = 0;
+#ifdef __SSE2__
+  constexpr std::size_t line = 64, least_bytes = 16 << 10;
+  if (bytes >= least_bytes) {
+    done = -reinterpret_cast<std::uintptr_t>(to) % line;
+    std::memcpy(to, from, done);
+    for (; done + line <= bytes; done += line) {
+      const auto* source = reinterpret_cast<const __m128i*>(from + done);
+      auto* target = reinterpret_cast<__m128i*>(to + done);
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) _mm_stream_si128(target + i, _mm_loadu_si128(source + i));
+    }
+    _mm_sfence();
+  }
+#endif
+  std::memcpy(to + done, from + done, bytes - done);
+}
+
+template <int bytes>
+void copy_spaced(std::byte* to, std::int64_t to_step, const std::byte* from, std::int64_t from_step,
+                 std::int64_t count) {
+  if (to_step == from_step) return copy_past_caches(to, from, count * bytes);
+  for (std::int64_t i = 0; i < count; ++i) {
+    std::memcpy(to + i * to_step, from + i * from_step, bytes);
+  }
+}
+
+}  // namespace
+
+HostRegion::HostRegion(const ArrayView& array, const Box& box)
+    : data(static_cast<std::byte*>(array.data)), element_bytes(itemsize(array.dtype)) {
+  const Strides given = array.strides.empty()
+                            ? row_major_strides({array.shape.begin(), array.shape.end()})
+                            : Strides(array.strides.begin(), array.strides.end());
+  for (std::size_t axis = 0; axis < box.size(); ++axis) {
+    if (array.shape[axis] == 1) continue;  // its stride may be anything
+    const std::int64_t length = box[axis].length(), stride = given[axis] * element_bytes;
+    data += box[axis].begin * stride;
+    if (length == 1) continue;
+    if (!shape.empty() && strides.back() == length * stride) {
+      shape.back() *= length;
+      strides.back() = stride;
+    } else {
+      shape.push_back(length);
+      strides.push_back(stride);
+    }
+  }
+  if (shape.empty()) {
+    shape = {1};
+    strides = {element_bytes};
+  }
+}
+
+void Copier::Share::copy() const {
+  const auto& [data, bytes, shape, strides] = region;
+  const auto copy_run = bytes == 1   ? copy_spaced<1>
+                        : bytes == 2 ? copy_spaced<2>
+                        : bytes == 4 ? copy_spaced<4>
+                                     : copy_spaced<8>;
+  for (std::int64_t next = elements.begin; next < elements.end;) {
+    std::byte* place = data;
+    std::int64_t rest = next;
+    for (std::size_t axis = shape.size(); axis-- > 0; rest /= shape[axis]) {
+      place += rest % shape[axis] * strides[axis];
+    }
+    const std::int64_t count = std::min(shape.back() - next % shape.back(), elements.end - next);
+    if (direction == Direction::pack) {
+      copy_run(packed + next * bytes, bytes, place, strides.back(), count);
+    } else {
+      copy_run(place, strides.back(), packed + next * bytes, bytes, count);
+    }
+    next += count;
+  }
+}
+
+Copier::Copier(std::int64_t bytes) {
+  const std::int64_t cores = std::thread::hardware_concurrency();
+  for (auto count = std::min({max_copy_threads, cores, bytes / bytes_per_share}); count > 1;
+       --count) {
+    threads_.emplace_back([this](const std::stop_token& stop) {
+      std::unique_lock lock(mutex_);
+      while (has_work_.wait(lock, stop, [&] { return !waiting_.empty(); }) &&
+             !stop.stop_requested()) {
+        copy_next(lock);
+      }
+    });
+  }
+}
+
+void Copier::start(Direction direction, const HostRegion& region, std::byte* packed) {
+  const std::int64_t size = element_count(region.shape),
+                     each = bytes_per_share / region.element_bytes;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (std::int64_t begin = 0; begin < size; begin += each) {
+      unfinished_.insert(started_);
+      waiting_.push_back(
+          {started_++, direction, region, packed, {begin, std::min(begin + each, size)}});
+    }
+  }
+  has_work_.notify_all();
+}
+
+void Copier::copy_next(std::unique_lock<std::mutex>& lock) {
+  const Share share = std::move(waiting_.front());
+  waiting_.pop_front();
+  lock.unlock();
+  share.copy();
+  lock.lock();
+  unfinished_.erase(share.number);
+  progressed_.notify_one();
+}
+
+void Copier::wait(Ticket ticket) {
+  std::unique_lock lock(mutex_);
+  while (!unfinished_.empty() && *unfinished_.begin() < ticket) {
+    waiting_.empty() ? progressed_.wait(lock) : copy_next(lock);
+  }
+}
+
+}  // namespace warpfuse::chunks
