@@ -152,6 +152,7 @@ Visible MaskSampler::evaluate(const std::vector<NodePtr>& shares) const {
   };
   const std::int64_t max_elements = device_ != nullptr ? 1 << 28 : 1 << 21;
   std::vector<cpu::HostArray> inputs(call_.inputs.size());
+  Graph graph{.inputs = std::vector<Spec>(inputs.size()), .outputs = shares};
   std::vector<std::vector<std::byte>> copies;
   for (const NodePtr& node : topological_order(shares, is_costly)) {
     const auto* input = node->as<kind::Input>();
@@ -160,6 +161,7 @@ Visible MaskSampler::evaluate(const std::vector<NodePtr>& shares) const {
       fail("the mask cannot be sampled");
     }
     if (input == nullptr) continue;
+    graph.inputs[input->index] = {node->shape, node->dtype};
     const ArrayView& array = call_.inputs[input->index];
     const auto [begin, end] = extent(array);
     std::vector<std::byte>& copy = copies.emplace_back(end - begin);
@@ -172,7 +174,7 @@ Visible MaskSampler::evaluate(const std::vector<NodePtr>& shares) const {
   Visible visible;
   const std::array<cpu::HostArray, 2> outputs{{{&visible.scores}, {&visible.keys}}};
   std::int64_t random_state = 0;
-  cpu::evaluate({.outputs = shares}, inputs, outputs, call_.scalars, random_state);
+  cpu::evaluate(graph, inputs, outputs, call_.scalars, random_state);
   return visible;
 }
 
