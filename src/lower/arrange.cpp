@@ -59,10 +59,17 @@ ValueId find_main(const Body& body) {
   });
 }
 
-/// Larger for an axis that should lie further out.
+/// Larger for an axis that should lie further out. A load's computed index, such as a sliding
+/// window's, is taken to go up by one along the axes that it depends on.
 std::int64_t distance(const Body& body, int axis) {
-  const std::int64_t stride = body.values[body.main].index()->strides[axis];
-  return stride == 0 ? std::numeric_limits<std::int64_t>::max() : std::abs(stride);
+  const Value& main = body.values[body.main];
+  if (const std::int64_t stride = main.index()->strides[axis]; stride != 0) return std::abs(stride);
+  std::int64_t least = std::numeric_limits<std::int64_t>::max();
+  for (const auto [term, stride] : main.index()->terms) {
+    const bool moves = main.is<value::Load>() && (body.values[term].axes & AxisSet{1} << axis) != 0;
+    if (moves && stride != 0) least = std::min(least, std::abs(stride));
+  }
+  return least;
 }
 
 /// Puts the axes in the order of `key(axis)`.
@@ -120,12 +127,16 @@ void prune(Body& body) {
   body.main = find_main(body);
 }
 
-/// The inner axis is the last, unless the main access is denser along `rival`.
+/// The inner axis is the last, unless the main access is denser along `rival`, or is as dense
+/// along it and `rival` is longer.
 void settle(Body& body, int rival) {
   body.kept_rank = static_cast<int>(std::ranges::count(body.axes, false, &Body::Axis::reduced));
   body.inner = body.rank() - 1;
-  if (rival >= 0 && distance(body, rival) < distance(body, body.inner)) body.inner = rival;
   tag_axes(body);
+  const auto key = [&](int axis) {
+    return std::pair(distance(body, axis), -body.axes[axis].length);
+  };
+  if (rival >= 0 && key(rival) < key(body.inner)) body.inner = rival;
   tag_stages(body);
 }
 
