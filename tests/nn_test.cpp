@@ -27,6 +27,18 @@ TEST(Definitions, Activations) {
       "0 10000 0 1 0 10000 -0 10000");
 }
 
+TEST(Definitions, Convolution) {
+  const Expr x = sample({2, 4, 5}), weight = sample({3, 2, 1, 2}, 2);
+  const Expr padded = pad(x, {{0, 0}, {0, 0}, {0, 1}});
+  const auto tap = [&](int j) {
+    return einsum("chw,oc->ohw", {padded(ellipsis, Slice{j, j + 5}), weight(ellipsis, 0, j)});
+  };
+  const Expr same = tap(0) + tap(1);
+  expect_near(nn::conv2d(x, weight, {}, {.padding = "same"}), same);
+  expect_near(nn::conv2d(x, weight, {}, {.stride = {2, 1}, .padding = {0, 0}}),
+              same(ellipsis, Slice{.step = 2}, Slice{0, 4}));
+}
+
 TEST(Definitions, SoftmaxAndNorms) {
   const Expr x = sample({3, 4, 5});
   const Expr weight = sample({4, 5}, 2);

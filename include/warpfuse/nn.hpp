@@ -2,6 +2,7 @@
 // so a variant written by hand runs exactly as fast.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -32,6 +33,42 @@ Expr layer_norm(const Expr& x, const std::optional<Expr>& weight = std::nullopt,
 
 /// `x @ weight.mT + bias`.
 Expr linear(const Expr& x, const Expr& weight, const std::optional<Expr>& bias = std::nullopt);
+
+/// A number for each axis of an image, or one for both.
+struct HeightWidth {
+  std::int64_t height, width;
+
+  HeightWidth(std::int64_t both) : height(both), width(both) {}
+  HeightWidth(std::int64_t down, std::int64_t across) : height(down), width(across) {}
+};
+
+/// How many zeros go on each side of an image, or else "same" or "valid".
+struct ConvPadding {
+  HeightWidth zeros = 0;
+  std::optional<std::string_view> name;
+
+  ConvPadding(std::int64_t both) : zeros(both) {}
+  ConvPadding(std::int64_t down, std::int64_t across) : zeros(down, across) {}
+  template <std::convertible_to<std::string_view> Text>
+  ConvPadding(const Text& text) : name(text) {}
+};
+
+struct Conv2dOptions {
+  HeightWidth stride = 1;
+  ConvPadding padding = 0;
+  HeightWidth dilation = 1;
+  std::int64_t groups = 1;
+  /// The input and the result are then [batch, height, width, channels]. The weight is unchanged.
+  bool channels_last = false;
+  /// The pixels whose patches exist at once. By default, as many as take 256 MiB with their
+  /// results.
+  std::optional<std::int64_t> chunk_size = std::nullopt;
+};
+
+/// `input` is [batch, channels, height, width], with or without the batch, and `weight` is
+/// [outputs, channels / groups, height, width]. Neither it nor its gradient holds all the patches.
+Expr conv2d(const Expr& input, const Expr& weight, const std::optional<Expr>& bias = std::nullopt,
+            const Conv2dOptions& options = {});
 
 /// `logits` is [classes] or [batch, classes, ...], and `target` holds a class for each of the other
 /// positions. `reduction` is "mean" (over the targets not ignored), "sum" or "none".

@@ -3,7 +3,7 @@
 Each is a short composition of array math, so a variant written by hand runs exactly as fast.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from ._closures import higher_order_operation, put_together
@@ -12,7 +12,7 @@ from ._jit import Array, constant_operation, operation
 from ._manipulation import Axes
 
 __all__ = [
-    "cross_entropy", "dropout", "gelu", "layer_norm", "linear", "linear_cross_entropy",
+    "conv2d", "cross_entropy", "dropout", "gelu", "layer_norm", "linear", "linear_cross_entropy",
     "log_softmax", "logsumexp", "moe", "relu", "rms_norm", "rope", "sigmoid", "silu", "softmax",
     "softplus",
 ]  # fmt: skip
@@ -75,6 +75,28 @@ def layer_norm(x: Array, weight: Array = None, bias: Array = None, eps: float = 
 def linear(x: Array, weight: Array, bias: Array = None) -> Array:
     """`x @ weight.mT + bias`."""
     return ops.linear(x, weight, bias)
+
+
+@operation
+def conv2d(
+    input: Array,
+    weight: Array,
+    bias: Array = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | Literal["same", "valid"] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    *,
+    channels_last: bool = False,
+    chunk_size: int | None = None,
+) -> Array:
+    """`input` is [batch, channels, height, width], with or without the batch.
+
+    With `channels_last`, it and the result are [batch, height, width, channels]. `weight` is always
+    [outputs, channels / groups, height, width]. The patches of `chunk_size` pixels exist at once.
+    """
+    options = stride, padding, dilation, groups, channels_last, chunk_size
+    return ops.conv2d(input, weight, bias, options)
 
 
 @operation

@@ -12,10 +12,12 @@ import torch
 import attentions
 import backward_passes
 import chart
+import convolution
 import exact
 import formulas
 import matmul
 import products
+from emulator import uncompiled
 from table import Settings
 from worker import JobFailed, Worker
 
@@ -56,6 +58,14 @@ def test_a_plain_product_also_reports_our_own_kernel():
     cells = matmul.measure(products.plain(8, 8, 8), 0, 1, settings)
     assert (cells["Steps"], cells["Holds"]) == ("library", "**no**")  # its workspace is too large
     assert cells["Own kernel"]
+
+
+@pytest.mark.parametrize("layer", convolution.LAYERS, ids=lambda layer: layer.name)
+def test_each_convolution_is_checked_and_timed(layer):
+    with uncompiled():
+        cells = convolution.measure(layer, Settings("cpu", tiny=True, peers=[], build=ROOT))
+    assert float(cells["µs"]) > 0
+    assert "MiB of workspace" in cells["Detail"]
 
 
 def test_one_wrong_centroid_fails_the_check():
