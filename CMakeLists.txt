@@ -28,6 +28,7 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 add_compile_options(-fno-fast-math -ffp-contract=off)
 
 include(cmake/dependencies.cmake)
+include(cmake/cub.cmake)
 
 # Generates `output`, which defines `function` (declared in `include`) to return the other files.
 function(warpfuse_embed_headers output function include)
@@ -45,7 +46,7 @@ file(GLOB_RECURSE device_headers CONFIGURE_DEPENDS src/kernels/*.cuh)
 warpfuse_embed_headers(device_headers.cpp warpfuse::device_headers kernels/headers.hpp
   ${device_headers})
 
-add_library(warpfuse SHARED ${sources} device_headers.cpp)
+add_library(warpfuse SHARED ${sources} device_headers.cpp ${cub_object})
 add_library(warpfuse::warpfuse ALIAS warpfuse)
 # With CMAKE_UNITY_BUILD, each folder of src is one translation unit.
 set_target_properties(warpfuse PROPERTIES UNITY_BUILD_MODE GROUP)
@@ -55,7 +56,9 @@ foreach(source IN LISTS sources)
 endforeach()
 target_include_directories(warpfuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(warpfuse PUBLIC cxx_std_20)
-target_link_libraries(warpfuse PRIVATE $<BUILD_INTERFACE:warpfuse_internals>)
+target_link_libraries(warpfuse PRIVATE $<BUILD_INTERFACE:warpfuse_internals> ${cub_libraries})
+# Our CUDA runtime must not stand in for the one that a program or PyTorch has.
+target_link_options(warpfuse PRIVATE LINKER:--exclude-libs,libcudart_static.a)
 # Internal symbols stay visible for the tests; these flags keep calls between them direct.
 target_compile_options(warpfuse PRIVATE -fno-semantic-interposition -fvisibility-inlines-hidden)
 target_link_options(warpfuse PRIVATE LINKER:-Bsymbolic-functions LINKER:--no-undefined)

@@ -14,9 +14,10 @@ SYSTEM_PACKAGES := ccache g++ libboost-context-dev libgmock-dev libgtest-dev pyt
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 INSTALL := $(VENV)/bin/uv pip install --quiet --python $(VENV)
 CONFIGURE := cmake -S . -G Ninja --fresh -DPython_EXECUTABLE=$(VENV)/bin/python
-TOOLKIT := $(wildcard $(addsuffix /lib64/libnvrtc.so.13,$(CUDA_HOME) /usr/local/cuda))
+TOOLKIT := $(strip $(foreach root,$(CUDA_HOME) /usr/local/cuda, \
+  $(and $(wildcard $(root)/lib64/libnvrtc.so.13),$(wildcard $(root)/bin/nvcc))))
 GPU := $(wildcard /dev/nvidiactl /dev/dxg)
-CXX_FILES = $(shell find bench examples include python src tests -name '*.[ch]pp' -o -name '*.cuh')
+CXX_FILES = $(shell find bench examples include python src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test build bench lint format clean test-cpp test-package system-packages
 

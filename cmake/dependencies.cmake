@@ -33,7 +33,7 @@ if(WARPFUSE_PYTHON OR WARPFUSE_TESTS)
   find_path(WARPFUSE_DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 endif()
 
-# CUDA 13, from a toolkit or else from NVIDIA's wheels. Nothing links against it.
+# CUDA 13, from a toolkit or else from NVIDIA's wheels. Nothing links against its shared libraries.
 list(TRANSFORM python_path APPEND /nvidia/cu13 OUTPUT_VARIABLE cuda_wheels)
 find_path(WARPFUSE_CUDA_ROOT NAMES lib64/libnvrtc.so.13 lib/libnvrtc.so.13 REQUIRED NO_DEFAULT_PATH
   PATHS ENV CUDA_HOME /usr/local/cuda ${cuda_wheels})

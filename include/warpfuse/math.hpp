@@ -218,6 +218,22 @@ Expr diff(const Expr& x, int axis = -1, int n = 1,
           const std::optional<Expr>& prepend = std::nullopt,
           const std::optional<Expr>& append = std::nullopt);
 
+// Running sums, sorting and packing.
+
+/// `axis` may be left out if there is only one. The types are those of `sum` and `prod`.
+Expr cumulative_sum(const Expr& x, std::optional<int> axis = std::nullopt,
+                    std::optional<DType> dtype = std::nullopt, bool include_initial = false);
+Expr cumulative_prod(const Expr& x, std::optional<int> axis = std::nullopt,
+                     std::optional<DType> dtype = std::nullopt, bool include_initial = false);
+/// Stable. NaN is larger than any number, and -0.0 equals 0.0.
+Expr sort(const Expr& x, int axis = -1, bool descending = false);
+Expr argsort(const Expr& x, int axis = -1, bool descending = false);
+/// The `k` largest values, from the largest down, and their indices. Ties go to the first.
+std::pair<Expr, Expr> top_k(const Expr& x, std::int64_t k, int axis = -1);
+/// The items of `x` where `condition` holds, followed by zeros; and how many those are. The shape
+/// of `x` begins with the condition's, and `axis` is one of the condition's axes.
+std::pair<Expr, Expr> compress(const Expr& condition, const Expr& x, int axis = -1);
+
 // Linear algebra.
 
 Expr matmul(const Expr& a, const Expr& b);

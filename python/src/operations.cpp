@@ -202,6 +202,8 @@ void bind_operations(nb::module_& module) {
   BIND(take), BIND(take_along_axis), BIND(searchsorted);
   BIND(sum), BIND(prod), BIND(max), BIND(min), BIND(argmax), BIND(argmin), BIND(all), BIND(any);
   BIND(count_nonzero), BIND(mean), BIND(var), BIND(std), BIND(diff);
+  BIND(cumulative_sum), BIND(cumulative_prod), BIND(sort), BIND(argsort);
+  BIND(top_k), BIND(compress);
   BIND(vecdot), BIND(einsum);
   BIND(quantize), BIND(dequantize), BIND(scaled_matmul), BIND(grouped_matmul);
   using namespace nn;

@@ -30,6 +30,7 @@ from ._elementwise import (
     sqrt, square, stop_gradient, subtract, tan, tanh, trunc,
 )  # fmt: skip
 from ._gradients import custom_vjp, grad, value_and_grad, vjp
+from ._irregular import argsort, compress, cumulative_prod, cumulative_sum, sort, top_k
 from ._iterate import iterate
 from ._jit import Jitted, jit, options
 from ._manipulation import (
@@ -47,12 +48,15 @@ from ._reductions import (
 __all__ = [
     "Ceilings", "Chunked", "Chunks", "DType", "Error", "Expr", "Jitted", "Kept", "Report", "Spec",
     "Stats", "Step",
-    "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "asarray", "asin",
+    "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "argsort", "asarray",
+    "asin",
     "asinh", "astype", "atan", "atan2", "atanh", "attention", "bfloat16", "bitwise_and",
     "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
     "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "chunked",
-    "clip", "close_kernel_folder", "concat", "conj", "copysign", "cos", "cosh", "count_nonzero",
-    "custom_vjp", "dequantize", "diff", "divide", "e", "einsum", "empty", "empty_like", "equal",
+    "clip", "close_kernel_folder", "compress", "concat", "conj", "copysign", "cos", "cosh",
+    "count_nonzero",
+    "cumulative_prod", "cumulative_sum", "custom_vjp", "dequantize", "diff", "divide", "e",
+    "einsum", "empty", "empty_like", "equal",
     "erf", "exp", "expand_dims", "expm1", "eye", "fill_kernel_folder", "finfo", "flip",
     "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "floor", "floor_divide",
     "from_dlpack", "full", "full_like", "gpu_count", "grad", "greater", "greater_equal",
@@ -66,9 +70,9 @@ __all__ = [
     "options", "pad", "paged_attention", "permute_dims", "pi", "positive", "pow", "prod",
     "quantize", "random", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type",
     "roll", "roofline_svg", "round", "rsqrt", "scaled_matmul", "searchsorted", "seed", "sign",
-    "signbit", "sin", "sinh", "spec", "sqrt", "square", "squeeze", "stack", "stats", "std",
+    "signbit", "sin", "sinh", "sort", "spec", "sqrt", "square", "squeeze", "stack", "stats", "std",
     "stop_gradient", "subtract", "sum", "synchronize", "take", "take_along_axis", "tan", "tanh",
-    "tensordot", "tile", "tril", "triu", "trunc", "uint8", "unstack", "use_kernel_folder",
+    "tensordot", "tile", "top_k", "tril", "triu", "trunc", "uint8", "unstack", "use_kernel_folder",
     "value_and_grad", "var", "vecdot", "vjp", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 

@@ -150,7 +150,15 @@ std::vector<Array> run_loop(const Node& node, Operands x, const Call& call) {
 }
 
 std::vector<Array> compute_opaque(const Node& node, Operands x, const Call& call) {
-  return run_loop(node, x, call);
+  if (node.is<kind::Loop>()) return run_loop(node, x, call);
+  const auto [shape, dtype] = result_specs(node)[0];
+  const Array result = Array::allocate(dtype, shape);
+  if (const auto* how = node.as<kind::Scan>()) {
+    scan(how->reduction, x[0], result);
+  } else {
+    argsort(node.as<kind::Argsort>()->descending, x[0], result);
+  }
+  return {result};
 }
 
 }  // namespace

@@ -15,6 +15,8 @@ void concat(int axis, Operands operands, const Array& result);
 void gather(const kind::Gather& how, Operands operands, const Array& result);
 void scatter(const kind::Scatter& how, Operands operands, const Array& result);
 void reduce(Reduction reduction, const Array& x, const Array& result);
+void scan(Reduction reduction, const Array& x, const Array& result);
+void argsort(bool descending, const Array& x, const Array& result);
 void matmul(const kind::Matmul& how, Operands operands, const Array& result);
 
 }  // namespace warpfuse::cpu

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "cuda/cub.hpp"
 #include "cuda/cublas.hpp"
 #include "cuda/driver.hpp"
 #include "cuda/kernel_cache.hpp"
@@ -131,7 +132,8 @@ class CudaDevice final : public Device {
         context_(context),
         own_stream_(own_stream),
         memory_(index, device, context, own_stream),
-        cublas_(context) {
+        cublas_(context),
+        cub_(context) {
     void* fault = nullptr;
     check(driver().cuMemHostAlloc(&fault, sizeof(Fault), CU_MEMHOSTALLOC_DEVICEMAP),
           "allocating the fault word");
@@ -172,6 +174,7 @@ class CudaDevice final : public Device {
   }
 
   LibraryCall load(const MatmulCall& call) override { return cublas_.load(call); }
+  LibraryCall load(const OpaqueCall& call) override { return cub_.load(call); }
 
   /// Recording a launch costs the host about as much as replaying a graph. So it records a square
   /// root of the rounds, while the GPU is busy with those that are left over.
@@ -327,6 +330,7 @@ class CudaDevice final : public Device {
   CUstream own_stream_;  // non-blocking, so that using it disturbs no capture
   MemoryPool memory_;
   Cublas cublas_;
+  Cub cub_;
   Fault* fault_ = nullptr;
   std::shared_ptr<void> random_state_;
   std::mutex loading_;

@@ -29,6 +29,8 @@ struct Driver {
   WARPFUSE_IMPORT(cuEventQuery);
   WARPFUSE_IMPORT(cuEventRecord);
   WARPFUSE_IMPORT(cuEventSynchronize);
+  WARPFUSE_IMPORT(cuFuncGetModule);
+  WARPFUSE_IMPORT(cuFuncLoad);
   WARPFUSE_IMPORT(cuFuncSetAttribute);
   WARPFUSE_IMPORT(cuGetErrorName);
   WARPFUSE_IMPORT(cuGetErrorString);
@@ -50,7 +52,9 @@ struct Driver {
   WARPFUSE_IMPORT(cuMemPoolSetAttribute);
   WARPFUSE_IMPORT(cuMemPoolTrimTo);
   WARPFUSE_IMPORT(cuMemsetD8Async);
+  WARPFUSE_IMPORT(cuModuleEnumerateFunctions);
   WARPFUSE_IMPORT(cuModuleGetFunction);
+  WARPFUSE_IMPORT(cuModuleGetFunctionCount);
   WARPFUSE_IMPORT(cuModuleLoadData);
   WARPFUSE_IMPORT(cuStreamBeginCapture);
   WARPFUSE_IMPORT(cuStreamCreate);

@@ -33,10 +33,25 @@ std::vector<Gradient> loop_gradients(const Node& node, const ResultCotangents& c
   return gradients(outputs, flows, variables);
 }
 
+Expr scan_gradient(const Node& node, const Expr& g) {
+  if (node.as<kind::Scan>()->reduction == Reduction::sum) {
+    return flip(cumulative_sum(flip(g, -1), -1), -1);
+  }
+  // Products over windows that double have the right derivatives even where factors are zero.
+  const Expr factors = variable(Expr(node.operands[0]));
+  Expr products = factors;
+  for (std::int64_t width = 1; width < g.shape().back(); width *= 2) {
+    const Expr later = products(ellipsis, Slice{width}) * products(ellipsis, Slice{0, -width});
+    products = concat({products(ellipsis, Slice{0, width}), later}, -1);
+  }
+  return *gradients({products}, {g}, {factors})[0];
+}
+
 }  // namespace
 
 std::vector<Gradient> opaque_gradients(const NodePtr& node, const ResultCotangents& cotangents,
                                        const std::vector<bool>& wanted) {
+  if (node->is<kind::Scan>()) return {scan_gradient(*node, cotangents.at(0))};
   return loop_gradients(*node, cotangents, wanted);
 }
 

@@ -61,6 +61,7 @@ std::string_view name(const Node& node) {
   if (const auto* map = node.as<kind::Map>()) return info(map->op).name;
   if (const auto* reduce = node.as<kind::Reduce>()) return reduction_name(reduce->reduction);
   if (is_opaque_result(node)) return name(*node.operands[0]);
+  if (node.kind == Kind(kind::Scan{Reduction::prod})) return "cumulative_prod";
   const auto* fused = node.as<kind::FusedAttention>();
   if (fused != nullptr && fused->pass != kind::FusedAttention::Pass::forward) {
     static constexpr std::array passes = {"attention dq",
@@ -75,16 +76,22 @@ std::string_view name(const Node& node) {
     return passes.at(static_cast<std::size_t>(fused->pass) - 1);
   }
   static constexpr std::array names = {
-      "input",      "scalar", "constant", "iota",      "draw",
-      "map",        "view",   "reshape",  "concat",    "gather",
-      "scatter",    "reduce", "matmul",   "attention", "attention gradient",
-      "custom_vjp", "lse",    "copy",     "sum",       "scores",
-      "attention",  "iterate"};
+      "input",      "scalar",  "constant",       "iota",      "draw",
+      "map",        "view",    "reshape",        "concat",    "gather",
+      "scatter",    "reduce",  "matmul",         "attention", "attention gradient",
+      "custom_vjp", "lse",     "copy",           "sum",       "scores",
+      "attention",  "iterate", "cumulative_sum", "argsort"};
   static_assert(names.size() == std::variant_size_v<Kind>);
   return names.at(node.kind.index());
 }
 
 std::vector<Spec> result_specs(const Node& opaque) {
+  if (opaque.is<kind::Scan>()) return {{opaque.operands[0]->shape, opaque.operands[0]->dtype}};
+  if (const auto* sort = opaque.as<kind::Argsort>()) {
+    Shape shape = opaque.operands[0]->shape;
+    shape.back() = sort->kept;
+    return {{shape, int32}};
+  }
   const auto& loop = *opaque.as<kind::Loop>();
   std::vector<Spec> specs;
   for (const NodePtr& output : loop.step->outputs) {

@@ -170,6 +170,20 @@ struct Loop {
   bool operator==(const Loop&) const = default;
 };
 
+/// Opaque. The running sums or products along the last axis, in int32, int64, float32 or float64.
+struct Scan {
+  Reduction reduction{};
+  bool operator==(const Scan&) const = default;
+};
+
+/// Opaque. The int32 positions of the first `kept` elements in a stable sort along the last axis.
+/// NaN is larger than any number.
+struct Argsort {
+  bool descending = false;
+  std::int64_t kept = 0;
+  bool operator==(const Argsort&) const = default;
+};
+
 /// One of its operand's several results. Attention of either kind is its own result 0.
 struct Result {
   int index = 0;
@@ -228,7 +242,8 @@ using Kind =
     std::variant<kind::Input, kind::Scalar, kind::Constant, kind::Iota, kind::Draw, kind::Map,
                  kind::View, kind::Reshape, kind::Concat, kind::Gather, kind::Scatter, kind::Reduce,
                  kind::Matmul, kind::Attention, kind::AttentionGradient, kind::Custom, kind::Result,
-                 kind::Stage, kind::PartialSums, kind::Parameter, kind::FusedAttention, kind::Loop>;
+                 kind::Stage, kind::PartialSums, kind::Parameter, kind::FusedAttention, kind::Loop,
+                 kind::Scan, kind::Argsort>;
 
 struct Node;
 using NodePtr = std::shared_ptr<const Node>;
@@ -259,7 +274,7 @@ inline bool is_map(const Node& node, Op op) {
 
 /// An opaque node fuses with nothing: its steps read whole arrays, and write whole arrays. It has
 /// no value of its own, only Results.
-inline bool is_opaque(const Node& node) { return node.is<kind::Loop>(); }
+inline bool is_opaque(const Node& node) { return node.is<kind::Loop, kind::Scan, kind::Argsort>(); }
 inline bool is_opaque_result(const Node& node) {
   return node.is<kind::Result>() && is_opaque(*node.operands[0]);
 }

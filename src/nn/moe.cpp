@@ -15,8 +15,6 @@
 namespace warpfuse::nn {
 namespace {
 
-/// Each round of argmax adds to the graph.
-constexpr std::int64_t max_top_k = 128;
 /// Comparing all pairs of so many picks takes less time than one more launch.
 constexpr std::int64_t max_lone_chunk = 1024;
 
@@ -25,20 +23,11 @@ struct Picks {
   Expr experts, weights;
 };
 
-/// `argmax` takes the first of equals, and NaN before any number, so no expert is picked twice.
-Picks likeliest(const Expr& logits, std::int64_t top_k, bool normalize) {
-  const Expr number = arange(logits.shape()[1]);
-  const Expr source = normalize ? logits : softmax(logits);
-  // -inf marks the experts that are taken. Halving leaves room between it and any finite logit.
-  Expr left = maximum(stop_gradient(logits) * 0.5, finfo(logits.dtype()).min);
-  Exprs experts, picked;
-  for (std::int64_t i = 0; i < top_k; ++i) {
-    experts.push_back(argmax(left, 1, true));
-    picked.push_back(take_along_axis(source, experts.back(), 1, IndexMode::clip));
-    left = where(number == experts.back(), -INFINITY, left);
-  }
-  const Expr weights = concat(picked, 1);
-  return {astype(concat(experts, 1), int32), normalize ? softmax(weights) : weights};
+Picks likeliest(const Expr& logits, std::int64_t count, bool normalize) {
+  const auto [values, experts] = top_k(logits, count);
+  return {astype(experts, int32),
+          normalize ? softmax(widened(values))
+                    : take_along_axis(softmax(widened(logits)), experts, 1, IndexMode::clip)};
 }
 
 struct SortedPicks {
@@ -48,7 +37,7 @@ struct SortedPicks {
 
 /// A stable sort of `keys`, which lie in 0..experts-1. A key's row is the number of keys that go
 /// before it: those of its own chunk are counted one by one, and the others from the chunks'
-/// counts.
+/// counts. Past 4,096 picks, that takes fewer launches than `argsort`.
 SortedPicks sorted_by_expert(const Expr& keys, std::int64_t experts) {
   const auto count = [](const Expr& x) { return sum(x, -1, false, int32); };
   const std::int64_t picks = keys.size();
@@ -125,9 +114,8 @@ void check_moe(const Expr& x, const Expr& logits, const Shape& gate, const Shape
         "[{3} experts, width {4}, hidden]",
         gate, up, down, experts, width);
   }
-  if (top_k < 1 || top_k > std::min(experts, max_top_k)) {
-    fail("moe: top_k is {}, but must be at least 1, and at most the {} experts and {}", top_k,
-         experts, max_top_k);
+  if (top_k < 1 || top_k > experts) {
+    fail("moe: top_k is {}, but must be at least 1, and at most the {} experts", top_k, experts);
   }
 }
 
@@ -140,7 +128,7 @@ Expr moe(const Expr& x, const Expr& router_logits, const ExpertWeights& gate,
   const std::int64_t width = x.shape().back(), experts = router_logits.shape().back();
   const std::int64_t tokens = router_logits.size() / experts;
 
-  const Expr logits = widened(reshape(router_logits, {tokens, experts}));
+  const Expr logits = reshape(router_logits, {tokens, experts});
   const Picks picks = likeliest(logits, top_k, options.normalize);
   const auto [row_of_pick, pick_of_row, ends] =
       sorted_by_expert(reshape(picks.experts, {tokens * top_k}), experts);

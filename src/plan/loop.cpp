@@ -138,7 +138,12 @@ Step relocated(Step step, const std::vector<Address>& slots) {
     for (Address* each : {&call.a.address, &call.b.address, &call.c.address, &call.scratch})
       move(*each);
   };
-  std::visit(Overloaded{kernel, product}, step.call);
+  const auto opaque = [&](OpaqueCall& call) {
+    for (OpaqueCall::Array& array : call.operands) move(array.address);
+    for (OpaqueCall::Array& array : call.results) move(array.address);
+    move(call.scratch);
+  };
+  std::visit(Overloaded{kernel, product, opaque}, step.call);
   if (step.gate) move(step.gate->address);
   return step;
 }

@@ -136,6 +136,21 @@ struct MatmulCall {
   }
 };
 
+/// An opaque node's work, in a library. Its arrays are row-major and aligned, and none that it
+/// writes lies on another.
+struct OpaqueCall {
+  struct Array {
+    Spec spec;
+    Address address;
+  };
+  Kind kind;
+  std::vector<Array> operands;
+  std::vector<Array> results;
+  Address scratch;
+  std::int64_t scratch_bytes = 0;
+  bool deterministic = false;
+};
+
 /// Lets the GPU skip a step's product.
 struct Gate {
   Address address;         // of a float, which is then zero
@@ -163,7 +178,7 @@ struct Step {
   std::int64_t runs = 1;        // in a call, under all the repeats around it
   int time_steps = 1;           // that a stencil takes in one pass
   NodePtr attention;  // a FusedAttention, whose mask says how much of the above is skipped
-  std::variant<KernelCall, MatmulCall> call;
+  std::variant<KernelCall, MatmulCall, OpaqueCall> call;
 };
 
 struct Plan {

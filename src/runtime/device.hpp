@@ -32,6 +32,7 @@ class Device {
   /// Compiles and loads these kernels, in the order given.
   virtual std::vector<Kernel> load(std::span<const KernelStep> steps) = 0;
   virtual LibraryCall load(const MatmulCall& call) = 0;
+  virtual LibraryCall load(const OpaqueCall& call) = 0;
 
   /// Queues `times` rounds of work, each of so many launches.
   virtual void repeat(std::int64_t times, std::int64_t /*launches*/,

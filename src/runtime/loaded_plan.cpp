@@ -58,8 +58,10 @@ LoadedPlan::LoadedPlan(Plan plan, Device& device)
       max_argument_bytes_ = std::max(max_argument_bytes_, call->arguments.size());
       loaded.work = LoadedKernel{std::move(*kernel++), call->launch, std::move(call->arguments),
                                  std::move(call->patches)};
+    } else if (const auto* product = std::get_if<MatmulCall>(&step.call)) {
+      loaded.work = device.load(*product);
     } else {
-      loaded.work = device.load(std::get<MatmulCall>(step.call));
+      loaded.work = device.load(std::get<OpaqueCall>(step.call));
     }
   }
 }

@@ -8,6 +8,7 @@
 
 #include "emulator/cluster.hpp"
 #include "emulator/matmul.hpp"
+#include "emulator/opaque.hpp"
 #include "emulator/tensor_units.hpp"
 #include "emulator/violation.hpp"
 
@@ -105,6 +106,16 @@ Device::LibraryCall Emulator::load(const MatmulCall& call) {
     } catch (const Violation& violation) {
       fail("a library matmul of {} x {} x {} x {} {}", call.batch, call.m, call.n, call.k,
            violation.message);
+    }
+  };
+}
+
+Device::LibraryCall Emulator::load(const OpaqueCall& call) {
+  return [call](std::span<const std::uint64_t> slots, Stream) {
+    try {
+      run_opaque(call, slots, call_memory);
+    } catch (const Violation& violation) {
+      fail("a library's {} {}", name(Node{call.kind}), violation.message);
     }
   };
 }

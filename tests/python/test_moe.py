@@ -165,7 +165,7 @@ def test_the_plan():
     report, row_bytes = plan(top_8, 8192), 8192 * 8 * 2048 * 2
     large = [step.family for step in report.steps if step.bytes > 2**22]
     assert large == ["map", "matmul", "matmul", "reduce"]
-    assert len(report.steps) <= 18
+    assert len(report.steps) <= 17
     assert report.workspace_bytes < 1.4 * row_bytes
     assert not any(step.spill_bytes for step in report.steps)
 

@@ -84,6 +84,13 @@ def assert_as_good(ours, theirs, exact):
         assert ours_error.max() <= 2 * (their_error.max() + rounding) + 1e-5
 
 
+def has_unspecified_order(op, sample):
+    """Unless a sort is stable, PyTorch gives equal values' indices in any order."""
+    if op.name not in ("sort", "argsort", "msort", "topk") or sample.kwargs.get("stable"):
+        return False
+    return sample.input.unique().numel() < sample.input.numel()
+
+
 def check(op, sample):
     """Returns whether Warpfuse took it."""
     module = Sample(op, sample)
@@ -126,6 +133,7 @@ def test_samples(op, device, request):
         torch.manual_seed(0)
         learns = dtype == torch.float32 and op.supports_autograd
         samples = list(op.sample_inputs(device, dtype, requires_grad=learns))
+        samples = [sample for sample in samples if not has_unspecified_order(op, sample)]
         random.Random(0).shuffle(samples)
         for number, sample in enumerate(samples[: request.config.option.samples or None]):
             if number == 3 and not taken:

@@ -222,23 +222,33 @@ def var_mean(x: Expr, dim: Any = None, *, correction: Any = None, keepdim: bool 
     return var(x, dim, correction=correction, keepdim=keepdim), mean
 
 
-def running_sums(x: Expr, block: int = 32) -> Any:
-    """Along the last axis: within blocks by a masked sum, and across them by their totals'."""
-    *rows, length = x.shape
-    if length <= block:
-        so_far = wf.arange(length)[:, None] >= wf.arange(length)
-        return wf.sum(wf.where(so_far, x[..., None, :], 0), -1)
-    count = -(-length // block)
-    blocks = wf.pad(x, [*[(0, 0)] * len(rows), (0, -length % block)]).reshape(*rows, count, block)
-    before = wf.pad(running_sums(wf.sum(blocks, -1))[..., :-1], [*[(0, 0)] * len(rows), (1, 0)])
-    return (running_sums(blocks) + before[..., None]).reshape(*rows, count * block)[..., :length]
+# Running sums and sorting. In PyTorch, a scalar has an axis 0.
 
 
-@with_node("cumsum")
-def cumsum(node: Node, x: Expr, dim: int, dtype: Any = None) -> Any:
-    x = cast(x, type_of(node))
-    wide = cast(x, wf.result_type(x.dtype, wf.float32 if is_float(x.dtype) else wf.int64))
-    return wf.moveaxis(running_sums(wf.moveaxis(wide, dim, -1)), -1, dim) if x.ndim else x
+def cumulative(name: str, function: Callable[..., Any]) -> None:
+    @with_node(name)
+    def lowering(node: Node, x: Expr, dim: int, dtype: Any = None) -> Any:
+        return function(cast(x, type_of(node)), dim).reshape(x.shape)
+
+
+cumulative("cumsum", wf.cumulative_sum)
+cumulative("cumprod", wf.cumulative_prod)
+
+
+@lowers("sort.default sort.stable")
+def sort(x: Expr, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Any:
+    if x.ndim == 0:
+        return x, wf.zeros(())
+    return [f(x, dim, descending=descending) for f in (wf.sort, wf.argsort)]
+
+
+@lowers("topk.default")
+def topk(x: Expr, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    if x.ndim == 0:
+        return sort(x)
+    if largest:
+        return wf.top_k(x, k, dim)
+    return [wf.moveaxis(wf.moveaxis(y, dim, 0)[:k], 0, dim) for y in sort(x, dim)]
 
 
 # Products.

@@ -1,0 +1,16 @@
+// Stands in for the libraries that do opaque nodes' work, with the reference evaluator.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "emulator/global_memory.hpp"
+#include "plan/plan.hpp"
+
+namespace warpfuse::emulator {
+
+/// Throws a Violation if the call breaks a promise that OpaqueCall makes.
+void run_opaque(const OpaqueCall& call, std::span<const std::uint64_t> slots,
+                const GlobalMemory& global);
+
+}  // namespace warpfuse::emulator
