@@ -14,6 +14,9 @@ constexpr std::int64_t max_copy_threads = 16;
 /// What a thread takes at a time.
 constexpr std::int64_t bytes_per_share = 512 << 10;
 
+/// How often an idle thread looks for work before it starts to sleep between looks.
+constexpr int patience = 2000;
+
 /// An ordinary store first reads its line from memory, which is half as much traffic again.
 /// `memcpy` avoids that only for sizes far above a share's.
 void copy_past_caches(std::byte* to, const std::byte* from, std::size_t bytes) {
@@ -96,45 +99,49 @@ Copier::Copier(std::int64_t bytes) {
   const std::int64_t cores = std::thread::hardware_concurrency();
   for (auto count = std::min({max_copy_threads, cores, bytes / bytes_per_share}); count > 1;
        --count) {
-    threads_.emplace_back([this](const std::stop_token& stop) {
-      std::unique_lock lock(mutex_);
-      while (has_work_.wait(lock, stop, [&] { return !waiting_.empty(); }) &&
-             !stop.stop_requested()) {
-        copy_next(lock);
-      }
-    });
+    threads_.emplace_back(
+        [this](const std::stop_token& stop) { work_until([&] { return stop.stop_requested(); }); });
   }
 }
 
 void Copier::start(Direction direction, const HostRegion& region, std::byte* packed) {
   const std::int64_t size = element_count(region.shape),
                      each = bytes_per_share / region.element_bytes;
-  {
-    const std::scoped_lock lock(mutex_);
-    for (std::int64_t begin = 0; begin < size; begin += each) {
-      unfinished_.insert(started_);
-      waiting_.push_back(
-          {started_++, direction, region, packed, {begin, std::min(begin + each, size)}});
-    }
+  const auto held = lock();
+  for (std::int64_t begin = 0; begin < size; begin += each) {
+    waiting_.push_back(
+        {started_++, direction, region, packed, {begin, std::min(begin + each, size)}});
   }
-  has_work_.notify_all();
-}
-
-void Copier::copy_next(std::unique_lock<std::mutex>& lock) {
-  const Share share = std::move(waiting_.front());
-  waiting_.pop_front();
-  lock.unlock();
-  share.copy();
-  lock.lock();
-  unfinished_.erase(share.number);
-  progressed_.notify_one();
 }
 
 void Copier::wait(Ticket ticket) {
-  std::unique_lock lock(mutex_);
-  while (!unfinished_.empty() && *unfinished_.begin() < ticket) {
-    waiting_.empty() ? progressed_.wait(lock) : copy_next(lock);
+  work_until([&] { return finished_ >= ticket; });
+}
+
+void Copier::work_until(const std::function<bool()>& done) {
+  for (int idle = 0; !done();) {
+    if (taken_ == started_) {
+      idle = std::min(idle + 1, patience);
+      idle < patience ? std::this_thread::yield()
+                      : std::this_thread::sleep_for(std::chrono::microseconds(100));
+      continue;
+    }
+    auto held = lock();
+    if (waiting_.empty()) continue;
+    const Share share = std::move(waiting_.front());
+    waiting_.pop_front();
+    ++taken_;
+    held.unlock();
+    share.copy();
+    held = lock();
+    for (finished_early_.insert(share.number); finished_early_.erase(finished_) > 0;) ++finished_;
+    idle = 0;
   }
+}
+
+std::unique_lock<std::mutex> Copier::lock() {
+  while (!mutex_.try_lock()) std::this_thread::yield();
+  return {mutex_, std::adopt_lock};
 }
 
 }  // namespace warpfuse::chunks

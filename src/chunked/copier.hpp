@@ -2,9 +2,10 @@
 // this takes many, and runs beside the thread that drives the GPU.
 #pragma once
 
-#include <condition_variable>
+#include <atomic>
 #include <cstddef>
 #include <deque>
+#include <functional>
 #include <mutex>
 #include <set>
 #include <thread>
@@ -51,14 +52,16 @@ class Copier {
 
     void copy() const;
   };
-  void copy_next(std::unique_lock<std::mutex>& lock);
+  /// Copies shares until `done`. Waking a sleeping thread takes as long as copying a share, so
+  /// none sleeps unless it has been idle for a while.
+  void work_until(const std::function<bool()>& done);
+  std::unique_lock<std::mutex> lock();
 
-  Ticket started_ = 0;
-  std::mutex mutex_;  // guards the next two
+  std::atomic<Ticket> started_ = 0, taken_ = 0;
+  std::atomic<Ticket> finished_ = 0;  // all before this one are
+  std::mutex mutex_;                  // guards changes to those, and the next two
   std::deque<Share> waiting_;
-  std::set<Ticket> unfinished_;
-  std::condition_variable_any has_work_;
-  std::condition_variable progressed_;
+  std::set<Ticket> finished_early_;
   std::vector<std::jthread> threads_;  // last, so that they end first
 };
 
