@@ -12,11 +12,15 @@ import torch
 
 import attention
 import chart
+import convolution
 import decoding
+import host_arrays
+import irregular
 import matmul
 import memory_bound
 import overheads
 import precision
+import simulation
 import training
 import warpfuse as wf
 import whole_models
@@ -35,6 +39,8 @@ TABLES = {
     "training": training.ROWS,
     "models": whole_models.ROWS,
     "decoding": decoding.ROWS,
+    "stencils": simulation.ROWS,
+    "data": [*irregular.ROWS, *host_arrays.ROWS, *convolution.ROWS],
     "overheads": overheads.ROWS,
     "neighbours": memory_bound.NEIGHBOURS,
 }

@@ -29,12 +29,15 @@ class Array:
     shape: Sequence[int]
     dtype: torch.dtype = torch.bfloat16
     below: int | None = None
+    keeps_first: bool = False  # a tiny one has the whole first axis
 
     def make(self, settings: Settings) -> torch.Tensor:
         def length(n: int) -> int:
             return min(n, 8 + n % 5) if settings.tiny else n
 
         shape = [length(n) for n in self.shape]
+        if self.keeps_first:
+            shape[0] = self.shape[0]
         if self.below is None:
             return torch.randn(shape, dtype=self.dtype, device=settings.device)
         return torch.randint(length(self.below), shape, dtype=self.dtype, device=settings.device)

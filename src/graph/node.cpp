@@ -75,12 +75,13 @@ std::string_view name(const Node& node) {
                                           "attention sums by score"};
     return passes.at(static_cast<std::size_t>(fused->pass) - 1);
   }
-  static constexpr std::array names = {
-      "input",      "scalar",  "constant",       "iota",      "draw",
-      "map",        "view",    "reshape",        "concat",    "gather",
-      "scatter",    "reduce",  "matmul",         "attention", "attention gradient",
-      "custom_vjp", "lse",     "copy",           "sum",       "scores",
-      "attention",  "iterate", "cumulative_sum", "argsort"};
+  static constexpr std::array names = {"input",      "scalar",    "constant",  "iota",
+                                       "draw",       "map",       "view",      "reshape",
+                                       "concat",     "pad",       "gather",    "scatter",
+                                       "reduce",     "matmul",    "attention", "attention gradient",
+                                       "custom_vjp", "lse",       "copy",      "sum",
+                                       "scores",     "attention", "iterate",   "cumulative_sum",
+                                       "argsort"};
   static_assert(names.size() == std::variant_size_v<Kind>);
   return names.at(node.kind.index());
 }

@@ -43,6 +43,9 @@ enum class Reduction : std::uint8_t {
 
 enum class Update : std::uint8_t { set, add, max };  // only the planner makes `max`
 
+/// What lies past the ends of an axis. The last four are `pad`'s modes; it calls `nearest` "edge".
+enum class Edge : std::uint8_t { none, surround, wrap, reflect, symmetric, nearest };
+
 struct AttentionRules;
 struct Graph;
 
@@ -92,6 +95,13 @@ struct Concat {
   static constexpr int max_operands = 16;
   int axis = 0;
   bool operator==(const Concat&) const = default;
+};
+/// The planner's: operand 0, moved along each axis by `before`, and extended a little way past its
+/// ends. A `surround` is operand 1, which has the node's shape.
+struct Pad {
+  Strides before;
+  std::vector<Edge> edges;
+  bool operator==(const Pad&) const = default;
 };
 /// A view of operand 0 in which some axes are addressed by further operands: int32 or int64, of
 /// the node's shape.
@@ -240,10 +250,10 @@ struct FusedAttention {
 
 using Kind =
     std::variant<kind::Input, kind::Scalar, kind::Constant, kind::Iota, kind::Draw, kind::Map,
-                 kind::View, kind::Reshape, kind::Concat, kind::Gather, kind::Scatter, kind::Reduce,
-                 kind::Matmul, kind::Attention, kind::AttentionGradient, kind::Custom, kind::Result,
-                 kind::Stage, kind::PartialSums, kind::Parameter, kind::FusedAttention, kind::Loop,
-                 kind::Scan, kind::Argsort>;
+                 kind::View, kind::Reshape, kind::Concat, kind::Pad, kind::Gather, kind::Scatter,
+                 kind::Reduce, kind::Matmul, kind::Attention, kind::AttentionGradient, kind::Custom,
+                 kind::Result, kind::Stage, kind::PartialSums, kind::Parameter,
+                 kind::FusedAttention, kind::Loop, kind::Scan, kind::Argsort>;
 
 struct Node;
 using NodePtr = std::shared_ptr<const Node>;

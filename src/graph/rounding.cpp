@@ -28,7 +28,7 @@ bool only_selects(const Node& node) {
     return is_among(reduce->reduction, {Reduction::max, Reduction::min});
   }
   if (const auto* scatter = node.as<kind::Scatter>()) return scatter->update != Update::add;
-  return node.is<kind::View, kind::Reshape, kind::Concat, kind::Gather, kind::Stage>();
+  return node.is<kind::View, kind::Reshape, kind::Concat, kind::Pad, kind::Gather, kind::Stage>();
 }
 
 }  // namespace

@@ -38,7 +38,7 @@ AxisSet axes_of(const Affine& index) {
 void tag_axes(Body& body) {
   for (Value& value : body.values) {
     value.axes = value.index() != nullptr ? axes_of(*value.index()) : 0;
-    if (value.is<value::Product>()) value.axes = body.all_axes();
+    if (value.is<value::Product, value::Tap, value::Interior>()) value.axes = body.all_axes();
     for (const ValueId operand : value.operands) value.axes |= body.values[operand].axes;
     if (!value.is<value::Reduced>()) continue;
     for (int axis = 0; axis < body.rank(); ++axis) {
@@ -158,6 +158,11 @@ void arrange(Body& body) {
 }
 
 void arrange_rules(Body& body) { settle(body, -1); }
+
+void arrange_stencil(Body& body) {
+  prune(body);
+  settle(body, -1);
+}
 
 bool arrange_epilogue(Body& body, std::optional<bool> swap) {
   using enum Body::Side;

@@ -62,15 +62,18 @@ std::vector<ValueId> Body::operands_of(const std::vector<ValueId>& ids) const {
 }
 
 std::int64_t Body::bytes() const {
-  std::map<std::pair<Address, bool>, std::int64_t> moved;
+  std::map<std::pair<Address, std::optional<std::int64_t>>, std::int64_t> moved;
   for (const ValueId id : all<value::Load, value::Store>()) {
     const Access& access = *values[id].access();
-    std::int64_t& bytes = moved[{access.array, values[id].is<value::Store>()}];
+    const bool stores = values[id].is<value::Store>();  // the slabs of a stack share one array
+    std::int64_t& bytes =
+        moved[{access.array, stores ? std::optional(access.index.offset) : std::nullopt}];
     const int size = itemsize(access.dtype);
     bytes = std::min(bytes + points(values[id].axes) * size, access.size * size);
   }
   std::int64_t total = 0;
   for (const auto& [array, bytes] : moved) total += bytes;
+  for (const Window& each : windows) total += element_count(each.lengths) * itemsize(each.dtype);
   return total;
 }
 

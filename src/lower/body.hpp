@@ -47,6 +47,18 @@ struct Access {
   auto operator<=>(const Access&) const = default;
 };
 
+/// An array that a stencil reads at several places near each point, and so holds on chip. It has an
+/// axis for each of the body's.
+struct Window {
+  Address start;
+  DType dtype{};
+  Shape lengths;
+  Strides strides;
+  bool aligned = false;  // every row starts on a vector's boundary
+  std::vector<Edge> edges;
+  std::optional<kind::Constant> fill;  // of a `surround`
+};
+
 namespace value {
 
 /// A literal if it has no `origin`, and otherwise a kernel argument. Two arguments are never merged
@@ -97,6 +109,16 @@ struct Product {
   int number = 0;
   auto operator<=>(const Product&) const = default;
 };
+/// The element of a window that lies so far from the point.
+struct Tap {
+  int window = 0;
+  Strides offsets;
+  auto operator<=>(const Tap&) const = default;
+};
+/// Whether the point lies in a stencil's `interior`.
+struct Interior {
+  auto operator<=>(const Interior&) const = default;
+};
 /// The device's random state, which it advances by `count`.
 struct Draw {
   std::int64_t count = 1;
@@ -119,9 +141,10 @@ struct Store {
 }  // namespace value
 
 struct Value {
-  using Kind = std::variant<value::Constant, value::Scalar, value::Position, value::Apply,
-                            value::Round, value::Divide, value::CheckedIndex, value::Load,
-                            value::Product, value::Draw, value::Reduced, value::Store>;
+  using Kind =
+      std::variant<value::Constant, value::Scalar, value::Position, value::Apply, value::Round,
+                   value::Divide, value::CheckedIndex, value::Load, value::Product, value::Tap,
+                   value::Interior, value::Draw, value::Reduced, value::Store>;
   Kind kind;
   DType dtype{};                  // a compute type; int32 for an int64 that is known to fit
   std::vector<ValueId> operands;  // those of its index and its guard come last
@@ -157,6 +180,9 @@ struct Body {
   std::vector<ValueId> results;  // of attention's rules, which store nothing
   /// Stores that are summed down the columns, into one row of their array for each team.
   std::vector<ValueId> column_sums;
+  std::vector<Window> windows;
+  /// Of a stencil with fixed edges: the first and last coordinate that changes, along each axis.
+  std::vector<std::pair<std::int64_t, std::int64_t>> interior;
 
   // `arrange` sets the rest, and the values' `axes` and `stage`.
   int kept_rank = 0;        // the axes before this are kept, and the others reduced
@@ -224,6 +250,8 @@ struct Body {
 void arrange(Body& body);
 /// The same for attention's rules, whose four axes stay as they are.
 void arrange_rules(Body& body);
+/// The same for a stencil, whose axes stay as they are.
+void arrange_stencil(Body& body);
 /// The same for the epilogue of a product, whose axes stay as they are, but that rows and columns
 /// may change sides. Unless `swap` says, they do if that puts the main access along the columns.
 /// Returns whether they did.

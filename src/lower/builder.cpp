@@ -114,7 +114,9 @@ ValueId Builder::convert(ValueId from, DType dtype) {
 ValueId Builder::round(ValueId from, DType narrow) {
   const auto* load = (*this)[from].as<value::Load>();
   const auto* round = (*this)[from].as<value::Round>();
-  const bool exact = (load != nullptr && load->access.dtype == narrow) ||
+  const auto* tap = (*this)[from].as<value::Tap>();
+  const bool exact = (tap != nullptr && body_.windows[tap->window].dtype == narrow) ||
+                     (load != nullptr && load->access.dtype == narrow) ||
                      (round != nullptr && round->to == narrow);
   return exact ? from : add(value::Round{narrow}, float32, {from});
 }

@@ -144,6 +144,12 @@ std::string Code::expression(ValueId id) {
     const std::string sum = fmt::format("sums[{}][lane]", product.number);
     return value.dtype == int32 ? fmt::format("bit_cast<int>({})", sum) : sum;
   };
+  const auto tap = [&](const value::Tap& tap) {
+    return fmt::format("taps({}, {{{}}}, lane)", tap.window, fmt::join(tap.offsets, ", "));
+  };
+  const auto interior = [](const value::Interior&) -> std::string {
+    return "has_lane(at.interior, lane)";
+  };
   const auto draw = [&](const value::Draw& draw) {
     const std::string state = arguments.from_slot("random", "long long*", {Slots::random_state});
     return fmt::format("atomic_add({}, {})", state, arguments.number("draws", int64, draw.count));
@@ -151,9 +157,9 @@ std::string Code::expression(ValueId id) {
   const auto other = [&](const auto&) -> std::string {
     fail("internal error: value {} is used before it is loaded or reduced", id);
   };
-  return std::visit(
-      Overloaded{constant, scalar, position, apply, round, divide, check, product, draw, other},
-      value.kind);
+  return std::visit(Overloaded{constant, scalar, position, apply, round, divide, check, product,
+                               tap, interior, draw, other},
+                    value.kind);
 }
 
 // ---- Addresses
@@ -221,11 +227,11 @@ std::string Code::mask(ValueId id) {
 // ---- Loads and results
 
 std::vector<ValueId> Code::first_loads(const std::vector<ValueId>& targets) const {
-  // A load that a product addresses has to wait for the product.
+  // A load that a product or a tap addresses has to wait for it.
   std::vector<bool> waits;
   waits.reserve(body_.values.size());
   for (const Value& value : body_.values) {
-    waits.push_back(value.is<value::Product>() ||
+    waits.push_back(value.is<value::Product, value::Tap>() ||
                     std::ranges::any_of(value.operands, [&](ValueId id) { return waits[id]; }));
   }
   const auto is_load = [&](ValueId id) { return body_.values[id].is<value::Load>() && !waits[id]; };

@@ -9,6 +9,8 @@
 #include "kernels/attention/attention.hpp"
 #include "kernels/matmul/product.hpp"
 #include "lower/place.hpp"
+#include "lower/taps.hpp"
+#include "plan/pads.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -19,8 +21,15 @@ bool attends(const Group& group) { return group.writes[0]->is<kind::FusedAttenti
 /// One attempt at a body with the given axes. It recurses, but no deeper than a group is large.
 class Lowering {
  public:
-  Lowering(const Group& group, const Surroundings& around, const std::vector<Body::Axis>& axes)
-      : group_(group), around_(around), builder_(axes) {
+  /// A stencil has `windows`. If there are none yet, it opens all that it can.
+  Lowering(const Group& group, const Surroundings& around, const std::vector<Body::Axis>& axes,
+           const std::optional<std::vector<Window>>& windows = {})
+      : group_(group),
+        around_(around),
+        is_stencil_(windows),
+        opens_windows_(windows && windows->empty()),
+        builder_(axes) {
+    if (windows) body().windows = *windows;
     Place every, row, within_row;
     for (std::size_t axis = 0; axis < axes.size(); ++axis) {
       if (axes[axis].length == 1) continue;
@@ -50,8 +59,9 @@ class Lowering {
   const Place* intern(Place place) { return &*places_.insert(std::move(place)).first; }
 
   std::vector<Affine> coordinates(const Shape& shape, const Place* place) {
-    std::optional<AxisSplit> ignored;  // attention's axes are fixed
-    return coordinates_in(shape, *place, builder_, attends(group_) ? ignored : split_);
+    std::optional<AxisSplit> ignored;  // where the axes are fixed
+    return coordinates_in(shape, *place, builder_,
+                          attends(group_) || is_stencil_ ? ignored : split_);
   }
   ValueId flat_position(std::int64_t size, const Place* place) {
     return builder_.position(coordinates({size}, place)[0]);
@@ -63,6 +73,29 @@ class Lowering {
     const auto runs = coordinates(buffer.layout.lengths, at.place);
     for (std::size_t i = 0; i < runs.size(); ++i) index.add(runs[i], buffer.layout.strides[i]);
     return {buffer.address, buffer.dtype, buffer.alignment, node.size(), index, at.guard};
+  }
+
+  ValueId read(const Node& node, At at) {
+    const auto found = is_stencil_ ? tap(node, coordinates(node.shape, at.place)) : std::nullopt;
+    return found ? *found : builder_.load(access(node, at));
+  }
+
+  std::optional<ValueId> tap(const Node& node, const std::vector<Affine>& within,
+                             const Node* pad = nullptr) {
+    const Node* source = view_source(&node);
+    if (!is_stencil_ || !group_.reads.contains(source)) return {};
+    const auto buffer = view_buffer(&node, around_.buffer(source));
+    return buffer ? tap_for({*buffer, node.shape, within, pad}, builder_, opens_windows_)
+                  : std::nullopt;
+  }
+
+  /// Whether `index` is less than `edge`, or else whether it is not.
+  ValueId is_before(Affine index, std::int64_t edge, bool before = true) {
+    index.offset -= edge;
+    const ValueId distance = builder_.position(index);
+    const ValueId zero = builder_.constant(std::int64_t{0}, int64);
+    return before ? builder_.apply(Op::less, bool_, {distance, zero})
+                  : builder_.apply(Op::less_equal, bool_, {zero, distance});
   }
 
   void write(const Node& node) {
@@ -114,7 +147,7 @@ class Lowering {
     if (const auto found = values_.find({&node, at}); found != values_.end()) return found->second;
     ValueId id =
         group_.reads.contains(&node)
-            ? builder_.load(access(node, at))
+            ? read(node, at)
             : std::visit([&](const auto& kind) { return compute(node, kind, at); }, node.kind);
     if (around_.rounded.contains(&node) && !node.is<kind::Constant, kind::View, kind::Reshape>()) {
       id = builder_.round(id, node.dtype);
@@ -205,22 +238,14 @@ class Lowering {
     std::vector<Affine> within = coordinates(node.shape, at.place);
     const Affine along = within[concat.axis];
     const Interval range = builder_.range(along);
-    const auto compare = [&](Op op, std::int64_t edge) {
-      Affine distance = along;
-      distance.offset -= edge;
-      std::vector operands{builder_.position(distance), builder_.constant(std::int64_t{0}, int64)};
-      if (op == Op::less_equal) std::swap(operands[0], operands[1]);
-      return builder_.apply(op, bool_, operands);
-    };
-
     ValueId result = no_value;
     std::int64_t end = 0;
     for (const NodePtr& piece : node.operands) {
       const std::int64_t start = std::exchange(end, end + piece->shape[concat.axis]);
       const bool last = end == node.shape[concat.axis];
       if ((end <= range.low && !last) || (start > range.high && result != no_value)) continue;
-      const ValueId started = result == no_value ? no_value : compare(Op::less_equal, start);
-      const ValueId unfinished = last || end > range.high ? no_value : compare(Op::less, end);
+      const ValueId started = result == no_value ? no_value : is_before(along, start, false);
+      const ValueId unfinished = last || end > range.high ? no_value : is_before(along, end);
       within[concat.axis].offset = along.offset - start;
       const ValueId found =
           evaluate(*piece, {intern(place_at(piece->shape, within)),
@@ -230,6 +255,44 @@ class Lowering {
                    : builder_.apply(Op::where, compute_type(node.dtype), {started, found, result});
     }
     return result;
+  }
+
+  ValueId compute(const Node& node, const kind::Pad& pad, At at) {
+    const Node& source = *node.operands[0];
+    std::vector<Affine> within = coordinates(node.shape, at.place);
+    for (std::size_t axis = 0; axis < within.size(); ++axis)
+      within[axis].offset -= pad.before[axis];
+    if (const auto found = tap(source, within, &node)) return *found;
+
+    const bool is_fixed = is_stencil_ && std::ranges::max(pad.edges) == Edge::surround;
+    const auto interior = is_fixed ? interior_test(source.shape, within, builder_) : std::nullopt;
+    ValueId inside = interior.value_or(no_value);
+    for (std::size_t axis = 0; axis < within.size() && !interior; ++axis) {
+      if (pad.edges[axis] == Edge::none) continue;
+      const Affine along = within[axis];
+      const Interval range = builder_.range(along);
+      const std::int64_t length = source.shape[axis];
+      const Rim rim = Rim::of(pad.edges[axis], length);
+      for (const bool below : {true, false}) {
+        if (below ? range.low >= 0 : range.high < length) continue;
+        const ValueId stays = is_before(along, below ? 0 : length, !below);
+        if (pad.edges[axis] == Edge::surround) {
+          inside = builder_.both(inside, stays);
+          continue;
+        }
+        Affine repeated = builder_.fixed(below ? rim.below : rim.above);
+        repeated.add(along, rim.sign);
+        const ValueId either =
+            builder_.apply(Op::where, int64,
+                           {stays, builder_.position(within[axis]), builder_.position(repeated)});
+        (within[axis] = builder_.fixed(0)).terms.push_back({either, 1});
+      }
+    }
+    const ValueId found =
+        evaluate(source, {intern(place_at(source.shape, within)), builder_.both(at.guard, inside)});
+    if (inside == no_value) return found;
+    return builder_.apply(Op::where, compute_type(node.dtype),
+                          {inside, found, evaluate(*node.operands[1], at)});
   }
 
   /// Grouping has made sure that a reduction is wanted only at the point's own row.
@@ -297,6 +360,8 @@ class Lowering {
 
   const Group& group_;
   const Surroundings& around_;
+  bool is_stencil_;
+  bool opens_windows_;
   Builder builder_;
   std::optional<AxisSplit> split_;
   std::set<Place> places_;
@@ -345,6 +410,19 @@ std::optional<Body> lower(const Group& group, const Surroundings& surroundings) 
     if (body.all<value::Store>().empty() && body.results.empty()) return std::nullopt;
     return std::move(body);
   }
+}
+
+std::optional<Body> lower_stencil(const Group& group, const Surroundings& surroundings) {
+  if (group.writes[0]->is<kind::Scatter>()) return {};
+  std::vector<Body::Axis> axes;
+  for (const std::int64_t length : group.writes[0]->shape) {
+    if (length > 1) axes.push_back({length});
+  }
+  if (axes.empty()) return {};
+  const auto windows =
+      reused_windows(Lowering(group, surroundings, axes, std::vector<Window>()).body());
+  if (windows.empty()) return {};
+  return std::move(Lowering(group, surroundings, axes, windows).body());
 }
 
 }  // namespace warpfuse

@@ -22,4 +22,8 @@ struct Surroundings {
 /// The group's body, not yet arranged; or none, if all that it would store is already in place.
 std::optional<Body> lower(const Group& group, const Surroundings& surroundings);
 
+/// The same over the axes of what it writes, with windows on the arrays that it reads at several
+/// places near each point; or none, if there are no such arrays.
+std::optional<Body> lower_stencil(const Group& group, const Surroundings& surroundings);
+
 }  // namespace warpfuse

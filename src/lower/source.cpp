@@ -32,6 +32,10 @@ void Source::flag(std::string_view name, bool value) {
   constants_ += fmt::format("  static constexpr bool {} = {};\n", name, value);
 }
 
+void Source::alias(std::string_view name, std::string_view type) {
+  constants_ += fmt::format("  using {} = {};\n", name, type);
+}
+
 void Source::function(std::string_view signature, Code& code) {
   members_ += fmt::format("\n  WF_DEVICE {} const {{\n{}  }}\n", signature, code.text());
 }
@@ -122,10 +126,11 @@ struct Body {{
 
 }}  // namespace wf
 
-{}({}, {}, wf::Body) {{ wf::{}(arguments); }}
+{}({}, {}{}, wf::Body) {{ wf::{}(arguments); }}
 )",
                   name, constants_, device_type(packing.index), arguments.declarations(), members_,
-                  whole_sm ? "WF_WHOLE_SM_KERNEL" : "WF_KERNEL", call.entry, max_threads, run);
+                  resident_blocks > 0 ? "WF_RESIDENT_KERNEL" : "WF_KERNEL", call.entry, max_threads,
+                  resident_blocks > 0 ? fmt::format(", {}", resident_blocks) : "", run);
   arguments.fill(call);
   return call;
 }

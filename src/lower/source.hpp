@@ -37,10 +37,11 @@ class Source {
   std::vector<ValueId> carried;
   /// The axes along which a point may lie past an edge. Packs can share a load that follows none.
   AxisSet masked_axes = ~AxisSet{0};
-  bool whole_sm = false;
+  int resident_blocks = 0;  // on an SM, which sets a thread's registers; zero leaves that open
 
   void constant(std::string_view name, int value);
   void flag(std::string_view name, bool value);
+  void alias(std::string_view name, std::string_view type);
   void declare(std::string_view text) { members_ += text; }
   void function(std::string_view signature, Code& code);
 

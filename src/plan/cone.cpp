@@ -32,7 +32,7 @@ class Routes {
   int through(int route, const Vertex& vertex, std::size_t operand) {
     const Node& node = *vertex.node;
     const bool moves =
-        node.is<kind::View, kind::Concat>() || (node.is<kind::Gather>() && operand == 0);
+        node.is<kind::View, kind::Concat>() || (node.is<kind::Gather, kind::Pad>() && operand == 0);
     if (!moves) return route;
     if (node.is<kind::View>() && spread(route)) {
       const auto broadcast = broadcast_spread(node);
@@ -104,7 +104,7 @@ Cone find_cone(const std::vector<Vertex>& vertices, int root, const std::vector<
       }
       double repeats = -static_cast<double>(node.size()) / static_cast<double>(points);
       for (const int route : ways) repeats += routes.share(route);
-      const bool is_view = node.is<kind::View, kind::Reshape>();
+      const bool is_view = node.is<kind::View, kind::Reshape, kind::Pad>();
       // Attention exists to store nothing for every query and key.
       const bool per_score =
           attends && node.shape.size() >= 4 && std::min(node.shape[2], node.shape[3]) > 1;

@@ -406,7 +406,7 @@ class Grouper {
 
   /// A view or a wider copy of a value is better made again from the stored value.
   static bool worth_storing(const Node& node) {
-    if (node.is<kind::View, kind::Reshape>()) return false;
+    if (node.is<kind::View, kind::Reshape, kind::Pad>()) return false;
     return node.operands.size() != 1 || itemsize(node.dtype) <= itemsize(node.operands[0]->dtype);
   }
 

@@ -11,6 +11,7 @@
 #include "kernels/matmul/native.hpp"
 #include "kernels/reduce/columns.hpp"
 #include "kernels/reduce/reduce.hpp"
+#include "kernels/stencil/stencil.hpp"
 #include "lower/lower.hpp"
 #include "nn/attention_definition.hpp"
 #include "plan/batches.hpp"
@@ -235,6 +236,17 @@ class Planner {
     return attention_gradient_step(node, rules, arrays, gpu_);
   }
 
+  std::optional<Step> as_stencil(const Group& group, const Body& plain) {
+    std::optional<Body> body = may_be_stencil(plain) ? lower_stencil(group, around_) : std::nullopt;
+    if (!body) return {};
+    arrange_stencil(*body);
+    auto step = stencil_step(*body, groups_.size() == 1 ? signature_.time_steps : 1, gpu_);
+    if (!step) return {};
+    overlaps_.add(*body);
+    for (const Window& window : body->windows) overlaps_.add_operand(window.start);
+    return step;
+  }
+
   /// The group writes only the results that are used.
   std::vector<Step> of_opaque(const Group& group) {
     const Node& node = *group.writes[0]->operands[0];
@@ -268,6 +280,7 @@ class Planner {
     }
     std::optional<Body> body = lower(group, around_);
     if (!body) return {};
+    if (std::optional<Step> stencil = as_stencil(group, *body)) return {std::move(*stencil)};
     arrange(*body);
     overlaps_.add(*body);
     if (!body->column_sums.empty()) return {rows_and_columns_step(*body, gpu_)};

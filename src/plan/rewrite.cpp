@@ -9,6 +9,7 @@
 
 #include "graph/rounding.hpp"
 #include "plan/loop.hpp"
+#include "plan/pads.hpp"
 #include "plan/spread.hpp"
 #include "warpfuse/math.hpp"
 
@@ -129,7 +130,7 @@ std::vector<NodePtr> rewrite(const std::vector<NodePtr>& outputs, bool determini
     if (node->is<kind::Loop>()) return with_fewer_operands(*node);
     if (to_unroll.contains(&old)) return unrolled(node);
     const bool rounds = rounded.contains(&old) && !old.is<kind::Input, kind::View, kind::Reshape>();
-    return *seen[rounds ? 1 : 0].insert(find_sum_exp(node, old, rounded)).first;
+    return *seen[rounds ? 1 : 0].insert(find_pad(find_sum_exp(node, old, rounded))).first;
   });
   if (count<kind::Scatter>(order) == 0) return merged;
   return transform(merged, topological_order(merged), [&](const Node&, const NodePtr& node) {

@@ -14,6 +14,7 @@
 #include "kernels/matmul/tiled.hpp"
 #include "plan/epilogue.hpp"
 #include "plan/rewrite.hpp"
+#include "plan/stacks.hpp"
 #include "plan/target_reads.hpp"
 
 namespace warpfuse {
@@ -184,22 +185,23 @@ Storage assign_storage(const std::vector<NodePtr>& outputs, const Signature& sig
   std::unordered_map<const Node*, Buffer> placed;
   NodeSet last;
   for (int i = 0; i < std::ssize(outputs); ++i) {
-    NodePtr node = outputs[i];
-    if (node->size() == 0) continue;
-    Buffer buffer = argument(*node, slots.output(i), signature.outputs[i]);
-    while (node->is<kind::Reshape>() ||
-           ((epilogues.permutes_one(*node) || permutes_attention(*node)) &&
-            place_through(*node, buffer))) {
-      node = node->operands[0];
+    if (outputs[i]->size() == 0) continue;
+    for (auto [node, buffer] :
+         slabs_of(outputs[i], argument(*outputs[i], slots.output(i), signature.outputs[i]))) {
+      while (node->is<kind::Reshape>() ||
+             ((epilogues.permutes_one(*node) || permutes_attention(*node)) &&
+              place_through(*node, buffer))) {
+        node = node->operands[0];
+      }
+      if (delayed[i]) {
+        node = copy_of(node->is<kind::Input>() ? copy_of(node) : node);
+        last.insert(node.get());
+      } else if (placed.contains(node.get()) || !can_write_directly(*node, buffer, gpu)) {
+        node = copy_of(node);
+      }
+      placed[node.get()] = buffer;
+      roots.push_back(node);
     }
-    if (delayed[i]) {
-      node = copy_of(node->is<kind::Input>() ? copy_of(node) : node);
-      last.insert(node.get());
-    } else if (placed.contains(node.get()) || !can_write_directly(*node, buffer, gpu)) {
-      node = copy_of(node);
-    }
-    placed[node.get()] = buffer;
-    roots.push_back(node);
   }
 
   // Whatever else reads an array should run before a scatter updates it in place.

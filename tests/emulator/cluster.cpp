@@ -68,6 +68,7 @@ struct Thread {
   int cluster_phase = -1;             // that it has arrived at, and not yet waited for
   std::array<unsigned, 2> offered{};  // in alternate shuffles, since a lane may run one ahead
   std::vector<Operation> copies;
+  std::vector<std::vector<Operation>> batches;  // of earlier copies
 };
 
 class Cluster final : public Machine {
@@ -125,9 +126,14 @@ class Cluster final : public Machine {
                                   [=] { std::memcpy(to, from, bytes); }));
   }
 
-  void wait_for_copies() override {
-    for (const Operation& copy : self_->copies) ordering_.finish(copy.event);
-    take_effect(self_->copies);
+  void end_batch() override { self_->batches.push_back(std::exchange(self_->copies, {})); }
+
+  void wait_for_batches(int pending) override {
+    for (auto& batches = self_->batches; std::ssize(batches) > pending;
+         batches.erase(batches.begin())) {
+      for (const Operation& copy : batches.front()) ordering_.finish(copy.event);
+      take_effect(batches.front());
+    }
   }
 
   void send_word(void* to, unsigned word, void* barrier, int rank) override {
@@ -319,7 +325,8 @@ class Cluster final : public Machine {
 
   /// A block lives until its last thread exits, so any of them may be the one to outlast a visit.
   void exit() {
-    if (!self_->copies.empty()) violate("exits without waiting for its async copies");
+    if (!self_->copies.empty() || !std::ranges::all_of(self_->batches, std::ranges::empty))
+      violate("exits without waiting for its async copies");
     if (!warp().groups.empty() || !warp().uncommitted.empty()) {
       violate("exits without waiting for its products");
     }

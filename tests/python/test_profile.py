@@ -180,7 +180,8 @@ def test_profile_on_a_side_stream_but_not_in_a_capture():
 
 def test_a_prediction_names_its_bound():
     def product(dtype, rows):
-        return predicted(wf.matmul, wf.spec((rows, 4096), dtype), wf.spec((4096, 4096), dtype))
+        x, w = wf.spec((rows, 4096), dtype), wf.spec((4096, 4096), dtype)
+        return predicted(lambda x, w: wf.matmul(x, w, precision="native"), x, w)
 
     for dtype, bound in (wf.float16, "tensor"), (wf.float32, "float32"), (wf.float64, "float64"):
         assert product(dtype, 4096).steps[0].bound == bound

@@ -186,7 +186,7 @@ Step attention_step(const Node& node, const Body& rules, const AttentionArrays& 
   const Buffers buffers(node, rules, gpu);
   Source source(rules, {.lanes = 2, .ragged = true, .index = index_type(rules)}, space,
                 buffers.staging);
-  source.whole_sm = true;
+  source.resident_blocks = 1;
   source.declare(fmt::format("\n  using Element = {};\n", device_type(q.dtype)));
   // FP8 widens to float16 in the fewest instructions, but dropout's weights may pass its range.
   const bool widens = buffers.narrow_bytes > 0;

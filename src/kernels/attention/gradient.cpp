@@ -83,7 +83,7 @@ Step attention_gradient_step(const Node& node, const Body& rules, const Attentio
   const Shape& space = node.operands[fused::score]->shape;
 
   Source source(rules, {.lanes = 1, .ragged = true, .index = index_type(rules)}, space);
-  source.whole_sm = true;
+  source.resident_blocks = 1;
   source.declare(fmt::format("\n  using Element = {};\n", device_type(q.dtype)));
   source.flag("by_keys", sides.by_keys);
   const bool makes_inner = tiles.pass != Pass::dv && !sums_scores(tiles.pass);

@@ -11,9 +11,9 @@
   extern "C" __global__ void __launch_bounds__(max_threads) \
       name(const __grid_constant__ Arguments arguments)
 
-/// For a kernel that fills an SM, which lets its warpgroups trade registers.
-#define WF_WHOLE_SM_KERNEL(name, threads, Arguments)       \
-  extern "C" __global__ void __launch_bounds__(threads, 1) \
+/// For a kernel of which an SM holds so many blocks. With one, its warpgroups can trade registers.
+#define WF_RESIDENT_KERNEL(name, threads, blocks, Arguments)    \
+  extern "C" __global__ void __launch_bounds__(threads, blocks) \
       name(const __grid_constant__ Arguments arguments)
 
 namespace wf {
@@ -51,6 +51,17 @@ WF_DEVICE unsigned shuffle_xor(unsigned word, int distance) {
   return __shfl_xor_sync(0xffffffffU, word, distance);
 }
 
+/// The same value, which the compiler must now keep rather than work out again at each use.
+WF_DEVICE unsigned opaque(unsigned word) {
+  asm volatile("mov.b32 %0, %0;" : "+r"(word));
+  return word;
+}
+template <class T>
+WF_DEVICE T* opaque(T* address) {
+  asm volatile("mov.b64 %0, %0;" : "+l"(address));
+  return address;
+}
+
 // ---- Memory
 
 WF_DEVICE char* shared_memory() {
@@ -85,6 +96,14 @@ WF_DEVICE void copy_async(void* to, const void* from) {
 
 /// Waits for this thread's own copies.
 WF_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// Ends a batch of this thread's copies, which may be empty.
+WF_DEVICE void end_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+/// Waits for all but the latest few batches.
+template <int Pending>
+WF_DEVICE void wait_for_batches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
 
 /// Returns the value before the addition.
 template <class T>

@@ -34,6 +34,7 @@ template <class Index, int Rank>
 struct Point {
   Index coordinates[Rank] = {};
   Mask mask = 0;
+  Mask interior = 0;  // in a stencil: the lanes that are not of a fixed edge
 
   WF_DEVICE Index operator[](int axis) const { return coordinates[axis]; }
 };

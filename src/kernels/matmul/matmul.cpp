@@ -120,7 +120,7 @@ std::vector<Step> matmul_steps(Body& body, const Node& product, Factors factors,
   Shape lengths;
   for (const Body::Axis& axis : body.axes) lengths.push_back(axis.length);
   Source source(body, packing, lengths);
-  source.whole_sm = true;
+  source.resident_blocks = 1;
   if (!packing.ragged)
     source.masked_axes = (AxisSet{1} << first_axis(body, Body::Side::columns)) - 1;
   source.constant("kept_rank", body.kept_rank);

@@ -33,7 +33,7 @@ Step gated_native_step(const MatmulCall& product, Address gate) {
       fmt::format(R"(#include "native_matmul.cuh"
 
 using Product = wf::NativeProduct<{}, {}, {}>;
-WF_WHOLE_SM_KERNEL({}, {}, Product) {{ arguments.run(); }}
+WF_RESIDENT_KERNEL({}, {}, 1, Product) {{ arguments.run(); }}
 )",
                   device_type(product.dtype), a_along_k, b_along_k, call.entry, block_threads);
   arguments.fill(call);

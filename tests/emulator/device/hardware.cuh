@@ -16,7 +16,7 @@
   extern "C" [[gnu::visibility("default")]] const warpfuse::emulator::Entry name = { \
       name##_run, &wf::machine, max_threads, sizeof(Arguments)};                     \
   static void name##_body([[maybe_unused]] const Arguments& arguments)
-#define WF_WHOLE_SM_KERNEL WF_KERNEL
+#define WF_RESIDENT_KERNEL(name, threads, blocks, Arguments) WF_KERNEL(name, threads, Arguments)
 
 namespace wf {
 
@@ -53,6 +53,11 @@ WF_DEVICE unsigned shuffle_xor(unsigned word, int distance) {
   return machine->shuffle_xor(word, distance);
 }
 
+template <class T>
+WF_DEVICE T opaque(T value) {
+  return value;
+}
+
 // ---- Memory
 
 WF_DEVICE char* shared_memory() { return machine->shared_memory; }
@@ -74,7 +79,15 @@ WF_DEVICE void copy_async(void* to, const void* from) {
   static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
   machine->copy_async(to, from, Bytes);
 }
-WF_DEVICE void wait_for_copies() { machine->wait_for_copies(); }
+WF_DEVICE void end_batch() { machine->end_batch(); }
+template <int Pending>
+WF_DEVICE void wait_for_batches() {
+  machine->wait_for_batches(Pending);
+}
+WF_DEVICE void wait_for_copies() {
+  end_batch();
+  wait_for_batches<0>();
+}
 
 // Only one thread runs at a time, so plain arithmetic is atomic.
 template <class T>

@@ -35,7 +35,8 @@ class Machine {
   /// Throws unless the running thread may make this access. The kernel then makes it itself.
   virtual void check(Access access, const void* address, int bytes, int alignment) = 0;
   virtual void copy_async(void* to, const void* from, int bytes) = 0;
-  virtual void wait_for_copies() = 0;
+  virtual void end_batch() = 0;
+  virtual void wait_for_batches(int pending) = 0;
   virtual unsigned shared_address(const void* pointer) = 0;
   virtual void send_word(void* to, unsigned word, void* barrier, int rank) = 0;
 

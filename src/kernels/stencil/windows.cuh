@@ -1,0 +1,67 @@
+// What both stencil skeletons know of the arrays that they tap. They see three axes: z, y and x.
+//
+// A body gives its windows through `open`. Its `apply` calls `taps(window, offsets, lane)`.
+#pragma once
+
+#include "space.cuh"
+
+namespace wf {
+
+/// An axis of an array, and what lies past its ends.
+struct Rim {
+  int length, sign, below, above;
+
+  WF_DEVICE bool holds(int position) const { return position >= 0 && position < length; }
+  /// Where the array has this position's value, or -1 if it is the fill.
+  WF_DEVICE int source(int position) const {
+    const int found = holds(position) ? position : (position < 0 ? below : above) + sign * position;
+    return holds(found) ? found : -1;
+  }
+  /// The same, but that any position will do for the fill.
+  WF_DEVICE int image(int position) const { return source(position) < 0 ? 0 : source(position); }
+  WF_DEVICE bool mirrors(int position) const { return sign < 0 && !holds(position); }
+};
+
+template <class T>
+struct Window {
+  const T* data;
+  long long z_stride;
+  int y_stride;
+  Rim z, y, x;
+  Value<T> fill;
+
+  template <int Lanes>
+  WF_DEVICE Pack<T, Lanes> filled() const {
+    PerLane<Value<T>, Lanes> values;
+    WF_UNROLL for (int lane = 0; lane < Lanes; ++lane) values[lane] = fill;
+    return pack<T>(values);
+  }
+};
+
+/// A body of fewer axes lacks y, and then z.
+template <int Axis, class Index>
+WF_DEVICE int along(const Index* coordinates) {
+  return Axis < 0 ? 0 : static_cast<int>(coordinates[Axis < 0 ? 0 : Axis]);
+}
+
+/// A pack of a tile, whose coordinates along any further axes it keeps.
+template <class Body>
+WF_DEVICE typename Body::At point_at(const Body& body, typename Body::At point, int z, int y,
+                                     int x) {
+  if constexpr (Body::z_axis >= 0) point.coordinates[Body::z_axis] = z;
+  if constexpr (Body::y_axis >= 0) point.coordinates[Body::y_axis] = y;
+  point.coordinates[Body::inner] = x;
+  point.mask = Body::ragged ? lanes_within<Body::lanes>(x, body.x_length) : all_lanes<Body::lanes>;
+  return point;
+}
+
+/// Whether the tile is off the fixed edges of those further axes.
+template <class Body>
+WF_DEVICE bool is_interior_batch(const Body& body, const typename Body::At& tile) {
+  bool interior = true;
+  WF_UNROLL for (int axis = 0; axis < Body::z_axis; ++axis) interior &=
+      body.is_interior(axis, tile[axis]);
+  return interior;
+}
+
+}  // namespace wf

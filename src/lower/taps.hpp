@@ -1,0 +1,28 @@
+// Finds the reads of a body that a stencil's windows can serve.
+#pragma once
+
+#include "lower/builder.hpp"
+#include "plan/layout.hpp"
+
+namespace warpfuse {
+
+/// An array's element at some coordinates. Where those may lie outside, `pad` says what is there.
+struct NearRead {
+  Buffer buffer;
+  const Shape& shape;
+  const std::vector<Affine>& coordinates;
+  const Node* pad = nullptr;
+};
+
+/// A Tap, if the element lies at one small distance from each point. It takes one of the body's
+/// windows, or if `may_open`, a new one.
+std::optional<ValueId> tap_for(const NearRead& read, Builder& builder, bool may_open);
+
+/// Whether these coordinates lie in `shape`, if that is the body's interior or can become it.
+std::optional<ValueId> interior_test(const Shape& shape, const std::vector<Affine>& coordinates,
+                                     Builder& builder);
+
+/// The windows that the body taps at several places, and that are of the first such one's type.
+std::vector<Window> reused_windows(const Body& body);
+
+}  // namespace warpfuse

@@ -1,0 +1,23 @@
+// `pad`, `roll` and assignment to an interior, as one node each. A chain of Concats has a guarded
+// load for every piece, whereas a Pad has one load, or takes its value from a stencil's tile.
+#pragma once
+
+#include "graph/node.hpp"
+
+namespace warpfuse {
+
+/// The farthest that a Pad extends an axis, and that a stencil's kernel reaches.
+constexpr int max_reach = 8;
+
+/// The Pad that a Concat or Scatter amounts to, or else the node itself.
+NodePtr find_pad(const NodePtr& node);
+
+/// Where an edge that repeats the array finds position p: at `below` + `sign` * p before the start,
+/// and at `above` + `sign` * p after the end. For the other edges, that is -1.
+struct Rim {
+  std::int64_t sign = 0, below = -1, above = -1;
+
+  static Rim of(Edge edge, std::int64_t length);
+};
+
+}  // namespace warpfuse
