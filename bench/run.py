@@ -20,6 +20,7 @@ import matmul
 import memory_bound
 import overheads
 import precision
+import ring
 import simulation
 import training
 import warpfuse as wf
@@ -41,6 +42,7 @@ TABLES = {
     "decoding": decoding.ROWS,
     "stencils": simulation.ROWS,
     "data": [*irregular.ROWS, *host_arrays.ROWS, *convolution.ROWS],
+    "ring": ring.ROWS,
     "overheads": overheads.ROWS,
     "neighbours": memory_bound.NEIGHBOURS,
 }

@@ -40,6 +40,11 @@ struct StepReport {
   std::optional<double> share;
   std::vector<std::string> hints;  // what keeps it from the ceiling
 
+  // Of a collective: what each rank sends, and how long that takes at a link's published rate.
+  std::int64_t sent_bytes = 0;
+  std::optional<double> nvlink_seconds;  // none if the GPU has no NVLink
+  double infiniband_seconds = 0;
+
   // The rest is zero or empty for a library step.
   std::int64_t blocks = 0;
   int threads = 0;

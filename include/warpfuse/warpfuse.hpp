@@ -3,6 +3,7 @@
 
 #include "warpfuse/attention.hpp"
 #include "warpfuse/chunked.hpp"
+#include "warpfuse/dist.hpp"
 #include "warpfuse/dlpack.hpp"
 #include "warpfuse/error.hpp"
 #include "warpfuse/expr.hpp"

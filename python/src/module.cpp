@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "chunked.hpp"
+#include "dist.hpp"
 #include "function.hpp"
 #include "kernels.hpp"
 #include "reports.hpp"
@@ -86,6 +87,7 @@ NB_MODULE(_core, module) {
   bind_runtime(module);
   bind_kernels(module);
   bind_expr(module);
+  bind_groups(module);
   bind_operations(module);
   bind_gradients(module);
   bind_programs(module);

@@ -10,6 +10,7 @@
 #include "support.hpp"
 #include "tracing.hpp"
 #include "warpfuse/attention.hpp"
+#include "warpfuse/dist.hpp"
 #include "warpfuse/math.hpp"
 #include "warpfuse/nn.hpp"
 #include "warpfuse/precision.hpp"
@@ -104,6 +105,10 @@ T from_python(nb::handle object) {
     if (!is_list_or_tuple(object)) return to_expr(object);
     if (nb::len(object) != 2) fail("weights must be one array, or a pair of values and scales");
     return std::pair(to_expr(object[0]), to_expr(object[1]));
+  } else if constexpr (std::same_as<T, dist::Group>) {
+    if (!nb::isinstance<T>(object))
+      fail("expected a warpfuse.dist.Group, not {}", class_name(object));
+    return nb::cast<T>(object);
   } else if constexpr (std::same_as<T, PagedCache>) {
     return {to_expr(object[0]),
             to_expr(object[1]),
@@ -209,10 +214,13 @@ void bind_operations(nb::module_& module) {
   using namespace nn;
   BIND(relu), BIND(sigmoid), BIND(silu), BIND(gelu), BIND(softplus);
   BIND(softmax), BIND(log_softmax), BIND(logsumexp), BIND(rms_norm), BIND(layer_norm);
-  BIND(linear), BIND(conv2d), BIND(cross_entropy), BIND(dropout), BIND(rope), BIND(moe);
+  BIND(linear), BIND(conv2d), BIND(cross_entropy), BIND(dropout), BIND(rope);
   BIND(linear_cross_entropy), BIND(linear_cross_entropy_with_lse);
   using namespace random;
   BIND(uniform), BIND(normal);
+  using namespace dist;
+  BIND(all_reduce), BIND(all_gather), BIND(reduce_scatter), BIND(all_to_all), BIND(shift);
+  BIND(halo), BIND(column_parallel_linear), BIND(row_parallel_linear), BIND(positions), BIND(shard);
 #undef BIND
 
   using Ints = std::vector<int>;
@@ -223,6 +231,9 @@ void bind_operations(nb::module_& module) {
   def("tensordot_axes",
       nb::overload_cast<const Expr&, const Expr&, const Ints&, const Ints&>(tensordot));
   def("attention", attention_with_lse);
+  def("ring_attention", ring_attention_with_lse);
+  def("moe", nn::moe);
+  def("parallel_moe", dist::moe);
   def("paged_attention", paged_attention_with_lse);
   def("dtype", +[](DType dtype) { return dtype; });
   ops.def("asarray", [](const nb::args& args) {

@@ -3,7 +3,7 @@
 import importlib.util as _importlib
 from math import e, inf, nan, pi
 
-from . import _core, _dtypes, _methods, masks, nn, random
+from . import _core, _dtypes, _methods, dist, masks, nn, random
 
 # isort: off
 from ._attention import attention, paged_attention
@@ -55,7 +55,8 @@ __all__ = [
     "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "chunked",
     "clip", "close_kernel_folder", "compress", "concat", "conj", "copysign", "cos", "cosh",
     "count_nonzero",
-    "cumulative_prod", "cumulative_sum", "custom_vjp", "dequantize", "diff", "divide", "e",
+    "cumulative_prod", "cumulative_sum", "custom_vjp", "dequantize", "diff", "dist",
+    "divide", "e",
     "einsum", "empty", "empty_like", "equal",
     "erf", "exp", "expand_dims", "expm1", "eye", "fill_kernel_folder", "finfo", "flip",
     "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "floor", "floor_divide",
@@ -86,3 +87,4 @@ _methods.install()
 if _nvidia := _importlib.find_spec("nvidia"):
     for _folder in _nvidia.submodule_search_locations or ():
         _core.add_library_folder(f"{_folder}/cu13/lib")
+        _core.add_library_folder(f"{_folder}/nccl/lib")

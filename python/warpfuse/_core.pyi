@@ -70,10 +70,13 @@ class Step:
     bytes: int
     flops: int
     seconds: float
-    bound: Literal["memory", "tensor", "float32", "float64"]
+    bound: Literal["memory", "tensor", "float32", "float64", "link"]
     share: float | None
     precision: str
     skipped: bool
+    sent_bytes: int
+    nvlink_seconds: float | None
+    infiniband_seconds: float
     runs: int
     time_steps: int
     hints: list[str]
@@ -87,6 +90,15 @@ class Step:
     spill_bytes: int
     shared_bytes: int
     source: str
+
+class Group:
+    def __init__(
+        self, rank: int, size: int, on_host: Any, id: bytes | None, gpu: int, timeout: float, /
+    ) -> None: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
 
 class Kept:
     name: str
@@ -240,6 +252,7 @@ def seed(value: int) -> None: ...
 def gpu_count() -> int: ...
 def add_library_folder(folder: str, /) -> None: ...
 def capture(array: object, /) -> Expr: ...
+def unique_id() -> bytes: ...
 def is_tracing() -> bool: ...
 def vjp(function: Callable[..., Any], primals: list[Any], /) -> Callable[..., list[Expr]]: ...
 def gradients(function: Callable[..., Any], primals: list[Any], /) -> list[Expr]: ...

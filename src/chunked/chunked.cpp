@@ -1,5 +1,6 @@
 #include "warpfuse/chunked.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <limits>
 
@@ -80,6 +81,9 @@ struct Chunker::State {
 
   chunks::LoadedSchedule schedule(const Program& program, const Call& call) const {
     if (program.inputs().empty()) fail("chunked: there is no array to split");
+    if (std::ranges::any_of(topological_order(program.graph().outputs), communicates)) {
+      fail("chunked: a function with collectives cannot be split");
+    }
     const Program seeded = program.draws() ? program.seeded() : program;
     chunks::Cuts cuts = chunks::find_cuts(seeded.graph(), axis);
     const Device* device = device_at(chunks::where_it_runs(call));

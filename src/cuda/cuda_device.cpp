@@ -144,6 +144,7 @@ class CudaDevice final : public Device {
   }
 
   const Gpu& gpu() const override { return gpu_; }
+  CUcontext context() const { return context_; }
 
   std::vector<Kernel> load(std::span<const KernelStep> steps) override {
     const std::string architecture = gpu_.architecture();
@@ -375,6 +376,8 @@ Device& device(int index) {
   if (devices[index] == nullptr) devices[index] = start_device(index);
   return *devices[index];
 }
+
+CUcontext context_of(int index) { return static_cast<CudaDevice&>(device(index)).context(); }
 
 std::vector<Device*> started_devices() {
   std::vector<Device*> started;

@@ -1,6 +1,8 @@
 // The real GPUs.
 #pragma once
 
+#include <cuda.h>
+
 #include <vector>
 
 #include "runtime/device.hpp"
@@ -9,6 +11,7 @@ namespace warpfuse::cuda {
 
 /// Starts CUDA and this GPU on first use. Throws if there is no such GPU.
 Device& device(int index);
+CUcontext context_of(int index);
 
 /// Those that `device` has started. Starts nothing.
 std::vector<Device*> started_devices();

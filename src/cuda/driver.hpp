@@ -62,8 +62,10 @@ struct Driver {
   WARPFUSE_IMPORT(cuStreamEndCapture);
   WARPFUSE_IMPORT(cuStreamGetCaptureInfo);
   WARPFUSE_IMPORT(cuStreamGetId);
+  WARPFUSE_IMPORT(cuStreamQuery);
   WARPFUSE_IMPORT(cuStreamSynchronize);
   WARPFUSE_IMPORT(cuStreamWaitEvent);
+  WARPFUSE_IMPORT(cuStreamWriteValue64);
   WARPFUSE_IMPORT(cuTensorMapEncodeTiled);
   WARPFUSE_IMPORT(cuThreadExchangeStreamCaptureMode);
   WARPFUSE_IMPORT(cuUserObjectCreate);

@@ -29,6 +29,7 @@ Exprs with_rule(const CustomForward& forward, const Exprs& arguments,
     values.push_back(asarray(value));
     stand_ins.push_back(variable(converted(value, cotangent_type(float_type(value.dtype())))));
   }
+  const std::int64_t serial = next_serial();
   std::vector<NodePtr> operands;
   for (const Exprs& part :
        {values, forward.residuals, arguments, stand_ins, backward(forward.residuals, stand_ins)}) {
@@ -36,8 +37,8 @@ Exprs with_rule(const CustomForward& forward, const Exprs& arguments,
   }
   const auto count = [](const Exprs& part) { return static_cast<int>(part.size()); };
   const NodePtr node =
-      make_node(kind::Custom{count(values), count(forward.residuals), count(arguments)}, float32,
-                {}, std::move(operands));
+      make_node(kind::Custom{count(values), count(forward.residuals), count(arguments), serial},
+                float32, {}, std::move(operands));
   for (int i = 0; i < count(values); ++i) {
     if (!is_float(values[i].dtype())) continue;
     values[i] = Expr(result_of(node, i, values[i].dtype(), values[i].shape()));
@@ -87,9 +88,18 @@ std::vector<Gradient> custom_gradients(const Node& node, const ResultCotangents&
     for (const NodePtr& operand : part) ends.insert(operand.get());
   }
   const std::vector<NodePtr> rule(parts.gradients.begin(), parts.gradients.end());
-  const std::vector<NodePtr> applied = transform(
-      rule, topological_order(rule, [&](const Node& each) { return ends.contains(&each); }),
-      [&](const Node& old, const NodePtr& rebuilt) {
+  const std::vector<NodePtr> order =
+      topological_order(rule, [&](const Node& each) { return ends.contains(&each); });
+  // Collectives are due now, and not when the rule was traced. What they overlap moves with them.
+  std::map<std::int64_t, std::int64_t> serials;
+  if (std::ranges::any_of(order, communicates)) {
+    for (const NodePtr& each : order) serials[serial_of(*each)];
+    serials.erase(serials.begin(), serials.upper_bound(node.as<kind::Custom>()->serial));
+    for (auto& [then, now] : serials) now = next_serial();
+  }
+  const std::vector<NodePtr> applied =
+      transform(rule, order, [&](const Node& old, const NodePtr& rebuilt) {
+        if (serials.contains(serial_of(old))) return with_serial(*rebuilt, serials[serial_of(old)]);
         const auto found = given.find(&old);
         // Still an alias, so that the views around it are put in order with the other marks.
         return found == given.end() ? rebuilt : variable(Expr(found->second)).node();

@@ -12,7 +12,7 @@ constexpr std::int64_t max_unrolled_nodes = 50000;
 /// Through the steps, written out one after another.
 std::vector<Gradient> loop_gradients(const Node& node, const ResultCotangents& cotangents,
                                      const std::vector<bool>& wanted) {
-  const auto& [step, count, states] = *node.as<kind::Loop>();
+  const auto& [step, count, states, serial] = *node.as<kind::Loop>();
   const std::int64_t most = max_unrolled_nodes / std::ssize(topological_order(step->outputs));
   if (count > most) {
     fail("iterate: a gradient keeps every step, so it takes at most {} of these steps, not {}",
@@ -47,11 +47,26 @@ Expr scan_gradient(const Node& node, const Expr& g) {
   return *gradients({products}, {g}, {factors})[0];
 }
 
+/// Each is linear in all ranks' arrays together, and this is its transpose.
+Expr collective_gradient(kind::Collective how, const Expr& g) {
+  if (how.exchange == Exchange::all_gather) {
+    how.exchange = Exchange::reduce_scatter;
+  } else if (how.exchange == Exchange::reduce_scatter) {
+    how.exchange = Exchange::all_gather;
+  } else if (how.exchange == Exchange::shift) {
+    how.by = how.size - how.by;
+  }
+  how.serial = next_serial();
+  return Expr(opaque_results(how, {g.node()})[0]);
+}
+
 }  // namespace
 
 std::vector<Gradient> opaque_gradients(const NodePtr& node, const ResultCotangents& cotangents,
                                        const std::vector<bool>& wanted) {
   if (node->is<kind::Scan>()) return {scan_gradient(*node, cotangents.at(0))};
+  if (const auto* how = node->as<kind::Collective>())
+    return {collective_gradient(*how, cotangents.at(0))};
   return loop_gradients(*node, cotangents, wanted);
 }
 

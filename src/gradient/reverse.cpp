@@ -101,6 +101,21 @@ class Sweep {
   std::unordered_map<const Node*, std::map<int, Cotangent>> results_;
 };
 
+/// Ranks whose graphs differ must still meet the same collectives in the same order, so those go
+/// in the order in which they were traced, as do the rules that may hold some.
+std::vector<NodePtr> sweeping_order(const std::vector<NodePtr>& outputs, const NodeSet& ends) {
+  const auto is_end = [&](const Node& node) { return ends.contains(&node); };
+  std::vector<NodePtr> order = topological_order(outputs, is_end);
+  if (std::ranges::none_of(order, communicates)) return order;
+  std::erase_if(
+      order, [](const NodePtr& node) { return !communicates(node) && !node->is<kind::Custom>(); });
+  std::ranges::stable_sort(order, {}, [](const NodePtr& node) {
+    return node->is<kind::Custom>() ? node->as<kind::Custom>()->serial : serial_of(*node);
+  });
+  order.insert(order.end(), outputs.begin(), outputs.end());
+  return topological_order(order, is_end);
+}
+
 }  // namespace
 
 Expr variable(const Expr& x) {
@@ -142,8 +157,7 @@ std::vector<Gradient> gradients(const Exprs& outputs, const Exprs& cotangents,
                                 const Exprs& variables) {
   const ScopedValue types_are_settled(autocast_type(), {});
   const NodeSet ends = set_of(variables);
-  const std::vector<NodePtr> order =
-      topological_order(nodes_of(outputs), [&](const Node& node) { return ends.contains(&node); });
+  const std::vector<NodePtr> order = sweeping_order(nodes_of(outputs), ends);
   Sweep sweep(active_nodes(order, ends));
   for (std::size_t i = 0; i < outputs.size(); ++i)
     sweep.send(outputs[i].raw_node(), {cotangents[i]});

@@ -29,11 +29,6 @@ struct OwnedNode : Node {
   }
 };
 
-std::int64_t next_serial() {
-  static std::atomic<std::int64_t> serials = 0;
-  return serials++;
-}
-
 std::string_view reduction_name(Reduction reduction) {
   static constexpr std::array names = {"sum", "prod", "max", "min", "argmax", "argmin", "sum_exp"};
   return names.at(static_cast<std::size_t>(reduction));
@@ -62,6 +57,11 @@ std::string_view name(const Node& node) {
   if (const auto* reduce = node.as<kind::Reduce>()) return reduction_name(reduce->reduction);
   if (is_opaque_result(node)) return name(*node.operands[0]);
   if (node.kind == Kind(kind::Scan{Reduction::prod})) return "cumulative_prod";
+  if (const auto* collective = node.as<kind::Collective>()) {
+    static constexpr std::array exchanges = {"all_reduce", "all_gather", "reduce_scatter",
+                                             "all_to_all", "shift"};
+    return exchanges.at(static_cast<std::size_t>(collective->exchange));
+  }
   const auto* fused = node.as<kind::FusedAttention>();
   if (fused != nullptr && fused->pass != kind::FusedAttention::Pass::forward) {
     static constexpr std::array passes = {"attention dq",
@@ -81,7 +81,7 @@ std::string_view name(const Node& node) {
                                        "reduce",     "matmul",    "attention", "attention gradient",
                                        "custom_vjp", "lse",       "copy",      "sum",
                                        "scores",     "attention", "iterate",   "cumulative_sum",
-                                       "argsort"};
+                                       "argsort",    "collective"};
   static_assert(names.size() == std::variant_size_v<Kind>);
   return names.at(node.kind.index());
 }
@@ -92,6 +92,12 @@ std::vector<Spec> result_specs(const Node& opaque) {
     Shape shape = opaque.operands[0]->shape;
     shape.back() = sort->kept;
     return {{shape, int32}};
+  }
+  if (const auto* how = opaque.as<kind::Collective>()) {
+    Shape shape = opaque.operands[0]->shape;
+    if (how->exchange == Exchange::all_gather) shape.insert(shape.begin(), how->size);
+    if (how->exchange == Exchange::reduce_scatter) shape.erase(shape.begin());
+    return {{shape, opaque.operands[0]->dtype}};
   }
   const auto& loop = *opaque.as<kind::Loop>();
   std::vector<Spec> specs;
@@ -111,15 +117,34 @@ std::vector<NodePtr> opaque_results(Kind kind, std::vector<NodePtr> operands) {
   return results;
 }
 
+std::int64_t next_serial() {
+  static std::atomic<std::int64_t> serials = 0;
+  return serials++;
+}
+
+std::int64_t serial_of(const Node& node) {
+  if (const auto* scatter = node.as<kind::Scatter>()) return scatter->serial;
+  if (const auto* collective = node.as<kind::Collective>()) return collective->serial;
+  if (const auto* loop = node.as<kind::Loop>()) return loop->serial;
+  return node.is<kind::Stage>() ? node.as<kind::Stage>()->serial : -1;
+}
+
+NodePtr with_serial(const Node& node, std::int64_t serial) {
+  Kind kind = node.kind;
+  std::visit(
+      [&](auto& how) {
+        if constexpr (requires { how.serial; }) how.serial = serial;
+      },
+      kind);
+  return make_node(kind, node.dtype, node.shape, node.operands);
+}
+
 NodePtr staged(const NodePtr& x) {
   return make_node(kind::Stage{next_serial()}, x->dtype, x->shape, {x});
 }
 
 NodePtr in_next_turn(const NodePtr& x) {
-  if (!x->is<kind::Scatter>()) return x;
-  kind::Scatter how = *x->as<kind::Scatter>();
-  how.serial = next_serial();
-  return make_node(how, x->dtype, x->shape, x->operands);
+  return x->is<kind::Scatter>() ? with_serial(*x, next_serial()) : x;
 }
 
 std::vector<NodePtr> topological_order(const std::vector<NodePtr>& roots,

@@ -46,8 +46,17 @@ enum class Update : std::uint8_t { set, add, max };  // only the planner makes `
 /// What lies past the ends of an axis. The last four are `pad`'s modes; it calls `nearest` "edge".
 enum class Edge : std::uint8_t { none, surround, wrap, reflect, symmetric, nearest };
 
+/// Whether what lies there is taken from the array.
+constexpr bool repeats_array(Edge edge) { return edge != Edge::none && edge != Edge::surround; }
+
+/// What a collective does. Shares lie along the first axis, whose length is the number of ranks.
+enum class Exchange : std::uint8_t { all_reduce, all_gather, reduce_scatter, all_to_all, shift };
+
 struct AttentionRules;
 struct Graph;
+namespace dist {
+struct Ranks;
+}
 
 namespace kind {
 
@@ -167,6 +176,7 @@ struct Custom {
   int values = 0;
   int residuals = 0;
   int arguments = 0;
+  std::int64_t serial = 0;  // those of its rule come after
   bool operator==(const Custom&) const = default;
 };
 
@@ -177,6 +187,7 @@ struct Loop {
   std::shared_ptr<const Graph> step;
   std::int64_t count = 1;
   int states = 0;
+  std::int64_t serial = -1;  // it takes a turn if its step has collectives
   bool operator==(const Loop&) const = default;
 };
 
@@ -192,6 +203,16 @@ struct Argsort {
   bool descending = false;
   std::int64_t kept = 0;
   bool operator==(const Argsort&) const = default;
+};
+
+/// Opaque. Collectives take turns with Stages, so that every rank runs them in the same order.
+struct Collective {
+  std::shared_ptr<const dist::Ranks> ranks;
+  int size = 1;  // of the group
+  Exchange exchange{};
+  int by = 0;  // ranks that a shift goes forward, in 1..size-1
+  std::int64_t serial = 0;
+  bool operator==(const Collective&) const = default;
 };
 
 /// One of its operand's several results. Attention of either kind is its own result 0.
@@ -253,7 +274,7 @@ using Kind =
                  kind::View, kind::Reshape, kind::Concat, kind::Pad, kind::Gather, kind::Scatter,
                  kind::Reduce, kind::Matmul, kind::Attention, kind::AttentionGradient, kind::Custom,
                  kind::Result, kind::Stage, kind::PartialSums, kind::Parameter,
-                 kind::FusedAttention, kind::Loop, kind::Scan, kind::Argsort>;
+                 kind::FusedAttention, kind::Loop, kind::Scan, kind::Argsort, kind::Collective>;
 
 struct Node;
 using NodePtr = std::shared_ptr<const Node>;
@@ -284,7 +305,9 @@ inline bool is_map(const Node& node, Op op) {
 
 /// An opaque node fuses with nothing: its steps read whole arrays, and write whole arrays. It has
 /// no value of its own, only Results.
-inline bool is_opaque(const Node& node) { return node.is<kind::Loop, kind::Scan, kind::Argsort>(); }
+inline bool is_opaque(const Node& node) {
+  return node.is<kind::Loop, kind::Scan, kind::Argsort, kind::Collective>();
+}
 inline bool is_opaque_result(const Node& node) {
   return node.is<kind::Result>() && is_opaque(*node.operands[0]);
 }
@@ -305,6 +328,13 @@ inline NodePtr result_of(const NodePtr& node, int index, DType dtype, Shape shap
   return make_node(kind::Result{index}, dtype, std::move(shape), {node});
 }
 
+std::int64_t next_serial();
+/// Negative for a node that takes no turn.
+std::int64_t serial_of(const Node& node);
+NodePtr with_serial(const Node& node, std::int64_t serial);
+inline bool communicates(const NodePtr& node) {
+  return node->is<kind::Collective, kind::Loop>() && serial_of(*node) >= 0;
+}
 /// `x` as the next Stage.
 NodePtr staged(const NodePtr& x);
 /// `x` with the next serial, if it is a Scatter. That gives it a turn, without a Stage's copy.

@@ -16,12 +16,6 @@ struct OwnNodes {
   std::size_t unbroken = 0;
 };
 
-/// Negative for a node that takes no turn.
-std::int64_t serial_of(const NodePtr& node) {
-  if (const auto* scatter = node->as<kind::Scatter>()) return scatter->serial;
-  return node->is<kind::Stage>() ? node->as<kind::Stage>()->serial : -1;
-}
-
 /// Stages, partial sums, and the outputs. Whatever reads partial sums comes last, since that would
 /// end the kernel that makes them before it has done its work along the rows.
 std::vector<NodePtr> in_their_turns(std::vector<NodePtr> outputs) {
@@ -29,13 +23,13 @@ std::vector<NodePtr> in_their_turns(std::vector<NodePtr> outputs) {
   NodeSet after_sums;
   const auto is_after_sums = [&](const NodePtr& node) { return after_sums.contains(node.get()); };
   for (const NodePtr& node : topological_order(outputs)) {
-    if (serial_of(node) >= 0) stages.push_back(node);
+    if (serial_of(*node) >= 0) stages.push_back(node);
     if (node->is<kind::PartialSums>()) partial_sums.push_back(node);
     if (node->is<kind::PartialSums>() || std::ranges::any_of(node->operands, is_after_sums)) {
       after_sums.insert(node.get());
     }
   }
-  std::ranges::stable_sort(stages, {}, serial_of);
+  std::ranges::stable_sort(stages, {}, [](const NodePtr& node) { return serial_of(*node); });
   std::ranges::stable_partition(outputs, std::not_fn(is_after_sums));
   outputs.insert(outputs.begin(), partial_sums.begin(), partial_sums.end());
   outputs.insert(outputs.begin(), stages.begin(), stages.end());
@@ -67,7 +61,7 @@ std::vector<NodePtr> running_order(const std::vector<NodePtr>& outputs) {
     bool may_move = !root->is<kind::Stage>();
     for (std::size_t place = own.next; place < own.end; ++place) {
       // A scatter that runs last may update an argument in place.
-      may_move &= !depth_first[place]->is<kind::Scatter>();
+      may_move &= !depth_first[place]->is<kind::Scatter>() && serial_of(*depth_first[place]) < 0;
       for (const NodePtr& operand : depth_first[place]->operands) {
         if (places[operand.get()] >= own.next) continue;
         needed.push_back(places[operand.get()]);

@@ -80,7 +80,9 @@ Stepped iterate(const std::function<Stepped(const Exprs&, const Expr&)>& step, c
     inputs.push_back(number.node());
   }
   const auto states = static_cast<int>(inputs.size());
-  const kind::Loop loop{std::make_shared<Graph>(enclose(outputs, inputs)), count, states};
+  kind::Loop loop{std::make_shared<Graph>(enclose(outputs, inputs)), count, states};
+  if (std::ranges::any_of(topological_order(loop.step->outputs), communicates))
+    loop.serial = next_serial();
   for (int i = 0; i < states; ++i) inputs[i] = inputs[i]->operands[0];
   for (int i = 0; const NodePtr& found : opaque_results(loop, inputs))
     *destinations[i++] = Expr(found);

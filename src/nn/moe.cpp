@@ -1,5 +1,7 @@
 // A mixture of experts. A *pick* is one of a token's experts. Each pick gets a row of the grouped
 // products, so no shape depends on the routing.
+#include "nn/moe.hpp"
+
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -9,7 +11,6 @@
 #include "gradient/custom.hpp"
 #include "graph/promotion.hpp"
 #include "support.hpp"
-#include "warpfuse/nn.hpp"
 #include "warpfuse/precision.hpp"
 
 namespace warpfuse::nn {
@@ -17,11 +18,6 @@ namespace {
 
 /// Comparing all pairs of so many picks takes less time than one more launch.
 constexpr std::int64_t max_lone_chunk = 1024;
-
-/// Both are [tokens, top_k].
-struct Picks {
-  Expr experts, weights;
-};
 
 Picks likeliest(const Expr& logits, std::int64_t count, bool normalize) {
   const auto [values, experts] = top_k(logits, count);
@@ -96,7 +92,7 @@ Expr through_experts(const Expr& rows, const ExpertWeights& weights, const Expr&
 }
 
 void check_moe(const Expr& x, const Expr& logits, const Shape& gate, const Shape& up,
-               const Shape& down, std::int64_t top_k) {
+               const Shape& down, std::int64_t top_k, int shares) {
   if (!is_float(x.dtype()) || itemsize(x.dtype()) == 1 || !is_float(logits.dtype())) {
     fail("moe: x must be floats of at least 16 bits, and the logits floats, not {} and {}",
          name(x.dtype()), name(logits.dtype()));
@@ -106,7 +102,8 @@ void check_moe(const Expr& x, const Expr& logits, const Shape& gate, const Shape
     fail("moe: x {} and the logits {} must be [..., width] and [..., experts]", x.shape(),
          logits.shape());
   }
-  const std::int64_t width = x.shape().back(), experts = logits.shape().back();
+  const std::int64_t width = x.shape().back(), all = logits.shape().back(), experts = all / shares;
+  if (all % shares != 0) fail("moe: {} ranks cannot share {} experts equally", shares, all);
   if (gate.size() != 3 || gate != Shape{experts, gate[1], width} || up != gate ||
       down != Shape{experts, width, gate[1]}) {
     fail(
@@ -114,37 +111,51 @@ void check_moe(const Expr& x, const Expr& logits, const Shape& gate, const Shape
         "[{3} experts, width {4}, hidden]",
         gate, up, down, experts, width);
   }
-  if (top_k < 1 || top_k > experts) {
-    fail("moe: top_k is {}, but must be at least 1, and at most the {} experts", top_k, experts);
+  if (top_k < 1 || top_k > all) {
+    fail("moe: top_k is {}, but must be at least 1, and at most the {} experts", top_k, all);
   }
 }
 
 }  // namespace
 
-Expr moe(const Expr& x, const Expr& router_logits, const ExpertWeights& gate,
-         const ExpertWeights& up, const ExpertWeights& down, std::int64_t top_k,
-         const MoeOptions& options) {
-  check_moe(x, router_logits, gate.values.shape(), up.values.shape(), down.values.shape(), top_k);
-  const std::int64_t width = x.shape().back(), experts = router_logits.shape().back();
-  const std::int64_t tokens = router_logits.size() / experts;
+Picks pick_experts(const Expr& x, const Expr& router_logits, const Experts& experts,
+                   std::int64_t top_k, const MoeOptions& options, int shares) {
+  check_moe(x, router_logits, experts.gate.values.shape(), experts.up.values.shape(),
+            experts.down.values.shape(), top_k, shares);
+  return likeliest(reshape(router_logits, {-1, router_logits.shape().back()}), top_k,
+                   options.normalize);
+}
 
-  const Expr logits = reshape(router_logits, {tokens, experts});
-  const Picks picks = likeliest(logits, top_k, options.normalize);
-  const auto [row_of_pick, pick_of_row, ends] =
-      sorted_by_expert(reshape(picks.experts, {tokens * top_k}), experts);
+Expr mix_experts(const Expr& x, const Picks& picks, const Experts& experts,
+                 const MoeOptions& options, bool others) {
+  const std::int64_t tokens = x.shape()[0], top_k = picks.experts.shape()[1];
+  const std::int64_t count = experts.gate.values.shape()[0];
+  const auto [row_of_pick, pick_of_row, all_ends] =
+      sorted_by_expert(reshape(picks.experts, {tokens * top_k}), count + (others ? 1 : 0));
+  const Expr ends = all_ends[Slice{0, count}];
 
-  const Expr copies = repeat(reshape(autocast(x), {tokens, width}), top_k, 0);
-  const Expr rows = permuted_rows(copies, pick_of_row, row_of_pick);
-  const Expr gates = through_experts(rows, gate, ends);
+  const Expr rows = permuted_rows(repeat(autocast(x), top_k, 0), pick_of_row, row_of_pick);
+  const Expr gates = through_experts(rows, experts.gate, ends);
   const Expr opened = options.activation(gates);
   if (opened.shape() != gates.shape()) {
     fail("moe: the activation turns an array of shape {} into {}", gates.shape(), opened.shape());
   }
-  const Expr hidden = converted(opened * through_experts(rows, up, ends), gates.dtype());
-  const Expr results = permuted_rows(through_experts(hidden, down, ends), row_of_pick, pick_of_row);
+  const Expr hidden = converted(opened * through_experts(rows, experts.up, ends), gates.dtype());
+  const Expr results =
+      permuted_rows(through_experts(hidden, experts.down, ends), row_of_pick, pick_of_row);
 
-  const Expr weighted = reshape(results, {tokens, top_k, width}) * expand_dims(picks.weights, 2);
-  return reshape(converted(sum(weighted, 1), results.dtype()), x.shape());
+  const Expr weighted =
+      reshape(results, {tokens, top_k, x.shape()[1]}) * expand_dims(picks.weights, 2);
+  return converted(sum(weighted, 1), results.dtype());
+}
+
+Expr moe(const Expr& x, const Expr& router_logits, const ExpertWeights& gate,
+         const ExpertWeights& up, const ExpertWeights& down, std::int64_t top_k,
+         const MoeOptions& options) {
+  const Experts experts{gate, up, down};
+  const Picks picks = pick_experts(x, router_logits, experts, top_k, options);
+  const Expr tokens = reshape(x, {picks.experts.shape()[0], x.shape().back()});
+  return reshape(mix_experts(tokens, picks, experts, options), x.shape());
 }
 
 }  // namespace warpfuse::nn

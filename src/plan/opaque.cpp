@@ -14,7 +14,7 @@ Step in_library(const Node& node, std::int64_t scratch_bytes, const OpaqueArrays
   std::int64_t bytes = 0;
   const auto add = [&](auto& list, const Spec& spec, const std::vector<Address>& addresses) {
     list.push_back({spec, addresses[list.size()]});
-    bytes += element_count(spec.shape) * itemsize(spec.dtype);
+    bytes += list.back().bytes();
   };
   for (const NodePtr& x : node.operands) add(call.operands, {x->shape, x->dtype}, arrays.operands);
   for (const Spec& result : result_specs(node)) add(call.results, result, arrays.results);
@@ -26,7 +26,8 @@ Step in_library(const Node& node, std::int64_t scratch_bytes, const OpaqueArrays
 std::vector<Step> opaque_steps(const Node& node, const OpaqueArrays& arrays,
                                const OuterPlan& outer) {
   if (const auto* loop = node.as<kind::Loop>()) return loop_steps(*loop, arrays, outer);
-  return {in_library(node, cub_scratch_bytes(node), arrays, outer)};
+  return {
+      in_library(node, node.is<kind::Collective>() ? 0 : cub_scratch_bytes(node), arrays, outer)};
 }
 
 }  // namespace warpfuse

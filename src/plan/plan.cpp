@@ -80,6 +80,7 @@ class Planner {
     for (const auto& [node, buffer] : storage_.arguments) arguments.insert(node);
     around_.approximate = approximate_nodes(storage_.order, arguments, around_.rounded);
     for (const Group& group : groups_) add(group);
+    join();
     plan_.steps = batches_.merged(std::move(plan_.steps));
     plan_.workspace_bytes = workspace_.bytes();
   }
@@ -148,7 +149,38 @@ class Planner {
     return nullptr;
   }
 
+  static const Node* opaque_node(const Group& group) {
+    return is_opaque_result(*group.writes[0]) ? group.writes[0]->operands[0].get() : nullptr;
+  }
+
+  /// Whether it needs what is in flight. Two groups' collectives may deadlock if they run at once,
+  /// and a loop's steps repeat.
+  bool must_wait(const Group& group) const {
+    const Node* opaque = opaque_node(group);
+    return std::ranges::any_of(in_flight_, [&](const Group* sent) {
+      if (group.reads.contains(sent->writes[0])) return true;
+      const auto* next = opaque != nullptr ? opaque->as<kind::Collective>() : nullptr;
+      return next != nullptr ? next->ranks != opaque_node(*sent)->as<kind::Collective>()->ranks
+                             : opaque != nullptr && opaque->is<kind::Loop>();
+    });
+  }
+
+  void join() {
+    if (in_flight_.empty()) return;
+    plan_.steps.back().joins = true;
+    batches_.pin(plan_.steps.size() - 1);
+    for (const Group* sent : std::exchange(in_flight_, {})) finish_reading(*sent);
+  }
+
+  void finish_reading(const Group& group) {
+    for (const Node* node : group.reads) {
+      Intermediate* found = intermediate(node);
+      if (found != nullptr && --found->readers == 0) workspace_.release(found->buffer.address);
+    }
+  }
+
   void add(const Group& group) {
+    if (must_wait(group)) join();
     for (const Node* node : group.writes) {
       Intermediate* found = intermediate(node);
       if (found == nullptr || std::exchange(found->allocated, true)) continue;
@@ -165,10 +197,14 @@ class Planner {
       plan_.steps.push_back(std::move(step));
     }
     workspace_.release_scratch();
-    for (const Node* node : group.reads) {
-      Intermediate* found = intermediate(node);
-      if (found != nullptr && --found->readers == 0) workspace_.release(found->buffer.address);
-    }
+    const Node* opaque = opaque_node(group);
+    if (opaque == nullptr || !opaque->is<kind::Collective>()) return finish_reading(group);
+    in_flight_.push_back(&group);
+    const int sent = viewed(opaque->operands[0]).address.slot;
+    const auto overwrites_it = [&](const Overlap& overlap) {
+      return Slots::input(overlap.input) == sent;
+    };
+    if (std::ranges::any_of(signature_.overlaps, overwrites_it)) join();
   }
 
   Buffer viewed(const NodePtr& node) const {
@@ -242,6 +278,7 @@ class Planner {
     arrange_stencil(*body);
     auto step = stencil_step(*body, groups_.size() == 1 ? signature_.time_steps : 1, gpu_);
     if (!step) return {};
+    plan_.time_steps = step->time_steps;
     overlaps_.add(*body);
     for (const Window& window : body->windows) overlaps_.add_operand(window.start);
     return step;
@@ -249,7 +286,7 @@ class Planner {
 
   /// The group writes only the results that are used.
   std::vector<Step> of_opaque(const Group& group) {
-    const Node& node = *group.writes[0]->operands[0];
+    const Node& node = *opaque_node(group);
     OpaqueArrays arrays;
     for (const auto& [shape, dtype] : result_specs(node)) {
       const Kind wanted = kind::Result{static_cast<int>(arrays.results.size())};
@@ -266,7 +303,7 @@ class Planner {
   }
 
   std::vector<Step> steps_of(const Group& group) {
-    if (is_opaque_result(*group.writes[0])) return of_opaque(group);
+    if (opaque_node(group) != nullptr) return of_opaque(group);
     if (group.writes[0]->is<kind::FusedAttention>()) return {attend(group)};
     if (!group.products.empty()) {
       std::optional<Step> library = by_library(group);
@@ -297,6 +334,7 @@ class Planner {
   Batches batches_;
   Surroundings around_;
   std::unordered_map<const Node*, Intermediate> intermediates_;
+  std::vector<const Group*> in_flight_;  // collectives, whose operands keep their room
   Workspace workspace_;
   Plan plan_;
 };

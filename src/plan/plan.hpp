@@ -142,6 +142,8 @@ struct OpaqueCall {
   struct Array {
     Spec spec;
     Address address;
+
+    std::int64_t bytes() const { return element_count(spec.shape) * itemsize(spec.dtype); }
   };
   Kind kind;
   std::vector<Array> operands;
@@ -177,14 +179,22 @@ struct Step {
   std::vector<Repeat> repeats;  // that begin here, the outermost first
   std::int64_t runs = 1;        // in a call, under all the repeats around it
   int time_steps = 1;           // that a stencil takes in one pass
+  /// A collective runs beside the steps that follow it. After a step that joins, all are complete.
+  bool joins = false;
   NodePtr attention;  // a FusedAttention, whose mask says how much of the above is skipped
   std::variant<KernelCall, MatmulCall, OpaqueCall> call;
+
+  const kind::Collective* collective() const {
+    const auto* opaque = std::get_if<OpaqueCall>(&call);
+    return opaque != nullptr ? std::get_if<kind::Collective>(&opaque->kind) : nullptr;
+  }
 };
 
 struct Plan {
   Slots slots;
   std::vector<Step> steps;
   std::int64_t workspace_bytes = 0;
+  int time_steps = 1;  // of those that the signature allows
 };
 
 Plan make_plan(const Graph& graph, const Signature& signature, Gpu gpu);

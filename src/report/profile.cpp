@@ -116,7 +116,7 @@ Report Rehearsal::profile() const {
   const Gpu gpu = as_measured(*options_.location, options_);
   const Plan plan = make_plan(graph_, signature_, gpu);
   const std::vector<StepRun> runs =
-      LoadedPlan(plan, *device_).time(call(), [&] { restore_inputs(); });
+      LoadedPlan(plan, *device_, true).time(call(), [&] { restore_inputs(); });
   restore_inputs();  // masks are sampled from them
   device_->synchronize(options_.stream);
   raise_fault(*device_, options_.stream);

@@ -4,6 +4,7 @@
 
 #include "cuda/kernel_cache.hpp"
 #include "report/attention_work.hpp"
+#include "report/links.hpp"
 #include "report/roofline.hpp"
 
 namespace warpfuse {
@@ -64,8 +65,9 @@ Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device*
         row.bytes -= std::llround(key_bytes(*step.attention) * (1 - visible->keys));
       }
     }
-    place_on_roofline(row, step, tiling, gpu,
-                      run != nullptr ? std::optional(run->seconds) : std::nullopt);
+    const auto seconds = run != nullptr ? std::optional(run->seconds) : std::nullopt;
+    step.collective() != nullptr ? place_on_links(row, step, gpu, seconds)
+                                 : place_on_roofline(row, step, tiling, gpu, seconds);
     report.steps.push_back(std::move(row));
   }
   return report;

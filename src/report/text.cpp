@@ -53,6 +53,14 @@ std::string rows_of(const StepReport& step, std::size_t number) {
                   scaled(step.flops, "FLOP"), of_kernel(percent(step.occupancy)),
                   of_kernel(std::to_string(step.waves)), of_kernel(percent(step.idle)));
   text += remark("fused:", summary(step.operations)) + remark("ended:", step.reason);
+  if (step.bound == "link") {
+    text += remark(
+        "sends:",
+        fmt::format(
+            "{}, in {}{} over InfiniBand (predicted)", scaled(step.sent_bytes, "B"),
+            step.nvlink_seconds ? scaled(*step.nvlink_seconds, "s") + " over NVLink or " : "",
+            scaled(step.infiniband_seconds, "s")));
+  }
   if (step.runs > 1) text += remark("runs:", fmt::format("{} times", step.runs));
   if (step.time_steps > 1) {
     text += remark("time:", fmt::format("{} steps in each pass over memory", step.time_steps));

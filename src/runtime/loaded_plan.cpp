@@ -36,7 +36,7 @@ void add_to_word(std::byte* position, std::uint64_t addend) {
 
 }  // namespace
 
-LoadedPlan::LoadedPlan(Plan plan, Device& device)
+LoadedPlan::LoadedPlan(Plan plan, Device& device, bool profiling)
     : device_(device), slots_(plan.slots), workspace_bytes_(plan.workspace_bytes) {
   std::vector<Device::KernelStep> kernel_steps;
   for (const Step& step : plan.steps) {
@@ -51,6 +51,7 @@ LoadedPlan::LoadedPlan(Plan plan, Device& device)
     LoadedStep& loaded = steps_.emplace_back();
     loaded.gate = step.gate;
     loaded.repeats = step.repeats;
+    loaded.joins = step.joins;
     launches_ += step.runs;
     loaded.label = fmt::format("warpfuse {}: {:.120}", step.family,
                                fmt::to_string(fmt::join(step.operations, " ")));
@@ -60,10 +61,47 @@ LoadedPlan::LoadedPlan(Plan plan, Device& device)
                                  std::move(call->patches)};
     } else if (const auto* product = std::get_if<MatmulCall>(&step.call)) {
       loaded.work = device.load(*product);
+    } else if (step.collective() != nullptr) {
+      loaded.work = load_collective(step, profiling);
     } else {
       loaded.work = device.load(std::get<OpaqueCall>(step.call));
     }
   }
+}
+
+Device::LibraryCall LoadedPlan::load_collective(const Step& step, bool profiling) {
+  const kind::Collective& how = *step.collective();
+  auto partners = std::ranges::find(partners_, how.ranks, &Partners::ranks);
+  if (partners == partners_.end()) {
+    partners = partners_.insert(partners, {how.ranks, how.ranks->transport(&device_, profiling),
+                                           profiling ? "a profile of " : ""});
+  } else {
+    partners->signature += ", then ";
+  }
+  const auto& call = std::get<OpaqueCall>(step.call);
+  partners->signature += dist::describe(how, call.operands[0].spec);
+  if (step.runs > 1) partners->signature += fmt::format(" {} times", step.runs);
+
+  return [how, transport = partners->transport, from = call.operands[0], to = call.results[0]](
+             std::span<const std::uint64_t> slots, Stream stream) {
+    const auto at = [&](const OpaqueCall::Array& array) {
+      return reinterpret_cast<std::byte*>(slots[array.address.slot] + array.address.offset);
+    };
+    transport->start(
+        {how.exchange, how.by, from.spec.dtype, at(from), from.bytes(), at(to), to.bytes()},
+        stream);
+  };
+}
+
+void LoadedPlan::compare_with_partners(Stream stream) const {
+  for (Partners& each : partners_) {
+    each.transport->compare(each.signature, !std::exchange(each.agreed, true), stream);
+    if (partners_.size() > 1) join(stream);
+  }
+}
+
+void LoadedPlan::join(Stream stream) const {
+  for (const Partners& each : partners_) each.transport->join(stream);
 }
 
 void LoadedPlan::bind(const Call& call, std::span<std::byte> workspace,
@@ -103,11 +141,14 @@ void LoadedPlan::queue(std::span<const LoadedStep> steps, std::size_t entered,
     steps = steps.subspan(run.size());
     if (entered == repeats.size()) {
       queue(run[0], words, arguments, stream);
+      if (run[0].joins) join(stream);
       continue;
     }
-    device_.repeat(
-        repeats[entered].times, std::ssize(run),
-        [&](Stream its) { queue(run, entered + 1, words, arguments, its); }, stream);
+    const auto round = [&](Stream its) { queue(run, entered + 1, words, arguments, its); };
+    // Closing a communicator would have to wait for every graph that was recorded with it.
+    partners_.empty()
+        ? device_.repeat(repeats[entered].times, std::ssize(run), round, stream)
+        : device_.Device::repeat(repeats[entered].times, std::ssize(run), round, stream);
   }
 }
 
@@ -121,6 +162,7 @@ void LoadedPlan::launch(const Call& call, const std::shared_ptr<void>& workspace
        words);
   Stream stream = call.options.stream;
   auto* arguments = static_cast<std::byte*>(memory.allocate(max_argument_bytes_));
+  compare_with_partners(stream);
   queue(steps_, 0, words, arguments, stream);
   globals().launches += launches_;
 
@@ -150,10 +192,13 @@ std::vector<StepRun> LoadedPlan::time(const Call& call, const Device::Work& befo
   for (const LoadedStep& step : steps_) {
     work.emplace_back([&] {
       queue(step, words, arguments.data(), call.options.stream);
+      join(call.options.stream);
       ++globals().launches;
     });
   }
-  const std::vector<double> seconds = median_times(*call.location(), work, call.options);
+  compare_with_partners(call.options.stream);
+  const std::vector<double> seconds =
+      median_times(*call.location(), work, call.options, !partners_.empty());
   // A gate's room is soon used again, so each is read in its turn.
   const bool has_gates =
       std::ranges::any_of(steps_, [](const LoadedStep& step) { return step.gate.has_value(); });
@@ -171,7 +216,7 @@ std::vector<StepRun> LoadedPlan::time(const Call& call, const Device::Work& befo
 }
 
 std::vector<double> median_times(Location location, std::span<const Device::Work> work,
-                                 const Options& options) {
+                                 const Options& options, bool in_lockstep) {
   Device& device = *device_at(location);
   const std::size_t flush_bytes = std::max<std::size_t>(4 * device.gpu().l2_bytes, 1);
   const std::shared_ptr<void> memory = allocate(flush_bytes, location, options);
@@ -182,7 +227,8 @@ std::vector<double> median_times(Location location, std::span<const Device::Work
   // A first run warms up, and shows how many more fit in the budget.
   const std::vector<double> first = device.time(work, filler, options.stream);
   const double each = std::reduce(first.begin(), first.end(), flush_seconds * work.size());
-  const std::size_t runs = static_cast<std::size_t>(std::clamp(budget / each, 3.0, 15.0)) | 1;
+  const std::size_t runs =
+      in_lockstep ? 5 : static_cast<std::size_t>(std::clamp(budget / each, 3.0, 15.0)) | 1;
   std::vector<Device::Work> repeated;
   for (std::size_t run = 0; run < runs; ++run)
     repeated.insert(repeated.end(), work.begin(), work.end());

@@ -1,18 +1,21 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "dist/transport.hpp"
 #include "runtime/device.hpp"
 #include "warpfuse/program.hpp"
 
 namespace warpfuse {
 
-/// Runs the pieces of work in order, several times, and gives the median seconds of each.
+/// Runs the pieces of work in order, several times, and gives the median seconds of each. Ranks
+/// that run `in_lockstep` must all do so equally often.
 std::vector<double> median_times(Location location, std::span<const Device::Work> work,
-                                 const Options& options);
+                                 const Options& options, bool in_lockstep = false);
 
 struct StepRun {
   double seconds = 0;    // the median
@@ -22,7 +25,7 @@ struct StepRun {
 /// A plan whose steps are ready to launch on one device.
 class LoadedPlan {
  public:
-  LoadedPlan(Plan plan, Device& device);
+  LoadedPlan(Plan plan, Device& device, bool profiling = false);
 
   std::int64_t workspace_bytes() const { return workspace_bytes_; }
 
@@ -45,7 +48,19 @@ class LoadedPlan {
     std::variant<LoadedKernel, Device::LibraryCall> work;
     std::optional<Gate> gate;
     std::vector<Repeat> repeats;
+    bool joins = false;
   };
+  struct Partners {
+    std::shared_ptr<const dist::Ranks> ranks;
+    std::shared_ptr<dist::Transport> transport;
+    std::string signature;  // of all the plan's collectives with them
+    bool agreed = false;
+  };
+
+  Device::LibraryCall load_collective(const Step& step, bool profiling);
+  /// Only the plan's first call waits for the answer.
+  void compare_with_partners(Stream stream) const;
+  void join(Stream stream) const;
 
   /// Begins a call, and writes a word for each slot.
   void bind(const Call& call, std::span<std::byte> workspace, std::span<std::uint64_t> words) const;
@@ -62,6 +77,7 @@ class LoadedPlan {
   std::size_t max_argument_bytes_ = 0;
   std::int64_t launches_ = 0;
   std::vector<LoadedStep> steps_;
+  mutable std::vector<Partners> partners_;  // one thread at a time uses a group
 };
 
 }  // namespace warpfuse

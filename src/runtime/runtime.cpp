@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "cuda/cuda_device.hpp"
+#include "cuda/nccl.hpp"
 #include "runtime/device.hpp"
 #include "runtime/globals.hpp"
 #include "support.hpp"
@@ -29,6 +30,7 @@ Device* device_at(Location location) {
 }
 
 void raise_fault(Device& device, Stream stream) {
+  dist::raise_group_failure();
   const std::atomic_ref<Fault> word(*device.fault());
   if (word.load(std::memory_order_relaxed) == 0) return;
   if (!device.capturing(stream)) device.synchronize(stream);
@@ -45,6 +47,7 @@ void raise_fault(Device& device, Stream stream) {
 void synchronize() {
   const std::vector<Device*> devices = devices_in_use();
   for (Device* device : devices) device->synchronize();
+  cuda::inspect_transports();
   for (Device* device : devices) raise_fault(*device);
 }
 
@@ -52,6 +55,7 @@ void synchronize(Location location, Stream stream) {
   Device* device = device_at(location);
   if (device == nullptr) return;
   device->synchronize(stream);
+  cuda::inspect_transports();
   raise_fault(*device, stream);
 }
 

@@ -34,4 +34,4 @@ def test_examples_run(page, device):
 
 def test_the_reference_lists_every_public_name():
     listed = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
-    assert {name for m in (wf, wf.nn, wf.masks, wf.random) for name in m.__all__} <= listed
+    assert {name for m in (wf, wf.dist, wf.nn, wf.masks, wf.random) for name in m.__all__} <= listed
