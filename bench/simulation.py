@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.nn import functional
@@ -76,7 +76,7 @@ class Simulation:
         )
 
 
-def heat(mode: str, *shape: int, reach: int = 1) -> Workload:
+def heat(mode: Literal["constant", "wrap", "reflect"], *shape: int, reach: int = 1) -> Workload:
     def theirs(u: Any) -> Any:
         return star(functional.pad(u[None], [reach] * 2 * u.ndim, TORCH_MODES[mode])[0], reach)
 

@@ -27,6 +27,9 @@ def iterate(
     if not callable(function):
         raise Error(f"iterate: the step must be a function, not {type(function).__name__}")
 
+    if not hasattr(count, "__index__"):
+        raise Error(f"iterate: the count must be an integer, not {type(count).__name__}")
+
     def flat_step(arrays: list[Expr], number: Expr) -> tuple[list[Any], list[Any]]:
         given = refilled(state, arrays, is_primal)
         result = function(given, number) if with_number else function(given)

@@ -9,7 +9,11 @@ namespace warpfuse {
 namespace {
 
 void drop_unused(Body& body) {
-  const auto used = body.needed_for(body.all<value::Store>(), [](ValueId) { return false; });
+  std::vector<ValueId> wanted = body.all<value::Store>();
+  for (const Window& window : body.windows) {
+    if (window.fill != nullptr) wanted.push_back(window.fill_value);
+  }
+  const auto used = body.needed_for(wanted, [](ValueId) { return false; });
   for (ValueId id = 0; id < static_cast<ValueId>(body.values.size()); ++id) {
     if (!std::ranges::binary_search(used, id)) body.values[id] = {value::Constant{}, bool_};
   }

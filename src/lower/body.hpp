@@ -56,7 +56,8 @@ struct Window {
   Strides strides;
   bool aligned = false;  // every row starts on a vector's boundary
   std::vector<Edge> edges;
-  std::optional<kind::Constant> fill;  // of a `surround`
+  const Node* fill = nullptr;  // the one value of a `surround`
+  ValueId fill_value = no_value;
 };
 
 namespace value {

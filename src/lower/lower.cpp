@@ -21,15 +21,12 @@ bool attends(const Group& group) { return group.writes[0]->is<kind::FusedAttenti
 /// One attempt at a body with the given axes. It recurses, but no deeper than a group is large.
 class Lowering {
  public:
-  /// A stencil has `windows`. If there are none yet, it opens all that it can.
+  enum class Taps : std::uint8_t { none, of_any_array, of_given_windows };
+
   Lowering(const Group& group, const Surroundings& around, const std::vector<Body::Axis>& axes,
-           const std::optional<std::vector<Window>>& windows = {})
-      : group_(group),
-        around_(around),
-        is_stencil_(windows),
-        opens_windows_(windows && windows->empty()),
-        builder_(axes) {
-    if (windows) body().windows = *windows;
+           Taps taps = Taps::none, std::vector<Window> windows = {})
+      : group_(group), around_(around), taps_(taps), builder_(axes) {
+    body().windows = std::move(windows);
     Place every, row, within_row;
     for (std::size_t axis = 0; axis < axes.size(); ++axis) {
       if (axes[axis].length == 1) continue;
@@ -42,6 +39,12 @@ class Lowering {
     each_row_ = intern(row);
     within_row_ = intern(within_row);
     for (const Node* node : group.writes) write(*node);
+    for (Window& window : body().windows) {
+      if (window.fill == nullptr) continue;
+      window.fill_value = evaluate(*window.fill, {intern({})});
+      if (is_narrow_float(window.dtype))
+        window.fill_value = builder_.round(window.fill_value, window.dtype);
+    }
   }
 
   /// If set, the body is unfinished.
@@ -56,12 +59,13 @@ class Lowering {
     auto operator<=>(const At&) const = default;
   };
 
+  bool is_stencil() const { return taps_ != Taps::none; }
   const Place* intern(Place place) { return &*places_.insert(std::move(place)).first; }
 
   std::vector<Affine> coordinates(const Shape& shape, const Place* place) {
     std::optional<AxisSplit> ignored;  // where the axes are fixed
     return coordinates_in(shape, *place, builder_,
-                          attends(group_) || is_stencil_ ? ignored : split_);
+                          attends(group_) || is_stencil() ? ignored : split_);
   }
   ValueId flat_position(std::int64_t size, const Place* place) {
     return builder_.position(coordinates({size}, place)[0]);
@@ -76,17 +80,18 @@ class Lowering {
   }
 
   ValueId read(const Node& node, At at) {
-    const auto found = is_stencil_ ? tap(node, coordinates(node.shape, at.place)) : std::nullopt;
+    const auto found = is_stencil() ? tap(node, coordinates(node.shape, at.place)) : std::nullopt;
     return found ? *found : builder_.load(access(node, at));
   }
 
   std::optional<ValueId> tap(const Node& node, const std::vector<Affine>& within,
                              const Node* pad = nullptr) {
     const Node* source = view_source(&node);
-    if (!is_stencil_ || !group_.reads.contains(source)) return {};
+    if (!is_stencil() || !group_.reads.contains(source)) return {};
     const auto buffer = view_buffer(&node, around_.buffer(source));
-    return buffer ? tap_for({*buffer, node.shape, within, pad}, builder_, opens_windows_)
-                  : std::nullopt;
+    return buffer
+               ? tap_for({*buffer, node.shape, within, pad}, builder_, taps_ == Taps::of_any_array)
+               : std::nullopt;
   }
 
   /// Whether `index` is less than `edge`, or else whether it is not.
@@ -264,7 +269,8 @@ class Lowering {
       within[axis].offset -= pad.before[axis];
     if (const auto found = tap(source, within, &node)) return *found;
 
-    const bool is_fixed = is_stencil_ && std::ranges::max(pad.edges) == Edge::surround;
+    const bool is_fixed =
+        is_stencil() && node.operands.size() > 1 && std::ranges::none_of(pad.edges, repeats_array);
     const auto interior = is_fixed ? interior_test(source.shape, within, builder_) : std::nullopt;
     ValueId inside = interior.value_or(no_value);
     for (std::size_t axis = 0; axis < within.size() && !interior; ++axis) {
@@ -360,8 +366,7 @@ class Lowering {
 
   const Group& group_;
   const Surroundings& around_;
-  bool is_stencil_;
-  bool opens_windows_;
+  Taps taps_;
   Builder builder_;
   std::optional<AxisSplit> split_;
   std::set<Place> places_;
@@ -420,9 +425,10 @@ std::optional<Body> lower_stencil(const Group& group, const Surroundings& surrou
   }
   if (axes.empty()) return {};
   const auto windows =
-      reused_windows(Lowering(group, surroundings, axes, std::vector<Window>()).body());
+      reused_windows(Lowering(group, surroundings, axes, Lowering::Taps::of_any_array).body());
   if (windows.empty()) return {};
-  return std::move(Lowering(group, surroundings, axes, windows).body());
+  return std::move(
+      Lowering(group, surroundings, axes, Lowering::Taps::of_given_windows, windows).body());
 }
 
 }  // namespace warpfuse

@@ -37,9 +37,8 @@ std::optional<std::pair<Window, Strides>> near_the_point(const NearRead& read, B
         stays_inside || read.pad == nullptr ? Edge::none : read.pad->as<kind::Pad>()->edges[axis];
     window.edges.push_back(edge);
     if (edge != Edge::surround) continue;
-    const auto* fill = read.pad->operands[1]->as<kind::Constant>();
-    if (fill == nullptr) return {};
-    window.fill = *fill;
+    window.fill = uniform_source(read.pad->operands[1]).get();
+    if (window.fill == nullptr) return {};
   }
   if (std::ssize(offsets) < rank || window.strides.back() != 1) return {};
   std::int64_t spacing = std::gcd(window.start.offset, std::int64_t{read.buffer.alignment});
@@ -53,13 +52,14 @@ std::optional<std::pair<Window, Strides>> near_the_point(const NearRead& read, B
 bool merge_windows(Window& known, const Window& wanted) {
   if (known.start != wanted.start || known.dtype != wanted.dtype ||
       known.lengths != wanted.lengths || known.strides != wanted.strides ||
-      (known.fill && wanted.fill && known.fill != wanted.fill)) {
+      (known.fill != nullptr && wanted.fill != nullptr && !same_fill(*known.fill, *wanted.fill))) {
     return false;
   }
-  const auto agree = [](Edge a, Edge b) { return a == b || std::min(a, b) == Edge::none; };
+  const auto agree = [](Edge a, Edge b) { return a == b || a == Edge::none || b == Edge::none; };
   if (!std::ranges::equal(known.edges, wanted.edges, agree)) return false;
-  std::ranges::transform(known.edges, wanted.edges, known.edges.begin(), std::ranges::max);
-  if (wanted.fill) known.fill = wanted.fill;
+  std::ranges::transform(known.edges, wanted.edges, known.edges.begin(),
+                         [](Edge a, Edge b) { return a == Edge::none ? b : a; });
+  if (wanted.fill != nullptr) known.fill = wanted.fill;
   return true;
 }
 

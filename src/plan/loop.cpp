@@ -14,6 +14,8 @@
 namespace warpfuse {
 namespace {
 
+constexpr std::int64_t max_time_steps = 8;  // in one pass
+
 NodeSet cheaper_than_reading(const std::vector<NodePtr>& operands) {
   NodeSet cheap;
   std::unordered_map<const Node*, std::int64_t> reads;  // the elements of the largest array
@@ -47,8 +49,7 @@ Graph recording(const kind::Loop& loop) {
 
 Plan plan_pass(const Graph& graph, int states, std::int64_t time_steps, const OuterPlan& outer) {
   Signature signature{.deterministic = outer.deterministic};
-  if (graph.outputs.size() == 1)
-    signature.time_steps = static_cast<int>(std::min<std::int64_t>(time_steps, 64));
+  if (graph.outputs.size() == 1) signature.time_steps = static_cast<int>(time_steps);
   for (const Spec& input : graph.inputs)
     signature.inputs.push_back({row_major_strides(input.shape)});
   const auto first_record = static_cast<int>(graph.inputs.size() - graph.outputs.size());
@@ -166,17 +167,22 @@ std::vector<Step> loop_steps(const kind::Loop& loop, const OpaqueArrays& arrays,
                              const OuterPlan& outer) {
   Graph whole = recording(loop);
   whole.scalar_count = outer.slots.scalar_count;
+  // Before the last pass, a state that takes over a buffer is not written: its output is empty.
   Graph changes = whole;
   for (NodePtr& output : std::span(changes.outputs).first(loop.states)) {
     if (output->is<kind::Input>()) output = constant(0.0, float32, {0});
   }
-  const Plan usual = plan_pass(changes, loop.states, loop.count, outer);
-  const int stride = usual.steps.empty() ? 1 : usual.steps[0].time_steps;
-  const std::int64_t passes = (loop.count - 1) / stride;  // before the last
-  const std::int64_t rest = loop.count - passes * stride;
-  const Plan last = rest == stride && changes.outputs == whole.outputs
-                        ? usual
-                        : plan_pass(whole, loop.states, rest, outer);
+  Plan usual, last;
+  std::int64_t passes = 0;  // before the last
+  // A stencil that can take so many steps at once may not be able to take just those left over.
+  for (std::int64_t most = std::min(loop.count, max_time_steps);; most = usual.time_steps - 1) {
+    usual = plan_pass(changes, loop.states, most, outer);
+    passes = (loop.count - 1) / usual.time_steps;
+    const std::int64_t rest = loop.count - passes * usual.time_steps;
+    const bool is_alike = rest == usual.time_steps && changes.outputs == whole.outputs;
+    last = is_alike ? usual : plan_pass(whole, loop.states, rest, outer);
+    if (last.time_steps == rest) break;
+  }
 
   const Rotation rotation(loop, passes);
   const std::vector<Address> buffers =

@@ -18,16 +18,16 @@ NodePtr padded_along(NodePtr x, const Shape& shape, int axis, std::int64_t befor
   if (const auto* inner = x->as<kind::Pad>();
       inner != nullptr && inner->edges[axis] == Edge::none) {
     const NodePtr its = x->operands.size() > 1 ? x->operands[1] : nullptr;
-    if (!its || (its->is<kind::Constant>() && (!fill || fill->kind == its->kind))) {
+    if (!its || (uniform_source(its) && (!fill || same_fill(*fill, *uniform_source(its))))) {
       pad = *inner;
-      fill = fill ? fill : its;
+      if (its) fill = uniform_source(its);
       x = NodePtr(x->operands[0]);
     }
   }
   pad.before[axis] = before;
   pad.edges[axis] = edge;
   std::vector operands{x};
-  if (fill) operands.push_back(make_node(fill->kind, x->dtype, shape));
+  if (fill) operands.push_back(view(fill, shape, AxisMap(fill->shape.size())));
   return make_node(pad, x->dtype, shape, operands);
 }
 
@@ -58,10 +58,6 @@ NodePtr from_concat(const Node& node) {
   const std::int64_t before = first ? length_of(first) : 0, after = last ? length_of(last) : 0;
   if (std::max(before, after) > std::min<std::int64_t>(max_reach, length - 1)) return nullptr;
 
-  if (const NodePtr& fill = first ? first : last;
-      fill->is<kind::Constant>() && (!last || last->kind == fill->kind)) {
-    return padded_along(x, node.shape, axis, before, Edge::surround, fill);
-  }
   if (NodePtr roll = parts.size() == 2 ? find_roll(node, axis, before > 0) : nullptr) return roll;
   for (const Edge edge : {Edge::wrap, Edge::symmetric, Edge::reflect, Edge::nearest}) {
     const auto [sign, below, above] = Rim::of(edge, length);
@@ -70,7 +66,10 @@ NodePtr from_concat(const Node& node) {
       return padded_along(x, node.shape, axis, before, edge);
     }
   }
-  return nullptr;
+  const NodePtr fill = uniform_source(parts[first ? 0 : 1]),
+                other = last ? uniform_source(last) : fill;
+  if (!fill || !other || !same_fill(*fill, *other)) return nullptr;
+  return padded_along(x, node.shape, axis, before, Edge::surround, fill);
 }
 
 /// One that leaves out only a thin shell.
@@ -105,6 +104,16 @@ NodePtr find_pad(const NodePtr& node) {
                       : node->is<kind::Scatter>() ? from_scatter(*node)
                                                   : nullptr;
   return pad ? pad : node;
+}
+
+NodePtr uniform_source(const NodePtr& node) {
+  if (node->is<kind::View, kind::Reshape>() && node->operands[0]->size() == 1)
+    return node->operands[0];
+  return node->is<kind::Constant>() ? node : nullptr;
+}
+
+bool same_fill(const Node& a, const Node& b) {
+  return &a == &b || (a.is<kind::Constant>() && a.kind == b.kind);
 }
 
 Rim Rim::of(Edge edge, std::int64_t length) {

@@ -12,6 +12,10 @@ constexpr int max_reach = 8;
 /// The Pad that a Concat or Scatter amounts to, or else the node itself.
 NodePtr find_pad(const NodePtr& node);
 
+/// The one value that an array has everywhere, if it is a constant or a broadcast; or else null.
+NodePtr uniform_source(const NodePtr& node);
+bool same_fill(const Node& a, const Node& b);
+
 /// Where an edge that repeats the array finds position p: at `below` + `sign` * p before the start,
 /// and at `above` + `sign` * p after the end. For the other edges, that is -1.
 struct Rim {

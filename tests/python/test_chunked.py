@@ -208,14 +208,14 @@ def test_files_of_over_ten_times_the_cap(device, tmp_path):
 def test_default_chunks_pass_through_many_threads(device):
     x = np.arange(100_000_003 if device == "cuda" else 8_400_003, dtype=np.int64)[1:]
     split = wf.chunked(lambda x: x + 1, device=device)
-    assert split.explain(x).length == 2**22
+    assert split.explain(x).length == 2**21
     for _ in range(2):
         assert np.array_equal(split(x), x + 1)
 
 
 def test_a_terabyte_needs_few_programs_and_little_memory():
     chunks = wf.chunked(lambda x: smooth(x, "wrap"), device="cpu").explain(wf.spec((2**24, 2**14)))
-    assert (chunks.count, chunks.halo, chunks.programs) == (2**16, 2, 3)
+    assert (chunks.count, chunks.halo, chunks.programs) == (2**17, 2, 3)
     assert chunks.device_bytes < 2**28
 
 
@@ -325,7 +325,7 @@ def test_arrays_with_nothing_to_split(shape):
         (lambda x: x.at[x.argmax(1)].add(1), "a scatter along it"),
         (lambda x: wf.zeros(8).at[x.argmax(1)].set(x[:, 0]), "`set` may write"),
         (lambda x: x.T.reshape(-1), "merges it into an earlier axis"),
-        (lambda x: wf.iterate(smooth, x, 50), "needs all of it"),
+        (lambda x: wf.iterate(smooth, x, 50), "do not take an array in chunks"),
         (lambda x: wf.attention(*[x[None, None]] * 3), "attention .* needs all of it"),
     ],
 )

@@ -178,3 +178,43 @@ def test_a_grid_past_2_to_the_31():
     u = torch.randn(2100, 1024, 1024, device="cuda", dtype=torch.bfloat16)
     twice = wf.jit(lambda u: wf.iterate(padded_star(wf, "constant"), u, 2))
     assert torch.equal(twice(u)[-4:], twice(u[-8:])[-4:])
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_fill_that_is_known_only_at_run_time(device, dtype, in_memory):
+    def step(u, fill):
+        return star(wf.pad(u, 1, constant_values=fill))
+
+    u = torch.randn(20, 64).to(device, dtype)
+    fill = torch.tensor(0.3).to(u) if in_memory else 0.3
+    many = wf.jit(lambda u, fill: wf.iterate(lambda u: step(u, fill), u, 2))
+    assert only_step(many, u, fill).time_steps == 2
+    once = wf.jit(step)(u, fill)
+    torch.testing.assert_close(
+        once,
+        star(torch.nn.functional.pad(u.double(), [1] * 4, value=0.3)).to(u),
+        atol=0.01,
+        rtol=0.01,
+    )
+    assert torch.equal(many(u, fill), wf.jit(step)(once, fill))
+
+
+@on(*KERNELS)
+def test_fused_steps_inside_another_loop(device):
+    def eight(u):
+        return wf.iterate(lambda u: (wf.roll(u, 1, 0) + u) / 2 + 1, u, 8)
+
+    assert wf.iterate(eight, torch.zeros(40, 64, device=device), 10).eq(80).all()
+
+
+@pytest.mark.parametrize("count", range(2, 8))
+def test_the_last_pass_takes_all_the_steps_that_are_left(count):
+    def step(u):
+        p = wf.pad(u, [(3, 3), (1, 1), (0, 0)], mode="wrap")
+        return u + p[:-6, :-2] + p[6:, 2:]
+
+    solve = wf.jit(lambda u: wf.iterate(step, u, count))
+    steps = solve.explain(wf.spec((128, 128, 128)), target="a100").steps
+    assert sum(each.runs * each.time_steps for each in steps) == count

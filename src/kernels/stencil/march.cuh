@@ -232,8 +232,7 @@ class March {
 template <class Body>
 WF_DEVICE void run_march(const Body& body) {
   using P = Plane<Body>;
-  typename Body::At tile;
-  unravel<0, Body::rank>(body, block_index(), tile);
+  const auto tile = tile_of(body);
   const int first = along<Body::z_axis>(tile.coordinates) * body.segment;
   const int end = first + body.segment < body.z_length ? first + body.segment : body.z_length;
   const int y = along<Body::y_axis>(tile.coordinates) * Body::tile_rows - Body::stale_rows;

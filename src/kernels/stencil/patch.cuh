@@ -67,8 +67,7 @@ struct Neighbourhood {
 template <class Body>
 WF_DEVICE void run_patch(const Body& body) {
   constexpr int lanes = Body::lanes;
-  typename Body::At tile;
-  unravel<0, Body::rank>(body, block_index(), tile);
+  const auto tile = tile_of(body);
   const unsigned thread = thread_index();
   const int z = along<Body::z_axis>(tile.coordinates) * Body::planes;
   const int y =

@@ -32,7 +32,7 @@ bool can_repeat(const Body& body) {
   // Past an edge that repeats the array, a pack's lanes need not be neighbours in it.
   const Edge edge = window.edges.back();
   const bool keeps_packs =
-      edge <= Edge::surround ||
+      !repeats_array(edge) ||
       (edge == Edge::wrap && window.aligned && window.lengths.back() % vector_lanes(body) == 0);
   return std::ranges::all_of(body.all<value::Load, value::Position>(), [&](ValueId id) {
     const Access* access = body.values[id].access();
@@ -66,10 +66,12 @@ void describe_windows(Source& source, const StencilTiling& tiling) {
     for (int axis = 0; axis < tiling.z.axis; ++axis) {
       fields[0] += fmt::format(" + at[{}] * {}", axis, stride(axis, int64));
     }
+    if (window.fill != nullptr) code.load_for({window.fill_value});
+    const std::string fill = window.fill != nullptr ? fmt::format("convert<Value<Element>>({})",
+                                                                  code.use(window.fill_value))
+                                                    : "{}";
     fields.insert(fields.end(), {stride(tiling.z.axis, int64), stride(tiling.y.axis, int32),
-                                 rim(tiling.z.axis), rim(tiling.y.axis), rim(tiling.x.axis),
-                                 number("fill", compute_type(window.dtype),
-                                        window.fill ? window.fill->value : Number())});
+                                 rim(tiling.z.axis), rim(tiling.y.axis), rim(tiling.x.axis), fill});
     code.line(fmt::format("found[{}] = {{{}}};", w++, fmt::join(fields, ", ")));
   }
   source.function("void open(const At& at, Window<Element>* found)", code);
@@ -129,7 +131,7 @@ KernelCall stencil_kernel(const Body& body, const StencilTiling& tiling) {
   source.constant("rows", tiling.rows);
   source.flag("aligned", std::ranges::all_of(body.windows, &Window::aligned));
   source.flag("fills", std::ranges::any_of(body.windows, [](const Window& window) {
-                return window.fill.has_value();
+                return window.fill != nullptr;
               }));
   tiling.marches ? describe_march(source, tiling) : describe_patch(source, tiling);
   describe_windows(source, tiling);

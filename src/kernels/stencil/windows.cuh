@@ -44,6 +44,14 @@ WF_DEVICE int along(const Index* coordinates) {
   return Axis < 0 ? 0 : static_cast<int>(coordinates[Axis < 0 ? 0 : Axis]);
 }
 
+/// This block's, counted in tiles along z, y and x.
+template <class Body>
+WF_DEVICE typename Body::At tile_of(const Body& body) {
+  typename Body::At tile{.mask = 1};
+  unravel<0, Body::rank>(body, block_index(), tile);
+  return tile;
+}
+
 /// A pack of a tile, whose coordinates along any further axes it keeps.
 template <class Body>
 WF_DEVICE typename Body::At point_at(const Body& body, typename Body::At point, int z, int y,
