@@ -116,9 +116,17 @@ class SplitProgram {
   std::size_t own_outputs_;
 };
 
+namespace dist {
+struct Partner;
+}
+
 /// Makes the arguments of a function being traced, in any order and at any time before `finish`.
 class Trace {
  public:
+  Trace();
+  Trace(const Trace&) = delete;
+  ~Trace();
+
   /// The next of `Call::inputs`.
   Expr input(const Spec& spec);
   /// The next of `Call::scalars`, as a weak float.
@@ -129,6 +137,8 @@ class Trace {
  private:
   std::vector<NodePtr> inputs_;
   std::vector<NodePtr> scalars_;
+  std::vector<dist::Partner> partners_;
+  std::vector<dist::Partner>* outer_partners_;
 };
 
 }  // namespace warpfuse

@@ -1,8 +1,6 @@
 // Groups. dist.py supplies what a process group does for CPU arrays.
 #include "dist.hpp"
 
-#include <nanobind/stl/optional.h>
-
 #include <cstring>
 
 #include "cuda/nccl.hpp"
@@ -28,10 +26,9 @@ std::shared_ptr<dist::Transport> calling(nb::handle function, int size) {
           reinterpret_cast<char*>(const_cast<std::byte*>(data)), bytes, PyBUF_WRITE));
     };
     try {
-      nb::handle(kept.get())(
-          std::string(name(Node{kind::Collective{.exchange = transfer.exchange}})).c_str(),
-          transfer.by, transfer.dtype, memory(transfer.sent, transfer.sent_bytes),
-          memory(transfer.received, transfer.received_bytes));
+      nb::handle(kept.get())(std::string(name(transfer.exchange)).c_str(), transfer.by,
+                             transfer.dtype, memory(transfer.sent, transfer.sent_bytes),
+                             memory(transfer.received, transfer.received_bytes));
     } catch (const nb::python_error& error) {
       fail("{}", nb::str(error.value()).c_str());
     }
@@ -57,9 +54,7 @@ void make_group(dist::Group* self, int rank, int size, nb::handle on_host, nb::h
 void bind_groups(nb::module_& module) {
   nb::class_<dist::Group>(module, "Group")
       .def("__init__", make_group, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
-           nb::arg(), nb::arg())
-      .def_prop_ro("rank", &dist::Group::rank)
-      .def_prop_ro("size", &dist::Group::size);
+           nb::arg(), nb::arg());
   module.def("unique_id", [] {
     const dist::UniqueId id = dist::unique_id();
     return nb::bytes(id.data(), id.size());

@@ -95,10 +95,6 @@ class Group:
     def __init__(
         self, rank: int, size: int, on_host: Any, id: bytes | None, gpu: int, timeout: float, /
     ) -> None: ...
-    @property
-    def rank(self) -> int: ...
-    @property
-    def size(self) -> int: ...
 
 class Kept:
     name: str

@@ -35,13 +35,16 @@ class Group(_core.Group):
             gpu = torch.cuda.current_device()
             ids = [_core.unique_id() if group.rank() == 0 else None]  # type: ignore[list-item]
             distributed.broadcast_object_list(ids, group=group, group_src=0)
-        super().__init__(group.rank(), group.size(), on_host, ids[0], gpu, timeout)
+        self.rank: int = group.rank()
+        self.size: int = group.size()
+        super().__init__(self.rank, self.size, on_host, ids[0], gpu, timeout)
 
     @classmethod
     def spec(cls, rank: int, size: int) -> "Group":
         """Stands in for a group in `explain`, `precompile` and `profile`."""
         group = cls.__new__(cls)
         _core.Group.__init__(group, rank, size, None, None, 0, 0.0)
+        group.rank, group.size = rank, size
         return group
 
     def __repr__(self) -> str:

@@ -81,7 +81,7 @@ struct Chunker::State {
 
   chunks::LoadedSchedule schedule(const Program& program, const Call& call) const {
     if (program.inputs().empty()) fail("chunked: there is no array to split");
-    if (std::ranges::any_of(topological_order(program.graph().outputs), communicates)) {
+    if (!program.graph().partners.empty()) {
       fail("chunked: a function with collectives cannot be split");
     }
     const Program seeded = program.draws() ? program.seeded() : program;

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "cpu/operations.hpp"
+#include "dist/history.hpp"
 #include "dist/transport.hpp"
 #include "graph/order.hpp"
 #include "graph/rounding.hpp"
@@ -44,7 +45,6 @@ struct Call {
   Operands inputs;
   std::span<const double> scalars;
   std::int64_t& random_state;
-  std::int64_t& collectives;  // so far
 };
 
 /// The node's value, held as `dtype` unless it is a view.
@@ -139,8 +139,7 @@ std::vector<Array> run_loop(const Node& node, Operands x, const Call& call) {
   for (const auto& [shape, dtype] : result_specs(node))
     results.push_back(Array::allocate(dtype, shape));
   for (std::int64_t number = 0; number < count; ++number) {
-    const std::vector<Array> next =
-        evaluator.run({inputs, call.scalars, call.random_state, call.collectives});
+    const std::vector<Array> next = evaluator.run({inputs, call.scalars, call.random_state});
     for (int i = 0; i < states; ++i) inputs[i] = dense(next[i], results[i].dtype);
     for (std::size_t i = states; i < next.size(); ++i) {
       AxisMap row = identity_axes(next[i].shape.size());
@@ -152,12 +151,10 @@ std::vector<Array> run_loop(const Node& node, Operands x, const Call& call) {
   return results;
 }
 
-void exchange(const kind::Collective& how, const Array& x, const Array& result, const Call& call) {
+void exchange(const kind::Collective& how, const Array& x, const Array& result) {
   const Array sent = dense(x, result.dtype);
   const auto transport = how.ranks->transport(nullptr);
-  transport->compare(fmt::format("{}, as its collective {}",
-                                 dist::describe(how, {x.shape, sent.dtype}), call.collectives++),
-                     true, nullptr);
+  transport->compare(dist::describe(how, {x.shape, sent.dtype}), true, nullptr);
   const int bytes = itemsize(sent.dtype);
   transport->start({how.exchange, how.by, sent.dtype, sent.data, sent.size() * bytes, result.data,
                     result.size() * bytes},
@@ -172,7 +169,7 @@ std::vector<Array> compute_opaque(const Node& node, Operands x, const Call& call
   if (const auto* how = node.as<kind::Scan>()) {
     scan(how->reduction, x[0], result);
   } else if (const auto* collective = node.as<kind::Collective>()) {
-    exchange(*collective, x[0], result, call);
+    exchange(*collective, x[0], result);
   } else {
     argsort(node.as<kind::Argsort>()->descending, x[0], result);
   }
@@ -187,8 +184,10 @@ void evaluate(const Graph& graph, std::span<const HostArray> inputs,
   std::vector<Array> given;
   for (const HostArray& input : inputs)
     given.push_back(borrowed(input, graph.inputs[given.size()]));
-  std::int64_t collectives = 0;
-  std::vector<Array> results = Evaluator(graph).run({given, scalars, random_state, collectives});
+  for (const dist::Partner& partner : graph.partners) {
+    partner.ranks->transport(nullptr)->compare(dist::describe_call(partner), true, nullptr);
+  }
+  std::vector<Array> results = Evaluator(graph).run({given, scalars, random_state});
 
   // A result that still lies in an input's memory could be overwritten before it is read.
   for (Array& result : results) {

@@ -23,6 +23,12 @@ using dist::Transfer;
 
 const Nccl& nccl() {
   static const Nccl& loaded = *new Nccl;
+  // Earlier ones may launch on the caller's thread, where a full queue would block the watchdog.
+  static const bool is_recent = [] {
+    int version = 0;
+    return loaded.ncclGetVersion(&version) == Nccl::success && version >= 22800;
+  }();
+  if (!is_recent) fail("dist: the NCCL that was loaded is older than 2.28");
   return loaded;
 }
 
@@ -48,7 +54,8 @@ bool wait_until(const std::function<bool()>& is_done, Seconds timeout) {
     const Seconds waited = Clock::now() - start;
     if (waited > timeout) return false;
     // Most waits are for NCCL's own thread to launch a kernel.
-    waited.count() < 1e-3 ? std::this_thread::yield() : std::this_thread::sleep_for(Seconds(1e-4));
+    if (waited.count() > 1e-3) std::this_thread::sleep_for(Seconds(1e-4));
+    std::this_thread::yield();
   }
   return true;
 }
@@ -97,6 +104,7 @@ class NcclTransport final : public dist::Transport {
       open_transports().all.erase(this);
     }
     close();
+    driver().cuStreamDestroy(stream_);
   }
 
   void open(const dist::UniqueId& id) {
@@ -106,7 +114,11 @@ class NcclTransport final : public dist::Transport {
         nccl().ncclCommInitRankConfig(&communicator_, size_, id, rank_, &config);
     complete(begun, "joining the other ranks");
     watchdog_ = std::jthread([this](const std::stop_token& stop) {
-      for (; !stop.stop_requested(); std::this_thread::sleep_for(Seconds(0.01))) inspect();
+      try {
+        for (; !stop.stop_requested(); std::this_thread::sleep_for(Seconds(0.01))) inspect();
+      } catch (const Error& error) {
+        note_failure(error.what());
+      }
     });
     const std::scoped_lock lock(open_transports().mutex);
     open_transports().all.insert(this);
@@ -174,8 +186,7 @@ class NcclTransport final : public dist::Transport {
     nccl().ncclCommFinalize(closing);
     wait_until([&] { return state_of(closing) != Nccl::in_progress; },
                std::min(timeout_, Seconds(10)));
-    state_of(closing) == Nccl::success ? nccl().ncclCommDestroy(closing)
-                                       : nccl().ncclCommAbort(closing);
+    (state_of(closing) == Nccl::success ? nccl().ncclCommDestroy : nccl().ncclCommAbort)(closing);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): CUDA has ended, and taken it along
   }
 
@@ -246,7 +257,7 @@ class NcclTransport final : public dist::Transport {
       if (communicator_ != nullptr && state == Nccl::in_progress) state = state_of(communicator_);
       return communicator_ == nullptr || state != Nccl::in_progress;
     };
-    if (state == Nccl::success) state = Nccl::in_progress;  // older releases say that too early
+    if (state == Nccl::success) state = Nccl::in_progress;  // only the communicator's word counts
     const bool in_time = wait_until(is_over, timeout_);
     if (state != Nccl::success) {
       const std::scoped_lock lock(mutex_);
@@ -333,6 +344,7 @@ Membership agree_on_id(ncclComm* communicator, Seconds timeout) {
     new std::shared_ptr<void>(id);  // NOLINT(bugprone-unused-return-value): freeing it would wait
     fail("dist: a rank has not come within {} s, while {}", timeout.count(), doing);
   }
+  driver().cuStreamDestroy(stream);
   check_nccl(state_of(communicator), doing);
   gpu.copy(found.id.data(), id.get(), sizeof(found.id));
   return found;

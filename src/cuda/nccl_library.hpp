@@ -39,6 +39,7 @@ struct NcclLibrary {
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a member's name
 #define WARPFUSE_NCCL(name, ...) Result (*name)(__VA_ARGS__) = find<Result(__VA_ARGS__)>(#name)
+  WARPFUSE_NCCL(ncclGetVersion, int*);
   WARPFUSE_NCCL(ncclGetUniqueId, Id*);
   WARPFUSE_NCCL(ncclCommInitRankConfig, Comm*, int size, Id, int rank, NonBlocking*);
   WARPFUSE_NCCL(ncclCommCount, Comm, int*);

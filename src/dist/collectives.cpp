@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "dist/history.hpp"
 #include "graph/checks.hpp"
 #include "graph/promotion.hpp"
 #include "graph/views.hpp"
@@ -14,7 +15,9 @@ namespace warpfuse::dist {
 namespace {
 
 Expr exchanged(Exchange exchange, const Expr& x, const Group& group, int by = 0) {
-  const kind::Collective how{group.ranks(), group.size(), exchange, by, next_serial()};
+  const std::uint64_t tag = note_call(group.ranks(), fmt::format("{} {} {}{}", name(exchange), by,
+                                                                 name(x.node()->dtype), x.shape()));
+  const kind::Collective how{group.ranks(), group.size(), exchange, by, tag, next_serial()};
   const NodePtr result = opaque_results(how, {x.node()})[0];
   return group.size() == 1 ? reshape(Expr(x.node()), result->shape) : Expr(result);
 }
@@ -30,6 +33,7 @@ Expr summed(Exchange exchange, const Expr& x, const Group& group) {
 /// With a new first axis, which has a share of `axis` for each rank.
 Expr in_shares(std::string_view operation, const Expr& x, int axis, const Group& group) {
   axis = checked_axis(operation, axis, x.ndim());
+  note_call(group.ranks(), fmt::format("split along {}", axis));
   Shape shape = x.shape();
   if (shape[axis] % group.size() != 0) {
     fail("{}: {} ranks cannot share axis {} of the shape {} equally", operation, group.size(), axis,
@@ -62,9 +66,12 @@ Expr paired(const Expr& x, const Group& group, bool sums, int orders_left = 3) {
 }  // namespace
 
 Expr all_reduce(const Expr& x, const Group& group, std::string_view op) {
+  note_call(group.ranks(), op);
   if (op == "sum") return summed(Exchange::all_reduce, x, group);
-  // Dividing first keeps a narrow float's sum in range.
-  if (op == "mean") return summed(Exchange::all_reduce, x / group.size(), group);
+  if (op == "mean") {  // a sum of float16 may overflow where their mean does not
+    const Expr total = summed(Exchange::all_reduce, x.dtype() == bfloat16 ? x : widened(x), group);
+    return converted(total / group.size(), float_type(x.dtype()));
+  }
   if (op != "max" && op != "min")
     fail("all_reduce: the op '{}' is none of sum, mean, max, min", op);
   // NCCL's own would drop NaN.
@@ -98,6 +105,7 @@ Expr halo(const Expr& x, const Group& group, std::int64_t width, int axis, std::
   if (width < 0 || width > length - (mode == "reflect" ? 1 : 0)) {
     fail("halo: axis {} of the shape {} cannot give a width of {}", axis, x.shape(), width);
   }
+  note_call(group.ranks(), fmt::format("halo along {}, {}", axis, mode));
   PadWidth widths(x.ndim());
   widths[axis] = {width, width};
   const Expr padded = pad(x, widths, mode, constant_values);

@@ -1,8 +1,10 @@
 // Expert parallelism. NCCL takes its counts from the host, which must not wait for the routing. So
 // every rank sends each other one the same number of slots. A token goes to a rank once, with all
 // its picks, and comes back as the sum of that rank's experts.
+#include <fmt/ranges.h>
 #include <cmath>
 
+#include "dist/history.hpp"
 #include "graph/checks.hpp"
 #include "graph/promotion.hpp"
 #include "nn/moe.hpp"
@@ -20,6 +22,7 @@ Expr moe(const Expr& x, const Expr& router_logits, const nn::ExpertWeights& gate
   const std::int64_t tokens = picks.experts.shape()[0], width = x.shape().back();
   const std::int64_t own = gate.values.shape()[0],
                      slots = std::min(capacity.value_or(tokens), tokens);
+  note_call(group.ranks(), fmt::format("moe with {} experts each", own));
 
   // These are [ranks, tokens]. Where a token does not go to a rank, its slot is -1.
   const Expr rank = expand_dims(arange(group.size()), 1);

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "dist/history.hpp"
 #include "gradient/attention.hpp"
 #include "gradient/custom.hpp"
 #include "graph/checks.hpp"
@@ -99,6 +100,7 @@ Expr in_turn(const Expr& x) { return Expr(staged(x.node())); }
 /// by those of the floats that each part's rules capture.
 Exprs ring_gradients(const std::vector<NodePtr>& parts, const Exprs& kept, const Exprs& cotangents,
                      const Group& group) {
+  const Exprs whole(kept.begin() + 3, kept.end());  // the values and the log-sum-exp, after q, k, v
   Exprs totals, of_captured;
   for (Exprs held{kept[1], kept[2]}; const NodePtr& part : parts) {
     std::vector<NodePtr> operands = part->operands;
@@ -115,11 +117,12 @@ Exprs ring_gradients(const std::vector<NodePtr>& parts, const Exprs& kept, const
          attention_gradients(attended.node(), {{0, cotangents[0]}, {1, cotangents[1]}}, wanted)) {
       if (flow) flows.push_back(*flow);
     }
-    flows = with_known_results(flows, attended, {kept[3], kept[4]});
+    flows = with_known_results(flows, attended, whole);
     of_captured.insert(of_captured.end(), flows.begin() + 3, flows.end());
+    totals.resize(3, 0);
     for (int i = 0; i < 3; ++i) {
-      part == parts.front() ? totals.push_back(in_turn(widened(flows[i])))
-                            : void(totals[i] = in_turn(totals[i] + widened(flows[i])));
+      totals[i] =
+          in_turn(part == parts.front() ? widened(flows[i]) : totals[i] + widened(flows[i]));
     }
   }
   for (const int i : {1, 2})
@@ -148,6 +151,7 @@ Attended ring_attention_with_lse(const Expr& q, const Expr& k, const Expr& v, co
   }
   const int ranks = group.size();
   const Shape space{q.shape()[0], q.shape()[1], q.shape()[2] * ranks, k.shape()[2] * ranks};
+  note_call(group.ranks(), fmt::format("ring_attention of {}, {}", space, layout));
   if (ranks == 1 || element_count(space) == 0) {
     between(options, space, group, 0, layout);  // for its checks
     return attention_with_lse(q, k, v, ranks == 1 ? options : AttentionOptions());

@@ -1,6 +1,6 @@
 #include "dist/transport.hpp"
 
-#include <fmt/ranges.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <atomic>
@@ -75,12 +75,6 @@ class Loopback final : public Transport {
 };
 
 }  // namespace
-
-std::string describe(const kind::Collective& how, const Spec& operand) {
-  return fmt::format("{}{} of {}{}", name(Node{how}),
-                     how.by > 0 ? fmt::format(" by {}", how.by) : "", name(operand.dtype),
-                     operand.shape);
-}
 
 void Transport::note_failure(const std::string& reason) {
   const std::scoped_lock lock(failing);

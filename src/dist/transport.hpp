@@ -20,9 +20,6 @@ struct Transfer {
   std::int64_t received_bytes = 0;
 };
 
-/// What all ranks must agree on about one collective.
-std::string describe(const kind::Collective& how, const Spec& operand);
-
 /// One thread at a time queues work. Every method throws once the transport has failed.
 class Transport : public std::enable_shared_from_this<Transport> {
  public:
@@ -57,6 +54,8 @@ struct Ranks {
   std::shared_ptr<Transport> on_host;  // a spec has neither
   std::shared_ptr<Transport> on_gpu;
   Location gpu;
+  /// Those that throw count too, or that rank's next call would meet the others' last.
+  mutable std::int64_t calls = 0;
 
   /// `device` is null for the reference evaluator. While `profiling`, a spec receives what it
   /// sends.

@@ -56,6 +56,7 @@ Expr collective_gradient(kind::Collective how, const Expr& g) {
   } else if (how.exchange == Exchange::shift) {
     how.by = how.size - how.by;
   }
+  ++how.tag;
   how.serial = next_serial();
   return Expr(opaque_results(how, {g.node()})[0]);
 }

@@ -218,6 +218,11 @@ Graph Split::backward(const std::vector<bool>& given, std::vector<int>& reached)
         if (is_packed && swaps_heads(old)) value = permute_dims(value, {0, 2, 1, 3});
         return variable(converted(value, old.dtype)).node();
       });
+  // A rank may run a backward pass alone, if that has no collectives.
+  if (!forward.partners.empty() &&
+      std::ranges::any_of(topological_order(graph.outputs), communicates)) {
+    graph.partners = forward.partners;
+  }
   return graph;
 }
 

@@ -57,11 +57,7 @@ std::string_view name(const Node& node) {
   if (const auto* reduce = node.as<kind::Reduce>()) return reduction_name(reduce->reduction);
   if (is_opaque_result(node)) return name(*node.operands[0]);
   if (node.kind == Kind(kind::Scan{Reduction::prod})) return "cumulative_prod";
-  if (const auto* collective = node.as<kind::Collective>()) {
-    static constexpr std::array exchanges = {"all_reduce", "all_gather", "reduce_scatter",
-                                             "all_to_all", "shift"};
-    return exchanges.at(static_cast<std::size_t>(collective->exchange));
-  }
+  if (const auto* collective = node.as<kind::Collective>()) return name(collective->exchange);
   const auto* fused = node.as<kind::FusedAttention>();
   if (fused != nullptr && fused->pass != kind::FusedAttention::Pass::forward) {
     static constexpr std::array passes = {"attention dq",
@@ -84,6 +80,12 @@ std::string_view name(const Node& node) {
                                        "argsort",    "collective"};
   static_assert(names.size() == std::variant_size_v<Kind>);
   return names.at(node.kind.index());
+}
+
+std::string_view name(Exchange exchange) {
+  static constexpr std::array names = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all",
+                                       "shift"};
+  return names.at(static_cast<std::size_t>(exchange));
 }
 
 std::vector<Spec> result_specs(const Node& opaque) {

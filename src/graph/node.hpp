@@ -210,7 +210,8 @@ struct Collective {
   std::shared_ptr<const dist::Ranks> ranks;
   int size = 1;  // of the group
   Exchange exchange{};
-  int by = 0;  // ranks that a shift goes forward, in 1..size-1
+  int by = 0;             // ranks that a shift goes forward, in 1..size-1
+  std::uint64_t tag = 0;  // tells it from all the trace's others, and is the same on every rank
   std::int64_t serial = 0;
   bool operator==(const Collective&) const = default;
 };
@@ -322,6 +323,7 @@ NodePtr make_node(Kind kind, DType dtype, Shape shape, std::vector<NodePtr> oper
 
 /// What reports call the node: "add", "sum", "gather".
 std::string_view name(const Node& node);
+std::string_view name(Exchange exchange);
 
 /// Result `index` of a node that has several.
 inline NodePtr result_of(const NodePtr& node, int index, DType dtype, Shape shape) {
@@ -331,6 +333,7 @@ inline NodePtr result_of(const NodePtr& node, int index, DType dtype, Shape shap
 std::int64_t next_serial();
 /// Negative for a node that takes no turn.
 std::int64_t serial_of(const Node& node);
+/// `node` takes a turn.
 NodePtr with_serial(const Node& node, std::int64_t serial);
 inline bool communicates(const NodePtr& node) {
   return node->is<kind::Collective, kind::Loop>() && serial_of(*node) >= 0;
@@ -347,11 +350,20 @@ using NodeSet = std::unordered_set<const Node*>;
 std::vector<NodePtr> topological_order(const std::vector<NodePtr>& roots,
                                        const std::function<bool(const Node&)>& is_end = {});
 
+namespace dist {
+/// A group that a function talks to.
+struct Partner {
+  std::shared_ptr<const Ranks> ranks;
+  std::uint64_t history = 0;  // a hash of all that was traced for it, the unused and empty included
+};
+}  // namespace dist
+
 /// A traced function.
 struct Graph {
   std::vector<Spec> inputs;
   int scalar_count = 0;
   std::vector<NodePtr> outputs;
+  std::vector<dist::Partner> partners;
 };
 
 }  // namespace warpfuse

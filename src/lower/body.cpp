@@ -63,6 +63,9 @@ std::vector<ValueId> Body::operands_of(const std::vector<ValueId>& ids) const {
 
 std::int64_t Body::bytes() const {
   std::map<std::pair<Address, std::optional<std::int64_t>>, std::int64_t> moved;
+  for (const Window& window : windows) {
+    moved[{window.array, std::nullopt}] += element_count(window.lengths) * itemsize(window.dtype);
+  }
   for (const ValueId id : all<value::Load, value::Store>()) {
     const Access& access = *values[id].access();
     const bool stores = values[id].is<value::Store>();  // the slabs of a stack share one array
@@ -73,7 +76,6 @@ std::int64_t Body::bytes() const {
   }
   std::int64_t total = 0;
   for (const auto& [array, bytes] : moved) total += bytes;
-  for (const Window& each : windows) total += element_count(each.lengths) * itemsize(each.dtype);
   return total;
 }
 

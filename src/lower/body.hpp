@@ -50,6 +50,7 @@ struct Access {
 /// An array that a stencil reads at several places near each point, and so holds on chip. It has an
 /// axis for each of the body's.
 struct Window {
+  Address array;
   Address start;
   DType dtype{};
   Shape lengths;

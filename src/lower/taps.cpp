@@ -15,7 +15,7 @@ std::optional<std::pair<Window, Strides>> near_the_point(const NearRead& read, B
   const auto strides = read.buffer.layout.strides_for(read.shape);
   const int bytes = itemsize(read.buffer.dtype), rank = builder.body().rank();
   if (!strides || read.buffer.alignment < bytes) return {};
-  Window window{read.buffer.start(), read.buffer.dtype};
+  Window window{read.buffer.address, read.buffer.start(), read.buffer.dtype};
   Strides offsets;
   for (std::size_t axis = 0; axis < read.shape.size(); ++axis) {
     const Affine& at = read.coordinates[axis];

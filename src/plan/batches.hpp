@@ -13,9 +13,9 @@ class Batches {
   Batches(const Signature& signature, const Slots& slots);
 
   /// Says that step `number` is a map with this body.
+  void offer(std::size_t number, const Body& body);
   /// That step stays where it is, and none moves past it.
   void pin(std::size_t number) { runs_.erase(number); }
-  void offer(std::size_t number, const Body& body);
 
   std::vector<Step> merged(std::vector<Step> steps) const;
 

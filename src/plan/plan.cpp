@@ -359,6 +359,7 @@ Plan make_plan(const Graph& graph, const Signature& signature, Gpu gpu) {
   std::vector<bool> delayed(outputs.size());
   for (bool first = true;; first = false) {
     Planner planner(assign_storage(outputs, signature, slots, delayed, gpu), signature, slots, gpu);
+    planner.plan().partners = graph.partners;
     if (planner.unsafe_outputs().empty()) return std::move(planner.plan());
     for (const Overlap& overlap : signature.overlaps) {
       if (!first || planner.unsafe_outputs().contains(overlap.output)) {

@@ -194,6 +194,7 @@ struct Plan {
   Slots slots;
   std::vector<Step> steps;
   std::int64_t workspace_bytes = 0;
+  std::vector<dist::Partner> partners;
   int time_steps = 1;  // of those that the signature allows
 };
 

@@ -66,8 +66,11 @@ Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device*
       }
     }
     const auto seconds = run != nullptr ? std::optional(run->seconds) : std::nullopt;
-    step.collective() != nullptr ? place_on_links(row, step, gpu, seconds)
-                                 : place_on_roofline(row, step, tiling, gpu, seconds);
+    if (step.collective() != nullptr) {
+      place_on_links(row, step, gpu, seconds);
+    } else {
+      place_on_roofline(row, step, tiling, gpu, seconds);
+    }
     report.steps.push_back(std::move(row));
   }
   return report;

@@ -37,7 +37,10 @@ void add_to_word(std::byte* position, std::uint64_t addend) {
 }  // namespace
 
 LoadedPlan::LoadedPlan(Plan plan, Device& device, bool profiling)
-    : device_(device), slots_(plan.slots), workspace_bytes_(plan.workspace_bytes) {
+    : device_(device),
+      slots_(plan.slots),
+      workspace_bytes_(plan.workspace_bytes),
+      partners_(plan, device, profiling) {
   std::vector<Device::KernelStep> kernel_steps;
   for (const Step& step : plan.steps) {
     if (const auto* call = std::get_if<KernelCall>(&step.call)) {
@@ -62,46 +65,11 @@ LoadedPlan::LoadedPlan(Plan plan, Device& device, bool profiling)
     } else if (const auto* product = std::get_if<MatmulCall>(&step.call)) {
       loaded.work = device.load(*product);
     } else if (step.collective() != nullptr) {
-      loaded.work = load_collective(step, profiling);
+      loaded.work = partners_.load(std::get<OpaqueCall>(step.call));
     } else {
       loaded.work = device.load(std::get<OpaqueCall>(step.call));
     }
   }
-}
-
-Device::LibraryCall LoadedPlan::load_collective(const Step& step, bool profiling) {
-  const kind::Collective& how = *step.collective();
-  auto partners = std::ranges::find(partners_, how.ranks, &Partners::ranks);
-  if (partners == partners_.end()) {
-    partners = partners_.insert(partners, {how.ranks, how.ranks->transport(&device_, profiling),
-                                           profiling ? "a profile of " : ""});
-  } else {
-    partners->signature += ", then ";
-  }
-  const auto& call = std::get<OpaqueCall>(step.call);
-  partners->signature += dist::describe(how, call.operands[0].spec);
-  if (step.runs > 1) partners->signature += fmt::format(" {} times", step.runs);
-
-  return [how, transport = partners->transport, from = call.operands[0], to = call.results[0]](
-             std::span<const std::uint64_t> slots, Stream stream) {
-    const auto at = [&](const OpaqueCall::Array& array) {
-      return reinterpret_cast<std::byte*>(slots[array.address.slot] + array.address.offset);
-    };
-    transport->start(
-        {how.exchange, how.by, from.spec.dtype, at(from), from.bytes(), at(to), to.bytes()},
-        stream);
-  };
-}
-
-void LoadedPlan::compare_with_partners(Stream stream) const {
-  for (Partners& each : partners_) {
-    each.transport->compare(each.signature, !std::exchange(each.agreed, true), stream);
-    if (partners_.size() > 1) join(stream);
-  }
-}
-
-void LoadedPlan::join(Stream stream) const {
-  for (const Partners& each : partners_) each.transport->join(stream);
 }
 
 void LoadedPlan::bind(const Call& call, std::span<std::byte> workspace,
@@ -141,19 +109,21 @@ void LoadedPlan::queue(std::span<const LoadedStep> steps, std::size_t entered,
     steps = steps.subspan(run.size());
     if (entered == repeats.size()) {
       queue(run[0], words, arguments, stream);
-      if (run[0].joins) join(stream);
+      if (run[0].joins) partners_.join(stream);
       continue;
     }
     const auto round = [&](Stream its) { queue(run, entered + 1, words, arguments, its); };
     // Closing a communicator would have to wait for every graph that was recorded with it.
-    partners_.empty()
-        ? device_.repeat(repeats[entered].times, std::ssize(run), round, stream)
-        : device_.Device::repeat(repeats[entered].times, std::ssize(run), round, stream);
+    if (partners_.empty()) {
+      device_.repeat(repeats[entered].times, std::ssize(run), round, stream);
+    } else {
+      device_.Device::repeat(repeats[entered].times, std::ssize(run), round, stream);
+    }
   }
 }
 
 void LoadedPlan::launch(const Call& call, const std::shared_ptr<void>& workspace) const {
-  if (steps_.empty()) return;
+  if (steps_.empty() && partners_.empty()) return;
   alignas(std::max_align_t) std::array<std::byte, 8192> buffer;  // keeps most calls off the heap
   std::pmr::monotonic_buffer_resource memory(buffer.data(), buffer.size());
 
@@ -162,8 +132,9 @@ void LoadedPlan::launch(const Call& call, const std::shared_ptr<void>& workspace
        words);
   Stream stream = call.options.stream;
   auto* arguments = static_cast<std::byte*>(memory.allocate(max_argument_bytes_));
-  compare_with_partners(stream);
+  partners_.compare(stream);
   queue(steps_, 0, words, arguments, stream);
+  partners_.join(stream);
   globals().launches += launches_;
 
   std::pmr::vector<const std::shared_ptr<void>*> owners(&memory);
@@ -192,11 +163,11 @@ std::vector<StepRun> LoadedPlan::time(const Call& call, const Device::Work& befo
   for (const LoadedStep& step : steps_) {
     work.emplace_back([&] {
       queue(step, words, arguments.data(), call.options.stream);
-      join(call.options.stream);
+      partners_.join(call.options.stream);
       ++globals().launches;
     });
   }
-  compare_with_partners(call.options.stream);
+  partners_.compare(call.options.stream);
   const std::vector<double> seconds =
       median_times(*call.location(), work, call.options, !partners_.empty());
   // A gate's room is soon used again, so each is read in its turn.

@@ -6,8 +6,8 @@
 #include <variant>
 #include <vector>
 
-#include "dist/transport.hpp"
 #include "runtime/device.hpp"
+#include "runtime/partners.hpp"
 #include "warpfuse/program.hpp"
 
 namespace warpfuse {
@@ -50,17 +50,6 @@ class LoadedPlan {
     std::vector<Repeat> repeats;
     bool joins = false;
   };
-  struct Partners {
-    std::shared_ptr<const dist::Ranks> ranks;
-    std::shared_ptr<dist::Transport> transport;
-    std::string signature;  // of all the plan's collectives with them
-    bool agreed = false;
-  };
-
-  Device::LibraryCall load_collective(const Step& step, bool profiling);
-  /// Only the plan's first call waits for the answer.
-  void compare_with_partners(Stream stream) const;
-  void join(Stream stream) const;
 
   /// Begins a call, and writes a word for each slot.
   void bind(const Call& call, std::span<std::byte> workspace, std::span<std::uint64_t> words) const;
@@ -77,7 +66,7 @@ class LoadedPlan {
   std::size_t max_argument_bytes_ = 0;
   std::int64_t launches_ = 0;
   std::vector<LoadedStep> steps_;
-  mutable std::vector<Partners> partners_;  // one thread at a time uses a group
+  Partners partners_;
 };
 
 }  // namespace warpfuse

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "dist/history.hpp"
 #include "gradient/split.hpp"
 #include "graph/transform.hpp"
 #include "report/ceilings.hpp"
@@ -42,6 +43,18 @@ struct Program::State {
     // No lock is held here. Threads that race plan twice, but the kernel cache compiles once.
     Plan plan = make_plan(graph, key.signature(), device.gpu());
     return plans.insert(key.bytes(), std::make_shared<LoadedPlan>(std::move(plan), device));
+  }
+
+  void count_call() const {
+    for (const dist::Partner& partner : graph.partners) ++partner.ranks->calls;
+  }
+
+  /// An earlier call's fault ends this one. Where other ranks count on it, that comes afterwards.
+  template <class Launch>
+  void launch_unless_faulted(Device& device, Stream stream, const Launch& launch) const {
+    if (graph.partners.empty()) raise_fault(device, stream);
+    launch();
+    if (!graph.partners.empty()) raise_fault(device, stream);
   }
 
   void also_compile(const CallKey& key) const {
@@ -123,16 +136,18 @@ int Program::scalar_count() const { return state_->graph.scalar_count; }
 const Graph& Program::graph() const { return state_->graph; }
 
 void Program::run(const Call& call) const {
+  state_->count_call();
   const Location location = state_->location_of(call);
   Device* device = device_at(location);
   const CallKey key(state_->graph, state_->outputs, call, device);
   if (location.is_cpu()) state_->also_compile(key);
   if (device == nullptr) return evaluate_on_host(state_->graph, call);
 
-  raise_fault(*device, call.options.stream);
-  const auto plan = state_->plan_for(key, *device);
-  const std::int64_t bytes = plan->workspace_bytes();
-  plan->launch(call, bytes > 0 ? allocate(bytes, location, call.options) : nullptr);
+  state_->launch_unless_faulted(*device, call.options.stream, [&] {
+    const auto plan = state_->plan_for(key, *device);
+    const std::int64_t bytes = plan->workspace_bytes();
+    plan->launch(call, bytes > 0 ? allocate(bytes, location, call.options) : nullptr);
+  });
 }
 
 Report Program::explain(const Call& call, std::string_view target) const {
@@ -182,6 +197,7 @@ void PreparedProgram::launch(const Call& call) const {
   if (!state_) fail("launch: nothing was prepared");
   State& state = *state_;
   const Program::State& program = *state.program;
+  program.count_call();
   Call completed = call;
   completed.options.deterministic |= state.signature.deterministic;
   completed.options.portable |= state.signature.portable;
@@ -196,14 +212,15 @@ void PreparedProgram::launch(const Call& call) const {
 
   Device& device = *state.device;
   Stream stream = call.options.stream;
-  raise_fault(device, stream);
-  if (!state.workspace) return state.plan->launch(call, nullptr);
-  if (device.capturing(stream)) {
-    return state.plan->launch(call, device.allocate(state.plan->workspace_bytes(), stream));
-  }
-  const std::scoped_lock turn(state.workspace_turn);
-  device.wait_for_uses(state.workspace, stream);
-  state.plan->launch(call, state.workspace);
+  program.launch_unless_faulted(device, stream, [&] {
+    if (!state.workspace) return state.plan->launch(call, nullptr);
+    if (device.capturing(stream)) {
+      return state.plan->launch(call, device.allocate(state.plan->workspace_bytes(), stream));
+    }
+    const std::scoped_lock turn(state.workspace_turn);
+    device.wait_for_uses(state.workspace, stream);
+    state.plan->launch(call, state.workspace);
+  });
 }
 
 bool Program::draws() const {
@@ -267,6 +284,9 @@ Report SplitProgram::profile(const Call& call) const {
   return with_backward(forward.profile(), forward.call(), &Program::profile);
 }
 
+Trace::Trace() : outer_partners_(std::exchange(dist::traced_partners(), &partners_)) {}
+Trace::~Trace() { dist::traced_partners() = outer_partners_; }
+
 Expr Trace::input(const Spec& spec) {
   check_shape("jit", spec.shape);
   const kind::Input input{static_cast<int>(inputs_.size())};
@@ -282,6 +302,7 @@ Program Trace::finish(const std::vector<Expr>& outputs) const {
   Graph graph;
   for (const NodePtr& input : inputs_) graph.inputs.push_back({input->shape, input->dtype});
   graph.scalar_count = static_cast<int>(scalars_.size());
+  graph.partners = partners_;
   for (const Expr& output : outputs) graph.outputs.push_back(output.node());
   for (const NodePtr& node : topological_order(graph.outputs)) {
     const auto* input = node->as<kind::Input>();

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "cuda/nccl.hpp"
 #include "runtime/device.hpp"
 #include "runtime/host.hpp"
 #include "runtime/layout.hpp"
@@ -31,6 +32,7 @@ void wait_for(Location location) {
   Device* device = device_at(location);
   if (device == nullptr) return;
   device->synchronize();
+  cuda::inspect_transports();
   raise_fault(*device);
 }
 

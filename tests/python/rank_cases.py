@@ -1,5 +1,6 @@
 """What each rank runs. All make the same whole arrays, and check their parts of the results."""
 
+import contextlib
 import copy
 
 import numpy as np
@@ -72,6 +73,9 @@ def other_types_and_shapes(group, device):
         ones = torch.ones(5, device=device).to(dtype)
         assert dist.all_reduce(ones, group).double().tolist() == [n] * 5
         assert dist.all_gather(ones[1:], group).double().tolist() == [1] * 4 * n
+    for value in 6e-8, 6e4:
+        halves = torch.full((2,), value, dtype=torch.float16, device=device)
+        assert torch.equal(dist.all_reduce(halves, group, "mean"), halves)
     mine = torch.tensor(float(rank), device=device)
     assert dist.all_gather(mine, group).tolist() == list(range(n))
     assert dist.all_reduce(mine / mine, group, "max").isnan()
@@ -91,6 +95,12 @@ def ranks_whose_graphs_differ(group, device):
 
     a, b = gradients(randn(device, 4, 4))
     assert (a.tolist(), b.tolist()) == ([2] * 4, [3] * 4)
+
+    def step(state):
+        count, *others = state
+        return dist.shift(count, group) + 1, *(others[::-1] if group.rank else others)
+
+    assert wf.iterate(step, (0 * a, a, b), 20)[0].eq(20).all()
 
 
 def tensor_parallel(group, device):
@@ -221,6 +231,12 @@ def dense_moe(x, logits, gate, up, down):
     return (weights.T[..., None] * (hidden @ down.mT)).sum(0)
 
 
+def in_turn(group, tokens):
+    """Logits that send the tokens to each rank in turn."""
+    ranks = torch.arange(tokens * group.size) % group.size
+    return 100 * functional.one_hot(ranks).repeat_interleave(2, 1)
+
+
 def experts(group, device):
     own = share(group, 0)
     for tokens, dtype, tolerance in (300, torch.float32, 1e-5), (7, torch.bfloat16, 0.03):
@@ -231,13 +247,14 @@ def experts(group, device):
     arrays = expert_arrays(group, device, 6)
     arrays[1][:, :2] += 100
     assert_near(dist.moe(*map(own, arrays), 2, group), own(dense_moe(*arrays)), 1e-5)
-    with pytest.raises(wf.Error, match="out of range for an axis of length 5"):
-        dist.moe(*map(own, arrays), 2, group, capacity=5)
+    # Then only the first rank's do, and it alone hears that they do not fit.
+    arrays[1][6:] = in_turn(group, 6)[6:]
+    overflow = pytest.raises(wf.Error, match="out of range for an axis of length 5")
+    with overflow if group.rank == 0 else contextlib.nullcontext():
+        found = dist.moe(*map(own, arrays), 2, group, capacity=5)
         wf.synchronize()
-    # And in turn to each.
-    arrays[1] = 100 * functional.one_hot(
-        torch.arange(6 * group.size) % group.size, group.size
-    ).repeat_interleave(2, 1).to(arrays[1])
+        assert_near(found, own(dense_moe(*arrays)), 1e-5)
+    arrays[1][:] = in_turn(group, 6)
     assert_near(dist.moe(*map(own, arrays), 2, group, capacity=3), own(dense_moe(*arrays)), 1e-5)
 
 
@@ -271,12 +288,12 @@ class Model(torch.nn.Module):
 def inside_torch_compile(group, device):
     @torch.compile(backend="warpfuse", fullgraph=True)
     def model(x):
-        return dist.shift(dist.all_reduce(x.sin(), group), group).cos()
+        return dist.shift(dist.all_reduce(x.sin(), group) / group.size, group).cos()
 
     own = [lambda x: x[group.rank]]
     compare(
         model,
-        lambda x: x.sin().sum(0).cos().expand_as(x),
+        lambda x: x.sin().mean(0).cos().expand_as(x),
         randn(device, (group.size, 5)),
         own,
         own[0],
@@ -317,3 +334,51 @@ def fsdp2(group, device):
         return fully_shard(model, mesh=mesh)
 
     train(group, device, wrap)
+
+
+# ---- Ranks that disagree, though their collectives have the same shapes.
+
+
+def other_halves_of_an_exchange(group, x):
+    wf.jit(lambda x: [dist.shift(x, group), dist.shift(x + 1, group)][group.rank])(x)
+
+
+def other_gradients(group, x):
+    wf.grad(lambda x: wf.sum([dist.all_gather(y, group) for y in x][group.rank]))([x, x])
+
+
+def nothing_on_one_rank(group, x):
+    dist.all_reduce(x[: group.rank], group)
+
+
+def other_arguments(group, x):
+    dist.all_reduce(x, group, ["sum", "mean"][group.rank])
+
+
+def other_queries(group, x):
+    keys = x.view(1, 1, 4, 2)
+    dist.ring_attention(keys[:, :, : 2 + 2 * group.rank], keys, keys, group)
+
+
+def a_call_that_one_rank_skips(group, x):
+    total = wf.jit(lambda x: dist.all_reduce(x, group))
+    if group.rank == 0:
+        with pytest.raises(wf.Error, match="output 0 must be"):
+            total(x, out=x[1:])
+    total(x)
+
+
+DISAGREEMENTS = [
+    other_halves_of_an_exchange,
+    other_gradients,
+    nothing_on_one_rank,
+    other_arguments,
+    other_queries,
+    a_call_that_one_rank_skips,
+]
+
+
+def disagreements(_, device):
+    for case in DISAGREEMENTS:
+        with pytest.raises(wf.Error, match=r"the ranks disagree|has died"):
+            case(dist.Group(timeout=20), torch.ones(8, device=device))

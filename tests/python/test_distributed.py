@@ -66,7 +66,16 @@ def test_compositions_on_the_cpu(size):
 
 def test_kernels_wait_for_their_transfers():
     """In the emulator, a transfer happens only when the plan joins it."""
-    check_cases(2, "emulator", [cases.other_types_and_shapes, cases.halos, cases.causal_ring])
+    check_cases(
+        2,
+        "emulator",
+        [
+            cases.other_types_and_shapes,
+            cases.ranks_whose_graphs_differ,
+            cases.halos,
+            cases.causal_ring,
+        ],
+    )
 
 
 @ON_GPU
@@ -79,6 +88,11 @@ def test_compositions_on_nccl(size, half):
 @pytest.mark.parametrize("size", [2, 4])
 def test_a_model_trains_under_ddp_and_fsdp2(size, device):
     check_cases(size, device, [cases.ddp, cases.fsdp2, cases.inside_torch_compile])
+
+
+@pytest.mark.parametrize("back_end", ["cpu", "emulator", pytest.param("cuda", marks=ON_GPU)])
+def test_ranks_that_disagree_get_no_result(back_end):
+    check_cases(2, back_end, [cases.disagreements])
 
 
 def fail_in_turn(fault, device, _):
