@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/views.hpp"
+#include "warpfuse/math.hpp"
 
 namespace warpfuse {
 namespace {
@@ -104,6 +105,24 @@ NodePtr find_pad(const NodePtr& node) {
                       : node->is<kind::Scatter>() ? from_scatter(*node)
                                                   : nullptr;
   return pad ? pad : node;
+}
+
+NodePtr without_pad(const NodePtr& node) {
+  const auto* pad = node->as<kind::Pad>();
+  if (pad == nullptr) return node;
+  Expr x(node->operands[0]), inside = true;
+  for (int axis = 0; axis < x.ndim(); ++axis) {
+    const std::int64_t length = x.shape()[axis];
+    const auto [sign, below, above] = Rim::of(pad->edges[axis], length);
+    const Expr at = arange(node->shape[axis]) - pad->before[axis];
+    const Expr source =
+        where(at < 0, below + sign * at, where(at >= length, above + sign * at, at));
+    x = take(x, source, axis, IndexMode::clip);
+    Shape along(x.ndim(), 1);
+    along[axis] = -1;
+    inside = inside & reshape(source >= 0, along);
+  }
+  return node->operands.size() > 1 ? where(inside, x, Expr(node->operands[1])).node() : x.node();
 }
 
 NodePtr uniform_source(const NodePtr& node) {

@@ -12,6 +12,9 @@ constexpr int max_reach = 8;
 /// The Pad that a Concat or Scatter amounts to, or else the node itself.
 NodePtr find_pad(const NodePtr& node);
 
+/// A Pad as gathers, for the reference evaluator; or else the node itself.
+NodePtr without_pad(const NodePtr& node);
+
 /// The one value that an array has everywhere, if it is a constant or a broadcast; or else null.
 NodePtr uniform_source(const NodePtr& node);
 bool same_fill(const Node& a, const Node& b);

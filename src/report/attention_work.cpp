@@ -6,8 +6,10 @@
 #include <unordered_map>
 
 #include "cpu/evaluator.hpp"
+#include "graph/transform.hpp"
 #include "graph/views.hpp"
 #include "kernels/attention/attention.hpp"
+#include "plan/pads.hpp"
 #include "runtime/layout.hpp"
 #include "support.hpp"
 #include "warpfuse/math.hpp"
@@ -147,12 +149,12 @@ std::optional<Visible> MaskSampler::visible(const Node& node) {
 
 Visible MaskSampler::evaluate(const std::vector<NodePtr>& shares) const {
   const auto is_costly = [](const Node& node) {
-    return node
-        .is<kind::Matmul, kind::FusedAttention, kind::Scatter, kind::PartialSums, kind::Draw>();
+    return node.is<kind::Matmul, kind::FusedAttention, kind::Scatter, kind::PartialSums, kind::Draw,
+                   kind::Loop, kind::Collective>();
   };
   const std::int64_t max_elements = device_ != nullptr ? 1 << 28 : 1 << 21;
   std::vector<cpu::HostArray> inputs(call_.inputs.size());
-  Graph graph{.inputs = std::vector<Spec>(inputs.size()), .outputs = shares};
+  Graph graph{.inputs = std::vector<Spec>(inputs.size())};
   std::vector<std::vector<std::byte>> copies;
   for (const NodePtr& node : topological_order(shares, is_costly)) {
     const auto* input = node->as<kind::Input>();
@@ -171,6 +173,8 @@ Visible MaskSampler::evaluate(const std::vector<NodePtr>& shares) const {
                                 ? row_major_strides(node->shape)
                                 : Strides(array.strides.begin(), array.strides.end())};
   }
+  graph.outputs = transform(shares, topological_order(shares),
+                            [](const Node&, const NodePtr& node) { return without_pad(node); });
   Visible visible;
   const std::array<cpu::HostArray, 2> outputs{{{&visible.scores}, {&visible.keys}}};
   std::int64_t random_state = 0;

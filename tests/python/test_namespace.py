@@ -251,5 +251,10 @@ def test_a_bad_probability_or_seed_is_refused():
 
 def test_every_cpp_function_has_a_public_name():
     bound = {name for name in dir(wf._core.ops) if not name.startswith("_")}
-    public = {*wf.__all__, *wf.nn.__all__, *wf.random.__all__}
-    assert bound - public == {"dtype", "linear_cross_entropy_with_lse", "tensordot_axes"}
+    public = {*wf.__all__, *wf.dist.__all__, *wf.nn.__all__, *wf.random.__all__}
+    assert bound - public == {
+        "dtype",
+        "linear_cross_entropy_with_lse",
+        "parallel_moe",
+        "tensordot_axes",
+    }
