@@ -114,7 +114,7 @@ Expr halo(const Expr& x, const Group& group, std::int64_t width, int axis, std::
   };
   // The ranks at the ends take part too, so that all have the same collectives in both passes.
   const auto side = [&](int by, std::int64_t sent, std::int64_t own, int end_rank) {
-    const Expr received = shift(part(x, sent), group, by);
+    Expr received = shift(part(x, sent), group, by);
     if (mode == "wrap") return received;
     return where(full({}, group.rank() == end_rank, bool_), part(padded, own), received);
   };

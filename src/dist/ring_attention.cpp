@@ -105,6 +105,7 @@ Exprs ring_gradients(const std::vector<NodePtr>& parts, const Exprs& kept, const
   for (Exprs held{kept[1], kept[2]}; const NodePtr& part : parts) {
     std::vector<NodePtr> operands = part->operands;
     std::vector<bool> wanted;
+    wanted.reserve(operands.size());
     for (const NodePtr& operand : operands) wanted.push_back(is_float(operand->dtype));
     for (const int i : {1, 2}) {
       operands[i] = held[i - 1].node();
