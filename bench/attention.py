@@ -39,9 +39,7 @@ def measure(attention: Attention, target: float | None, settings: Settings) -> C
 
 def row(attention: Attention, target: float | None) -> Row:
     job = partial(measure, attention, target)
-    return Row(
-        attention.name, lambda settings, worker: worker.call(partial(job, settings)), attention.warm
-    )
+    return Row.in_worker(attention.name, job, attention.warm)
 
 
 ROWS = [

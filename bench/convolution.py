@@ -12,7 +12,6 @@ import warpfuse as wf
 from backward_passes import check_close
 from table import Cells, Row, Settings
 from timing import LONG_HEAD_START, device_time, race, wall_time
-from worker import Worker
 from workload import Array
 
 conv2d = wf.jit(wf.nn.conv2d)
@@ -86,14 +85,10 @@ def measure(layer: Layer, settings: Settings) -> Cells:
     return cells | {"Detail": f"TFLOP/s: {rates}; {workspace / 2**20:.0f} MiB of workspace"}
 
 
-def in_worker(layer: Layer, settings: Settings, worker: Worker) -> Cells:
-    return worker.call(partial(measure, layer, settings))
-
-
 LAYERS = [
     Layer(32, 256, 28, 3, channels_last=False),
     Layer(64, 512, 14, 3, channels_last=True),
     Layer(64, 512, 14, 3, channels_last=True, backward=True),
     Layer(64, 256, 28, 3, channels_last=True, depthwise=True),
 ]
-ROWS = [Row(layer.name, partial(in_worker, layer)) for layer in LAYERS]
+ROWS = [Row.in_worker(layer.name, partial(measure, layer)) for layer in LAYERS]

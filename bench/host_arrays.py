@@ -57,9 +57,4 @@ def measure(settings: Settings) -> Cells:
     return cells | {"Detail": f"GB/s each way: {rates}; {split.explain(x).count} chunks"}
 
 
-ROWS = [
-    Row(
-        "chunked x·tanh(x) + 1, float32, 2^29 on the host",
-        lambda settings, worker: worker.call(partial(measure, settings)),
-    )
-]
+ROWS = [Row.in_worker("chunked x·tanh(x) + 1, float32, 2^29 on the host", measure)]

@@ -86,7 +86,7 @@ def measure(
 def row(operation: Operation, *shape: int, target: float | None = None) -> Row:
     name = f"{operation.name}, float32, {'×'.join(map(str, shape))}"
     job = partial(measure, operation, list(shape), target)
-    return Row(name, lambda settings, worker: worker.call(partial(job, settings)))
+    return Row.in_worker(name, job)
 
 
 ROWS = [

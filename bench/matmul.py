@@ -62,9 +62,7 @@ def measure(
 
 def row(product: Product, target: float | None = None, most_bytes: float | None = None) -> Row:
     job = partial(measure, product, target, most_bytes)
-    return Row(
-        product.name, lambda settings, worker: worker.call(partial(job, settings)), product.warm
-    )
+    return Row.in_worker(product.name, job, product.warm)
 
 
 ROWS = [

@@ -43,11 +43,7 @@ def measure(workload: Workload, target: float | None, settings: Settings) -> Cel
 
 
 def row(workload: Workload, target: float | None = None) -> Row:
-    return Row(
-        workload.name,
-        lambda settings, worker: worker.call(partial(measure, workload, target, settings)),
-        workload.warm,
-    )
+    return Row.in_worker(workload.name, partial(measure, workload, target), workload.warm)
 
 
 TARGETS = [

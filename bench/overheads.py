@@ -66,9 +66,9 @@ def python_call(workload: Workload) -> Row:
             return {"Detail": detail}
         return at_most(0.5, seconds["warpfuse"] / seconds["inductor"], "×", detail)
 
-    return Row(
+    return Row.in_worker(
         "warm call from Python, over a `torch.compile` call",
-        lambda settings, worker: worker.call(partial(measure, settings)),
+        measure,
         workload.warm,
     )
 

@@ -112,12 +112,8 @@ def measure_error(dtype: torch.dtype, precision: str | int | None, settings: Set
     }
 
 
-def row(name: str, job: Callable[[Settings], Cells]) -> Row:
-    return Row(name, lambda settings, worker: worker.call(partial(job, settings)))
-
-
 def speed(name: str, make: Callable[[Settings], Race], target: float | None = None) -> Row:
-    return row(name, partial(measure, make, target))
+    return Row.in_worker(name, partial(measure, make, target))
 
 
 ROWS = [
@@ -135,7 +131,7 @@ ROWS = [
     speed("float64, refused by the guard", partial(wide, float64, 8192, refused=True)),
 ]
 ERRORS = [
-    row(name, partial(measure_error, dtype, precision))
+    Row.in_worker(name, partial(measure_error, dtype, precision))
     for name, dtype, precision in [
         ("FP8", E4M3, None),
         ("bfloat16", bfloat16, None),

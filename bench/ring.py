@@ -46,9 +46,9 @@ def measure(ranks: int, tokens: int, has_target: bool, settings: Settings) -> Ce
 
 
 def row(ranks: int, tokens: int, has_target: bool = False) -> Row:
-    return Row(
+    return Row.in_worker(
         f"causal ring of {ranks}, 1×16×{tokens}×128",
-        lambda settings, worker: worker.call(partial(measure, ranks, tokens, has_target, settings)),
+        partial(measure, ranks, tokens, has_target),
     )
 
 

@@ -69,9 +69,9 @@ class Simulation:
         return cells | {"Kernels": str(sum(step.runs for step in steps))}
 
     def row(self) -> Row:
-        return Row(
+        return Row.in_worker(
             self.step.name + (f", {self.count} steps" if self.count > 1 else ""),
-            lambda settings, worker: worker.call(partial(self.measure, settings)),
+            self.measure,
             self.step.warm if self.has_peer else None,
         )
 

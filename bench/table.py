@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tabulate import tabulate
 
@@ -30,6 +32,12 @@ class Row:
     measure: Callable[[Settings, Worker], Cells]
     # Fills the peers' compile caches. Many of these run at once, before anything is timed.
     warm: Callable[[Settings], None] | None = None
+
+    @staticmethod
+    def in_worker(
+        name: str, job: Callable[[Settings], Cells], warm: Callable[[Settings], Any] | None = None
+    ) -> "Row":
+        return Row(name, lambda settings, worker: worker.call(partial(job, settings)), warm)
 
 
 def verdict(holds: bool) -> str:

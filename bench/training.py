@@ -1,6 +1,5 @@
 """Backward passes that nobody wrote by hand, and an optimizer written as array math."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import count
 from typing import Any
@@ -147,14 +146,10 @@ def measure_adamw(target: float, settings: Settings) -> Cells:
     return cells | {"Detail": f"{launches} launches; host µs: {times}"}
 
 
-def row(name: str, measure: Callable[[Settings], Cells], warm: Callable[[Settings], Any]) -> Row:
-    return Row(name, lambda settings, worker: worker.call(partial(measure, settings)), warm)
-
-
 def attention_row(variant: a.Variant, length: int, size: int, target: float) -> Row:
     backward = AttentionBackward(a.prefill(variant, length, size))
     name = f"attention backward, {backward.forward.name}"
-    return row(name, partial(measure_attention, backward, target), backward.warm)
+    return Row.in_worker(name, partial(measure_attention, backward, target), backward.warm)
 
 
 NORM = Backward(formulas.layer_norm(32768, 4096))
@@ -164,7 +159,11 @@ ROWS = [
     attention_row(a.CAUSAL, 1024, 128, 0.95),
     attention_row(a.UNMASKED, 8192, 128, 0.95),
     *(attention_row(v, 8192, 128, 1.25) for v in (a.ALIBI, a.SOFT_CAP, a.WINDOW, a.DOCUMENTS)),
-    row(f"backward of {NORM.forward.name}", partial(measure_norm, NORM, 0.80), NORM.warm),
-    row(f"both passes of {LOSS.forward.name}", partial(measure_loss, LOSS, 1, 2.5e9), LOSS.warm),
-    row("AdamW, float32, GPT-2's parameters", partial(measure_adamw, 0.90), checked_adamw),
+    Row.in_worker(f"backward of {NORM.forward.name}", partial(measure_norm, NORM, 0.80), NORM.warm),
+    Row.in_worker(
+        f"both passes of {LOSS.forward.name}", partial(measure_loss, LOSS, 1, 2.5e9), LOSS.warm
+    ),
+    Row.in_worker(
+        "AdamW, float32, GPT-2's parameters", partial(measure_adamw, 0.90), checked_adamw
+    ),
 ]
