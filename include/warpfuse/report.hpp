@@ -35,7 +35,8 @@ struct StepReport {
   int time_steps = 1;     // of `iterate`, that one run takes
 
   double seconds = 0;  // measured by `profile`, predicted by `explain`
-  std::string bound;   // the ceiling that it meets first: "memory", "tensor", "float32", "float64"
+  /// The ceiling that it meets first: "memory", "tensor", "float32", "float64" or "link".
+  std::string bound;
   /// Of that ceiling. None if `bytes` or `flops` overstate the work; a hint then says why.
   std::optional<double> share;
   std::vector<std::string> hints;  // what keeps it from the ceiling

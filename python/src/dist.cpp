@@ -1,4 +1,4 @@
-// Groups. dist.py supplies what a process group does for CPU arrays.
+// Groups. _process_groups.py supplies what a process group does for CPU arrays.
 #include "dist.hpp"
 
 #include <cstring>

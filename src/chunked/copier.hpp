@@ -52,8 +52,8 @@ class Copier {
 
     void copy() const;
   };
-  /// Copies shares until `done`. Waking a sleeping thread takes as long as copying a share, so
-  /// none sleeps unless it has been idle for a while.
+  /// Copies shares until `done`. Waking threads for each chunk slows the pipeline, so none
+  /// sleeps unless it has been idle for a while.
   void work_until(const std::function<bool()>& done);
   std::unique_lock<std::mutex> lock();
 

@@ -1,5 +1,5 @@
-// The part of NCCL's interface that we call. It is declared here, since no CUDA toolkit has NCCL's
-// header, and a build should not need a library that most programs never load.
+// The part of NCCL's interface that we call. It is declared here, so that a build does not need a
+// library that most programs never load.
 #pragma once
 
 #include <cuda.h>

@@ -81,7 +81,7 @@ class Device {
 
   /// Host memory that queued copies can read and write. It must be idle when it is dropped.
   virtual std::shared_ptr<void> allocate_pinned(std::size_t bytes) = 0;
-  /// A stream that waits for no other, and is never destroyed.
+  /// A stream that waits for no other. The device does not destroy it.
   virtual Stream new_stream() = 0;
   /// Marks the end of what a stream has queued so far. It may be dropped at any time.
   using Event = std::shared_ptr<void>;
