@@ -9,6 +9,7 @@
 #include "runtime/call_key.hpp"
 #include "runtime/globals.hpp"
 #include "runtime/layout.hpp"
+#include "runtime/outputs.hpp"
 
 namespace warpfuse {
 namespace chunks {
@@ -156,17 +157,7 @@ Chunks Chunker::explain(const Program& program, const Call& call) const {
 
 std::vector<Tensor> detail::run(const Chunker& chunker, const Program& program,
                                 Arguments& arguments, const Progress& progress) {
-  refuse_target(arguments.target());
-  std::vector<Tensor> outputs;
-  outputs.reserve(program.outputs().size());  // `arguments` will point into it
-  if (arguments.has_out()) {
-    for (const Tensor* tensor : arguments.output_tensors()) outputs.push_back(*tensor);
-  } else {
-    require_arrays(arguments.call());
-    for (const Spec& spec : program.outputs()) {
-      arguments.add_output(outputs.emplace_back(Tensor::empty(spec.shape, spec.dtype)));
-    }
-  }
+  std::vector<Tensor> outputs = outputs_of(program, arguments, FreshOutputs::on_the_host);
   chunker.run(program, arguments.call(), progress);
   return outputs;
 }

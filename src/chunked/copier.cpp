@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "runtime/layout.hpp"
+
 #ifdef __SSE2__
 #include <emmintrin.h>
 #endif
@@ -51,11 +53,9 @@ void copy_spaced(std::byte* to, std::int64_t to_step, const std::byte* from, std
 
 HostRegion::HostRegion(const ArrayView& array, const Box& box)
     : data(static_cast<std::byte*>(array.data)), element_bytes(itemsize(array.dtype)) {
-  const Strides given = array.strides.empty()
-                            ? row_major_strides({array.shape.begin(), array.shape.end()})
-                            : Strides(array.strides.begin(), array.strides.end());
+  const Strides given = strides_of(array);
   for (std::size_t axis = 0; axis < box.size(); ++axis) {
-    if (array.shape[axis] == 1) continue;  // its stride may be anything
+    if (array.shape[axis] == 1) continue;
     const std::int64_t length = box[axis].length(), stride = given[axis] * element_bytes;
     data += box[axis].begin * stride;
     if (length == 1) continue;

@@ -77,13 +77,10 @@ class Scheduler {
     if (gpu_ == nullptr) return schedule;
     for (auto& [graph, overlaps, plan] : schedule.routines) {
       if (graph.outputs.empty()) continue;
-      Signature signature{.overlaps = overlaps,
-                          .deterministic = options_.deterministic,
-                          .portable = options_.portable};
-      for (const Spec& in : graph.inputs) signature.inputs.push_back({row_major_strides(in.shape)});
-      for (const NodePtr& out : graph.outputs) {
-        signature.outputs.push_back({row_major_strides(out->shape)});
-      }
+      Signature signature = row_major_signature(graph);
+      signature.overlaps = overlaps;
+      signature.deterministic = options_.deterministic;
+      signature.portable = options_.portable;
       plan = make_plan(graph, signature, *gpu_);
       schedule.workspace_bytes =
           std::max(schedule.workspace_bytes, round_up(plan.workspace_bytes, workspace_alignment));

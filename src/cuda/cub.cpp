@@ -53,13 +53,10 @@ Device::LibraryCall loaded_job(const Job& job, const OpaqueCall& call, CUcontext
     fail("CUB wants {} bytes of scratch memory for {} rows of {}, and the plan has {}", needed,
          job.rows.count, job.rows.length, bytes);
   }
-  return [job, context, bytes, in = call.operands[0].address, out = call.results[0].address,
+  return [job, context, bytes, from = call.operands[0].address, to = call.results[0].address,
           scratch = call.scratch](std::span<const std::uint64_t> slots, Stream stream) {
-    const auto at = [&](Address address) {
-      return reinterpret_cast<std::byte*>(slots[address.slot] + address.offset);
-    };
     const ContextScope scope(context);  // the runtime works in whichever context is current
-    check_runtime(queue(job, {at(in), at(out), at(scratch), bytes}, stream),
+    check_runtime(queue(job, {from.in(slots), to.in(slots), scratch.in(slots), bytes}, stream),
                   "launching a scan or a sort");
   };
 }

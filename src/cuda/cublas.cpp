@@ -201,11 +201,9 @@ Device::LibraryCall Cublas::load(const MatmulCall& call) {
              std::span<const std::uint64_t> slots, Stream stream) {
     const ContextScope current(context);
     const OutsideCapture may_load;  // cuBLAS loads each kernel when it first launches it
-    const auto at = [&](const Address& address) {
-      return reinterpret_cast<void*>(slots[address.slot] + address.offset);
-    };
     for (const Piece& piece : pieces) {
-      piece.product->launch(at(piece.a), at(piece.b), at(piece.c), at(scratch), stream);
+      piece.product->launch(piece.a.in(slots), piece.b.in(slots), piece.c.in(slots),
+                            scratch.in(slots), stream);
     }
   };
 }

@@ -3,7 +3,6 @@
 #include "cuda/nccl.hpp"
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdlib>
 #include <set>
 #include <thread>

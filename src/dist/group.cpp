@@ -1,4 +1,3 @@
-#include <cmath>
 
 #include "cuda/nccl.hpp"
 #include "support.hpp"

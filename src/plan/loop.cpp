@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 #include <unordered_map>
 
 #include "gradient/reverse.hpp"
@@ -48,14 +47,12 @@ Graph recording(const kind::Loop& loop) {
 }
 
 Plan plan_pass(const Graph& graph, int states, std::int64_t time_steps, const OuterPlan& outer) {
-  Signature signature{.deterministic = outer.deterministic};
+  Signature signature = row_major_signature(graph);
+  signature.deterministic = outer.deterministic;
   if (graph.outputs.size() == 1) signature.time_steps = static_cast<int>(time_steps);
-  for (const Spec& input : graph.inputs)
-    signature.inputs.push_back({row_major_strides(input.shape)});
   const auto first_record = static_cast<int>(graph.inputs.size() - graph.outputs.size());
-  for (int i = 0; i < std::ssize(graph.outputs); ++i) {
-    signature.outputs.push_back({row_major_strides(graph.outputs[i]->shape)});
-    if (i >= states) signature.overlaps.push_back({i, first_record + i, true});
+  for (int i = states; i < std::ssize(graph.outputs); ++i) {
+    signature.overlaps.push_back({i, first_record + i, true});
   }
   return make_plan(graph, signature, outer.gpu);
 }

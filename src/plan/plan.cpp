@@ -341,6 +341,15 @@ class Planner {
 
 }  // namespace
 
+Signature row_major_signature(const Graph& graph) {
+  Signature signature;
+  for (const Spec& in : graph.inputs) signature.inputs.push_back({row_major_strides(in.shape)});
+  for (const NodePtr& out : graph.outputs) {
+    signature.outputs.push_back({row_major_strides(out->shape)});
+  }
+  return signature;
+}
+
 Plan make_plan(const Graph& graph, const Signature& signature, Gpu gpu) {
   gpu.portable |= signature.portable;
   const Slots slots{static_cast<int>(graph.inputs.size()), static_cast<int>(graph.outputs.size()),

@@ -5,6 +5,7 @@
 #include <compare>
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -46,6 +47,9 @@ struct Signature {
   int time_steps = 1;
   bool operator==(const Signature&) const = default;
 };
+
+/// For arguments that are all row-major and aligned, and do not overlap.
+Signature row_major_signature(const Graph& graph);
 
 /// A call supplies one 64-bit word for each slot: an address, or a float argument's bits.
 struct Slots {
@@ -108,6 +112,10 @@ struct KernelCall {
 struct Address {
   int slot = 0;
   std::int64_t offset = 0;
+  /// Given a call's word for each slot.
+  std::byte* in(std::span<const std::uint64_t> slots) const {
+    return reinterpret_cast<std::byte*>(slots[slot] + offset);
+  }
   auto operator<=>(const Address&) const = default;
 };
 

@@ -168,10 +168,7 @@ Visible MaskSampler::evaluate(const std::vector<NodePtr>& shares) const {
     const auto [begin, end] = extent(array);
     std::vector<std::byte>& copy = copies.emplace_back(end - begin);
     device_->copy(copy.data(), static_cast<std::byte*>(array.data) + begin, copy.size());
-    inputs[input->index] = {copy.data() - begin,
-                            array.strides.empty()
-                                ? row_major_strides(node->shape)
-                                : Strides(array.strides.begin(), array.strides.end())};
+    inputs[input->index] = {copy.data() - begin, strides_of(array)};
   }
   graph.outputs = transform(shares, topological_order(shares),
                             [](const Node&, const NodePtr& node) { return without_pad(node); });

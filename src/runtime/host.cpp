@@ -6,6 +6,7 @@
 #include "cpu/evaluator.hpp"
 #include "runtime/device.hpp"
 #include "runtime/globals.hpp"
+#include "runtime/layout.hpp"
 
 namespace warpfuse {
 namespace {
@@ -13,14 +14,7 @@ namespace {
 std::vector<cpu::HostArray> host_arrays(std::span<const ArrayView> views) {
   std::vector<cpu::HostArray> arrays;
   arrays.reserve(views.size());
-  for (const ArrayView& view : views) {
-    const Shape shape(view.shape.begin(), view.shape.end());
-    Strides strides = row_major_strides(shape);
-    for (std::size_t axis = 0; axis < view.strides.size(); ++axis) {
-      if (shape[axis] != 1) strides[axis] = view.strides[axis];
-    }
-    arrays.push_back({view.data, std::move(strides)});
-  }
+  for (const ArrayView& view : views) arrays.push_back({view.data, strides_of(view)});
   return arrays;
 }
 

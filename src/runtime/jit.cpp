@@ -4,6 +4,7 @@
 
 #include "runtime/bounded_cache.hpp"
 #include "runtime/call_key.hpp"
+#include "runtime/outputs.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -47,22 +48,29 @@ void refuse_target(std::string_view target) {
   fail("target({}) is for explain and precompile; a call runs where its arrays lie", target);
 }
 
-std::vector<Tensor> run(const Program& program, Arguments& arguments) {
+std::vector<Tensor> outputs_of(const Program& program, Arguments& arguments, FreshOutputs fresh) {
   refuse_target(arguments.target());
   std::vector<Tensor> outputs;
   outputs.reserve(program.outputs().size());  // `arguments` will point into it
   if (arguments.has_out()) {
     for (const Tensor* tensor : arguments.output_tensors()) outputs.push_back(*tensor);
-  } else {
-    const Call call = arguments.call();
-    require_arrays(call);
-    const auto given = call.location();
-    const Location location = given ? *given : default_location();
-    for (const Spec& spec : program.outputs()) {
-      outputs.push_back(Tensor::empty(spec.shape, spec.dtype, location, call.options));
-      arguments.add_output(outputs.back());
-    }
+    return outputs;
   }
+  const Call call = arguments.call();
+  require_arrays(call);
+  const bool on_host = fresh == FreshOutputs::on_the_host;
+  const auto given = on_host ? Location::cpu() : call.location();
+  const Location location = given ? *given : default_location();
+  const Options options = on_host ? Options{} : call.options;
+  for (const Spec& spec : program.outputs()) {
+    outputs.push_back(Tensor::empty(spec.shape, spec.dtype, location, options));
+    arguments.add_output(outputs.back());
+  }
+  return outputs;
+}
+
+std::vector<Tensor> run(const Program& program, Arguments& arguments) {
+  std::vector<Tensor> outputs = outputs_of(program, arguments, FreshOutputs::where_the_call_runs);
   program.run(arguments.call());
   return outputs;
 }

@@ -73,6 +73,14 @@ bool can_reach(std::vector<Term> terms, std::int64_t target) {
 
 }  // namespace
 
+Strides strides_of(const ArrayView& array) {
+  Strides strides = row_major_strides({array.shape.begin(), array.shape.end()});
+  for (std::size_t axis = 0; axis < array.strides.size(); ++axis) {
+    if (array.shape[axis] != 1) strides[axis] = array.strides[axis];
+  }
+  return strides;
+}
+
 bool is_row_major(const ArrayView& array) {
   std::int64_t expected = 1;
   for (auto axis = array.strides.size(); axis-- > 0;) {

@@ -10,6 +10,9 @@ namespace warpfuse {
 /// Whether the elements lie in row-major order with no gaps. True where there are none.
 bool is_row_major(const ArrayView& array);
 
+/// Row-major ones where the array gives none, and along axes of length 1, where any may be given.
+Strides strides_of(const ArrayView& array);
+
 /// From an array's first byte to just past its last, relative to the element at coordinate zero.
 struct Extent {
   std::int64_t begin = 0;

@@ -45,12 +45,9 @@ Device::LibraryCall Partners::load(const OpaqueCall& collective) const {
     fail("dist: a collective of another trace is used; pass its result as an argument");
   return [how, transport = group->transport, from = collective.operands[0],
           to = collective.results[0]](std::span<const std::uint64_t> slots, Stream stream) {
-    const auto at = [&](const OpaqueCall::Array& array) {
-      return reinterpret_cast<std::byte*>(slots[array.address.slot] + array.address.offset);
-    };
-    transport->start(
-        {how.exchange, how.by, from.spec.dtype, at(from), from.bytes(), at(to), to.bytes()},
-        stream);
+    transport->start({how.exchange, how.by, from.spec.dtype, from.address.in(slots), from.bytes(),
+                      to.address.in(slots), to.bytes()},
+                     stream);
   };
 }
 

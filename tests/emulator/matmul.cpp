@@ -10,10 +10,6 @@
 namespace warpfuse::emulator {
 namespace {
 
-char* resolve(const Address& address, std::span<const std::uint64_t> slots) {
-  return reinterpret_cast<char*>(slots[address.slot] + address.offset);
-}
-
 struct Operand {
   char name;
   const Matrix& matrix;
@@ -56,7 +52,7 @@ void run_matmul(const MatmulCall& call, std::span<const std::uint64_t> slots,
   std::vector<Touch> extents;
   for (const Operand& operand : operands) {
     operand.check_layout(call.dtype);
-    arrays.push_back({resolve(operand.matrix.address, slots), operand.strides()});
+    arrays.push_back({operand.matrix.address.in(slots), operand.strides()});
     extents.push_back(operand.extent(call.dtype, arrays.back().data));
     global.check(extents.back());
   }
@@ -68,7 +64,7 @@ void run_matmul(const MatmulCall& call, std::span<const std::uint64_t> slots,
     }
   }
   if (call.scratch_bytes > 0) {
-    char* scratch = resolve(call.scratch, slots);
+    char* scratch = reinterpret_cast<char*>(call.scratch.in(slots));
     global.check({Access::write, scratch, call.scratch_bytes, workspace_alignment});
     std::memset(scratch, poison, call.scratch_bytes);
   }

@@ -11,7 +11,7 @@ void run_opaque(const OpaqueCall& call, std::span<const std::uint64_t> slots,
                 const GlobalMemory& global) {
   std::vector<Touch> touched;
   const auto claim = [&](Address address, std::int64_t bytes, Access access, int alignment) {
-    char* data = reinterpret_cast<char*>(slots[address.slot] + address.offset);
+    char* data = reinterpret_cast<char*>(address.in(slots));
     // The evaluator would get an overlap right, and the library would not.
     for (const Touch& other : touched) {
       if (access == Access::write && data < other.address + other.bytes &&
