@@ -15,6 +15,8 @@ namespace {
 constexpr std::int64_t max_copy_threads = 16;
 /// What a thread takes at a time.
 constexpr std::int64_t bytes_per_share = 512 << 10;
+/// `start` waits for room beyond this.
+constexpr std::size_t max_queued_shares = 1024;
 
 /// How often an idle thread looks for work before it starts to sleep between looks.
 constexpr int patience = 2000;
@@ -43,7 +45,6 @@ void copy_past_caches(std::byte* to, const std::byte* from, std::size_t bytes) {
 template <int bytes>
 void copy_spaced(std::byte* to, std::int64_t to_step, const std::byte* from, std::int64_t from_step,
                  std::int64_t count) {
-  if (to_step == from_step) return copy_past_caches(to, from, count * bytes);
   for (std::int64_t i = 0; i < count; ++i) {
     std::memcpy(to + i * to_step, from + i * from_step, bytes);
   }
@@ -86,16 +87,20 @@ void Copier::Share::copy() const {
       place += rest % shape[axis] * strides[axis];
     }
     const std::int64_t count = std::min(shape.back() - next % shape.back(), elements.end - next);
-    if (direction == Direction::pack) {
-      copy_run(packed + next * bytes, bytes, place, strides.back(), count);
+    std::byte* in_buffer = packed + next * bytes;
+    if (strides.back() != bytes) {
+      direction == Direction::pack ? copy_run(in_buffer, bytes, place, strides.back(), count)
+                                   : copy_run(place, strides.back(), in_buffer, bytes, count);
+    } else if (direction == Direction::pack) {
+      std::memcpy(in_buffer, place, count * bytes);  // the buffers are reused, and stay in cache
     } else {
-      copy_run(place, strides.back(), packed + next * bytes, bytes, count);
+      copy_past_caches(place, in_buffer, count * bytes);
     }
     next += count;
   }
 }
 
-Copier::Copier(std::int64_t bytes) {
+Copier::Copier(std::int64_t bytes) : ring_(max_queued_shares) {
   const std::int64_t cores = std::thread::hardware_concurrency();
   for (auto count = std::min({max_copy_threads, cores, bytes / bytes_per_share}); count > 1;
        --count) {
@@ -104,44 +109,44 @@ Copier::Copier(std::int64_t bytes) {
   }
 }
 
+Copier::~Copier() {
+  for (std::jthread& thread : threads_) thread.request_stop();  // so that they end side by side
+}
+
 void Copier::start(Direction direction, const HostRegion& region, std::byte* packed) {
   const std::int64_t size = element_count(region.shape),
                      each = bytes_per_share / region.element_bytes;
-  const auto held = lock();
   for (std::int64_t begin = 0; begin < size; begin += each) {
-    waiting_.push_back(
-        {started_++, direction, region, packed, {begin, std::min(begin + each, size)}});
+    wait(started_ - std::ssize(ring_) + 1);
+    Share& next = share(started_);
+    next.direction = direction;
+    next.region = region;
+    next.packed = packed;
+    next.elements = {begin, std::min(begin + each, size)};
+    next.is_copied = false;
+    ++started_;
   }
 }
 
 void Copier::wait(Ticket ticket) {
-  work_until([&] { return finished_ >= ticket; });
+  work_until([&] {
+    while (finished_ < ticket && share(finished_).is_copied) ++finished_;
+    return finished_ >= ticket;
+  });
 }
 
 void Copier::work_until(const std::function<bool()>& done) {
   for (int idle = 0; !done();) {
-    if (taken_ == started_) {
+    if (Ticket number = taken_; number == started_) {
       idle = std::min(idle + 1, patience);
       idle < patience ? std::this_thread::yield()
                       : std::this_thread::sleep_for(std::chrono::microseconds(100));
-      continue;
+    } else if (taken_.compare_exchange_weak(number, number + 1)) {
+      share(number).copy();
+      share(number).is_copied = true;
+      idle = 0;
     }
-    auto held = lock();
-    if (waiting_.empty()) continue;
-    const Share share = std::move(waiting_.front());
-    waiting_.pop_front();
-    ++taken_;
-    held.unlock();
-    share.copy();
-    held = lock();
-    for (finished_early_.insert(share.number); finished_early_.erase(finished_) > 0;) ++finished_;
-    idle = 0;
   }
-}
-
-std::unique_lock<std::mutex> Copier::lock() {
-  while (!mutex_.try_lock()) std::this_thread::yield();
-  return {mutex_, std::adopt_lock};
 }
 
 }  // namespace warpfuse::chunks

@@ -4,11 +4,9 @@
 
 #include <atomic>
 #include <cstddef>
-#include <deque>
 #include <functional>
-#include <mutex>
-#include <set>
 #include <thread>
+#include <vector>
 
 #include "chunked/box.hpp"
 #include "warpfuse/tensor.hpp"
@@ -22,13 +20,14 @@ struct HostRegion {
   Shape shape;      // at least one axis
   Strides strides;  // in bytes
 
+  HostRegion() = default;
   HostRegion(const ArrayView& array, const Box& box);
   bool is_packed() const { return shape.size() == 1 && strides[0] == element_bytes; }
 };
 
 enum class Direction : std::uint8_t { pack, unpack };
 
-/// Destroying it drops the copies that have not begun.
+/// One thread starts copies and waits for them. Destroying it drops those that have not begun.
 class Copier {
  public:
   /// Stands for all the copies started so far.
@@ -37,6 +36,8 @@ class Copier {
   /// Starts as many threads as copies of about so many bytes at a time can keep busy.
   explicit Copier(std::int64_t bytes);
 
+  ~Copier();
+
   void start(Direction direction, const HostRegion& region, std::byte* packed);
   Ticket ticket() const { return started_; }
   /// Takes part in the work until those copies are complete.
@@ -44,24 +45,24 @@ class Copier {
 
  private:
   struct Share {
-    Ticket number;
-    Direction direction;
+    Direction direction = Direction::pack;
     HostRegion region;
-    std::byte* packed;
+    std::byte* packed = nullptr;
     Range elements;
+    std::atomic<bool> is_copied = false;
 
     void copy() const;
   };
+  Share& share(Ticket number) { return ring_[number % std::ssize(ring_)]; }
   /// Copies shares until `done`. Waking threads for each chunk slows the pipeline, so none
   /// sleeps unless it has been idle for a while.
   void work_until(const std::function<bool()>& done);
-  std::unique_lock<std::mutex> lock();
 
+  // The queue has no lock: 16 threads that spin on one spend longer there than the GPU does on
+  // their chunks.
+  std::vector<Share> ring_;
   std::atomic<Ticket> started_ = 0, taken_ = 0;
-  std::atomic<Ticket> finished_ = 0;  // all before this one are
-  std::mutex mutex_;                  // guards changes to those, and the next two
-  std::deque<Share> waiting_;
-  std::set<Ticket> finished_early_;
+  Ticket finished_ = 0;                // all before this one were seen to be copied
   std::vector<std::jthread> threads_;  // last, so that they end first
 };
 
