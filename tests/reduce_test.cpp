@@ -105,6 +105,16 @@ TEST_P(Columns, SumsAndPositions) {
   }
 }
 
+TEST_P(Columns, WithTheWidestTotals) {
+  const auto moments = [](Expr x) {
+    std::vector<Expr> sums;
+    for (Expr power = x; sums.size() < 8; power = power * x) sums.push_back(sum(power, 0));
+    return sums;
+  };
+  check(moments, uniform({600, 136}, float32, 0, 1));
+  check(moments, uniform({600, 136}, float64, 0, 1));
+}
+
 TEST_P(Columns, SoftmaxOverAMiddleAxis) {
   for (const Shape& shape : {Shape{3, 5, 64}, {2, 300, 72}, {2, 3000, 32}, {2, 100, 35}}) {
     SCOPED_TRACE(testing::PrintToString(shape));

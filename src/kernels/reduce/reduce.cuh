@@ -177,14 +177,16 @@ struct Team {
     const int warp = thread_index() >> 5;
     const int lane = low_bits(thread_index(), 5);
     int count = warps << column_bits;
-    Totals* partials = reinterpret_cast<Totals*>(buffer);
+    // Side-by-side rows have wide totals, which would share banks unless an odd distance apart.
+    constexpr int spacing = (sizeof(Totals) / alignof(Totals) | across_rows) * alignof(Totals);
+    const auto partial = [&](int i) { return reinterpret_cast<Totals*>(buffer + i * spacing); };
     if (!body.clustered) {
-      if (lane < columns) write(partials + (warp << column_bits) + lane, totals);
-      partials += (warp & -warps) << column_bits;
+      if (lane < columns) write(partial((warp << column_bits) + lane), totals);
+      buffer += ((warp & -warps) << column_bits) * spacing;
       sync_block();
     } else {  // the team fills its blocks
       Barrier* arrived = reinterpret_cast<Barrier*>(shared_memory()) + S;
-      Totals* mine = partials + block * count + (warp << column_bits) + low_bits(lane, column_bits);
+      Totals* mine = partial(block * count + (warp << column_bits) + low_bits(lane, column_bits));
       count *= body.blocks.divisor;
       if (S == 0) cluster_wait();
       if (thread_index() == 0) arrive_expecting(arrived, count * sizeof(Totals));
@@ -194,9 +196,9 @@ struct Team {
       }
       wait_for_phase(arrived, 0);
     }
-    totals = read(partials + (lane & (count - 1)));
+    totals = read(partial(lane & (count - 1)));
     WF_NO_UNROLL for (int i = lane + warp_size; i < count; i += warp_size) {
-      totals.merge(read(partials + i));
+      totals.merge(read(partial(i)));
     }
     merge_lanes(totals, columns, minimum(count, warp_size));
   }
