@@ -14,7 +14,7 @@ namespace {
 /// The caller's thread included.
 constexpr std::int64_t max_copy_threads = 16;
 /// What a thread takes at a time.
-constexpr std::int64_t bytes_per_share = 512 << 10;
+constexpr std::int64_t bytes_per_share = 256 << 10;
 /// `start` waits for room beyond this.
 constexpr std::size_t max_queued_shares = 1024;
 

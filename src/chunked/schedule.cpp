@@ -7,8 +7,8 @@ namespace warpfuse::chunks {
 namespace {
 
 /// What a chunk moves in its busier direction. That hides the cost of queueing it, and yet the
-/// pipeline fills within a few milliseconds.
-constexpr std::int64_t preferred_chunk_bytes = std::int64_t{16} << 20;
+/// chunks in flight stay in a server's last-level cache, which makes the host's copies faster.
+constexpr std::int64_t preferred_chunk_bytes = std::int64_t{8} << 20;
 /// Every chunk is restated before any runs.
 constexpr std::int64_t max_chunks = 1 << 18;
 

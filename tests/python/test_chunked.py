@@ -208,14 +208,14 @@ def test_files_of_over_ten_times_the_cap(device, tmp_path):
 def test_default_chunks_pass_through_many_threads(device):
     x = np.arange(100_000_003 if device == "cuda" else 8_400_003, dtype=np.int64)[1:]
     split = wf.chunked(lambda x: x + 1, device=device)
-    assert split.explain(x).length == 2**21
+    assert split.explain(x).length == 2**20
     for _ in range(2):
         assert np.array_equal(split(x), x + 1)
 
 
 def test_a_terabyte_needs_few_programs_and_little_memory():
     chunks = wf.chunked(lambda x: smooth(x, "wrap"), device="cpu").explain(wf.spec((2**24, 2**14)))
-    assert (chunks.count, chunks.halo, chunks.programs) == (2**17, 2, 3)
+    assert (chunks.count, chunks.halo, chunks.programs) == (2**18, 2, 3)
     assert chunks.device_bytes < 2**28
 
 
@@ -433,6 +433,15 @@ def test_a_failure_stops_the_call_and_leaves_the_next_alone(device):
         split(np.where(np.arange(len(ids)) < 5000, ids, 9), table, out=y)
     assert not y[10_000:].any()
     assert_same(split(ids, table), table[ids])
+
+
+def test_a_table_can_be_longer_than_the_queue_of_copies():
+    rows = np.arange(300).astype(np.uint8)
+    table = np.broadcast_to(rows[:, None], (300, 2**20))
+    ids = np.arange(299, -1, -1)[:, None]
+    split = wf.chunked(lambda ids, table: table[ids, 3000 * ids])
+    assert split.explain(ids, table).uploaded_bytes > table.size
+    assert_same(split(ids, table), rows[ids])
 
 
 def test_ctrl_c_stops_a_call_that_has_no_callback():
