@@ -126,13 +126,12 @@ class OperandCopies {
                           : Reader::tiles);
       const Node* scales = Product::operand(product, Product::first_scales + side);
       if (scales == nullptr) continue;
-      // A step reads one scale for each line. They should lie side by side where
-      // there are many, and must where 32 bits would not reach across them.
-      const bool far = storage_.planned(view_source(scales)).layout.span() >= 1 << 30;
+      // A step reads one scale for each line. They should lie side by side where there are many,
+      // unless k is so short that all of a tile's stay in L1.
       const bool many =
-          scales->shape[scales->shape.size() - 2 + side] > 1024 && operands[0]->shape.back() > 128;
+          scales->shape[scales->shape.size() - 2 + side] > 1024 && operands[0]->shape.back() > 2048;
       as_rows(operands[Product::first_scales + side], side == 0,
-              many || far ? Reader::library_rows : Reader::library);
+              many ? Reader::library_rows : Reader::library);
     }
     if (const Node* control = Product::operand(product, Product::control_operand))
       storage_.stored.insert(view_source(control));

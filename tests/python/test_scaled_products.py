@@ -45,7 +45,7 @@ def test_it_is_the_dequantised_product(name, dtype, device):
     check(found, exact_a, exact_b, {a_type, b_type} <= {E4M3, E5M2} and name not in DEQUANTISED)
 
 
-@pytest.mark.parametrize("name", ["blocks", "int8 rows", "FP8 weights"])
+@pytest.mark.parametrize("name", ["blocks", "long blocks", "int8 rows", "FP8 weights"])
 @pytest.mark.parametrize(
     ("left", "right"),
     [

@@ -56,7 +56,15 @@ struct BandOrder {
 /// `Transposed`, k runs down `Depth` rows, and there is a panel for every 64 rows or columns.
 template <bool Transposed, int Depth = panel_width>
 struct Factor {
-  unsigned address;
+  unsigned start;  // in units of 16 bytes
+
+  WF_DEVICE explicit Factor(unsigned address) : start(address >> 4 & 0x3fff) {}
+  /// The tile that lies so many bytes further on.
+  WF_DEVICE Factor after(int bytes) const {
+    Factor moved = *this;
+    moved.start += bytes >> 4;
+    return moved;
+  }
 
   /// The descriptor for the `step`th of those, from the product's row or column `first` on.
   WF_DEVICE unsigned long long at(int step, int first = 0) const {
@@ -64,8 +72,7 @@ struct Factor {
     const int offset = Transposed ? first / panel_width * panel_bytes + step * 16 * panel_row_bytes
                                   : first * panel_row_bytes + step * 32;
     // In units of 16 bytes: the start, the distance between panels, and that between eight rows.
-    const unsigned low =
-        (address >> 4 & 0x3fff) + (offset >> 4) + (Transposed ? panel_bytes << 12 : 1 << 16);
+    const unsigned low = start + (offset >> 4) + (Transposed ? panel_bytes << 12 : 1 << 16);
     constexpr unsigned long long swizzled_rows = 1U << 30 | 8 * panel_row_bytes >> 4;
     return swizzled_rows << 32 | low;
   }

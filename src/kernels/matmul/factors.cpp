@@ -20,16 +20,16 @@ ScaleArray scales_of(const Node& product, int side, const Viewer& viewed) {
   };
   const Expr values = lines_by_k(side), scales = lines_by_k(Product::first_scales + side);
   const Matrix matrix = *as_matrix(viewed(scales.node()), scales.shape());
+  const auto blocks = [&](int from_end) { return scales.shape()[scales.ndim() - from_end]; };
   const auto shift = [&](int from_end) {
-    const std::int64_t blocks = scales.shape()[scales.ndim() - from_end];
-    return blocks == 1 ? 30
-                       : std::countr_zero<std::uint64_t>(
-                             block_length(values.shape()[values.ndim() - from_end], blocks));
+    return std::countr_zero<std::uint64_t>(
+        block_length(values.shape()[values.ndim() - from_end], blocks(from_end)));
   };
+  const bool along_k = blocks(1) > 1;
   return {matrix.address,
-          {matrix.batch_stride, matrix.row_stride, matrix.column_stride},
-          shift(2),
-          shift(1) - 7};
+          {matrix.batch_stride, matrix.row_stride, along_k ? matrix.column_stride : 0},
+          blocks(2) > 1 ? shift(2) : 30,
+          along_k ? shift(1) - 7 : 0};
 }
 
 TiledFactor factor_of(const Node& product, int side, const Viewer& viewed) {
@@ -119,7 +119,11 @@ void Factors::describe(Source& source, const ProductShape& shape, const Tile& ti
   source.flag("b_scaled", b.scales.has_value());
   source.flag("b_scales_alike",
               b.scales && 1 << b.scales->line_shift >= tile.columns / std::ssize(right));
-  if (shape.promotes) arguments.number("last_step", int32, (shape.k - 1) / shape.step_k);
+  const auto spans_steps = [](const TiledFactor& factor) {
+    return factor.scales && factor.scales->step_shift > 0;
+  };
+  source.flag("scales_span_steps", spans_steps(a) || std::ranges::any_of(right, spans_steps));
+  if (a.scales || b.scales) arguments.number("all_steps", int32, ceil_div(shape.k, shape.step_k));
   if (a.scales) {
     source.declare(fmt::format("  WF_DEVICE Scales a_scales() const {{ return {}; }}\n",
                                describe_scales(arguments, "a", a)));

@@ -18,8 +18,8 @@ struct Matmul : MatmulBlock<Body> {
     begin_products();
     WF_UNROLL for (int step = 0; step < 4; ++step) {
       WF_UNROLL for (int slab = 0; slab < slabs; ++slab) {
-        Block::multiply(sums[slab], buffer, 64 * slab, buffer + Block::a_bytes, step,
-                        keep || step > 0);
+        Block::multiply(sums[slab], typename Block::FactorA(buffer), 64 * slab,
+                        typename Block::FactorB(buffer + Block::a_bytes), step, keep || step > 0);
       }
     }
     commit_products();

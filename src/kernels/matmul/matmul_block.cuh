@@ -32,6 +32,9 @@ struct MatmulBlock {
   /// Whether memory says how many steps a tile takes, which may be none.
   static constexpr bool controlled = Body::groups_rows || Body::groups_k || Body::gated;
 
+  using FactorA = Factor<Body::a_transposed>;
+  using FactorB = Factor<Body::b_transposed>;
+
   struct Shared {
     char buffers[depth][a_bytes + Body::b_panels * b_panel_bytes];
     Chunk chunks[8];  // one for each warp that multiplies
@@ -68,6 +71,9 @@ struct MatmulBlock {
         const int batch = body.batch.remainder(matrix), part = body.batch.quotient(matrix);
         int steps = body.k_steps;
         if constexpr (Body::gated) steps = read(body.control) != 0 ? steps : 0;
+        if constexpr (Body::a_scaled || Body::b_scaled) {  // there are none past the end of k
+          steps = minimum(steps, body.all_steps - part * body.k_steps);
+        }
         return {tile, batch, batch, part * body.k_steps * Body::step_k, steps};
       }
     }
@@ -131,12 +137,12 @@ struct MatmulBlock {
 
   /// Starts a product over the `step`th 32 bytes of two panels' rows.
   template <class Sums>
-  static WF_DEVICE void multiply(Sums& sums, unsigned a_panel, int first_row, unsigned b_panel,
+  static WF_DEVICE void multiply(Sums& sums, FactorA a_panel, int first_row, FactorB b_panel,
                                  int step, bool keep) {
     using A = typename Body::A;
     using B = typename Body::B;
-    const auto a = Factor<Body::a_transposed>{a_panel}.at(step, first_row);
-    const auto b = Factor<Body::b_transposed>{b_panel}.at(step);
+    const auto a = a_panel.at(step, first_row);
+    const auto b = b_panel.at(step);
     if constexpr (sizeof(A) == 2) {
       multiply_tiles<is_same<A, bfloat16>, Body::a_transposed, Body::b_transposed>(sums, a, b,
                                                                                    keep);

@@ -22,7 +22,9 @@ struct PromotingMatmul : MatmulBlock<Body> {
   using Sums = typename Body::TensorSum[count];
   using Fragments = unsigned[8][4];  // of A, for each 16 values of k
 
-  WF_DEVICE void start_widened(Sums& sums, Fragments& pairs, const char* buffer,
+  using typename Block::FactorA, typename Block::FactorB;
+
+  WF_DEVICE void start_widened(Sums& sums, Fragments& pairs, const char* buffer, FactorB b,
                                int first_row) const {
     using B = typename Body::B;
     WF_UNROLL for (int i = 0; i < 32; ++i) {
@@ -35,55 +37,74 @@ struct PromotingMatmul : MatmulBlock<Body> {
       WF_UNROLL for (unsigned& pair : pairs[step]) pair = widen_pair<B, typename Body::A>(pair);
       pin(pairs[step]);
       begin_products();
-      const Factor<false> b{shared_address(buffer) + Block::a_bytes +
-                            step / 4 * Block::b_panel_bytes};
-      multiply_registers<is_same<B, bfloat16>, false>(sums, pairs[step], b.at(step % 4), step > 0);
+      multiply_registers<is_same<B, bfloat16>, false>(
+          sums, pairs[step], b.after(step / 4 * Block::b_panel_bytes).at(step % 4), step > 0);
     }
   }
 
   /// Piece i times piece j is about 2^(-8 (i + j)) of the whole, and those that float32 would not
   /// show are left out. The lesser products have sums of their own, or they would be truncated.
-  WF_DEVICE void start_pieces(Sums& sums, Sums& lesser, unsigned buffer, int first_row) const {
+  WF_DEVICE void start_pieces(Sums& sums, Sums& lesser, FactorA a, FactorB b, int first_row) const {
     constexpr int last = Body::a_panels - 1;
     begin_products();
     WF_UNROLL for (int order = last; order >= 0; --order) {
       WF_UNROLL for (int i = 0; i <= order; ++i) {
         WF_UNROLL for (int step = 0; step < 4; ++step) {
-          Block::multiply(order == 0 ? sums : lesser, buffer + i * Block::a_panel_bytes, first_row,
-                          buffer + Block::a_bytes + (order - i) * Block::b_panel_bytes, step,
+          Block::multiply(order == 0 ? sums : lesser, a.after(i * Block::a_panel_bytes), first_row,
+                          b.after((order - i) * Block::b_panel_bytes), step,
                           (order > 0 && order < last) || i + step > 0);
         }
       }
     }
   }
 
+  /// The tensor cores idle unless a warpgroup is back with products before the other's have ended.
+  /// So it does little else than promote: it finds the next step's operands while its products run.
   WF_DEVICE void consume(int team) const {
     using Scales = TileScales<Body, slabs>;
+    constexpr int buffer_bytes = sizeof(shared.buffers[0]);
+    const int first_row = team * slabs * 64;
     Chunk& chunk = shared.chunks[warp_index() - 4];
     Cursor<Body::depth> next;
-    WF_NO_UNROLL for (int number = first_tile; number < body.tiles; number += body.clusters) {
-      Job half = job(number);
-      half.row += team * slabs * 64;
-      const int first = half.first_k / Body::step_k, end = first + Block::steps_of(half);
-      Scales scales(body, half, first);
+    FactorA a(shared_address(shared.buffers[0]) + first_row * panel_row_bytes);
+    FactorB b(shared_address(shared.buffers[0]) + Block::a_bytes);
 
+    Job upcoming;
+    Scales scales{body};
+    const auto prepare = [&](int number) {
+      upcoming = job(number);
+      upcoming.row += first_row;
+      scales.start(upcoming);
+    };
+    prepare(first_tile);
+    WF_NO_UNROLL for (int number = first_tile; number < body.tiles; number += body.clusters) {
+      const Job half = upcoming;
+      const int steps = Block::steps_of(half);
       float totals[slabs][count] = {};
-      WF_NO_UNROLL for (int step = first; step < end; ++step, next.advance()) {
+      if (steps > 0) shared.ring.wait_until_full(next);
+      WF_NO_UNROLL for (int left = steps - 1; left >= 0; --left) {
         typename Scales::Ready current;
-        shared.ring.wait_until_full(next);
+        const int slot = next.slot;
+        next.advance();
         WF_UNROLL for (int slab = 0; slab < slabs; ++slab) {
           Sums sums, lesser;
           Fragments fragments;
           if constexpr (widens) {
-            start_widened(sums, fragments, shared.buffers[next.slot], (team * slabs + slab) * 64);
+            start_widened(sums, fragments, shared.buffers[slot], b, first_row + slab * 64);
           } else {
-            start_pieces(sums, lesser, shared_address(shared.buffers[next.slot]),
-                         (team * slabs + slab) * 64);
+            start_pieces(sums, lesser, a, b, slab * 64);
           }
           commit_products();
-          if (slab == 0) {
-            current.take(scales.loaded, chunk);
-            scales.load_next(step + 1);
+          if (slab == 0) current.take(scales.loaded, chunk);
+          if (slab == 0 && left > 0) {
+            scales.load();
+            shared.ring.wait_until_full(next);
+          }
+          if (slab == slabs - 1) {
+            const int distance = (next.slot == 0 ? 1 - Body::depth : 1) * buffer_bytes;
+            a = a.after(distance);
+            b = b.after(distance);
+            scales.advance();
           }
           wait_for_products<0>();
           pin(sums);
@@ -92,7 +113,7 @@ struct PromotingMatmul : MatmulBlock<Body> {
             WF_UNROLL for (auto& fragment : fragments) pin(fragment);
             sync_warp();  // one lane releases the buffer for all that read it
           }
-          if (slab == slabs - 1) shared.ring.release(next.slot, body.cluster);
+          if (slab == slabs - 1) shared.ring.release(slot, body.cluster);
           WF_UNROLL for (int i = 0; i < count; ++i) {
             if constexpr (Body::a_panels > 1) sums[i] += lesser[i];
             totals[slab][i] =
@@ -101,6 +122,8 @@ struct PromotingMatmul : MatmulBlock<Body> {
           pin(totals[slab]);  // or the next products would start first, with no registers left
         }
       }
+      // Loads would queue behind the epilogue's stores.
+      if (number + body.clusters < body.tiles) prepare(number + body.clusters);
       run_epilogue(body, half, totals, chunk);
     }
   }

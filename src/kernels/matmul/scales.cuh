@@ -1,5 +1,6 @@
-// The scales of a product's operands, which each thread reads for itself, a step ahead. Passing
-// them through shared memory, which the tensor cores keep busy, measured about 7% slower.
+// The scales of a product's operands, which each warp reads for itself, a step ahead. Every
+// instruction here delays the next product, so a lane loads only one row's scale, through a pointer
+// that it keeps. Passing them through shared memory measured at least 7% slower.
 #pragma once
 
 #include "matmul_block.cuh"
@@ -12,17 +13,11 @@ struct Scales {
   const long long (&strides)[3];  // of matrices, and of blocks of lines and of steps
   int line_shift, step_shift;     // from a line or step to its block
 
-  /// The planner sees to it that this fits.
-  WF_DEVICE int offset_of(int line) const {
-    return (line >> line_shift) * static_cast<int>(strides[1]);
+  WF_DEVICE const float* at(int matrix, int line, int step) const {
+    return data + matrix * strides[0] + (line >> line_shift) * strides[1] +
+           (step >> step_shift) * strides[2];
   }
-  WF_DEVICE const float* start(int matrix, int step) const {
-    return data + matrix * strides[0] + (step >> step_shift) * strides[2];
-  }
-  /// From the start of the step before.
-  WF_DEVICE long long distance_to(int step) const {
-    return (step & ((1 << step_shift) - 1)) == 0 ? strides[2] : 0;
-  }
+  WF_DEVICE bool changes_at(int step) const { return (step & ((1 << step_shift) - 1)) == 0; }
 };
 
 /// The first of a thread's two rows in a slab of 64. The other lies 8 below.
@@ -38,72 +33,69 @@ struct TileScales {
 
   template <class T>
   struct Each {
-    T of_rows[Slabs * 2];
+    T of_row;  // the four lanes that share rows take one each
     T of_columns[columns];
   };
 
   const Body& body;
-  const float* of_a;
-  const float* of_b[Body::products];
-  Each<int> offsets;
+  int step;  // the next to be loaded
+  Each<const float*> places;
   Each<float> loaded;
 
-  /// Parts of k may end past the last step. Their values are zeros there, so any scale serves.
-  WF_DEVICE TileScales(const Body& body, const Job& job, int step) : body(body) {
-    step = minimum(step, body.last_step);
+  /// Loads those of the job's first step.
+  WF_DEVICE void start(const Job& job) {
+    step = job.first_k / Body::step_k;
     if constexpr (Body::a_scaled) {
-      of_a = body.a_scales().start(job.a_matrix, step);
-      WF_UNROLL for (int i = 0; i < Slabs * 2; ++i) {
-        const int row = job.row + i / 2 * 64 + i % 2 * 8 + own_row();
-        offsets.of_rows[i] = body.a_scales().offset_of(minimum(row, body.m - 1));
-      }
+      const int i = lane_index() % (2 * Slabs);
+      const int row = job.row + i / 2 * 64 + i % 2 * 8 + own_row();
+      places.of_row = body.a_scales().at(job.a_matrix, minimum(row, body.m - 1), step);
     }
     if constexpr (Body::b_scaled) {
-      WF_UNROLL for (int i = 0; i < Body::products; ++i) of_b[i] =
-          body.b_scales(i).start(job.b_matrix, step);
       WF_UNROLL for (int i = 0; i < columns; ++i) {
         // Even a shared scale is addressed by lane, or the compiler would wait for it at once, to
         // move it to a uniform register.
         const int column = job.column + i * spacing % width + lane_index();
-        offsets.of_columns[i] =
-            body.b_scales(i * spacing / width).offset_of(minimum(column, body.n - 1));
+        places.of_columns[i] =
+            body.b_scales(i * spacing / width).at(job.b_matrix, minimum(column, body.n - 1), step);
       }
     }
     if (job.steps > 0) load();
+    advance();
   }
 
   WF_DEVICE void load() {
-    WF_UNROLL for (int i = 0; i < Slabs * 2; ++i) loaded.of_rows[i] =
-        Body::a_scaled ? read(of_a + offsets.of_rows[i]) : 1;
+    loaded.of_row = Body::a_scaled ? read(places.of_row) : 1;
     WF_UNROLL for (int i = 0; i < columns; ++i) {
-      loaded.of_columns[i] =
-          Body::b_scaled ? read(of_b[i * spacing / width] + offsets.of_columns[i]) : 1;
+      loaded.of_columns[i] = Body::b_scaled ? read(places.of_columns[i]) : 1;
     }
   }
 
-  WF_DEVICE void load_next(int step) {
-    // As a branch, this also keeps the compiler from putting its instructions between the products.
-    if (step > body.last_step) return;
-    if constexpr (Body::a_scaled) of_a += body.a_scales().distance_to(step);
+  WF_DEVICE void advance() {
+    ++step;
+    const auto move = [&](const float*& place, const Scales& scales) {
+      place += !Body::scales_span_steps || scales.changes_at(step) ? scales.strides[2] : 0;
+    };
+    if constexpr (Body::a_scaled) move(places.of_row, body.a_scales());
     if constexpr (Body::b_scaled) {
-      WF_UNROLL for (int i = 0; i < Body::products; ++i) of_b[i] +=
-          body.b_scales(i).distance_to(step);
+      WF_UNROLL for (int i = 0; i < columns; ++i) {
+        move(places.of_columns[i], body.b_scales(i * spacing / width));
+      }
     }
-    load();
   }
 
   /// A step's scales, in other registers than those that the next loads land in.
   struct Ready {
-    float of_rows[Slabs * 2][Body::products];  // times the columns', unless `by_column`
+    float of_rows[Body::products][Slabs * 2];  // times the columns', unless `by_column`
     const float* of_columns;
 
     /// Columns' scales reach the whole warp through memory that only its epilogue uses.
     WF_DEVICE void take(const Each<float>& loaded, Chunk& chunk) {
-      WF_UNROLL for (int i = 0; i < Slabs * 2; ++i) {
-        WF_UNROLL for (int j = 0; j < Body::products; ++j) {
-          of_rows[i][j] = fmaf(loaded.of_rows[i], by_column ? 1 : loaded.of_columns[j], 0);
+      WF_UNROLL for (int j = 0; j < Body::products; ++j) {
+        const float own = fmaf(loaded.of_row, by_column ? 1 : loaded.of_columns[j], 0);
+        WF_UNROLL for (int i = 0; i < Slabs * 2; ++i) {
+          of_rows[j][i] = Body::a_scaled ? from_quad_lane(own, i) : own;
         }
-        if constexpr (Body::a_scaled || Body::b_scaled) pin(of_rows[i]);
+        if constexpr (Body::b_scaled && !Body::a_scaled) pin(of_rows[j]);
       }
       if constexpr (by_column) {
         sync_warp();
@@ -116,7 +108,7 @@ struct TileScales {
 
     /// Of the thread's sum `i` in a slab.
     WF_DEVICE float of_sum(int slab, int i) const {
-      const float scale = of_rows[slab * 2 + i % 4 / 2][i * 2 / width];
+      const float scale = of_rows[i * 2 / width][slab * 2 + i % 4 / 2];
       if constexpr (!by_column) return scale;
       return scale * read(reinterpret_cast<const Pack<float, 2>*>(of_columns + i / 4 * 8))[i % 2];
     }

@@ -48,6 +48,10 @@ WF_DEVICE void sync_named(int name, int threads) { machine->sync_named(name, thr
 WF_DEVICE void arrive_named(int name, int threads) { machine->sync_named(name, threads, false); }
 WF_DEVICE unsigned vote(bool condition) { return machine->vote(condition); }
 WF_DEVICE int from_first_lane(int word) { return machine->shuffle_xor(word, lane_index()); }
+WF_DEVICE float from_quad_lane(float value, int lane) {
+  const auto word = __builtin_bit_cast(unsigned, value);
+  return __builtin_bit_cast(float, machine->shuffle_xor(word, lane_index() % 4 ^ lane));
+}
 WF_DEVICE int count_bits(unsigned word) { return __builtin_popcount(word); }
 WF_DEVICE unsigned shuffle_xor(unsigned word, int distance) {
   return machine->shuffle_xor(word, distance);
