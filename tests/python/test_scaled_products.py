@@ -101,6 +101,25 @@ def test_epilogues_pair_and_reduce(block, device):
             assert (peaks(*left, *up, axis) - exact).norm() < 2**-10 * exact.norm()
 
 
+@pytest.mark.parametrize("name", ["FP8 weights", "weights on the left"])
+@on(*KERNELS)
+def test_two_products_can_share_their_8_bit_operand(name, device):
+    a_type, a_block, b_type, b_block = PAIRS[name]
+    a, b = operand((130, 256), a_type, a_block, device), operand((256, 70), b_type, b_block, device)
+    c = (a[0].flip(0), None, a[2].flip(0)) if a_block is None else a
+    d = (b[0].flip(1), None, b[2].flip(1)) if b_block is None else b
+
+    @wf.jit
+    def difference(a, a_scales, b, b_scales, other):
+        second = (other, None, b, b_scales) if a_scales is None else (a, a_scales, other, None)
+        first = wf.scaled_matmul(a, a_scales, b, b_scales, float32)
+        return first - wf.scaled_matmul(*second, float32)
+
+    found = difference(*a[:2], *b[:2], (c if a_block is None else d)[0])
+    exact = a[2] @ b[2] - c[2] @ d[2]
+    assert (found - exact).norm() < 2**-16 * exact.norm()
+
+
 def test_gradients_are_those_of_the_dequantised_product():
     torch.manual_seed(0)
     x, scales = torch.randn(5, 200, requires_grad=True), torch.rand(2, 7, requires_grad=True)

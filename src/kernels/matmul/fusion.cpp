@@ -58,6 +58,7 @@ std::string_view epilogue_refusal(const Group& group, const Spread& space, bool 
 bool can_pair(const Group& group, const Node& product, const Spread& space,
               const Storage& storage) {
   const Node& first = *group.products[0];
+  if (ProductShape(first).widens()) return false;  // its 16-bit tile is fetched as one box
   const bool same_left = first.operands[0] == product.operands[0];
   if (first.shape != product.shape || same_left == (first.operands[1] == product.operands[1]) ||
       !are_twins(first, product, same_left ? 1 : 0)) {
