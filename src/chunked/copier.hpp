@@ -27,7 +27,7 @@ struct HostRegion {
 
 enum class Direction : std::uint8_t { pack, unpack };
 
-/// One thread starts copies and waits for them. Destroying it drops those that have not begun.
+/// Only one thread may call it. Its destructor drops the copies that have not begun.
 class Copier {
  public:
   /// Stands for all the copies started so far.

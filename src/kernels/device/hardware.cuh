@@ -46,11 +46,12 @@ WF_DEVICE unsigned vote(bool condition) { return __ballot_sync(0xffffffffU, cond
 /// The compiler then knows that the result is the same in every lane.
 WF_DEVICE int from_first_lane(int word) { return __shfl_sync(0xffffffffU, word, 0); }
 
-/// The word held by the lane whose index differs from this one's by the bits of `distance`.
 /// The value of one of the four neighbouring lanes that hold the same rows of a product.
 WF_DEVICE float from_quad_lane(float value, int lane) {
   return __shfl_sync(0xffffffffU, value, lane, 4);
 }
+
+/// The word held by the lane whose index differs from this one's by the bits of `distance`.
 WF_DEVICE unsigned shuffle_xor(unsigned word, int distance) {
   return __shfl_xor_sync(0xffffffffU, word, distance);
 }

@@ -25,6 +25,7 @@ ScaleArray scales_of(const Node& product, int side, const Viewer& viewed) {
     return std::countr_zero<std::uint64_t>(
         block_length(values.shape()[values.ndim() - from_end], blocks(from_end)));
   };
+  // A lone block is found by shifting every line to 0, or by a stride of 0. A step is 2^7 values.
   const bool along_k = blocks(1) > 1;
   return {matrix.address,
           {matrix.batch_stride, matrix.row_stride, along_k ? matrix.column_stride : 0},

@@ -18,7 +18,7 @@ struct Job : TilePlace {
   int a_matrix;
   int b_matrix;
   int first_k;
-  int steps;
+  int steps;  // zero or less if there is nothing to add
 };
 
 template <class Body>
@@ -71,7 +71,7 @@ struct MatmulBlock {
         const int batch = body.batch.remainder(matrix), part = body.batch.quotient(matrix);
         int steps = body.k_steps;
         if constexpr (Body::gated) steps = read(body.control) != 0 ? steps : 0;
-        if constexpr (Body::a_scaled || Body::b_scaled) {  // there are none past the end of k
+        if constexpr (Body::a_scaled || Body::b_scaled) {  // k has no scales past its end
           steps = minimum(steps, body.all_steps - part * body.k_steps);
         }
         return {tile, batch, batch, part * body.k_steps * Body::step_k, steps};

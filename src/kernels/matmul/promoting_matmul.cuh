@@ -58,9 +58,10 @@ struct PromotingMatmul : MatmulBlock<Body> {
     }
   }
 
-  /// The tensor cores idle unless a warpgroup is back with products before the other's have ended.
-  /// So it does little else than promote: it finds the next step's operands while its products run.
+  /// Whatever a warpgroup does between its products may leave the tensor cores idle. So there it
+  /// only promotes, and it finds and awaits the next step's operands while its products run.
   WF_DEVICE void consume(int team) const {
+    static_assert(Body::depth > 1, "one buffer is held while the next is awaited");
     using Scales = TileScales<Body, slabs>;
     constexpr int buffer_bytes = sizeof(shared.buffers[0]);
     const int first_row = team * slabs * 64;
@@ -122,7 +123,7 @@ struct PromotingMatmul : MatmulBlock<Body> {
           pin(totals[slab]);  // or the next products would start first, with no registers left
         }
       }
-      // Loads would queue behind the epilogue's stores.
+      // Any later, the scales' loads would queue behind the epilogue's stores.
       if (number + body.clusters < body.tiles) prepare(number + body.clusters);
       run_epilogue(body, half, totals, chunk);
     }

@@ -38,11 +38,11 @@ struct TileScales {
   };
 
   const Body& body;
-  int step;  // the next to be loaded
+  int step;  // whose scales `places` point to
   Each<const float*> places;
   Each<float> loaded;
 
-  /// Loads those of the job's first step.
+  /// Loads those of the job's first step, and points to the second's.
   WF_DEVICE void start(const Job& job) {
     step = job.first_k / Body::step_k;
     if constexpr (Body::a_scaled) {

@@ -34,7 +34,7 @@ struct Work {
   std::int64_t row_packs = 0;
   std::int64_t side_by_side = 1;  // rows whose packs follow one another in memory
   int totals_bytes = 0;           // for each thread
-  int exchanged_bytes = 0;        // the same, with room for padding
+  int exchanged_bytes = 0;        // the same, with the padding that reduce.cuh may add
   std::int64_t streams = 0;       // whole arrays that it reads
   bool one_pass = false;
   bool shares_vector = false;  // each row meets the same one, as in a matrix-vector product
@@ -61,7 +61,7 @@ struct Work {
                       return body.moves_packs(id) && !body.streams(id);
                     });
     totals_bytes = row_totals * (across_rows ? packing.lanes : 1);
-    exchanged_bytes = totals_bytes + (across_rows ? 8 : 0);
+    exchanged_bytes = totals_bytes + (across_rows ? itemsize(float64) : 0);
   }
 };
 

@@ -177,7 +177,9 @@ struct Team {
     const int warp = thread_index() >> 5;
     const int lane = low_bits(thread_index(), 5);
     int count = warps << column_bits;
-    // Side-by-side rows have wide totals, which would share banks unless an odd distance apart.
+    // Side-by-side rows have wide totals, which would share banks. Padded to an odd number of
+    // words (or of doubles), they do not.
+    static_assert(alignof(Totals) <= sizeof(double));
     constexpr int spacing = (sizeof(Totals) / alignof(Totals) | across_rows) * alignof(Totals);
     const auto partial = [&](int i) { return reinterpret_cast<Totals*>(buffer + i * spacing); };
     if (!body.clustered) {
