@@ -72,6 +72,8 @@ def traced_options(deterministic: bool | None, portable: bool | None) -> Iterato
 # Where Dynamo meets one of these with no caller to compile, there is nothing to gain.
 entries: list[Any] = [Jitted.__call__, _jit.LoadsDynamoSupport.__call__, _jit.jit, _jit.options]
 for entry in *entries, call, call_new:
+    # Dynamo may be compiling this very code now, and would then overwrite its strategy.
+    entry.__code__ = entry.__code__.replace()
     set_code_exec_strategy(entry.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 

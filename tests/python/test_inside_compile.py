@@ -135,6 +135,21 @@ def test_warpfuse_may_be_imported_first():
     assert finish(start(script)) == [3, 3, 3]
 
 
+def test_the_first_thing_compiled_may_be_a_jitted_forward():
+    """Warpfuse's own frames, which all such modules share, must not use up Dynamo's recompiles."""
+    script = """
+        import torch, warpfuse as wf
+        torch._dynamo.config.recompile_limit = 2
+        def total(factor):
+            class Scale(torch.nn.Module):
+                forward = wf.jit(lambda self, x: x * factor)
+            made = torch.compile(Scale(), backend="eager", fullgraph=True)
+            return made(torch.ones(1)).item()
+        print([total(factor) for factor in range(5)])
+    """
+    assert finish(start(script)) == [0, 1, 2, 3, 4]
+
+
 def test_another_pytorch_fails_only_where_it_compiles():
     script = """
         import inspect, json, torch, torch._dynamo, warpfuse as wf
