@@ -1,11 +1,23 @@
 #include "plan/precision.hpp"
 
+#include <algorithm>
+#include <array>
 #include <ranges>
 #include <unordered_map>
 
 #include "plan/rewrite.hpp"
 
 namespace warpfuse {
+namespace {
+
+/// Whether the least error in an operand can change the result by a whole step.
+bool has_steps(const Node& node) {
+  static constexpr std::array ops{Op::floor, Op::ceil,     Op::trunc,        Op::round,
+                                  Op::sign,  Op::copysign, Op::floor_divide, Op::remainder};
+  return std::ranges::any_of(ops, [&](Op op) { return is_map(node, op); });
+}
+
+}  // namespace
 
 NodeSet approximate_nodes(const std::vector<NodePtr>& order, const NodeSet& outputs,
                           const NodeSet& rounded) {
@@ -13,7 +25,7 @@ NodeSet approximate_nodes(const std::vector<NodePtr>& order, const NodeSet& outp
   NodeSet exact = outputs;
   for (const NodePtr& node : order | std::views::reverse) {
     const bool shows = compute_type(node->dtype) != float32 || exact.contains(node.get());
-    if (rounded.contains(node.get()) || !shows) {
+    if (!has_steps(*node) && (rounded.contains(node.get()) || !shows)) {
       approximate.insert(node.get());
     } else {
       for (const NodePtr& operand : node->operands) exact.insert(operand.get());

@@ -5,8 +5,8 @@
 
 namespace warpfuse {
 
-/// The float32 values from which every path ends in a narrow float, where the error of a fast
-/// instruction cannot show. `order` is topological.
+/// The float32 values from which every path reaches a narrow float before any step such as `floor`,
+/// so that the error of a fast instruction cannot show. `order` is topological.
 NodeSet approximate_nodes(const std::vector<NodePtr>& order, const NodeSet& outputs,
                           const NodeSet& rounded);
 

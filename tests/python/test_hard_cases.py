@@ -3,8 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 import warpfuse as wf
+from gradient_checks import EVERYWHERE, on
 from libraries import assert_close, assert_equal, normal, put
 
 double = wf.jit(lambda x: x + x)
@@ -23,6 +25,17 @@ def test_one_function_on_layouts_in_either_order(device, order):
     f = wf.jit(lambda x: x + x)
     for x, expected in cases[::order] * 2:
         assert_equal(f(x), expected * 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@on(*EVERYWHERE)
+def test_a_step_after_a_whole_quotient(dtype, device):
+    """A fast division would put some just beside the step, where the least error shows."""
+    y = torch.arange(1, 256, device=device).to(dtype)
+    steps = [wf.floor, wf.ceil, wf.trunc, lambda q: wf.round(q - 0.5), lambda q: wf.sign(q - 4)]
+    steps += [lambda q: q // 1, lambda q: q % 1, lambda q: wf.copysign(1, q - 4)]
+    for step, expected in zip(steps, [4, 4, 4, 4, 0, 4, 0, 1], strict=True):
+        assert (wf.jit(lambda x, y, step=step: step(x / y))(4 * y, y) == expected).all()
 
 
 def test_axes_of_length_zero(device):
