@@ -84,8 +84,12 @@ def assert_as_good(ours, theirs, exact):
         assert ours_error.max() <= 2 * (their_error.max() + rounding) + 1e-5
 
 
-def has_unspecified_order(op, sample):
-    """Unless a sort is stable, PyTorch gives equal values' indices in any order."""
+def is_unspecified(op, sample):
+    """PyTorch defines no integer remainder by zero. And unless a sort is stable, it gives equal
+    values' indices in any order.
+    """
+    if op.name == "__rmod__":  # its samples keep zeros out of the dividend instead
+        return not sample.input.is_floating_point() and not sample.input.all()
     if op.name not in ("sort", "argsort", "msort", "topk") or sample.kwargs.get("stable"):
         return False
     return sample.input.unique().numel() < sample.input.numel()
@@ -133,7 +137,7 @@ def test_samples(op, device, request):
         torch.manual_seed(0)
         learns = dtype == torch.float32 and op.supports_autograd
         samples = list(op.sample_inputs(device, dtype, requires_grad=learns))
-        samples = [sample for sample in samples if not has_unspecified_order(op, sample)]
+        samples = [sample for sample in samples if not is_unspecified(op, sample)]
         random.Random(0).shuffle(samples)
         for number, sample in enumerate(samples[: request.config.option.samples or None]):
             if number == 3 and not taken:
