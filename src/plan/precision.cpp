@@ -10,11 +10,13 @@
 namespace warpfuse {
 namespace {
 
-/// Whether the least error in an operand can change the result by a whole step.
-bool has_steps(const Node& node) {
-  static constexpr std::array ops{Op::floor, Op::ceil,     Op::trunc,        Op::round,
-                                  Op::sign,  Op::copysign, Op::floor_divide, Op::remainder};
-  return std::ranges::any_of(ops, [&](Op op) { return is_map(node, op); });
+/// Whether the least error in an operand can change the result entirely: at a step, or at the edge
+/// of a domain where operands often lie. A loop may hide either.
+bool magnifies_errors(const Node& node) {
+  static constexpr std::array ops{
+      Op::floor,     Op::ceil,  Op::trunc, Op::round, Op::sign, Op::copysign, Op::floor_divide,
+      Op::remainder, Op::atan2, Op::pow,   Op::asin,  Op::acos, Op::acosh,    Op::atanh};
+  return node.is<kind::Loop>() || std::ranges::any_of(ops, [&](Op op) { return is_map(node, op); });
 }
 
 }  // namespace
@@ -25,9 +27,9 @@ NodeSet approximate_nodes(const std::vector<NodePtr>& order, const NodeSet& outp
   NodeSet exact = outputs;
   for (const NodePtr& node : order | std::views::reverse) {
     const bool shows = compute_type(node->dtype) != float32 || exact.contains(node.get());
-    if (!has_steps(*node) && (rounded.contains(node.get()) || !shows)) {
-      approximate.insert(node.get());
-    } else {
+    const bool hides = rounded.contains(node.get()) || !shows;
+    if (hides) approximate.insert(node.get());
+    if (!hides || magnifies_errors(*node)) {
       for (const NodePtr& operand : node->operands) exact.insert(operand.get());
     }
   }

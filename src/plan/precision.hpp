@@ -6,7 +6,7 @@
 namespace warpfuse {
 
 /// The float32 values from which every path reaches a narrow float before any step such as `floor`,
-/// so that the error of a fast instruction cannot show. `order` is topological.
+/// so that rounding hides the error of a fast instruction. `order` is topological.
 NodeSet approximate_nodes(const std::vector<NodePtr>& order, const NodeSet& outputs,
                           const NodeSet& rounded);
 

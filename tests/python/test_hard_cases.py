@@ -34,8 +34,12 @@ def test_a_step_after_a_whole_quotient(dtype, device):
     y = torch.arange(1, 256, device=device).to(dtype)
     steps = [wf.floor, wf.ceil, wf.trunc, lambda q: wf.round(q - 0.5), lambda q: wf.sign(q - 4)]
     steps += [lambda q: q // 1, lambda q: q % 1, lambda q: wf.copysign(1, q - 4)]
-    for step, expected in zip(steps, [4, 4, 4, 4, 0, 4, 0, 1], strict=True):
-        assert (wf.jit(lambda x, y, step=step: step(x / y))(4 * y, y) == expected).all()
+    steps += [lambda q: (-2.0) ** q, lambda q: wf.acos(5 - q)]
+    steps += [lambda q: wf.iterate(wf.floor, q, 2)]
+    for step, expected in zip(steps, [4, 4, 4, 4, 0, 4, 0, 1, 16, 0, 4], strict=True):
+        narrow = wf.jit(lambda x, y, step=step: wf.astype(step(x / y), dtype))
+        for wide in (dtype, torch.float32):
+            assert (narrow(4 * y.to(wide), y.to(wide)) == expected).all()
 
 
 def test_axes_of_length_zero(device):
