@@ -2,7 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <initializer_list>
 #include <utility>
 
 #include "warpfuse/error.hpp"
@@ -20,6 +22,11 @@ constexpr std::int64_t floor_div(std::int64_t a, std::int64_t b) {
   return a / b - (a % b < 0 ? 1 : 0);
 }
 constexpr std::int64_t round_up(std::int64_t a, std::int64_t b) { return ceil_div(a, b) * b; }
+
+template <class T>
+bool is_among(T value, std::initializer_list<T> list) {
+  return std::ranges::find(list, value) != list.end();
+}
 
 /// Gives a variable another value until the end of the scope.
 template <class T>

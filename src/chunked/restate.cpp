@@ -382,10 +382,7 @@ class Restater {
     const Window window = total_of(sweep);
     NodePtr total = converted(partial(), window.dtype).node();
     if (range.begin > 0) {
-      const Op op = how == Reduction::sum    ? Op::add
-                    : how == Reduction::prod ? Op::multiply
-                    : how == Reduction::max  ? Op::maximum
-                                             : Op::minimum;
+      const Op op = joining_op(how).value();
       total = make_node(kind::Map{op}, window.dtype, node.shape, {read(window), total});
     }
     write(window, total);

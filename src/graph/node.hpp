@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <unordered_set>
 #include <variant>
 #include <vector>
@@ -302,6 +303,17 @@ void check_shape(std::string_view operation, const Shape& shape);
 
 inline bool is_map(const Node& node, Op op) {
   return node.is<kind::Map>() && node.as<kind::Map>()->op == op;
+}
+
+/// The operation that joins two partial results of a reduction, if there is one.
+inline std::optional<Op> joining_op(Reduction reduction) {
+  switch (reduction) {
+    case Reduction::sum: return Op::add;
+    case Reduction::prod: return Op::multiply;
+    case Reduction::max: return Op::maximum;
+    case Reduction::min: return Op::minimum;
+    default: return std::nullopt;
+  }
 }
 
 /// An opaque node fuses with nothing: its steps read whole arrays, and write whole arrays. It has

@@ -1,4 +1,5 @@
 #include "graph/rounding.hpp"
+#include "support.hpp"
 
 #include <algorithm>
 #include <ranges>
@@ -6,11 +7,6 @@
 
 namespace warpfuse {
 namespace {
-
-template <class T>
-bool is_among(T value, std::initializer_list<T> list) {
-  return std::ranges::find(list, value) != list.end();
-}
 
 bool compares(const Node& node) {
   if (const auto* map = node.as<kind::Map>()) return gives_bool(info(map->op).rule);

@@ -1,11 +1,10 @@
 #include "plan/precision.hpp"
 
-#include <algorithm>
-#include <array>
 #include <ranges>
 #include <unordered_map>
 
 #include "plan/rewrite.hpp"
+#include "support.hpp"
 
 namespace warpfuse {
 namespace {
@@ -13,10 +12,11 @@ namespace {
 /// Whether the least error in an operand can change the result entirely: at a step, or at the edge
 /// of a domain where operands often lie. A loop may hide either.
 bool magnifies_errors(const Node& node) {
-  static constexpr std::array ops{
-      Op::floor,     Op::ceil,  Op::trunc, Op::round, Op::sign, Op::copysign, Op::floor_divide,
-      Op::remainder, Op::atan2, Op::pow,   Op::asin,  Op::acos, Op::acosh,    Op::atanh};
-  return node.is<kind::Loop>() || std::ranges::any_of(ops, [&](Op op) { return is_map(node, op); });
+  const auto* map = node.as<kind::Map>();
+  if (map == nullptr) return node.is<kind::Loop>();
+  return is_among(
+      map->op, {Op::floor, Op::ceil, Op::trunc, Op::round, Op::sign, Op::copysign, Op::floor_divide,
+                Op::remainder, Op::atan2, Op::pow, Op::asin, Op::acos, Op::acosh, Op::atanh});
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 #include <ranges>
 #include <unordered_map>
 #include <unordered_set>
@@ -90,21 +89,16 @@ NodeSet short_reductions(const std::vector<NodePtr>& order) {
 /// A reduction over one axis as a map of its slices, which fuses into a reduction over other axes:
 /// all the distances between points in space are then never stored.
 NodePtr unrolled(const NodePtr& node) {
-  static const std::map<Reduction, Op> steps = {{Reduction::sum, Op::add},
-                                                {Reduction::prod, Op::multiply},
-                                                {Reduction::max, Op::maximum},
-                                                {Reduction::min, Op::minimum}};
-  const auto step = steps.find(node->as<kind::Reduce>()->reduction);
+  const std::optional<Op> step = joining_op(node->as<kind::Reduce>()->reduction);
   const Expr x(node->operands[0]);
   const auto axis = std::ranges::mismatch(x.shape(), node->shape).in1 - x.shape().begin();
-  if (step == steps.end() || node->dtype == bool_ || x.shape()[axis] * node->size() != x.size()) {
+  if (!step || node->dtype == bool_ || x.shape()[axis] * node->size() != x.size()) {
     return node;
   }
   NodePtr total;
   for (const Expr& slice : unstack(x, static_cast<int>(axis))) {
     const NodePtr term = reshape(slice, node->shape).node();
-    total =
-        total ? make_node(kind::Map{step->second}, node->dtype, node->shape, {total, term}) : term;
+    total = total ? make_node(kind::Map{*step}, node->dtype, node->shape, {total, term}) : term;
   }
   return total;
 }

@@ -123,7 +123,7 @@ void Factors::describe(Source& source, const ProductShape& shape, const Tile& ti
   const auto spans_steps = [](const TiledFactor& factor) {
     return factor.scales && factor.scales->step_shift > 0;
   };
-  source.flag("scales_span_steps", spans_steps(a) || std::ranges::any_of(right, spans_steps));
+  source.flag("scales_span_steps", spans_steps(a) || spans_steps(b));
   if (a.scales || b.scales) arguments.number("all_steps", int32, ceil_div(shape.k, shape.step_k));
   if (a.scales) {
     source.declare(fmt::format("  WF_DEVICE Scales a_scales() const {{ return {}; }}\n",
