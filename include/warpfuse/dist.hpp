@@ -91,7 +91,7 @@ inline Expr ring_attention(const Expr& q, const Expr& k, const Expr& v, const Gr
 
 /// `nn::moe`, with each rank holding its own tokens and an equal run of the experts. A rank sends
 /// `capacity` tokens to each, by default all that it has. Any that do not fit come back as NaN, and
-/// are reported as an index out of range.
+/// their rank raises.
 Expr moe(const Expr& x, const Expr& router_logits, const nn::ExpertWeights& gate,
          const nn::ExpertWeights& up, const nn::ExpertWeights& down, std::int64_t top_k,
          const Group& group, const nn::MoeOptions& options = {},

@@ -8,7 +8,8 @@
 
 namespace warpfuse {
 
-/// Waits for all work on every GPU that Warpfuse has used. Throws if an index was out of range.
+/// Waits for all work on every GPU that Warpfuse has used. Throws if an index was out of range in
+/// one of this thread's calls.
 void synchronize();
 /// The same for one stream.
 void synchronize(Location location, Stream stream);
@@ -22,7 +23,7 @@ struct Stats {
 Stats stats();
 
 /// Restarts the numbers drawn with no seed of their own, on the CPU and on every GPU. Waits for
-/// the GPUs in use. A process starts as after `seed(0)`.
+/// the GPUs in use. Until then, each process draws numbers of its own, and so does a forked child.
 void seed(std::int64_t value);
 
 /// Another place to look for NVRTC and cuBLASLt, after the system's own.

@@ -127,7 +127,7 @@ def moe(
     """`nn.moe`, with each rank holding its own tokens and an equal run of the experts.
 
     A rank sends `capacity` tokens to each, by default all that it has. Any that do not fit come
-    back as NaN, and are reported as an index out of range.
+    back as NaN, and their rank raises.
     """
     options = normalize, put_together(activation) or ops.silu
     return ops.parallel_moe(x, router_logits, gate, up, down, top_k, group, options, capacity)

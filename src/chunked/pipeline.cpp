@@ -3,6 +3,7 @@
 #include <array>
 
 #include "chunked/copier.hpp"
+#include "runtime/faults.hpp"
 #include "runtime/host.hpp"
 #include "runtime/memory.hpp"
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/parallel.hpp"
+#include "graph/checks.hpp"
 #include "graph/scalar_math.hpp"
 #include "support.hpp"
 
@@ -30,8 +31,8 @@ struct Addressing {
       for (int i = 0; i < count; ++i) {
         std::int64_t index = indices[i];
         if (out_of_range != OutOfRange::ignore) {
-          if (index < (out_of_range == OutOfRange::strict ? 0 : -length) || index >= length) {
-            fail("index {} is out of range for an axis of length {}", index, length);
+          if (index < (out_of_range == OutOfRange::raise ? -length : 0) || index >= length) {
+            throw Error(describe_miss(out_of_range, std::to_string(index), length));
           }
           if (index < 0) index += length;
         }

@@ -134,10 +134,6 @@ class CudaDevice final : public Device {
         memory_(index, device, context, own_stream),
         cublas_(context),
         cub_(context) {
-    void* fault = nullptr;
-    check(driver().cuMemHostAlloc(&fault, sizeof(Fault), CU_MEMHOSTALLOC_DEVICEMAP),
-          "allocating the fault word");
-    fault_ = new (fault) Fault(0);
     random_state_ = memory_.allocate_unordered(sizeof(std::int64_t));
     const std::int64_t state = globals().seeded_random_state;
     copy(random_state_.get(), &state, sizeof(state));
@@ -264,14 +260,15 @@ class CudaDevice final : public Device {
     check(driver().cuStreamSynchronize(stream), "waiting for a stream");
   }
 
-  Fault* fault() override { return fault_; }
   std::int64_t* random_state() override { return static_cast<std::int64_t*>(random_state_.get()); }
 
   std::shared_ptr<void> allocate_pinned(std::size_t bytes) override {
     const ContextScope scope(context_);
     const OutsideCapture outside;
     void* data = nullptr;
-    check(driver().cuMemHostAlloc(&data, bytes, 0), fmt::format("pinning {} bytes", bytes));
+    check(
+        driver().cuMemHostAlloc(&data, bytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP),
+        fmt::format("pinning {} bytes", bytes));
     return {data, [context = context_](void* pinned) {
               const ContextScope current(context);
               const OutsideCapture allowed;
@@ -332,7 +329,6 @@ class CudaDevice final : public Device {
   MemoryPool memory_;
   Cublas cublas_;
   Cub cub_;
-  Fault* fault_ = nullptr;
   std::shared_ptr<void> random_state_;
   std::mutex loading_;
   std::unordered_map<const Cubin*, CUmodule> modules_;

@@ -46,7 +46,8 @@ Expr moe(const Expr& x, const Expr& router_logits, const nn::ExpertWeights& gate
   Expr total = sum(widened(returned.at(rank, slot).get(IndexMode::drop, 0)), 0);
   if (slots < tokens) {
     const Expr last = maximum(max(slot, 0), 0);
-    total = where(expand_dims(checked_below(slots, last) == last, 1), total, NAN);
+    total = where(expand_dims(checked_below(slots, last, OutOfRange::expert_slot) == last, 1),
+                  total, NAN);
   }
   return reshape(converted(total, mixed.dtype()), x.shape());
 }

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "graph/promotion.hpp"
@@ -72,10 +73,50 @@ void require_broadcast(std::string_view operation, const Shape& from, const Shap
   }
 }
 
-Expr checked_below(std::int64_t end, const Expr& x) {
-  const kind::Gather look_up{{{.index = 1}}, OutOfRange::strict};
+Expr checked_below(std::int64_t end, const Expr& x, OutOfRange cause) {
+  const kind::Gather look_up{{{.index = 1}}, cause};
   return Expr(
       make_node(look_up, int64, x.shape(), {arange(end).node(), converted(x, int64).node()}));
+}
+
+std::string describe_miss(OutOfRange cause, std::string_view index, std::int64_t length) {
+  switch (cause) {
+    case OutOfRange::page:
+      return fmt::format("paged_attention: page {} is out of range for a cache of {} pages", index,
+                         length);
+    case OutOfRange::cache_length:
+      return fmt::format(
+          "paged_attention: the length {} is out of range for a page table that holds {} keys for "
+          "each sequence",
+          index, length - 1);
+    case OutOfRange::query_end:
+      return fmt::format(
+          "paged_attention: the query ends are out of range: they must not decrease, and must lie "
+          "in 0..{}",
+          length - 1);
+    case OutOfRange::group_end:
+      return fmt::format(
+          "grouped_matmul: the groups' ends are out of range: they must not decrease, and must lie "
+          "in 0..{}",
+          length - 1);
+    case OutOfRange::expert_slot:
+      return fmt::format("moe: more tokens pick the experts of one rank than its capacity of {}",
+                         length);
+    case OutOfRange::dropout_share: return "dropout: the probability p is NaN or outside 0..1";
+    default: return fmt::format("index {} is out of range for an axis of length {}", index, length);
+  }
+}
+
+Expr checked_share(std::string_view what, const Expr& p) {
+  if (const std::optional<double> known = known_double(p)) {
+    if (std::isnan(*known) || *known < 0 || *known > 1)
+      fail("{} is {}, outside 0..1", what, *known);
+    return p;
+  }
+  const Expr miss = converted(~((p >= 0) & (p <= 1)), int64);
+  const Expr is_valid = checked_below(1, miss, OutOfRange::dropout_share) == miss;
+  if (!p.is_weak()) return where(is_valid, p, NAN);
+  return Expr::weak(where(is_valid, converted(p, float64), NAN).node());
 }
 
 }  // namespace warpfuse

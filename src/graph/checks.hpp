@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -26,6 +27,12 @@ Shape common_shape(std::string_view operation, const Shape& a, const Shape& b);
 void require_broadcast(std::string_view operation, const Shape& from, const Shape& to);
 
 /// The same integers, as int64. A run raises if one lies outside 0..end-1.
-Expr checked_below(std::int64_t end, const Expr& x);
+Expr checked_below(std::int64_t end, const Expr& x, OutOfRange cause);
+/// The Error's message, for an `index` outside 0..length-1.
+std::string describe_miss(OutOfRange cause, std::string_view index, std::int64_t length);
+
+/// Dropout's probability, which must lie in 0..1. If only a run can tell, it is NaN where it
+/// raises.
+Expr checked_share(std::string_view what, const Expr& p);
 
 }  // namespace warpfuse

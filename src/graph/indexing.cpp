@@ -343,12 +343,26 @@ NodePtr picks(const Node& gather) {
                                                        : nullptr;
 }
 
-Expr is_picked(const Shape& shape, const NodePtr& indices, OutOfRange out_of_range) {
-  Shape rows = shape;
-  // Counted from one, since a gather that may ignore an index gives zero for it.
-  const Expr columns = arange(std::exchange(rows.back(), 1)) + 1;
+namespace {
+
+/// The column that each row picks, counted from one, since a gather gives zero for a miss.
+Expr picked_columns(Shape shape, const NodePtr& indices, OutOfRange out_of_range) {
+  const Expr columns = arange(std::exchange(shape.back(), 1)) + 1;
   const kind::Gather look_up{{{.index = 1}}, out_of_range};
-  return columns == Expr(make_node(look_up, int64, rows, {columns.node(), reshape(indices, rows)}));
+  return Expr(make_node(look_up, int64, shape, {columns.node(), reshape(indices, shape)}));
+}
+
+}  // namespace
+
+Expr is_picked(const Shape& shape, const NodePtr& indices, OutOfRange out_of_range) {
+  return arange(shape.back()) + 1 == picked_columns(shape, indices, out_of_range);
+}
+
+Expr only_picked(const Expr& x, const NodePtr& indices, OutOfRange out_of_range) {
+  const Expr hits = is_picked(x.shape(), indices, out_of_range);
+  if (out_of_range == OutOfRange::ignore) return where(hits, x, 0);
+  const Expr missed = picked_columns(x.shape(), indices, out_of_range) == 0;
+  return where(hits, x, where(missed, NAN, zeros({}, x.dtype())));
 }
 
 Expr searchsorted(const Expr& sorted, const Expr& values, std::string_view side,

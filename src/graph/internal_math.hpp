@@ -27,5 +27,7 @@ NodePtr picks(const Node& gather);
 
 /// True at the element that each row of `shape` picks.
 Expr is_picked(const Shape& shape, const NodePtr& indices, OutOfRange out_of_range);
+/// Zeros but for that element, so that each row sums to what the gather gives.
+Expr only_picked(const Expr& x, const NodePtr& indices, OutOfRange out_of_range);
 
 }  // namespace warpfuse

@@ -27,9 +27,16 @@ struct AxisSource {
 };
 
 enum class OutOfRange : std::uint8_t {
-  raise,   // -n..-1 count from the end; anything else touches no memory and is reported
+  raise,   // -n..-1 count from the end; anything else is reported, and a float read there is NaN
   strict,  // the same, but no index counts from the end
-  ignore,  // outside 0..n-1, a gather gives zero and a scatter writes nothing
+  // These are `strict` too, and name what the index stands for. See `describe_miss`.
+  page,
+  cache_length,
+  query_end,
+  group_end,
+  expert_slot,
+  dropout_share,
+  ignore,  // outside 0..n-1, a gather gives zero and a scatter writes nothing. It comes last
 };
 
 enum class Reduction : std::uint8_t {

@@ -104,6 +104,7 @@ struct CheckedIndex {
 };
 struct Load {
   Access access;
+  bool or_nan = false;  // where its guard is false, it gives NaN rather than zero
   auto operator<=>(const Load&) const = default;
 };
 /// The point's element of the group's first or second matrix product.

@@ -136,9 +136,12 @@ std::string Code::expression(ValueId id) {
       return fmt::format("index_or_none({}, {})", index, length);
     }
     const std::string live = exists(id, value.operands.size() > 1 ? value.operands[1] : no_value);
+    const int cause = static_cast<int>(check.out_of_range);
+    const std::string fault =
+        arguments.from_slot(fmt::format("fault{}", cause), "unsigned long long*",
+                            {Slots::fault, cause * std::int64_t{sizeof(Fault)}});
     return fmt::format("index_or_fault<{}>({}, {}, {}, {})",
-                       check.out_of_range == OutOfRange::raise, index, length, live,
-                       arguments.from_slot("fault", "unsigned long long*", {Slots::fault}));
+                       check.out_of_range == OutOfRange::raise, index, length, live, fault);
   };
   const auto product = [&](const value::Product& product) {
     const std::string sum = fmt::format("sums[{}][lane]", product.number);
@@ -248,18 +251,23 @@ void Code::load_for(const std::vector<ValueId>& targets, bool from_staging) {
 
 void Code::load(ValueId id, bool from_staging) {
   const std::string name = fmt::format("v{}", id);
+  const bool or_nan = body_.values[id].as<value::Load>()->or_nan;
   if (body_.moves_packs(id)) {
     const auto slot = source_.staging.slots.find(id);
-    const std::string call = from_staging && slot != source_.staging.slots.end()
-                                 ? fmt::format("staged.get({}, ", slot->second)
-                                 : "load_pack<lanes>(";
     const std::string lanes = mask(id);
     const std::string from = address(id);
-    line(fmt::format("const auto {} = {}{}, {}, {});", name, call, from, step(id), lanes));
+    std::string found = fmt::format("{}, {}, {}", from, step(id), lanes);
+    if (from_staging && slot != source_.staging.slots.end()) {
+      found = fmt::format("staged.get({}, {})", slot->second, found);
+      if (or_nan) found = fmt::format("nan_unless({}, {})", lanes, found);
+    } else {
+      found = fmt::format("load_pack<lanes{}>({})", or_nan ? ", true" : "", found);
+    }
+    line(fmt::format("const auto {} = {};", name, found));
   } else {
     const std::string from = address(id, true);
-    const std::string found =
-        fmt::format("load_one({}, {})", from, exists(id, body_.values[id].access()->guard));
+    const std::string found = fmt::format("load_one{}({}, {})", or_nan ? "<true>" : "", from,
+                                          exists(id, body_.values[id].access()->guard));
     if (body_.varies(id)) {
       line(fmt::format("{} {};", source_.variable_type(id), name));
       lane_line(fmt::format("{}[lane] = {};", name, found));

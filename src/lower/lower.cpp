@@ -1,6 +1,7 @@
 #include "lower/lower.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <set>
 #include <utility>
@@ -232,10 +233,18 @@ class Lowering {
   ValueId compute(const Node& node, const kind::Gather& gather, At at) {
     const At from = follow(node, gather.axes, gather.out_of_range, node.shape, at);
     const ValueId found = evaluate(*node.operands[0], from);
-    if (from.guard == at.guard || builder_[found].is<value::Load>()) return found;
-    const Number zero = is_float(node.dtype) ? Number(0.0) : Number(std::int64_t{0});
+    if (from.guard == at.guard) return found;
+    const bool or_nan = is_float(node.dtype) && gather.out_of_range != OutOfRange::ignore;
+    // A load supplies the missing value itself, at no cost to the places that exist.
+    if (const auto* load = builder_[found].as<value::Load>()) {
+      if (load->or_nan == or_nan) return found;
+      if (load->access.guard == from.guard) {
+        return builder_.add(value::Load{load->access, or_nan}, builder_[found].dtype);
+      }
+    }
+    const Number missing = is_float(node.dtype) ? Number(or_nan ? NAN : 0.0) : std::int64_t{0};
     const DType dtype = compute_type(node.dtype);
-    return builder_.apply(Op::where, dtype, {from.guard, found, builder_.constant(zero, dtype)});
+    return builder_.apply(Op::where, dtype, {from.guard, found, builder_.constant(missing, dtype)});
   }
 
   /// Each piece is computed under a guard of its own, so that only the right one touches memory.

@@ -82,10 +82,9 @@ AttentionRules trace_rules(const AttentionOptions& options, const Shape& space, 
     if (mask) rules.score = guard_lookups(rules.score, space[3]);
   }
 
-  const Expr p = checked_scalar("dropout", options.dropout.value_or(0));
+  const Expr p =
+      checked_share("attention: dropout", checked_scalar("dropout", options.dropout.value_or(0)));
   const std::optional<double> share = known_double(p);
-  if (share && (std::isnan(*share) || *share < 0 || *share > 1))
-    fail("attention: dropout is {}, outside 0..1", *share);
   if (share != 0) {
     // Each query has a stream of its own, with a word for each key.
     const Expr row = (at[0] * space[1] + at[1]) * space[2] + at[2];
@@ -93,8 +92,9 @@ AttentionRules trace_rules(const AttentionOptions& options, const Shape& space, 
     require_integers("attention", "the seed", seed);
     const Expr word(make_node(kind::Map{Op::random_bits}, int64, {},
                               {converted(seed, int64).node(), row.node(), at[3].node()}));
-    const Expr kept =
-        converted(converted(word >> 8, int32), float32) >= converted(p, float32) * 0x1p24;
+    const Expr drawn = converted(converted(word >> 8, int32), float32);
+    const Expr least = converted(p, float32) * 0x1p24;
+    const Expr kept = share ? drawn >= least : ~(drawn < least);  // a share of NaN must show
     rules.weight = where(kept, converted(1.0 / (1 - p), wide), 0).node();
   }
   return rules;
@@ -199,7 +199,7 @@ Attended paged_attention_with_lse(const Expr& q, const PagedCache& cache,
   }
   const std::int64_t capacity = table[1] * cache.keys.shape()[1];
   const Expr counts = diff(converted(ends, int64), 0, 1, 0);
-  const Expr ordered = ends - counts + checked_below(tokens + 1, counts);
+  const Expr ordered = ends - counts + checked_below(tokens + 1, counts, OutOfRange::query_end);
   const auto checked = [&](std::string_view what, const Expr& scale) {
     return checked_cache_scale(what, scale, q, cache.keys.shape()[2]);
   };
@@ -207,7 +207,8 @@ Attended paged_attention_with_lse(const Expr& q, const PagedCache& cache,
   if (cache.key_scale) key_scale = checked("key_scale", *cache.key_scale);
   return attend(
       {q.node(), cache.keys.node(), cache.values.node(), converted(cache.page_table, int64).node(),
-       checked_below(capacity + 1, cache.lengths).node(), checked_below(tokens + 1, ordered).node(),
+       checked_below(capacity + 1, cache.lengths, OutOfRange::cache_length).node(),
+       checked_below(tokens + 1, ordered, OutOfRange::query_end).node(),
        checked("value_scale", cache.value_scale.value_or(1)).node()},
       true, {table[0], q.shape()[1], capacity, capacity}, options, key_scale);
 }

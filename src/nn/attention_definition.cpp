@@ -127,7 +127,8 @@ Chunk paged_chunk(const Node& node, std::int64_t first, std::int64_t count) {
   const Expr last = maximum(lengths[b], 1) - 1;  // rules never meet a position past the end
 
   const Expr listed = where(present, table(b, floor_divide(j, slots)), 0);
-  const Expr page = reshape(checked_below(node.operands[1]->shape[0], listed), {count, -1});
+  const Expr page =
+      reshape(checked_below(node.operands[1]->shape[0], listed, OutOfRange::page), {count, -1});
   const auto gathered = [&](const NodePtr& pages) {
     return permute_dims(Expr(pages)(page, reshape(j % slots, {1, -1})), {0, 2, 1, 3});
   };

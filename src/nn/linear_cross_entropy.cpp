@@ -101,9 +101,9 @@ class ChunkedLoss {
   /// and the logits' gradient can take their place in memory.
   static Expr losses_of(const Expr& logits, const Expr& target, std::int64_t ignore_index) {
     const Expr counts = converted(target, int64) != ignore_index;
-    const Expr hits = is_picked(logits.shape(), where(counts, converted(target, int64), 0).node(),
-                                OutOfRange::strict);
-    return where(counts, logsumexp(logits) - sum(where(hits, logits, 0), -1), 0);
+    const Expr terms =
+        only_picked(logits, where(counts, converted(target, int64), 0).node(), OutOfRange::strict);
+    return where(counts, logsumexp(logits) - sum(terms, -1), 0);
   }
 
   Expr rows_of(const Expr& x, std::int64_t first) const { return x[Slice{first, first + step_}]; }

@@ -176,12 +176,12 @@ Expr cross_entropy(const Expr& logits, const Expr& target, std::int64_t ignore_i
 Expr dropout(const Expr& x, const Expr& p, bool training, const std::optional<Expr>& seed,
              const Expr& counter) {
   const std::optional<double> known = known_double(p);
-  if (known && (std::isnan(*known) || *known < 0 || *known > 1))
-    fail("dropout: p is {}, outside 0..1", *known);
+  const Expr share = checked_share("dropout: p", p);
   require_broadcast("dropout", p.shape(), x.shape());
   if (!training || known == 0) return as_float(x);
-  const Expr keep = random::uniform(x.shape(), float32, seed, counter) >= p;
-  return typed_like(where(keep, widened(x) * (1.0 / (1 - p)), 0), x);
+  const Expr drawn = random::uniform(x.shape(), float32, seed, counter);
+  const Expr keep = known ? drawn >= share : ~(drawn < share);  // a share of NaN must show
+  return typed_like(where(keep, widened(x) * (1.0 / (1 - share)), 0), x);
 }
 
 Expr rope(const Expr& x, const std::optional<Expr>& positions, const Expr& base, bool interleaved) {

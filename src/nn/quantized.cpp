@@ -86,8 +86,7 @@ Expr take_row_scales(Factor& x) {
 /// As int32. Each end, and each group's length, is used as an index, which is what checks it.
 Expr checked_ends(const Expr& ends, std::int64_t rows) {
   const auto within_rows = [&](const Expr& x) {
-    return Expr(make_node(kind::Gather{{{.index = 1}}, OutOfRange::strict}, int64, x.shape(),
-                          {arange(rows + 1).node(), x.node()}));
+    return checked_below(rows + 1, x, OutOfRange::group_end);
   };
   const Expr wide = converted(ends, int64);
   const Expr lengths = diff(wide, 0, 1, zeros({1}, int64));

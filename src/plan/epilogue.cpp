@@ -72,8 +72,7 @@ NodePtr under_permutation(const Node& map, const Node& permuted) {
 
 /// The pick as a sum along the row, of zeros and that element.
 NodePtr picked_by_sum(const Expr& source, const NodePtr& indices, OutOfRange out_of_range) {
-  const Expr terms = where(is_picked(source.shape(), indices, out_of_range), source, 0);
-  return sum(terms, -1, true).node();
+  return sum(only_picked(source, indices, out_of_range), -1, true).node();
 }
 
 bool same_along_rows(const NodePtr& node) {

@@ -19,11 +19,12 @@ struct Gpu {
   std::int64_t l2_bytes = 0;  // this and the next are zero for a named target
   std::int64_t memory_bytes = 0;
   bool portable = false;  // use only what every GPU has for products
+  int cluster_limit = 8;  // the most that needs no opt-in, or less on a part of a GPU
 
   /// Whether it runs the matmul family, whose instructions only Hopper has.
   bool fuses_products() const { return capability == 90 && !portable; }
-  /// The most blocks in a cluster that needs no opt-in.
-  int max_cluster() const { return capability >= 90 ? 8 : 1; }
+  /// The most blocks in a cluster.
+  int max_cluster() const { return capability >= 90 ? cluster_limit : 1; }
   /// NVRTC's name for it, such as "sm_90a".
   std::string architecture() const;
 };

@@ -54,7 +54,7 @@ Signature row_major_signature(const Graph& graph);
 /// A call supplies one 64-bit word for each slot: an address, or a float argument's bits.
 struct Slots {
   static constexpr int workspace = 0;
-  static constexpr int fault = 1;         // a Fault that the host can read at any time
+  static constexpr int fault = 1;         // the Faults, which the host can read at any time
   static constexpr int random_state = 2;  // one int64 on the device
   int input_count = 0;
   int output_count = 0;
@@ -69,6 +69,8 @@ struct Slots {
 /// Where kernels report an index out of range: one word, written whole, zero while all is well.
 /// The axis length plus one is in the high half and the index in the low, both clamped to 32 bits.
 using Fault = std::uint64_t;
+/// One for each OutOfRange that is reported.
+using Faults = std::array<Fault, static_cast<std::size_t>(OutOfRange::ignore)>;
 
 /// A slot's word is added to the eight bytes at `position` in a kernel's arguments.
 struct Patch {

@@ -7,6 +7,7 @@
 #include "report/ceilings.hpp"
 #include "report/report.hpp"
 #include "runtime/call_key.hpp"
+#include "runtime/faults.hpp"
 #include "runtime/layout.hpp"
 #include "runtime/loaded_plan.hpp"
 #include "runtime/memory.hpp"

@@ -74,12 +74,10 @@ class Device {
   virtual void synchronize() = 0;
   virtual void synchronize(Stream stream) = 0;
 
-  /// At one address for the host and for kernels.
-  virtual Fault* fault() = 0;
   /// In the device's memory.
   virtual std::int64_t* random_state() = 0;
 
-  /// Host memory that queued copies can read and write. It must be idle when it is dropped.
+  /// Host memory that kernels and queued copies can use too. It must be idle when it is dropped.
   virtual std::shared_ptr<void> allocate_pinned(std::size_t bytes) = 0;
   /// A stream that waits for no other. The device does not destroy it.
   virtual Stream new_stream() = 0;
@@ -105,9 +103,5 @@ HostRouting& host_routing();
 
 /// The Device that runs calls on arrays at `location`; null for the reference evaluator.
 Device* device_at(Location location);
-
-/// Throws, once, if one of the device's kernels has met an index out of range. Only then does it
-/// wait for `stream`, so that a kernel still running there does not report the same fault again.
-void raise_fault(Device& device, Stream stream = nullptr);
 
 }  // namespace warpfuse

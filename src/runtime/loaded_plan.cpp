@@ -10,6 +10,7 @@
 #include <memory_resource>
 #include <numeric>
 
+#include "runtime/faults.hpp"
 #include "runtime/globals.hpp"
 #include "runtime/memory.hpp"
 #include "support.hpp"
@@ -59,6 +60,7 @@ LoadedPlan::LoadedPlan(Plan plan, Device& device, bool profiling)
     loaded.label = fmt::format("warpfuse {}: {:.120}", step.family,
                                fmt::to_string(fmt::join(step.operations, " ")));
     if (auto* call = std::get_if<KernelCall>(&step.call)) {
+      has_checks_ |= std::ranges::count(call->patches, Slots::fault, &Patch::slot) > 0;
       max_argument_bytes_ = std::max(max_argument_bytes_, call->arguments.size());
       loaded.work = LoadedKernel{std::move(*kernel++), call->launch, std::move(call->arguments),
                                  std::move(call->patches)};
@@ -70,12 +72,13 @@ LoadedPlan::LoadedPlan(Plan plan, Device& device, bool profiling)
       loaded.work = device.load(std::get<OpaqueCall>(step.call));
     }
   }
+  if (has_checks_) faults_of_thread(device);  // so that a prepared launch allocates nothing
 }
 
 void LoadedPlan::bind(const Call& call, std::span<std::byte> workspace,
                       std::span<std::uint64_t> words) const {
   words[Slots::workspace] = word_of(workspace.data());
-  words[Slots::fault] = word_of(device_.fault());
+  if (has_checks_) words[Slots::fault] = word_of(&faults_of_thread(device_));
   words[Slots::random_state] = word_of(device_.random_state());
   for (int i = 0; i < slots_.input_count; ++i)
     words[Slots::input(i)] = word_of(call.inputs[i].data);

@@ -65,6 +65,7 @@ class LoadedPlan {
   std::int64_t workspace_bytes_;
   std::size_t max_argument_bytes_ = 0;
   std::int64_t launches_ = 0;
+  bool has_checks_ = false;  // which may report a fault
   std::vector<LoadedStep> steps_;
   Partners partners_;
 };

@@ -14,6 +14,7 @@
 #include "runtime/bounded_cache.hpp"
 #include "runtime/call_key.hpp"
 #include "runtime/device.hpp"
+#include "runtime/faults.hpp"
 #include "runtime/host.hpp"
 #include "runtime/loaded_plan.hpp"
 #include "runtime/memory.hpp"

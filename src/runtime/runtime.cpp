@@ -1,13 +1,12 @@
 #include "warpfuse/runtime.hpp"
 
 #include <atomic>
-#include <limits>
 
 #include "cuda/cuda_device.hpp"
 #include "cuda/nccl.hpp"
 #include "runtime/device.hpp"
+#include "runtime/faults.hpp"
 #include "runtime/globals.hpp"
-#include "support.hpp"
 
 namespace warpfuse {
 namespace {
@@ -29,26 +28,11 @@ Device* device_at(Location location) {
   return location.is_cpu() ? host_routing().device : &cuda::device(location.device);
 }
 
-void raise_fault(Device& device, Stream stream) {
-  dist::raise_group_failure();
-  const std::atomic_ref<Fault> word(*device.fault());
-  if (word.load(std::memory_order_relaxed) == 0) return;
-  if (!device.capturing(stream)) device.synchronize(stream);
-  const Fault fault = word.exchange(0);
-  if (fault == 0) return;  // another thread raised it
-  using Limits = std::numeric_limits<std::int32_t>;
-  const auto index = static_cast<std::int32_t>(fault);
-  const Fault length = (fault >> 32) - 1;
-  fail("index {}{} is out of range for an axis of length {}{}, in an earlier call on the GPU",
-       index, index == Limits::max() || index == Limits::min() ? " or beyond" : "", length,
-       length + 1 == std::numeric_limits<std::uint32_t>::max() ? " or more" : "");
-}
-
 void synchronize() {
   const std::vector<Device*> devices = devices_in_use();
   for (Device* device : devices) device->synchronize();
   cuda::inspect_transports();
-  for (Device* device : devices) raise_fault(*device);
+  if (!devices.empty()) collect_faults();
 }
 
 void synchronize(Location location, Stream stream) {
@@ -56,7 +40,7 @@ void synchronize(Location location, Stream stream) {
   if (device == nullptr) return;
   device->synchronize(stream);
   cuda::inspect_transports();
-  raise_fault(*device, stream);
+  collect_faults(device);
 }
 
 Stats stats() { return {globals().compiles, globals().disk_hits, globals().launches}; }

@@ -4,6 +4,7 @@
 
 #include "cuda/nccl.hpp"
 #include "runtime/device.hpp"
+#include "runtime/faults.hpp"
 #include "runtime/host.hpp"
 #include "runtime/layout.hpp"
 #include "runtime/memory.hpp"
@@ -33,7 +34,7 @@ void wait_for(Location location) {
   if (device == nullptr) return;
   device->synchronize();
   cuda::inspect_transports();
-  raise_fault(*device);
+  collect_faults(device);
 }
 
 /// Casts and rearranges within one device.

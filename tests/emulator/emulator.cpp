@@ -11,6 +11,7 @@
 #include "emulator/opaque.hpp"
 #include "emulator/tensor_units.hpp"
 #include "emulator/violation.hpp"
+#include "runtime/faults.hpp"
 
 namespace warpfuse::emulator {
 namespace {
@@ -130,7 +131,7 @@ void Emulator::begin_call(std::span<const ArrayView> inputs, std::span<const Arr
     call_memory.add(fmt::format("output {}", i), outputs[i], true);
   }
   call_memory.add("the workspace", workspace.data(), std::ssize(workspace), true);
-  call_memory.add("the fault word", &fault_, sizeof fault_, true);
+  call_memory.add("the fault words", &faults_of_thread(*this), sizeof(Faults), true);
   call_memory.add("the random state", &random_state_, sizeof random_state_, true);
   std::ranges::fill(workspace, std::byte{poison});
 }

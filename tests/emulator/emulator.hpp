@@ -44,7 +44,6 @@ class Emulator final : public Device {
   void synchronize() override {}
   void synchronize(Stream) override {}
 
-  Fault* fault() override { return &fault_; }
   std::int64_t* random_state() override { return &random_state_; }
 
   std::shared_ptr<void> allocate_pinned(std::size_t bytes) override {
@@ -65,7 +64,6 @@ class Emulator final : public Device {
 
   Gpu gpu_;
   Compiler compiler_;
-  Fault fault_ = 0;
   std::int64_t random_state_ = 0;
 };
 

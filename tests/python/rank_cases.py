@@ -249,7 +249,7 @@ def experts(group, device):
     assert_near(dist.moe(*map(own, arrays), 2, group), own(dense_moe(*arrays)), 1e-5)
     # Then only the first rank's do, and it alone hears that they do not fit.
     arrays[1][6:] = in_turn(group, 6)[6:]
-    overflow = pytest.raises(wf.Error, match="out of range for an axis of length 5")
+    overflow = pytest.raises(wf.Error, match="than its capacity of 5")
     with overflow if group.rank == 0 else contextlib.nullcontext():
         found = dist.moe(*map(own, arrays), 2, group, capacity=5)
         wf.synchronize()

@@ -57,7 +57,7 @@ void add_rules(const AttentionRules& rules, std::span<const NodePtr> inputs, con
 
   const Expr b(at[parameter::batch]);
   const Expr listed = Expr(inputs[3]).at(b, Expr(at[parameter::key])).get(IndexMode::clip);
-  set(fused::page, checked_below(inputs[1]->shape[0], listed));
+  set(fused::page, checked_below(inputs[1]->shape[0], listed, OutOfRange::page));
   set(fused::length, Expr(inputs[4])[b]);
   set(fused::query_end, Expr(inputs[5])[b]);
   set(fused::value_scale,

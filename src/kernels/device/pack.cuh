@@ -32,7 +32,7 @@ struct alignas(sizeof(T) * Lanes < 16 ? sizeof(T) * Lanes : 16) Pack {
   WF_DEVICE Bits<T> bits(int lane) const {
     return words[lane / lanes_per_word] >> lane % lanes_per_word * 8 * sizeof(T);
   }
-  /// The lane must be zero.
+  /// It only sets bits, and clears none.
   WF_DEVICE void set_bits(int lane, Bits<T> bits) {
     words[lane / lanes_per_word] |= static_cast<Word>(bits)
                                     << lane % lanes_per_word * 8 * sizeof(T);
@@ -109,23 +109,35 @@ WF_DEVICE void write_bits(Misaligned<T>* address, Bits<T> bits) {
   write(address, bit_cast<Misaligned<T>>(bits));
 }
 
+/// In every float format.
 template <class T>
+constexpr auto nan_bits = static_cast<Bits<T>>(~0ULL);
+
+/// A missing element is zero, or else NaN.
+template <bool OrNan = false, class T>
 WF_DEVICE Value<T> load_one(const T* address, bool exists) {
-  return Format<T>::decode(exists ? read_bits(address) : 0);
+  return Format<T>::decode(exists ? read_bits(address) : OrNan ? nan_bits<T> : 0);
 }
 template <class T>
 WF_DEVICE void store_one(T* address, Value<T> value) {
   write_bits(address, Format<T>::encode(value));
 }
 
-/// Missing lanes are zero.
-template <int Lanes, class T, class Step>
+template <class T, int Lanes>
+WF_DEVICE Pack<T, Lanes> nan_unless(Mask mask, Pack<T, Lanes> packed) {
+  if (mask == all_lanes<Lanes>) return packed;
+  WF_UNROLL for (int i = 0; i < Lanes; ++i) packed.set_bits(i, has_lane(mask, i) ? 0 : nan_bits<T>);
+  return packed;
+}
+
+/// Missing lanes are zero, or else NaN.
+template <int Lanes, bool OrNan = false, class T, class Step>
 WF_DEVICE Pack<T, Lanes> load_pack(const T* address, Step step, Mask mask) {
   using P = Pack<T, Lanes>;
   if (mask == all_lanes<Lanes> && is_vector<P>(address, step)) {
     return read(reinterpret_cast<const P*>(address));
   }
-  P packed{};
+  P packed = OrNan ? nan_unless(mask, P{}) : P{};
   if (mask == 0) return packed;
   WF_UNROLL for (int i = 0; i < Lanes; ++i) {
     if (has_lane(mask, i)) packed.set_bits(i, read_bits(address + i * step));

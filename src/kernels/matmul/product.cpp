@@ -63,7 +63,7 @@ std::pair<Tile, double> best_tile(const ProductShape& shape, const EpilogueNeeds
     const int sums = tile.rows * tile.columns / (shape.promotes ? 256 : 128);
     if (needs.whole_panels && tile.columns / needs.products % 64 != 0) continue;
     if (sums > 64 && sums + needs.registers > 216) continue;  // it would spill
-    for (tile.cluster = 1; tile.cluster <= 2; ++tile.cluster) {
+    for (tile.cluster = 1; tile.cluster <= std::min(2, gpu.max_cluster()); ++tile.cluster) {
       const double time = clocks(shape, needs, tile, gpu);
       if (time < best.second) best = {tile, time};
     }
