@@ -350,9 +350,9 @@ def test_an_error_in_a_mask_reaches_the_caller():
         ([[0.0]], [3], "page table"),
         ([[0]], [3, 3], "for 1 sequences"),
         ([[0]] * 3, [3] * 3, "cannot share 4 tokens"),
-        ([[0]], [5], "index 5"),
-        ([[7]], [4], "index 7"),
-        ([[-1]], [4], "index -1"),
+        ([[0]], [5], "length 5"),
+        ([[7]], [4], "page 7"),
+        ([[-1]], [4], "page -1"),
     ],
 )
 def test_bad_pages_name_their_cause(table, lengths, message):
