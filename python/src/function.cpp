@@ -10,6 +10,7 @@
 #include "arguments.hpp"
 #include "chunked.hpp"
 #include "graph/promotion.hpp"
+#include "guards.hpp"
 #include "runnable.hpp"
 #include "support.hpp"
 #include "tracing.hpp"
@@ -21,39 +22,16 @@ namespace {
 
 constexpr std::size_t max_traces = 1024;  // for each function
 
-/// See `Guard` in _captures.py.
-bool holds(nb::handle guard) {
-  enum Kind { item, attribute, length, member };
-  const auto field = [&](int i) { return PyTuple_GET_ITEM(guard.ptr(), i); };
-  PyObject *holder = field(1), *key = field(2), *expected = field(3);
-  const long kind = PyLong_AsLong(field(0));
-  if (kind == length) return nb::len(holder) == PyLong_AsSize_t(expected);
-  if (kind == member) return nb::borrow<nb::set>(holder).contains(nb::handle(key));
-  const nb::object found = kind == attribute      ? nb::steal(PyObject_GetAttr(holder, key))
-                           : PyDict_Check(holder) ? nb::borrow(PyDict_GetItem(holder, key))
-                                                  : nb::steal(PyObject_GetItem(holder, key));
-  if (found.is_valid()) return found.is(expected);
-  PyErr_Clear();
-  return expected == Py_NotImplemented;
-}
-
 /// One trace of a function.
 struct Traced {
   nb::object runnable;
-  nb::object result;      // the function's result, with `...` in place of each output
-  nb::object captured;    // a list of the arrays that follow the arguments among the inputs
-  nb::object guards;      // a list of what the function read from outside, which must not change
+  nb::object result;    // the function's result, with `...` in place of each output
+  nb::object captured;  // a list of the arrays that follow the arguments among the inputs
+  Guards guards;
   nb::object references;  // to the objects whose addresses are in the key
 
-  std::array<nb::object*, 4> objects() { return {&result, &captured, &guards, &references}; }
+  std::array<nb::object*, 4> objects() { return {&result, &captured, &guards.owned, &references}; }
   const Program& program() const { return nb::inst_ptr<Runnable>(runnable)->program; }
-
-  bool guards_hold() const {
-    for (nb::handle guard : nb::borrow<nb::list>(guards)) {
-      if (!holds(guard)) return false;
-    }
-    return true;
-  }
 
   /// Adds the captured arrays to the inputs, unless one has changed its shape or type in place.
   bool add_captured(Arguments& arguments) const {
@@ -99,18 +77,6 @@ nb::type_slots collectable() {
   return nb::type_slots(slots);
 }
 
-/// Weak where an object allows it, so that a method's traces go when its instance does.
-nb::list refer_to(const Arguments& arguments, nb::handle traces, nb::handle key) {
-  const nb::object forget =
-      nb::module_::import_("functools").attr("partial")(traces.attr("pop"), key);
-  nb::list references;
-  for (const nb::object& object : arguments.objects) {
-    const bool weak = !object.is_type() && PyType_SUPPORTS_WEAKREFS(Py_TYPE(object.ptr()));
-    references.append(weak ? nb::object(nb::weakref(object, forget)) : object);
-  }
-  return references;
-}
-
 Traced trace(nb::handle self, const Arguments& arguments) {
   Tracing tracing;
   const ScopedValue casts(autocast_type(), arguments.autocast());
@@ -139,11 +105,13 @@ Traced trace(nb::handle self, const Arguments& arguments) {
 
   // What the function itself has just changed, such as a counter, is a side effect and no input.
   // But a value that it set on first use is one, as is any array: those guards trace it once more.
-  nb::list guards;
+  Guards guards;
   for (nb::handle guard : nb::object(returned[1])) {
     const nb::object old = guard.attr("expected");
     const bool was_unset = old.is_none() || old.is(Py_NotImplemented);
-    if (was_unset || library_of(old) != nullptr || holds(guard)) guards.append(guard);
+    if (was_unset || library_of(old) != nullptr || Guards::holds(guard)) {
+      guards.add(guard, arguments.objects);
+    }
   }
   return {nb::cast(Runnable(tracing.trace.finish(outputs))), std::move(result), tracing.captured,
           std::move(guards)};
@@ -155,16 +123,17 @@ nb::object find_or_trace(nb::handle self, const Function& function, Arguments& a
   const nb::handle traces = function.traces;
   if (nb::object found = nb::borrow(PyDict_GetItem(traces.ptr(), key.ptr())); found.is_valid()) {
     const Traced& traced = *nb::inst_ptr<Traced>(found);
-    if (traced.guards_hold() && traced.add_captured(arguments)) return found;
+    if (traced.guards.hold(arguments.objects) && traced.add_captured(arguments)) return found;
     // Other traces may hold on to the old values too.
     for (nb::handle entry : nb::list(traces.attr("items")())) {
-      if (!nb::cast<Traced&>(entry[1]).guards_hold()) traces.attr("pop")(entry[0], nb::none());
+      if (!nb::cast<Traced&>(entry[1]).guards.hold({})) traces.attr("pop")(entry[0], nb::none());
     }
   }
 
   nb::object made = nb::cast(trace(self, arguments));
   Traced& traced = *nb::inst_ptr<Traced>(made);
-  traced.references = refer_to(arguments, traces, key);
+  traced.references = nb::module_::import_("warpfuse._lifetimes")
+                          .attr("tie")(traces, key, to_list(arguments.objects));
   if (nb::len(traces) >= max_traces) traces.attr("pop")(nb::borrow(*traces.begin()), nb::none());
   traces[key] = made;
   if (!traced.add_captured(arguments)) fail("a captured array changed its shape while tracing");
@@ -216,6 +185,9 @@ nb::object call_with(const Runner& runner, nb::handle self, const nb::args& args
   const nb::object out = take_out(kwargs);
   if (Tracing::current() != nullptr) {
     if (!out.is_none()) fail("out= has no meaning inside a traced function: use the result");
+    if (const nb::object inlined = nb::getattr(self, "_inlined", nb::none()); !inlined.is_none()) {
+      return inlined(*args, **kwargs);  // see _views.py
+    }
     // New handles, so that the function's assignments stay its own, as they do outside a trace.
     const nb::object own = map_leaves(nb::make_tuple(args, kwargs), [](nb::handle leaf) {
       return nb::isinstance<PyExpr>(leaf) ? wrap(to_expr(leaf)) : nb::borrow(leaf);
@@ -325,7 +297,7 @@ void bind_function(nb::module_& module) {
       .def("precompile", report<Purpose::precompile>,
            "Fills the kernel caches, so that the first real call compiles nothing.");
 
-  module.def("holds", holds, "Whether a `Guard` still holds.");
+  bind_guards(module);
   module.def("is_tracing", [] { return Tracing::current() != nullptr; });
   module.def(
       "map_leaves",

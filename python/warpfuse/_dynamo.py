@@ -22,8 +22,8 @@ from torch._dynamo.variables.builder import SourcelessBuilder
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_hint
 
-from . import _captures, _core, _jit
-from ._captures import Captures, Guard, roots_in
+from . import _captures, _core, _jit, _state
+from ._captures import Captures, roots_in
 from ._closures import TakesFunctions, take_apart
 from ._core import Error
 from ._dynamo_operators import MAX_TRACES, Signature, Site, Trace, operator_for, register, shapes_of
@@ -32,6 +32,7 @@ from ._dynamo_values import Build, Recipe, RunTimeFloat, Snapshot
 from ._gradients import is_output, leaves, matched, refilled
 from ._jit import Jitted, options_in_force
 from ._split import Split
+from ._walk import Guard
 
 # What Dynamo reads in place of the code in _jit.py. After a graph break, the same code runs.
 
@@ -86,7 +87,7 @@ def translator_of(context: Any) -> Any:
 
 def source_of_attribute(variable: Any, name: str) -> Any:
     """Dynamo takes any attribute that has a `__get__` for the class's, as in `self.f = jit(f)`."""
-    own = _captures.own_attributes(variable.value) or {}
+    own = _state.own_attributes(variable.value) or {}
     if variable.source and isinstance(own.get(name), Jitted):
         return AttrSource(variable.source, name)
     return source_in_class(variable, name)

@@ -17,9 +17,11 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, GetItemSource
 from torch._dynamo.variables.dicts import SetVariable
 
-from ._captures import ATOMS, Attribute, blank_instance, is_library, state_of, store
+from ._code import is_library
 from ._core import Error
 from ._jit import Jitted
+from ._state import Attribute, blank_instance, state_of, store
+from ._walk import ATOMS
 
 # With these, code can read attributes that it does not name.
 REFLECTION = {

@@ -2,9 +2,11 @@
 
 import collections
 import copy
+import dataclasses
 import gc
 import inspect
 import pickle
+import types
 import weakref
 
 import numpy as np
@@ -257,3 +259,40 @@ def test_nothing_outlives_its_last_use():
     references = make()
     gc.collect()
     assert [reference() for reference in references] == [None] * 4
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    x: object
+
+
+class WeakSlotted:
+    __slots__ = ("__weakref__", "x")
+
+    def __init__(self, x):
+        self.x = x
+
+
+@pytest.mark.parametrize("kind", [types.SimpleNamespace, Slotted, WeakSlotted])
+def test_an_object_that_is_passed_in_is_not_kept_alive(kind):
+    functions = wf.jit(lambda batch: batch.x[0] * 2), wf.jit(lambda batch: batch.x[0] + batch.x[0])
+    references = []
+    for step in range(4):
+        batch = kind(x=[X + step])
+        references.append(weakref.ref(batch.x[0]))
+        for f in functions:
+            assert_equal(f(batch), (X + step) * 2)
+        assert [reference() is None for reference in references] == [True] * step + [False]
+    del batch
+    gc.collect()
+    assert references[-1]() is None
+
+
+def test_an_object_that_lives_on_keeps_its_trace():
+    f, seen = recording()
+    kept = Slotted(1)
+    for _ in range(2):
+        f(X, kept)
+        double(X[:1] * len(seen))
+        gc.collect()
+    assert len(seen) == 1

@@ -1,8 +1,19 @@
 """A value from outside the function is never stale: it is live, traces again, or raises."""
 
+import array
+import collections
+import contextvars
+import cProfile
 import dataclasses
+import enum
 import functools
 import gc
+import importlib
+import logging
+import operator
+import os
+import pstats
+import sys
 import threading
 import types
 import typing
@@ -416,3 +427,386 @@ def test_what_would_go_stale_or_be_lost_raises():
             wf.jit(function)(X)
     assert holder.gain is gain
     assert_equal(gain, full(2))
+
+
+class Gain:
+    """Every way to read it leaves the attribute's name out of the reader's code."""
+
+    def __init__(self, level=2):
+        self.level = level
+
+    def __len__(self):
+        return self.level
+
+    def __bool__(self):
+        return self.level == 3
+
+    def __float__(self):
+        return float(self.level)
+
+    def __matmul__(self, x):
+        return x * self.level
+
+    def __enter__(self):
+        return self.level
+
+    def __exit__(self, *details):
+        pass
+
+    def __contains__(self, n):
+        return n == self.level
+
+    def __format__(self, spec):
+        return str(self.level)
+
+    def __reversed__(self):
+        yield self.level
+
+
+@dataclasses.dataclass
+class Settings:
+    level: int = 2
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    level: int = 2
+
+
+class Forwards:
+    def __init__(self):
+        self._level = 2
+
+    def __getattr__(self, name):
+        return vars(self)["_" + name]
+
+
+class Local(threading.local):
+    level = 2
+
+
+NAME = "".join(["lev", "el"])
+
+
+def setting(name=NAME):
+    return lambda holder: setattr(holder, name, 3)
+
+
+def item(key):
+    return lambda holder: operator.setitem(holder, key, 3)
+
+
+def or_two(holder):
+    try:
+        return holder.level
+    except AttributeError:
+        return 2
+
+
+def entered(holder):
+    with holder as found:
+        return found
+
+
+def matched(holder):
+    match holder:
+        case Settings(found):
+            return found
+
+
+def derived():
+    return type("Derived", (type("Base", (), {NAME: 2}),), {})()
+
+
+def nested():
+    return types.SimpleNamespace(inner=Settings())
+
+
+def cached():
+    return functools.cache(lambda: Settings())
+
+
+def weakly(kind):
+    settings = Settings()
+    return types.SimpleNamespace(weak=kind(settings), strong=settings)
+
+
+def with_view(kind):
+    table = {"level": 2}
+    return types.SimpleNamespace(view=kind(table), table=table)
+
+
+def with_default():
+    return lambda level=2: level
+
+
+# What makes an object, what reads 2 from it, and what makes that 3.
+READINGS = {
+    "len": (Gain, len, setting()),
+    "bool": (Gain, lambda g: 3 if g else 2, setting()),
+    "float": (Gain, float, setting()),
+    "matmul": (Gain, lambda g: g @ 1, setting()),
+    "with": (Gain, entered, setting()),
+    "in": (Gain, lambda g: 3 if 3 in g else 2, setting()),
+    "format": (Gain, lambda g: int(f"{g}"), setting()),
+    "generator": (Gain, lambda g: next(reversed(g)), setting()),
+    "vars": (Settings, lambda s: sum(vars(s).values()), setting()),
+    "new in vars": (Settings, lambda s: len(vars(s)) + 1, setting("other")),
+    "__dict__": (Settings, lambda s: s.__dict__[NAME], setting()),
+    "asdict": (Settings, lambda s: sum(dataclasses.asdict(s).values()), setting()),
+    "astuple of slots": (Slotted, lambda s: dataclasses.astuple(s)[0], setting()),
+    "getattr": (Settings, lambda s: getattr(s, NAME), setting()),
+    "getattr of a class": (lambda: type("C", (), {NAME: 2}), lambda c: getattr(c, NAME), setting()),
+    "getattr of a path": (
+        nested,
+        lambda s: functools.reduce(getattr, f"{'INNER'.lower()} {NAME}".split(), s),
+        lambda s: setting()(s.inner),
+    ),
+    "attrgetter": (Settings, operator.attrgetter(NAME), setting()),
+    "str.format": (Settings, lambda s: int("{0.level}".format(s)), setting()),  # noqa: UP030, UP032
+    "a number's attribute": (
+        lambda: type("Odd", (int,), {NAME: 2})(),
+        lambda s: s.level,
+        setting(),
+    ),
+    "a function's attribute": (with_default, lambda f: getattr(f, "level", 2), setting()),
+    "match": (Settings, matched, setting()),
+    "equality": (Settings, lambda s: 2 if s == Settings() else 3, setting()),
+    "__getattr__": (Forwards, lambda s: s.level, setting("_level")),
+    "AttributeError": (types.SimpleNamespace, or_two, setting()),
+    "subclass": (derived, lambda s: s.level, lambda s: setting()(type(s))),
+    "default": (with_default, lambda f: f(), lambda f: setattr(f, "__defaults__", (3,))),
+    "deque": (lambda: collections.deque([2], 1), lambda d: d[-1], lambda d: d.append(3)),
+    "ChainMap": (lambda: collections.ChainMap({}, {0: 2}), lambda m: m[0], item(0)),
+    "UserDict": (lambda: collections.UserDict({0: 2}), lambda m: m[0], item(0)),
+    "defaultdict": (lambda: collections.defaultdict(lambda: 2), lambda m: m[0], item(0)),
+    "OrderedDict": (
+        lambda: collections.OrderedDict.fromkeys([2, 3]),
+        lambda m: next(iter(m)),
+        lambda m: m.move_to_end(2),
+    ),
+    "order": (lambda: {2: 0, 3: 0}, lambda m: next(iter(m)), lambda m: m.update({2: m.pop(2)})),
+    "set": (lambda: {Gain()}, lambda s: next(iter(s)).level, lambda s: setting()(*s)),
+    "mappingproxy": (
+        lambda: with_view(types.MappingProxyType),
+        lambda s: s.view["level"],
+        lambda s: item(NAME)(s.table),
+    ),
+    "built-in method": (
+        lambda: with_view(lambda table: table.get),
+        lambda s: s.view("level"),
+        lambda s: item(NAME)(s.table),
+    ),
+    "local": (threading.local, lambda s: getattr(s, "level", 2), setting()),
+    "local's class": (Local, lambda s: s.level, setting()),
+    "ContextVar": (
+        lambda: contextvars.ContextVar("", default=2),
+        lambda v: v.get(),
+        lambda v: v.set(3),
+    ),
+    "weakref": (
+        lambda: weakly(weakref.ref),
+        lambda s: s.weak().level,
+        lambda s: setting()(s.strong),
+    ),
+    "proxy": (lambda: weakly(weakref.proxy), lambda s: s.weak.level, lambda s: setting()(s.strong)),
+    "dead weakref": (
+        lambda: weakly(weakref.ref),
+        lambda s: 2 if s.weak() else 3,
+        lambda s: delattr(s, "strong"),
+    ),
+    "cached object": (cached, lambda f: f().level, lambda f: setting()(f())),
+    "enum": (
+        lambda: enum.Enum("Mode", {"fast": [2]}),
+        lambda m: m.fast.value[0],
+        lambda m: item(0)(m.fast.value),
+    ),
+    "bytearray": (lambda: bytearray([2]), lambda b: b[0], item(0)),
+    "array": (lambda: array.array("d", [2]), lambda b: b[0], item(0)),
+    "record": (lambda: np.array([(2,)], [("a", "f4")])[0], lambda r: r["a"], item("a")),
+    "array behind a cache": (
+        lambda: functools.cache(lambda: np.full(1, 2)),
+        lambda f: int(f()[0]),
+        lambda f: item(0)(f()),
+    ),
+}
+
+
+@pytest.mark.parametrize("way", READINGS)
+def test_a_number_is_fresh_however_it_is_read(way):
+    make, read, change = READINGS[way]
+    holder, traces = make(), []
+    f = wf.jit(lambda x: (traces.append(1), x * read(holder))[1])
+    for expected in (2, 3):
+        assert_equal(f(X), X * expected)
+        f(X)
+        settled = len(traces)
+        assert_equal(f(X), X * expected)
+        assert len(traces) == settled
+        if expected == 2:
+            change(holder)
+
+
+def test_arrays_are_live_however_they_are_reached():
+    gain, queue = Gain(full(2)), collections.deque([full(2)])
+    for f in map(
+        wf.jit,
+        [lambda x: gain @ x, lambda x: x * getattr(gain, NAME).max(), lambda x: x * queue[0]],
+    ):
+        for value in (2, 3):
+            gain.level[:] = queue[0][:] = value
+            assert_equal(f(X), X * value)
+
+
+def test_a_second_attempt_at_a_trace_starts_from_the_arguments():
+    gain = Gain(full(2))
+
+    def f(x):
+        x += 1
+        return gain @ x
+
+    assert_equal(wf.jit(f)(X), (X + 1) * 2)
+
+
+def test_what_is_too_large_to_check_raises():
+    text, table = bytearray(1 << 20), functools.cache(lambda: np.zeros(1 << 20))
+    for function, message in [
+        (lambda x: x * text[0], "too many"),
+        (lambda x: x * table()[0], "stale"),
+    ]:
+        with pytest.raises(wf.Error, match=message):
+            wf.jit(function)(X)
+
+
+def test_modules_and_the_environment_are_watched(monkeypatch):
+    module = types.ModuleType("some_settings")
+    monkeypatch.setitem(sys.modules, "some_settings", module)
+
+    def imports():
+        import some_settings
+
+        return some_settings.level
+
+    def imports_from():
+        from some_settings import level
+
+        return level
+
+    for read in (
+        imports,
+        imports_from,
+        lambda: importlib.import_module("some_settings").level,
+        lambda: sys.modules["some_settings"].level,
+        lambda: int(os.environ["SOME_LEVEL"]),
+        lambda: int(os.getenv("SOME_LEVEL")),
+        lambda: globals()["FACTOR".lower()],
+    ):
+        f = wf.jit(lambda x, read=read: x * read())
+        for module.level in (2, 3):
+            monkeypatch.setenv("SOME_LEVEL", str(module.level))
+            monkeypatch.setitem(globals(), "factor", module.level)
+            assert_equal(f(X), X * module.level)
+
+
+def test_each_thread_sees_its_own_local():
+    local, results = Local(), []
+    f = wf.jit(lambda x: x * local.level)
+    local.level = 3
+    assert_equal(f(X), X * 3)
+    thread = threading.Thread(target=lambda: results.append(f(X)))
+    thread.start()
+    thread.join()
+    assert_equal(results[0], X * 2)
+
+
+def test_a_scheduler_is_watched():
+    import torch
+
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    f = wf.jit(lambda x: x * scheduler.get_last_lr()[0])
+    for rate in (1, 0.5, 0.25):
+        assert_equal(f(X), X * rate)
+        optimizer.step()
+        scheduler.step()
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, lambda layer: lambda x: layer(x)])
+def test_forward_hooks_are_watched(wrap):
+    import torch
+
+    class Scale(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("gain", torch.full((6,), 2.0))
+
+        def forward(self, x):
+            return x * self.gain
+
+    layer, x, extra = Scale(), torch.from_numpy(X), torch.full((6,), 2.0)
+    f = wf.jit(wrap(layer))
+    for register, hook in [
+        (layer.register_forward_hook, lambda module, given, y: y * (1 + extra)),
+        (layer.register_forward_pre_hook, lambda module, given: given[0] * 3),
+        (torch.nn.modules.module.register_module_forward_hook, lambda module, given, y: y * 3),
+    ]:
+        assert_equal(f(x), X * 2)
+        with register(hook):
+            assert_equal(f(x), X * 6)
+        assert_equal(f(x), X * 2)
+
+
+def test_the_modes_of_pytorch_are_watched(request):
+    import torch
+
+    for is_on, mode in [
+        (lambda: not torch.is_grad_enabled(), torch.no_grad()),
+        (torch.is_inference_mode_enabled, torch.inference_mode()),
+        (lambda: torch.is_autocast_enabled("cpu"), torch.autocast("cpu")),
+    ]:
+        f = wf.jit(lambda x, is_on=is_on: x * (3 if is_on() else 2))
+        assert_equal(f(X), X * 2)
+        with mode:
+            assert_equal(f(X), X * 3)
+    f = wf.jit(lambda x: wf.astype(x, torch.get_default_dtype()))
+    assert f(X).dtype == np.float32
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)
+    assert f(X).dtype == np.float64
+
+
+def test_what_no_code_reads_does_not_trace_again(caplog):
+    import torch
+
+    traces, logger = [], logging.getLogger(__name__)
+
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            return x * getattr(self, "gain", self.width // 2)
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks, self.activation = torch.nn.ModuleList([Block()]), "relu"
+            self.blocks[0].width = 4
+
+        @wf.jit
+        def forward(self, x):
+            traces.append(1)
+            logger.warning("tracing")
+            print("tracing")
+            return getattr(wf.nn, self.activation)(self.blocks[0](x))
+
+    model = Model()
+    for step in range(3):
+        model.step = model.blocks[0].step = step
+        logger.warning("step")
+        assert_equal(model(torch.from_numpy(X)), X * 2)
+    assert len(traces) == 1
+
+
+def test_a_profiler_outlasts_a_trace():
+    with cProfile.Profile() as profile:
+        wf.jit(lambda x: x + x)(X)
+        full(1)
+    assert "full" in pstats.Stats(profile).get_stats_profile().func_profiles
