@@ -41,14 +41,14 @@ Index to_index(nb::handle entry) {
   return to_expr(entry);
 }
 
-At select(const PyExpr& array, nb::handle index) {
+At select(const Expr& array, nb::handle index) {
   std::vector<Index> indices;
   if (PyTuple_Check(index.ptr())) {
     for (nb::handle entry : index) indices.push_back(to_index(entry));
   } else {
     indices.push_back(to_index(index));
   }
-  return array.get().at(std::move(indices));
+  return array.at(std::move(indices));
 }
 
 void assign(PyExpr& target, Expr value) {
@@ -56,16 +56,6 @@ void assign(PyExpr& target, Expr value) {
     fail("cannot assign to a captured array: return the new value, and pass the array as out=");
   }
   target.value = std::move(value);
-}
-
-void set_item(nb::handle self, nb::handle index, nb::handle values) {
-#if PY_VERSION_HEX < 0x030E0000  // later versions do not count the references of local variables
-  if (Py_REFCNT(self.ptr()) == 1) {
-    fail("assigning to a temporary, as in x[i][j] = v, would change nothing: write x[i, j] = v");
-  }
-#endif
-  auto& array = nb::cast<PyExpr&>(self);
-  assign(array, select(array, index).set(to_expr(values)));
 }
 
 using Binary = Expr (*)(const Expr&, const Expr&);
@@ -82,6 +72,7 @@ nb::object in_place(nb::handle self, nb::handle other, Binary function, const ch
          name(old.dtype()), old.shape());
   }
   assign(target, result.dtype() == old.dtype() ? result : astype(result, old.dtype()));
+  if (target.view.is_valid()) target.view.attr("assign")(nb::ellipsis());
   return nb::borrow(self);
 }
 
@@ -143,30 +134,53 @@ struct Indexer {
   PyExpr array;
 };
 
+/// What `x.at[index]` gives.
+struct Selection {
+  At at;
+  nb::object view, index;
+
+  /// Fails if the elements that `check` of `View` looks at have missed an assignment.
+  const At& checked(const char* check) const {
+    if (view.is_valid()) view.attr(check)(index);
+    return at;
+  }
+};
+
 void bind_at(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Indexer>(module, "Indexer")
       .def(
           "__getitem__",
-          [](const Indexer& self, nb::handle index) { return select(self.array, index); },
+          [](const Indexer& self, nb::handle index) {
+            return Selection{select(self.array.unchecked(), index), self.array.view,
+                             nb::borrow(index)};
+          },
           nb::arg().none());
 
   const auto to_mode = [](nb::handle mode) {
     return mode.is_none() ? IndexMode::raise : index_mode(nb::str(mode).c_str());
   };
-  nb::class_<At> at(module, "At");
+  nb::class_<Selection> at(module, "At");
   at.def(
       "get",
-      [=](const At& self, nb::handle mode, nb::handle fill) {
+      [=](const Selection& self, nb::handle mode, nb::handle fill) {
         return wrap(
-            self.get(to_mode(mode), fill.is_none() ? std::nullopt : std::optional(to_expr(fill))));
+            self.checked("check_inside")
+                .get(to_mode(mode), fill.is_none() ? std::nullopt : std::optional(to_expr(fill))));
       },
       nb::kw_only(), "mode"_a = nb::none(), "fill_value"_a = nb::none());
-  for (const auto& row : {std::pair{"set", &At::set}, std::pair{"add", &At::add}}) {
+  struct Update {
+    const char* name;
+    decltype(&At::set) method;
+    const char* check;
+  };
+  for (const Update& row :
+       {Update{"set", &At::set, "check_outside"}, Update{"add", &At::add, "check"}}) {
     at.def(
-        row.first,
-        [=, update = row.second](const At& self, nb::handle values, nb::handle mode, bool unique) {
-          return wrap((self.*update)(to_expr(values), to_mode(mode), unique));
+        row.name,
+        [=](const Selection& self, nb::handle values, nb::handle mode, bool unique) {
+          return wrap(
+              (self.checked(row.check).*row.method)(to_expr(values), to_mode(mode), unique));
         },
         "values"_a, nb::kw_only(), "mode"_a = nb::none(), "unique_indices"_a = false);
   }
@@ -201,7 +215,12 @@ Expr Tracing::capture(nb::handle array) {
   return *input;
 }
 
-Expr PyExpr::get() const { return value ? *value : to_expr(captured_array); }
+Expr PyExpr::get() const {
+  if (view.is_valid()) view.attr("check")();
+  return unchecked();
+}
+
+Expr PyExpr::unchecked() const { return value ? *value : to_expr(captured_array); }
 
 nb::object wrap(Expr value) { return nb::cast(PyExpr{std::move(value)}); }
 
@@ -257,23 +276,38 @@ void bind_expr(nb::module_& module) {
   nb::class_<PyExpr> type(module, "Expr", "An array inside a traced function.");
   type.def_prop_ro("shape",
                    [](const PyExpr& x) {
-                     const Expr value = x.get();
+                     const Expr value = x.unchecked();
                      nb::list lengths;
                      for (const std::int64_t length : value.shape()) lengths.append(length);
                      return nb::tuple(lengths);
                    })
-      .def_prop_ro("dtype", [](const PyExpr& x) { return x.get().dtype(); })
-      .def_prop_ro("ndim", [](const PyExpr& x) { return x.get().ndim(); })
-      .def_prop_ro("size", [](const PyExpr& x) { return x.get().size(); })
-      .def_prop_ro("T", [](const PyExpr& x) { return wrap(x.get().T()); })
-      .def_prop_ro("mT", [](const PyExpr& x) { return wrap(x.get().mT()); })
+      .def_prop_ro("dtype", [](const PyExpr& x) { return x.unchecked().dtype(); })
+      .def_prop_ro("ndim", [](const PyExpr& x) { return x.unchecked().ndim(); })
+      .def_prop_ro("size", [](const PyExpr& x) { return x.unchecked().size(); })
       .def_prop_ro("at", [](const PyExpr& x) { return Indexer{x}; })
       .def("__repr__", describe)
+      // The rest is for _views.py, and does not ask whether the array has missed an assignment.
+      .def_prop_rw(
+          "_view", [](const PyExpr& x) { return x.view.is_valid() ? x.view : nb::none(); },
+          [](PyExpr& x, nb::object view) { x.view = std::move(view); })
+      .def_prop_ro("_node",
+                   [](const PyExpr& x) {
+                     return reinterpret_cast<std::uintptr_t>(x.unchecked().raw_node().get());
+                   })
+      .def("_unchecked", [](const PyExpr& x) { return wrap(x.unchecked()); })
+      .def("_transposed", [](const PyExpr& x) { return wrap(x.unchecked().T()); })
       .def(
-          "__getitem__",
-          [](const PyExpr& x, nb::handle index) { return wrap(select(x, index).get()); },
+          "_get",
+          [](const PyExpr& x, nb::handle index) {
+            return wrap(select(x.unchecked(), index).get());
+          },
           nb::arg().none())
-      .def("__setitem__", set_item, nb::arg().none(), nb::arg().none());
+      .def(
+          "_set",
+          [](PyExpr& x, nb::handle index, nb::handle values) {
+            assign(x, select(x.unchecked(), index).set(to_expr(values)));
+          },
+          nb::arg().none(), nb::arg().none());
   bind_operators(type);
   bind_at(module);
 

@@ -45,8 +45,11 @@ class Tracing {
 struct PyExpr {
   std::optional<Expr> value;
   nb::object captured_array;  // in place of a value; it becomes an input only if it is used
+  nb::object view;            // a `View` of _views.py, once NumPy would share the array's memory
 
+  /// Fails if the array has missed an assignment.
   Expr get() const;
+  Expr unchecked() const;
 };
 
 nb::object wrap(Expr value);

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, NoReturn
 
-from . import _creation, _manipulation, _reductions
+from . import _creation, _manipulation, _reductions, _views
 from ._core import DType, Error, Expr
 from ._libraries import dtype_name
 
@@ -32,6 +32,10 @@ def reshape(x: Expr, *shape: Any) -> Any:
     return _manipulation.reshape(x, shape[0] if len(shape) == 1 else shape)
 
 
+def copy(x: Expr) -> Any:
+    return _creation.asarray(x, copy=True)
+
+
 def to_device(x: Expr, device: None, /, *, stream: None = None) -> Any:
     return _creation.asarray(x, device=device)
 
@@ -49,14 +53,20 @@ def same_dtype(dtype: DType, other: object) -> bool:
 
 
 def install() -> None:
+    _views.install()
     DType.__eq__ = same_dtype  # type: ignore[method-assign, assignment]
     members: dict[str, object] = {
         "__array_namespace__": array_namespace,
         "__array_ufunc__": None,  # so that NumPy leaves `scalar * expr` to us
+        "__getitem__": _views.get_item,
+        "__setitem__": _views.set_item,
         "__len__": length,
         "__iter__": iterate,
         "astype": _creation.astype,
+        "copy": copy,
         "device": None,
+        "mT": property(_manipulation.matrix_transpose),
+        "T": property(_views.transposed),
         "reshape": reshape,
         "to_device": to_device,
     }
