@@ -43,6 +43,33 @@ std::uint64_t checked_size(const fs::path& file) {
 
 bool is_listed(const fs::path& file) { return fs::exists(fs::symlink_status(file)); }
 
+/// The weights or their index: the file that config.json names, or else the usual one.
+fs::path weights_in(const fs::path& folder) {
+  const json named = read_json(folder / "config.json").value("transformers_weights", json());
+  if (!named.is_null()) {
+    const std::string name = named.is_string() ? named.get<std::string>() : "";
+    const fs::path file = fs::path(name).lexically_normal();
+    if ((!name.ends_with(".safetensors") && !name.ends_with(".safetensors.index.json")) ||
+        file.is_absolute() || *file.begin() == "..") {
+      fail("config.json: transformers_weights is {}, not a safetensors file or index in the folder",
+           named.dump());
+    }
+    return folder / file;
+  }
+  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+    if (is_listed(folder / name)) return folder / name;
+  }
+  std::set<std::string> others;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    const fs::path& file = entry.path();
+    if (std::set<fs::path>{".bin", ".gguf", ".pth", ".safetensors"}.contains(file.extension())) {
+      others.insert(file.filename());
+    }
+  }
+  fail("{} has neither model.safetensors nor model.safetensors.index.json{}{}", folder.string(),
+       others.empty() ? "" : ", only ", fmt::join(others, ", "));
+}
+
 }  // namespace
 
 json read_json(const fs::path& file) try {
@@ -102,35 +129,24 @@ Checkpoint::Entries Checkpoint::read_header(const fs::path& file) try {
 }
 
 Checkpoint::Checkpoint(const fs::path& folder) {
-  const fs::path whole = folder / "model.safetensors";
-  const fs::path index = folder / "model.safetensors.index.json";
   if (is_listed(folder / "adapter_config.json")) {
     fail("{} holds an adapter (adapter_config.json): merge it first", folder.string());
   }
-  if (is_listed(whole)) {
-    unread_ = read_header(whole);
-  } else if (is_listed(index)) {
-    const json places = read_json(index).value("weight_map", json());
-    if (!places.is_object()) fail("{} has no weight_map", index.string());
+  const fs::path weights = weights_in(folder);
+  if (weights.string().ends_with(".safetensors")) {
+    unread_ = read_header(weights);
+  } else {
+    const json places = read_json(weights).value("weight_map", json());
+    if (!places.is_object()) fail("{} has no weight_map", weights.string());
     std::map<std::string, Entries> shards;
     for (const auto& [name, place] : places.items()) {
-      if (!place.is_string()) fail("{} names no file for {}", index.string(), name);
+      if (!place.is_string()) fail("{} names no file for {}", weights.string(), name);
       const std::string shard = place;
       if (!shards.contains(shard)) shards[shard] = read_header(folder / shard);
       if (!shards[shard].contains(name))
         fail("{} lacks {}, which the index puts there", shard, name);
       unread_[name] = shards[shard][name];
     }
-  } else {
-    std::set<std::string> others;
-    for (const auto& entry : fs::directory_iterator(folder)) {
-      const fs::path& file = entry.path();
-      if (std::set<fs::path>{".bin", ".gguf", ".pth", ".safetensors"}.contains(file.extension())) {
-        others.insert(file.filename());
-      }
-    }
-    fail("{} has neither model.safetensors nor model.safetensors.index.json{}{}", folder.string(),
-         others.empty() ? "" : ", only ", fmt::join(others, ", "));
   }
   // Old checkpoints store these, but they follow from config.json.
   std::erase_if(unread_, [](const auto& entry) { return entry.first.ends_with(".inv_freq"); });

@@ -12,7 +12,8 @@
 /// A file that holds a JSON object.
 nlohmann::json read_json(const std::filesystem::path& file);
 
-/// The tensors in model.safetensors, or in the shards that its index names.
+/// The tensors in model.safetensors, or in the shards that its index names. config.json may name
+/// another such file.
 class Checkpoint {
  public:
   explicit Checkpoint(const std::filesystem::path& folder);

@@ -297,6 +297,10 @@ def in_generation(**settings):
     return lambda folder: edit_json(folder / "generation_config.json", **settings)
 
 
+def with_weights_in(name):
+    return lambda folder: edit_json(folder / "config.json", transformers_weights=name)
+
+
 def break_link(folder):
     (folder / WEIGHTS).unlink()
     (folder / WEIGHTS).symlink_to("gone")
@@ -313,6 +317,9 @@ DAMAGE = {
     "only pytorch_model.bin": lambda f: (f / WEIGHTS).rename(f / "pytorch_model.bin"),
     "adapter": lambda folder: (folder / "adapter_config.json").touch(),
     "broken link": break_link,
+    "other.safetensors is missing": with_weights_in("other.safetensors"),
+    'transformers_weights is "adapter_model.bin"': with_weights_in("adapter_model.bin"),
+    'transformers_weights is "../model.safetensors"': with_weights_in("../model.safetensors"),
     "Git LFS pointer": rewrite(WEIGHTS, lambda _: LFS_POINTER),
     "truncated: it has 0 bytes": rewrite(WEIGHTS, lambda _: b""),
     "truncated: it ends inside its header": rewrite(WEIGHTS, lambda data: data[:100]),
@@ -334,6 +341,15 @@ DAMAGE = {
 def test_damage_is_named(folder, cause):
     DAMAGE[cause](folder)
     assert_refused(cause, folder, 1)
+
+
+@pytest.mark.parametrize(("shard_size", "file"), [("1GB", WEIGHTS), ("20KB", INDEX)])
+def test_the_config_may_name_the_weights(tmp_path, shard_size, file):
+    expected = ours(save(tmp_path, shard_size=shard_size))
+    (tmp_path / file).rename(tmp_path / f"tuned-{file}")
+    (tmp_path / WEIGHTS).write_bytes(LFS_POINTER)
+    with_weights_in(f"tuned-{file}")(tmp_path)
+    assert ours(tmp_path) == expected == theirs(tmp_path)
 
 
 def test_damage_to_shards_is_named(tmp_path):
