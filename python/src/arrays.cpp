@@ -78,6 +78,16 @@ bool is_plain_tensor(nb::handle tensor, const Library& library) {
          nb::cast<int>(nb::getattr(library.forward_ad, dual_level)) < 0;
 }
 
+/// PyTorch adds a tensor's offset to the null pointer of a storage that has no memory.
+bool is_only_an_offset(const ArrayView& view, nb::handle tensor) {
+  static const nb::handle storage_offset = interned("storage_offset");
+  // Asking takes a while, and most memory lies higher than any offset reaches.
+  const auto address = reinterpret_cast<std::uintptr_t>(view.data);
+  if (address >> 44 != 0) return false;
+  const nb::object offset = checked(PyObject_CallMethodNoArgs(tensor.ptr(), storage_offset.ptr()));
+  return address == nb::cast<std::uintptr_t>(nb::int_(offset)) * itemsize(view.dtype);
+}
+
 }  // namespace
 
 const Library* library_of(nb::handle object) { return classify(object).library; }
@@ -157,7 +167,9 @@ ArrayView Views::of_torch(nb::handle tensor, const Library& library, Use use) {
   if (library.torch->dltensor_from_py_object_no_sync(owners_.back().ptr(), &described) != 0) {
     nb::raise_python_error();
   }
-  return kept(view_dlpack(described));
+  ArrayView view = kept(view_dlpack(described));
+  if (is_only_an_offset(view, owners_.back())) view.data = nullptr;
+  return view;
 }
 
 // The capsule is only borrowed: it stays unconsumed, so its own destructor frees the tensor.
