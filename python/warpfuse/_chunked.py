@@ -1,43 +1,14 @@
 """`chunked`. The splitting and the pipeline are in C++."""
 
 import functools
-import itertools
-import mmap
 import operator
-import os
 import re
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from . import _core
 from ._core import Chunks, Error
 from ._jit import Jitted
-
-
-def file_mappings(tree: object) -> list[Any]:
-    """The `numpy.memmap`s that own the memory of the arrays in it."""
-    memmap = getattr(sys.modules.get("numpy"), "memmap", ())
-    found = []
-
-    def visit(array: Any) -> None:
-        while _core.is_array(getattr(array, "base", None)):
-            array = array.base
-        if isinstance(array, memmap) and isinstance(array.base, mmap.mmap) and array.filename:
-            found.append(array)
-
-    _core.map_leaves(visit, tree)
-    return found
-
-
-def refuse_second_mappings(arguments: object, out: object) -> None:
-    """Addresses cannot show that two mappings of one file overlap."""
-    for a, b in itertools.product(file_mappings(arguments), file_mappings(out)):
-        overlap = a is not b and a.offset < b.offset + b.nbytes and b.offset < a.offset + a.nbytes
-        if overlap and os.path.realpath(a.filename) == os.path.realpath(b.filename):
-            raise Error(
-                f"chunked: out= and an input map the same part of {a.filename}: map it only once"
-            )
 
 
 class Chunked:
@@ -48,7 +19,6 @@ class Chunked:
         self._jitted, self._chunker, self._progress = jitted, chunker, progress
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        refuse_second_mappings((args, kwargs | {"out": None}), kwargs.get("out"))
         return self._jitted._run_chunked(self._chunker, self._progress, args, kwargs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Chunks:

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <limits>
 
+#include "chunked/mappings.hpp"
 #include "chunked/pipeline.hpp"
 #include "runtime/bounded_cache.hpp"
 #include "runtime/call_key.hpp"
@@ -111,6 +112,7 @@ void Chunker::run(const Program& program, const Call& call, const Progress& prog
          call.outputs.size());
   }
   chunks::check_call(program, call);
+  chunks::refuse_second_mappings(call);
   const Location location = chunks::where_it_runs(call);
   Device* device = device_at(location);
   const std::string key = fmt::format("{} {} {} {}", fmt::ptr(&program.graph()), fmt::ptr(device),

@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import mmap
 import random
 import re
 import threading
@@ -397,6 +398,35 @@ def test_two_mappings_of_the_same_bytes_are_refused(tmp_path):
     with pytest.raises(wf.Error, match="map the same part of"):
         split(source, out=same)
     assert_same(split(source, out=after), x[:N][::-1])
+
+
+def test_second_mappings_are_found_in_any_library_and_under_any_name(tmp_path):
+    import torch
+
+    x = normal(N, 2)
+    x.tofile(tmp_path / "x")
+    (tmp_path / "link").hardlink_to(tmp_path / "x")
+
+    def mapped(name="x", mode="r+"):
+        return np.memmap(tmp_path / name, x.dtype, mode, shape=x.shape)
+
+    split = wf.chunked(lambda a: wf.flip(a), memory_cap=2048, device="cpu")
+    with (tmp_path / "x").open("r+b") as file:
+        plain = np.frombuffer(mmap.mmap(file.fileno(), 0), x.dtype).reshape(x.shape)
+    shared = torch.from_file(str(tmp_path / "x"), True, x.size).view(x.shape)
+    for source, out in [
+        (mapped(), torch.from_numpy(mapped())),
+        (mapped(mode="c"), mapped("link")),
+        (plain[1:], mapped()[:0:-1]),
+        (shared, plain),
+    ]:
+        with pytest.raises(wf.Error, match="output 0 and input 0 map the same part of"):
+            split(source, out=out)
+    both = wf.chunked(lambda a: (a + 1, a - 1), memory_cap=4096, device="cpu")
+    with pytest.raises(wf.Error, match="output 0 and output 1 map the same part of"):
+        both(x, out=(mapped(), plain))
+    assert_same(split(mapped(), out=mapped(mode="c")), x[::-1, ::-1])  # the file stays as it is
+    assert_same(split(mapped()[:, 0], out=mapped()[:, 1]), x[::-1, 0])
 
 
 @pytest.mark.parametrize("reach", range(1, 6))
