@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "gil.hpp"
 #include "warpfuse/tensor.hpp"
 
 namespace warpfuse::python {
@@ -64,6 +65,7 @@ class Views {
   ArrayView kept(ArrayView view);
   std::span<const std::int64_t> keep(std::span<const std::int64_t> values);
 
+  CallsPython calls_python_;  // as the whole call may, to trace or to allocate
   std::pmr::vector<std::pmr::vector<std::int64_t>> dimensions_;
   std::pmr::vector<nb::object> owners_;
 };

@@ -3,8 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include <chrono>
-
+#include "gil.hpp"
 #include "support.hpp"
 
 namespace warpfuse::python {
@@ -15,24 +14,19 @@ void BoundChunker::run(const Program& program, const Arguments& arguments,
   Call call = to_call(arguments);
   call.options.location = location;
 
-  // Ctrl-C must stop a long call, but taking the GIL for every chunk could stall the pipeline.
-  using Clock = std::chrono::steady_clock;
-  auto next_check = Clock::now();
   const Progress report = [&](std::int64_t done, std::int64_t count) {
-    if (progress.is_none() && Clock::now() < next_check) return;
-    next_check = Clock::now() + std::chrono::milliseconds(100);
-    const nb::gil_scoped_acquire locked;
-    if (PyErr_CheckSignals() != 0) nb::raise_python_error();
-    if (!progress.is_none()) progress(done, count);
+    if (progress.is_none()) return;
+    const Relocked locked;
+    progress(done, count);
   };
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   chunker.run(program, call, report);
 }
 
 Chunks BoundChunker::explain(const Program& program, const Arguments& arguments) const {
   Call call = to_call(arguments);
   call.options.location = location;
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return chunker.explain(program, call);
 }
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "cuda/nccl.hpp"
+#include "gil.hpp"
 #include "support.hpp"
 #include "warpfuse/dist.hpp"
 
@@ -20,7 +21,7 @@ std::shared_ptr<dist::Transport> calling(nb::handle function, int size) {
     Py_DECREF(object);
   });
   return dist::host_transport(size, [kept](const dist::Transfer& transfer) {
-    const nb::gil_scoped_acquire locked;
+    const Relocked locked;
     const auto memory = [](const std::byte* data, std::int64_t bytes) {
       return nb::steal(PyMemoryView_FromMemory(
           reinterpret_cast<char*>(const_cast<std::byte*>(data)), bytes, PyBUF_WRITE));
@@ -43,7 +44,7 @@ void make_group(dist::Group* self, int rank, int size, nb::handle on_host, nb::h
     dist::UniqueId bytes{};
     std::memcpy(bytes.data(), nb::cast<nb::bytes>(id).c_str(), bytes.size());
     ranks.gpu = Location::cuda(gpu);
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     ranks.on_gpu = cuda::nccl_transport(bytes, rank, size, ranks.gpu, dist::Seconds(timeout));
   }
   new (self) dist::Group(std::make_shared<dist::Ranks>(std::move(ranks)));
@@ -55,6 +56,7 @@ void bind_groups(nb::module_& module) {
   nb::class_<dist::Group>(module, "Group")
       .def("__init__", make_group, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
            nb::arg(), nb::arg());
+  module.def("require_nccl", cuda::require_nccl);
   module.def("unique_id", [] {
     const dist::UniqueId id = dist::unique_id();
     return nb::bytes(id.data(), id.size());

@@ -9,6 +9,7 @@
 
 #include "arguments.hpp"
 #include "chunked.hpp"
+#include "gil.hpp"
 #include "graph/promotion.hpp"
 #include "guards.hpp"
 #include "runnable.hpp"
@@ -268,7 +269,7 @@ Report report(nb::handle self, const nb::args& args, nb::kwargs kwargs) {
     if (arguments.is_torch()) call.options.allocator = &torch_allocator;
   }
 
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   if (purpose == Purpose::profile) {
     return splits ? SplitProgram(program, wanted).profile(call) : program.profile(call);
   }

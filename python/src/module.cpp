@@ -6,6 +6,7 @@
 #include "chunked.hpp"
 #include "dist.hpp"
 #include "function.hpp"
+#include "gil.hpp"
 #include "kernels.hpp"
 #include "reports.hpp"
 #include "runnable.hpp"
@@ -50,7 +51,6 @@ void bind_types(nb::module_& module) {
 }
 
 void bind_runtime(nb::module_& module) {
-  using Unlocked = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<Stats>(module, "Stats")
       .def_ro("compiles", &Stats::compiles)
       .def_ro("disk_hits", &Stats::disk_hits)
@@ -60,18 +60,20 @@ void bind_runtime(nb::module_& module) {
                            self.disk_hits, self.launches);
       });
   module.def("stats", stats, "Counts since the process began.");
-  module.def("synchronize", nb::overload_cast<>(synchronize), Unlocked(),
-             "Waits for every GPU in use. Raises if an index was out of range.");
+  module.def(
+      "synchronize", nb::overload_cast<>(synchronize), nb::call_guard<Unlocked>(),
+      "Waits for every GPU in use. Raises if an index was out of range in this thread's calls.");
   module.def(
       "seed",
       [](nb::handle value) {
         const std::int64_t number = to_integer(value);
-        const nb::gil_scoped_release unlocked;
+        const Unlocked unlocked;
         seed(number);
       },
       nb::arg("value").none(),
       "Restarts the random numbers that are drawn with no seed of their own.");
-  module.def("gpu_count", gpu_count, Unlocked(), "How many GPUs the driver offers.");
+  module.def("gpu_count", gpu_count, nb::call_guard<Unlocked>(),
+             "How many GPUs the driver offers.");
   module.def("add_library_folder", add_library_folder);
 }
 
@@ -82,6 +84,7 @@ NB_MODULE(_core, module) {
   using namespace warpfuse::python;
   nb::set_leak_warnings(false);  // other libraries may hold our objects until the process ends
   const nb::exception<warpfuse::Error> error(module, "Error", PyExc_RuntimeError);
+  prepare_for_exit();
   bind_types(module);
   bind_reports(module);
   bind_runtime(module);

@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "gil.hpp"
 #include "report/ceilings.hpp"
 #include "report/text.hpp"
 #include "warpfuse/report.hpp"
@@ -37,7 +38,7 @@ void bind_gpus(nb::module_& module) {
   module.def("named_gpu", [](const std::string& name) { return named_gpu(name); });
   module.def(
       "measured_gpu", [](unsigned short index) { return as_measured(Location::cuda(index)); },
-      nb::call_guard<nb::gil_scoped_release>());
+      nb::call_guard<Unlocked>());
   module.def("scaled", [](double value, const std::string& unit) { return scaled(value, unit); });
 }
 

@@ -2,9 +2,12 @@
 
 #include <fmt/ranges.h>
 #include <nanobind/stl/vector.h>
+#include <pthread.h>
 
 #include <algorithm>
 
+#include "gil.hpp"
+#include "runtime/faults.hpp"
 #include "support.hpp"
 #include "warpfuse/runtime.hpp"
 
@@ -43,16 +46,26 @@ bool is_set(PyObject* variable) {
   return nb::steal(value).is(Py_True);
 }
 
+/// PyTorch runs a GPU's backward passes on a thread of its own, where nobody would collect a fault.
+void share_faults_of_autograd() {
+  thread_local bool is_known = false;
+  if (std::exchange(is_known, true)) return;
+  std::array<char, 16> name{};
+  pthread_getname_np(pthread_self(), name.data(), name.size());
+  if (std::string_view(name.data()).starts_with("pt_autograd")) share_faults();
+}
+
 void run(const Program& program, const Arguments& arguments) {
   const Library& library = *arguments.library();
   const Location location = arguments.location();
   library.refuse_recording();
+  share_faults_of_autograd();
   TorchAllocator torch_allocator(library.torch);
   Call call = to_call(arguments);
   call.options.stream = library.current_stream(location);
   if (library.torch != nullptr && !location.is_cpu()) call.options.allocator = &torch_allocator;
 
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   program.run(call);
   // A library that names no stream cannot be told when its memory is written, or free again.
   if (!library.has_streams && !location.is_cpu()) synchronize(location, call.options.stream);

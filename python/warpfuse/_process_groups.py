@@ -32,6 +32,7 @@ class Group(_core.Group):
         if any(name.startswith("cpu:") for name in back_ends):
             on_host = functools.partial(transfer, group, datetime.timedelta(seconds=timeout))
         if "cuda:nccl" in back_ends:
+            _core.require_nccl()  # on every rank, or the others would wait for the first
             gpu = torch.cuda.current_device()
             ids = [_core.unique_id() if group.rank() == 0 else None]  # type: ignore[list-item]
             distributed.broadcast_object_list(ids, group=group, group_src=0)

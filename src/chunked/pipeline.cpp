@@ -3,6 +3,7 @@
 #include <array>
 
 #include "chunked/copier.hpp"
+#include "process/interruption.hpp"
 #include "runtime/faults.hpp"
 #include "runtime/host.hpp"
 #include "runtime/memory.hpp"
@@ -73,6 +74,7 @@ class Pipeline {
       const std::int64_t packed = turn - 1;
       const std::int64_t unpacked = packed - chunks_in_flight;  // from the same slot
       const std::int64_t downloaded = packed - chunks_read_ahead;
+      check_interruption();
       if (exists(turn)) start_packing(turn);
       if (exists(unpacked)) copier_.wait(slot(unpacked).unpacked);
       if (exists(packed)) queue_on_device(packed);

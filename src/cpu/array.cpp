@@ -10,6 +10,7 @@
 
 #include "cpu/parallel.hpp"
 #include "graph/narrow_float.hpp"
+#include "process/interruption.hpp"
 #include "support.hpp"
 
 namespace warpfuse::cpu {
@@ -146,6 +147,7 @@ template void Array::write_at(const std::int64_t*, int, const std::int64_t*) con
 
 void for_each_chunk(std::int64_t begin, std::int64_t end, const ChunkWork& work) {
   for (std::int64_t first = begin; first < end; first += chunk_size) {
+    check_interruption();
     work(first, static_cast<int>(std::min<std::int64_t>(chunk_size, end - first)));
   }
 }

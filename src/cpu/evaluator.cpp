@@ -11,6 +11,7 @@
 #include "graph/order.hpp"
 #include "graph/rounding.hpp"
 #include "nn/attention_definition.hpp"
+#include "process/interruption.hpp"
 #include "support.hpp"
 
 namespace warpfuse::cpu {
@@ -139,6 +140,7 @@ std::vector<Array> run_loop(const Node& node, Operands x, const Call& call) {
   for (const auto& [shape, dtype] : result_specs(node))
     results.push_back(Array::allocate(dtype, shape));
   for (std::int64_t number = 0; number < count; ++number) {
+    check_interruption();
     const std::vector<Array> next = evaluator.run({inputs, call.scalars, call.random_state});
     for (int i = 0; i < states; ++i) inputs[i] = dense(next[i], results[i].dtype);
     for (std::size_t i = states; i < next.size(); ++i) {

@@ -6,6 +6,7 @@
 #include "cpu/parallel.hpp"
 #include "graph/blocks.hpp"
 #include "graph/products.hpp"
+#include "process/interruption.hpp"
 #include "support.hpp"
 
 namespace warpfuse::cpu {
@@ -78,13 +79,20 @@ std::vector<Task> tasks_of(const kind::Matmul& how, Operands x, const Shape& res
 /// All three are dense arrays of T.
 template <class T>
 void multiply(const std::vector<Task>& tasks, const Array& a, const Array& b, const Array& c) {
+  // Eigen cannot be interrupted, so it gets about 2^30 multiplications at a time.
+  const std::int64_t columns = c.shape.back();
+  const std::int64_t width = round_up(ceil_div(1 << 23, a.shape.back()), 64);
   const std::int64_t cost = ceil_div(c.size() / std::ssize(tasks) * a.shape.back(), 16);
   parallel_for(std::ssize(tasks), std::max<std::int64_t>(cost, 1),
                [&](std::int64_t begin, std::int64_t end) {
                  for (const Task& task : std::span(tasks).subspan(begin, end - begin)) {
-                   matrix_of<T>(c, task.c).middleRows(task.top, task.rows).noalias() =
-                       matrix_of<T>(a, task.a).block(task.top, task.first_k, task.rows, task.k) *
-                       matrix_of<T>(b, task.b).middleRows(task.first_k, task.k);
+                   for (std::int64_t left = 0; left < columns; left += width) {
+                     check_interruption();
+                     const std::int64_t count = std::min(width, columns - left);
+                     matrix_of<T>(c, task.c).block(task.top, left, task.rows, count).noalias() =
+                         matrix_of<T>(a, task.a).block(task.top, task.first_k, task.rows, task.k) *
+                         matrix_of<T>(b, task.b).block(task.first_k, left, task.k, count);
+                   }
                  }
                });
 }

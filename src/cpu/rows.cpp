@@ -6,6 +6,7 @@
 #include "cpu/operations.hpp"
 #include "cpu/parallel.hpp"
 #include "graph/scalar_math.hpp"
+#include "process/interruption.hpp"
 
 namespace warpfuse::cpu {
 namespace {
@@ -54,7 +55,9 @@ void argsort(bool descending, const Array& x, const Array& result) {
     const auto less = [](T a, T b) { return a < b || (std::isnan(b) && !std::isnan(a)); };
     std::vector<std::int64_t> order(values.size());
     std::iota(order.begin(), order.end(), 0);
+    std::uint16_t comparisons = 0;
     std::ranges::stable_sort(order, [&](std::int64_t i, std::int64_t j) {
+      if (++comparisons == 0) check_interruption();
       return descending ? less(values[j], values[i]) : less(values[i], values[j]);
     });
     write_row(result, row, order);

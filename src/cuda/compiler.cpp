@@ -4,11 +4,15 @@
 
 #include <array>
 #include <atomic>
+#include <future>
 #include <memory>
+#include <thread>
 #include <vector>
 
 #include "cuda/shared_library.hpp"
 #include "kernels/headers.hpp"
+#include "process/interruption.hpp"
+#include "process/lifetime.hpp"
 #include "support.hpp"
 
 namespace warpfuse::cuda {
@@ -26,6 +30,7 @@ struct Nvrtc {
   WARPFUSE_IMPORT(nvrtcGetErrorString);
   WARPFUSE_IMPORT(nvrtcGetProgramLog);
   WARPFUSE_IMPORT(nvrtcGetProgramLogSize);
+  WARPFUSE_IMPORT(nvrtcSetFlowCallback);
   WARPFUSE_IMPORT(nvrtcVersion);
 
   Nvrtc() {
@@ -68,7 +73,20 @@ std::span<const char* const> compiler_flags() {
 
 int loaded_compiler_version() { return loaded_version; }
 
-Cubin compile(const KernelSource& source) {
+namespace {
+
+/// It may outlive the caller.
+struct Compilation {
+  std::string text;
+  std::string architecture;
+  bool survives_exit = is_exiting_thread();
+  std::atomic<bool> abandoned = false;
+
+  bool should_stop() const { return abandoned || (is_exiting() && !survives_exit); }
+};
+
+Cubin run_nvrtc(Compilation& source) {
+  if (source.should_stop()) return {};
   static const Nvrtc api;
   std::vector<const char*> names;
   std::vector<const char*> texts;
@@ -77,10 +95,14 @@ Cubin compile(const KernelSource& source) {
     texts.push_back(header.text);
   }
   nvrtcProgram program = nullptr;
-  api.check(api.nvrtcCreateProgram(&program, std::string(source.text).c_str(), "kernel.cu",
+  api.check(api.nvrtcCreateProgram(&program, source.text.c_str(), "kernel.cu",
                                    static_cast<int>(names.size()), texts.data(), names.data()));
   const std::unique_ptr<nvrtcProgram, decltype(api.nvrtcDestroyProgram)> cleanup(
       &program, api.nvrtcDestroyProgram);
+  const auto should_stop = [](void* compilation, void* /*reserved*/) -> int {
+    return static_cast<Compilation*>(compilation)->should_stop();
+  };
+  api.check(api.nvrtcSetFlowCallback(program, should_stop, &source));
 
   const std::string architecture = fmt::format("--gpu-architecture={}", source.architecture);
   std::vector<const char*> flags(compiler_flags().begin(), compiler_flags().end());
@@ -105,6 +127,36 @@ Cubin compile(const KernelSource& source) {
               std::string(size, '\0')};
   api.check(api.nvrtcGetCUBIN(program, cubin.code.data()));
   return cubin;
+}
+
+}  // namespace
+
+// NVRTC asks whether to stop only between its phases, so it runs on a thread that can be left.
+Cubin compile(const KernelSource& source) {
+  const auto compilation =
+      std::make_shared<Compilation>(std::string(source.text), std::string(source.architecture));
+  std::packaged_task task([compilation] {
+    // It ends after NVRTC's own variables of this thread.
+    [[maybe_unused]] thread_local const Indivisible whole;
+    Cubin cubin = run_nvrtc(*compilation);
+    guard_exit();
+    return cubin;
+  });
+  std::future<Cubin> result = task.get_future();
+  std::thread(std::move(task)).detach();
+  try {
+    wait_interruptibly(result);
+  } catch (...) {
+    compilation->abandoned = true;
+    throw;
+  }
+  if (compilation->should_stop()) {
+    // An Error might abort a process that was ending well. It is for one that waits for this
+    // thread.
+    std::this_thread::sleep_for(std::chrono::seconds(10));
+    fail("a kernel cannot be compiled while another thread ends the process");
+  }
+  return result.get();
 }
 
 }  // namespace warpfuse::cuda

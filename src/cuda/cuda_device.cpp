@@ -7,11 +7,13 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <map>
 #include <mutex>
 #include <unordered_map>
 
 #include "cuda/cub.hpp"
 #include "cuda/cublas.hpp"
+#include "cuda/description.hpp"
 #include "cuda/driver.hpp"
 #include "cuda/kernel_cache.hpp"
 #include "cuda/memory_pool.hpp"
@@ -25,33 +27,6 @@ namespace {
 
 constexpr int max_gpus = 64;
 constexpr int shared_bytes_without_opt_in = 48 << 10;
-
-Gpu describe(CUdevice device) {
-  const auto attribute = [&](CUdevice_attribute which) {
-    int value = 0;
-    check(driver().cuDeviceGetAttribute(&value, which, device), "asking about the GPU");
-    return value;
-  };
-  std::array<char, 256> name{};
-  check(driver().cuDeviceGetName(name.data(), name.size() - 1, device), "asking about the GPU");
-  std::size_t memory_bytes = 0;
-  check(driver().cuDeviceTotalMem(&memory_bytes, device), "asking about the GPU");
-  Gpu gpu{
-      .name = name.data(),
-      .capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-                    attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
-      .sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-      .threads_per_sm = attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
-      .shared_bytes_per_block = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-      .l2_bytes = attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
-      .memory_bytes = static_cast<std::int64_t>(memory_bytes),
-  };
-  // The clock is in kHz, the width in bits, and the bus moves data twice in each cycle.
-  const double bus_rate = 2e3 * attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
-                          attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
-  gpu.ceilings = estimate_ceilings(gpu, bus_rate);
-  return gpu;
-}
 
 void encode(const TensorMap& map, std::byte* arguments) {
   void* address = nullptr;
@@ -90,6 +65,7 @@ void launch_kernel(CUfunction function, const Launch& launch, std::byte* argumen
       .numAttrs = launch.cluster > 1 ? 1U : 0U,
   };
   void* parameter = arguments;
+  if (is_recording()) return record_launch(config, function, &parameter);
   const CUresult result = driver().cuLaunchKernelEx(&config, function, &parameter, nullptr);
   if (result == CUDA_SUCCESS) return;
   check(result,
@@ -124,18 +100,33 @@ class Stopwatch {
   std::shared_ptr<CUevent_st> end_ = new_event();
 };
 
-/// Uses the GPU's primary context, as the CUDA runtime and PyTorch do.
+CUstream create_stream() {
+  CUstream stream = nullptr;
+  check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "creating a stream");
+  return stream;
+}
+
+/// A GPU, as one of its contexts has it.
 class CudaDevice final : public Device {
  public:
-  CudaDevice(int index, CUdevice device, Gpu gpu, CUcontext context, CUstream own_stream)
-      : gpu_(std::move(gpu)),
-        context_(context),
-        own_stream_(own_stream),
-        memory_(index, device, context, own_stream),
-        cublas_(context),
-        cub_(context) {
-    random_state_ = memory_.allocate_unordered(sizeof(std::int64_t));
-    const std::int64_t state = globals().seeded_random_state;
+  /// For the current context. `primary` is null if that is the primary one.
+  CudaDevice(int index, CUdevice device, const Gpu& whole, CudaDevice* primary)
+      : gpu_(within_context(whole)),
+        context_(current_context()),
+        primary_(primary != nullptr ? *primary : *this),
+        own_stream_(create_stream()),
+        cublas_(context_),
+        cub_(context_) {
+    // A green context is a part of the primary one, and has the same memory.
+    if (primary != nullptr && is_green_context_current()) {
+      memory_ = primary->memory_;
+      memory_->serve_green_contexts();
+      random_state_ = primary->random_state_;
+      return;
+    }
+    memory_ = new MemoryPool(index, device, context_, own_stream_);
+    random_state_ = memory_->allocate_unordered(sizeof(std::int64_t));
+    const std::int64_t state = first_random_state();
     copy(random_state_.get(), &state, sizeof(state));
   }
 
@@ -175,17 +166,16 @@ class CudaDevice final : public Device {
 
   /// Recording a launch costs the host about as much as replaying a graph. So it records a square
   /// root of the rounds, while the GPU is busy with those that are left over.
-  void repeat(std::int64_t times, std::int64_t launches, const std::function<void(Stream)>& round,
+  void repeat(std::int64_t times, std::int64_t launches, const std::function<void()>& round,
               Stream stream) override {
     constexpr std::int64_t least_recorded = 16;
-    if (times < least_recorded || capturing(stream))
+    if (times < least_recorded || is_recording() || capturing(stream))
       return Device::repeat(times, launches, round, stream);
     const std::int64_t rounds = std::llround(std::ceil(std::sqrt(1.0 * times / launches)));
     const std::int64_t replays = (times - 1) / rounds;
     Device::repeat(times - replays * rounds, launches, round, stream);
     const ContextScope scope(context_);
-    const auto graph =
-        record_graph([&](CUstream its) { Device::repeat(rounds, launches, round, its); });
+    const auto graph = record_graph([&] { Device::repeat(rounds, launches, round, stream); });
     for (std::int64_t i = 0; i < replays; ++i) {
       check(driver().cuGraphLaunch(graph.get(), stream), "replaying a loop's steps");
     }
@@ -193,24 +183,23 @@ class CudaDevice final : public Device {
 
   std::shared_ptr<void> allocate(std::size_t bytes, Stream stream) override {
     const ContextScope scope(context_);
-    return memory_.allocate(bytes, stream);
+    return memory_->allocate(bytes, stream);
   }
   std::shared_ptr<void> allocate_unordered(std::size_t bytes) override {
-    const ContextScope scope(context_);
-    return memory_.allocate_unordered(bytes);
+    return memory_->allocate_unordered(bytes);
   }
   void record_use(std::span<const std::shared_ptr<void>* const> owners, Stream stream) override {
     if (owners.empty()) return;
     const ContextScope scope(context_);
-    memory_.record_use(owners, stream);
+    memory_->record_use(owners, stream);
   }
   void wait_for_uses(const std::shared_ptr<void>& owner, Stream stream) override {
     const ContextScope scope(context_);
-    memory_.wait_for_uses(owner, stream);
+    memory_->wait_for_uses(owner, stream);
   }
   bool capturing(Stream stream) override {
     const ContextScope scope(context_);
-    return MemoryPool::capturing(stream);
+    return memory_->capturing(stream);
   }
 
   void copy(void* to, const void* from, std::size_t bytes) override {
@@ -250,10 +239,7 @@ class CudaDevice final : public Device {
     return seconds;
   }
 
-  void synchronize() override {
-    const ContextScope scope(context_);
-    memory_.synchronize();
-  }
+  void synchronize() override { memory_->synchronize(); }
   void synchronize(Stream stream) override {
     const ContextScope scope(context_);
     const OutsideCapture outside;
@@ -263,6 +249,7 @@ class CudaDevice final : public Device {
   std::int64_t* random_state() override { return static_cast<std::int64_t*>(random_state_.get()); }
 
   std::shared_ptr<void> allocate_pinned(std::size_t bytes) override {
+    if (&primary_ != this) return primary_.allocate_pinned(bytes);  // which is never destroyed
     const ContextScope scope(context_);
     const OutsideCapture outside;
     void* data = nullptr;
@@ -278,9 +265,7 @@ class CudaDevice final : public Device {
   Stream new_stream() override {
     const ContextScope scope(context_);
     const OutsideCapture outside;
-    CUstream stream = nullptr;
-    check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "creating a stream");
-    return stream;
+    return create_stream();
   }
   Event record(Stream stream) override {
     const ContextScope scope(context_);
@@ -325,8 +310,9 @@ class CudaDevice final : public Device {
 
   Gpu gpu_;
   CUcontext context_;
-  CUstream own_stream_;  // non-blocking, so that using it disturbs no capture
-  MemoryPool memory_;
+  CudaDevice& primary_;
+  CUstream own_stream_;           // non-blocking, so that using it disturbs no capture
+  MemoryPool* memory_ = nullptr;  // never destroyed
   Cublas cublas_;
   Cub cub_;
   std::shared_ptr<void> random_state_;
@@ -334,10 +320,10 @@ class CudaDevice final : public Device {
   std::unordered_map<const Cubin*, CUmodule> modules_;
 };
 
-Device* start_device(int index) {
+CudaDevice* start_primary(int index) {
   CUdevice device = 0;
   check(driver().cuDeviceGet(&device, index), "finding the GPU");
-  Gpu gpu = describe(device);
+  const Gpu gpu = describe_gpu(device);
   if (gpu.capability < 80) {
     fail("cuda:{} ({}) has compute capability {:.1f}, and 8.0 (Ampere) is needed", index, gpu.name,
          gpu.capability / 10.0);
@@ -346,9 +332,7 @@ Device* start_device(int index) {
   check(driver().cuDevicePrimaryCtxRetain(&context, device), "starting the GPU");
   const ContextScope scope(context);
   const OutsideCapture outside;
-  CUstream stream = nullptr;
-  check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "creating a stream");
-  return new CudaDevice(index, device, std::move(gpu), context, stream);
+  return new CudaDevice(index, device, gpu, nullptr);
 }
 
 int count_devices() {
@@ -357,20 +341,51 @@ int count_devices() {
   return std::min(count, max_gpus);
 }
 
-constinit std::mutex starting;
-constinit std::array<std::atomic<Device*>, max_gpus> devices{};
+CUdevice current_gpu() {
+  CUdevice current = 0;
+  check(driver().cuCtxGetDevice(&current), "asking for the current GPU");
+  return current;
+}
 
-}  // namespace
+constinit std::mutex starting;  // also guards `in_other_contexts`
+constinit std::array<std::atomic<CudaDevice*>, max_gpus> primaries{};
 
-Device& device(int index) {
-  driver();  // throws in a forked child
-  if (Device* started = index < max_gpus ? devices[index].load() : nullptr) return *started;
+/// Their owners may destroy these contexts, and a new one may then get the same handle.
+using ContextKey = std::pair<CUcontext, unsigned long long>;
+std::map<ContextKey, CudaDevice*>& in_other_contexts() {
+  static auto& devices = *new std::map<ContextKey, CudaDevice*>;
+  return devices;
+}
+
+ContextKey key_of_context(CUcontext context) {
+  unsigned long long id = 0;
+  check(driver().cuCtxGetId(context, &id), "asking about the current context");
+  return {context, id};
+}
+
+CudaDevice& primary_device(int index) {
+  if (CudaDevice* started = index < max_gpus ? primaries[index].load() : nullptr) return *started;
   if (const int count = count_devices(); index >= count) {
     fail("there is no cuda:{}: the driver offers {} GPUs", index, count);
   }
   const std::scoped_lock lock(starting);
-  if (devices[index] == nullptr) devices[index] = start_device(index);
-  return *devices[index];
+  if (primaries[index] == nullptr) primaries[index] = start_primary(index);
+  return *primaries[index];
+}
+
+}  // namespace
+
+Device& device(int index) {
+  CUcontext context = current_context();  // throws in a forked child
+  CudaDevice& primary = primary_device(index);
+  if (context == primary.context() || context == nullptr || current_gpu() != index) return primary;
+  const std::scoped_lock lock(starting);
+  CudaDevice*& its = in_other_contexts()[key_of_context(context)];
+  if (its == nullptr) {
+    const OutsideCapture outside;
+    its = new CudaDevice(index, current_gpu(), describe_gpu(current_gpu()), &primary);
+  }
+  return *its;
 }
 
 CUcontext context_of(int index) { return static_cast<CudaDevice&>(device(index)).context(); }
@@ -379,9 +394,19 @@ std::vector<Device*> started_devices() {
   std::vector<Device*> started;
   if (forked_after_start()) return started;
   const std::scoped_lock lock(starting);
-  for (Device* device : devices) {
+  for (Device* device : primaries) {
     if (device != nullptr) started.push_back(device);
   }
+  if (in_other_contexts().empty()) return started;
+  // The current context may have been destroyed, and then has no id.
+  ContextKey key{};
+  if (driver().cuCtxGetCurrent(&key.first) != CUDA_SUCCESS || key.first == nullptr ||
+      driver().cuCtxGetId(nullptr, &key.second) != CUDA_SUCCESS) {
+    return started;
+  }
+  const auto found = in_other_contexts().find(key);
+  if (found != in_other_contexts().end() && found->second != nullptr)
+    started.push_back(found->second);
   return started;
 }
 
@@ -397,13 +422,7 @@ int gpu_count() {
 
 Location default_location() {
   if (gpu_count() == 0) return Location::cpu();
-  CUcontext context = nullptr;
-  CUdevice current = 0;  // on a thread that has no context yet
-  cuda::check(cuda::driver().cuCtxGetCurrent(&context), "asking for the current GPU");
-  if (context != nullptr) {
-    cuda::check(cuda::driver().cuCtxGetDevice(&current), "asking for the current GPU");
-  }
-  return Location::cuda(current);
+  return Location::cuda(cuda::current_context() != nullptr ? cuda::current_gpu() : 0);
 }
 
 }  // namespace warpfuse

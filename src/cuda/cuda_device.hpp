@@ -9,11 +9,13 @@
 
 namespace warpfuse::cuda {
 
-/// Starts CUDA and this GPU on first use. Throws if there is no such GPU.
+/// In this thread's current context if that is on this GPU, and else in the GPU's primary one.
+/// Starts CUDA and the GPU on first use. Throws if there is no such GPU.
 Device& device(int index);
 CUcontext context_of(int index);
 
-/// Those that `device` has started. Starts nothing.
+/// Those that `device` has started, in primary contexts and the current one: any other may have
+/// been destroyed. Starts nothing.
 std::vector<Device*> started_devices();
 
 }  // namespace warpfuse::cuda

@@ -2,11 +2,11 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <mutex>
 #include <optional>
 #include <string>
 
 #include "cuda/compiler.hpp"
+#include "process/lifetime.hpp"
 #include "warpfuse/kernels.hpp"
 
 namespace warpfuse::cuda {
@@ -38,7 +38,7 @@ class DiskCache {
   std::int64_t trim() const;
 
   Settings settings_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::int64_t bytes_until_trim_ = 0;
 };
 

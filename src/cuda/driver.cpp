@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <string>
 #include <variant>
 
@@ -10,7 +11,10 @@
 namespace warpfuse::cuda {
 namespace {
 
-bool forked = false;  // written only in a new child, which has one thread
+bool forked = false;                            // written only in a new child, which has one thread
+constinit std::atomic<bool> has_begun = false;  // to start CUDA, and has not given up
+[[maybe_unused]] const int notes_forks =
+    pthread_atfork(nullptr, nullptr, [] { forked = has_begun; });
 
 std::string describe(const Driver& api, CUresult result) {
   const char* name = nullptr;
@@ -33,7 +37,6 @@ std::variant<Driver, std::string> start() {
                          version / 1000, version % 1000 / 10);
     }
     if (const CUresult result = api.cuInit(0); result != CUDA_SUCCESS) return describe(api, result);
-    pthread_atfork(nullptr, nullptr, [] { forked = true; });
     return api;
   } catch (const Error& error) {
     return error.what();
@@ -46,7 +49,12 @@ const Driver& driver() {
   if (forked) {
     fail("CUDA does not work in a process forked after it started: fork earlier, or spawn");
   }
-  static const auto& started = *new auto(start());  // tensors may be freed during exit
+  static const auto& started = *[] {
+    has_begun = true;
+    const auto* result = new auto(start());  // tensors may be freed during exit
+    has_begun = std::holds_alternative<Driver>(*result);
+    return result;
+  }();
   if (const auto* reason = std::get_if<std::string>(&started)) fail("no usable GPU: {}", *reason);
   return std::get<Driver>(started);
 }
@@ -57,10 +65,14 @@ void check(CUresult result, std::string_view doing) {
   if (result != CUDA_SUCCESS) fail("CUDA failed while {}: {}", doing, describe(driver(), result));
 }
 
-ContextScope::ContextScope(CUcontext context) {
+CUcontext current_context() {
   CUcontext current = nullptr;
   check(driver().cuCtxGetCurrent(&current), "asking for the current context");
-  if (current == context) return;
+  return current;
+}
+
+ContextScope::ContextScope(CUcontext context) {
+  if (current_context() == context) return;
   check(driver().cuCtxPushCurrent(context), "switching GPUs");
   pushed_ = true;
 }

@@ -13,6 +13,8 @@ struct Driver {
   SharedLibrary library{"libcuda.so.1"};
   WARPFUSE_IMPORT(cuCtxGetCurrent);
   WARPFUSE_IMPORT(cuCtxGetDevice);
+  WARPFUSE_IMPORT(cuCtxGetDevResource);
+  WARPFUSE_IMPORT(cuCtxGetId);
   WARPFUSE_IMPORT(cuCtxPopCurrent);
   WARPFUSE_IMPORT(cuCtxPushCurrent);
   WARPFUSE_IMPORT(cuCtxSynchronize);
@@ -34,9 +36,12 @@ struct Driver {
   WARPFUSE_IMPORT(cuFuncSetAttribute);
   WARPFUSE_IMPORT(cuGetErrorName);
   WARPFUSE_IMPORT(cuGetErrorString);
+  WARPFUSE_IMPORT(cuGraphAddKernelNode);
+  WARPFUSE_IMPORT(cuGraphCreate);
   WARPFUSE_IMPORT(cuGraphDestroy);
   WARPFUSE_IMPORT(cuGraphExecDestroy);
   WARPFUSE_IMPORT(cuGraphInstantiateWithFlags);
+  WARPFUSE_IMPORT(cuGraphKernelNodeSetAttribute);
   WARPFUSE_IMPORT(cuGraphLaunch);
   WARPFUSE_IMPORT(cuGraphRetainUserObject);
   WARPFUSE_IMPORT(cuInit);
@@ -56,11 +61,11 @@ struct Driver {
   WARPFUSE_IMPORT(cuModuleGetFunction);
   WARPFUSE_IMPORT(cuModuleGetFunctionCount);
   WARPFUSE_IMPORT(cuModuleLoadData);
-  WARPFUSE_IMPORT(cuStreamBeginCapture);
+  WARPFUSE_IMPORT(cuOccupancyMaxPotentialClusterSize);
   WARPFUSE_IMPORT(cuStreamCreate);
   WARPFUSE_IMPORT(cuStreamDestroy);
-  WARPFUSE_IMPORT(cuStreamEndCapture);
   WARPFUSE_IMPORT(cuStreamGetCaptureInfo);
+  WARPFUSE_IMPORT(cuStreamGetGreenCtx);
   WARPFUSE_IMPORT(cuStreamGetId);
   WARPFUSE_IMPORT(cuStreamQuery);
   WARPFUSE_IMPORT(cuStreamSynchronize);
@@ -78,6 +83,9 @@ bool forked_after_start();
 
 /// Throws unless `result` is success. `doing` completes "CUDA failed while ...".
 void check(CUresult result, std::string_view doing);
+
+/// Null if this thread has none.
+CUcontext current_context();
 
 /// Makes a context current on this thread, and then puts back the caller's, or none.
 class ContextScope {

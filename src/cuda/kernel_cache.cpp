@@ -1,15 +1,17 @@
 #include "cuda/kernel_cache.hpp"
 
 #include <fmt/ranges.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
-#include <future>
 #include <thread>
 #include <unordered_set>
 
+#include "cpu/parallel.hpp"
 #include "cuda/kernel_file.hpp"
 #include "kernels/headers.hpp"
+#include "process/interruption.hpp"
 #include "runtime/globals.hpp"
 #include "support.hpp"
 
@@ -20,53 +22,68 @@ namespace {
 /// Covers all that goes into a cubin but NVRTC's version: asking for that would load NVRTC, which
 /// takes longer than the rest of a first call from a warm cache.
 std::string key_of(const KernelSource& source) {
-  static const std::string headers = [] {
+  const Indivisible first_use;
+  static const auto& headers = *new std::string([] {
     std::string all;
     for (const DeviceHeader& header : device_headers()) all.append(header.name).append(header.text);
     return stable_hash(all);
-  }();
+  }());
   return fmt::format("{} {} headers={}\n{}", source.architecture, fmt::join(compiler_flags(), " "),
                      headers, source.text);
 }
 
-/// The threads end with the call, so none is missing after a fork.
 void in_parallel(std::size_t count, const std::function<void(std::size_t)>& job) {
   std::atomic<std::size_t> next = 0;
-  const auto work = [&] {
+  const auto work = [&](std::int64_t /*begin*/, std::int64_t /*end*/) {
     for (std::size_t i = next++; i < count; i = next++) job(i);
   };
-  std::vector<std::future<void>> helpers;
-  const std::size_t threads = std::min<std::size_t>(count, std::thread::hardware_concurrency());
-  for (std::size_t i = 1; i < threads; ++i) helpers.push_back(std::async(work));
-  work();
-  for (std::future<void>& helper : helpers) helper.get();
+  // A thread that is ending the process is the only one that may still compile.
+  cpu::parallel_for(is_exiting() ? 1 : static_cast<std::int64_t>(count), 1 << 30, work);
 }
 
 }  // namespace
 
+bool KernelCache::claim(Entry& entry) {
+  for (;; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+    check_interruption();
+    const std::scoped_lock lock(mutex_);
+    if (entry.cubin) return false;
+    if (std::exchange(entry.filler, getpid()) != getpid()) return true;
+  }
+}
+
+bool KernelCache::keep(Entry& entry, std::optional<Cubin> cubin) {
+  const std::scoped_lock lock(mutex_);
+  entry.filler = 0;
+  if (entry.cubin) return false;
+  entry.cubin = std::move(cubin);
+  return true;
+}
+
 void KernelCache::fill(const Job& job) {
   const auto& [entry, key, source] = job;
-  const std::scoped_lock lock(entry->filling);
-  if (entry->cubin) return;
-  // An older compiler's work is replaced, but only if the newer one is loaded anyway.
-  if (auto stored = disk_.read(*key);
-      stored && stored->facts.compiler_version >= loaded_compiler_version()) {
-    entry->cubin = std::move(stored);
-    ++globals().disk_hits;
-    return;
+  if (!claim(*entry)) return;
+  try {
+    // An older compiler's work is replaced, but only if the newer one is loaded anyway.
+    if (auto stored = disk_.read(*key);
+        stored && stored->facts.compiler_version >= loaded_compiler_version()) {
+      keep(*entry, std::move(stored));
+      ++globals().disk_hits;
+      return;
+    }
+    Cubin cubin = compile(source);
+    ++globals().compiles;
+    disk_.write(*key, cubin);
+    keep(*entry, std::move(cubin));
+  } catch (...) {
+    keep(*entry, std::nullopt);
+    throw;
   }
-  entry->cubin = compile(source);
-  ++globals().compiles;
-  disk_.write(*key, *entry->cubin);
 }
 
 // It reads even what memory has, so that whether a call misses does not depend on earlier ones.
 void KernelCache::fill_from(const KernelFolder& folder, const Job& job) {
-  Cubin cubin = folder.read(*job.key, job.source.operations);
-  const std::scoped_lock lock(job.entry->filling);
-  if (job.entry->cubin) return;
-  job.entry->cubin = std::move(cubin);
-  ++globals().disk_hits;
+  if (keep(*job.entry, folder.read(*job.key, job.source.operations))) ++globals().disk_hits;
 }
 
 std::vector<const Cubin*> KernelCache::get(std::span<const KernelSource> sources) {
@@ -81,8 +98,7 @@ std::vector<const Cubin*> KernelCache::get(std::span<const KernelSource> sources
     entries.push_back(&entry);
     if (!seen.insert(&entry).second) continue;
     distinct.push_back({&entry, &key, source});
-    const std::unique_lock idle(entry.filling, std::try_to_lock);
-    if (!idle || !entry.cubin) unready.push_back(distinct.back());
+    if (!entry.cubin) unready.push_back(distinct.back());
   }
 
   const std::optional<KernelFolder> folder = [&] {
@@ -112,6 +128,7 @@ void KernelCache::set_folder(std::optional<KernelFolder> folder) {
 }
 
 KernelCache& kernel_cache() {
+  const Indivisible first_use;
   static auto& cache =
       *new KernelCache(DiskCache::Settings::from_environment(), KernelFolder::from_environment());
   return cache;

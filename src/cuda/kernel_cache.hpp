@@ -1,7 +1,8 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
@@ -11,6 +12,7 @@
 #include "cuda/compiler.hpp"
 #include "cuda/disk_cache.hpp"
 #include "cuda/kernel_folder.hpp"
+#include "process/lifetime.hpp"
 
 namespace warpfuse::cuda {
 
@@ -32,7 +34,7 @@ class KernelCache {
 
  private:
   struct Entry {
-    std::mutex filling;
+    pid_t filler = 0;  // the process of the thread that is on it, which a forked child lacks
     std::optional<Cubin> cubin;
   };
   struct Job {
@@ -40,11 +42,15 @@ class KernelCache {
     const std::string* key;
     KernelSource source;
   };
+  /// Whether it is this thread's turn to fill the entry. Waits while another is on it.
+  bool claim(Entry& entry);
+  /// Ends that turn. False if the entry was filled already.
+  bool keep(Entry& entry, std::optional<Cubin> cubin);
   void fill(const Job& job);
-  static void fill_from(const KernelFolder& folder, const Job& job);
+  void fill_from(const KernelFolder& folder, const Job& job);
 
   DiskCache disk_;
-  std::mutex mutex_;
+  Mutex mutex_;  // guards what follows
   std::optional<KernelFolder> folder_;
   std::unordered_map<std::string, Entry> entries_;
 };

@@ -1,7 +1,6 @@
 #include "cuda/memory_pool.hpp"
 
 #include <algorithm>
-#include <limits>
 
 #include "runtime/memory.hpp"
 #include "support.hpp"
@@ -24,6 +23,11 @@ void wait_for(const std::vector<std::shared_ptr<CUevent_st>>& events, CUstream s
 MemoryPool::MemoryPool(int index, CUdevice device, CUcontext context, CUstream own_stream)
     : index_(index), context_(context), own_stream_(own_stream) {
   check(driver().cuDeviceTotalMem(&total_bytes_, device), "asking for the GPU's memory");
+  int has_pools = 0;
+  check(
+      driver().cuDeviceGetAttribute(&has_pools, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, device),
+      "asking about the GPU");
+  if (has_pools == 0) return;
   CUmemPoolProps properties{};
   properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
@@ -36,9 +40,12 @@ MemoryPool::MemoryPool(int index, CUdevice device, CUcontext context, CUstream o
         "setting up the memory pool");
 }
 
-MemoryPool::Queue MemoryPool::queue_of(CUstream stream, CUgraph* graph) {
-  if (stream == nullptr || stream == CU_STREAM_LEGACY) {  // which cannot be captured
-    return {std::nullopt, std::numeric_limits<std::uint64_t>::max()};
+MemoryPool::Queue MemoryPool::queue_of(CUstream stream, CUgraph* graph) const {
+  // The legacy stream cannot be captured. Each green context has one of its own.
+  if (stream == nullptr || stream == CU_STREAM_LEGACY) {
+    const bool is_green = serves_green_contexts_ && current_context() != context_;
+    const auto context = reinterpret_cast<std::uintptr_t>(is_green ? current_context() : nullptr);
+    return {std::nullopt, ~std::uint64_t{context}};
   }
   CUstreamCaptureStatus status{};
   cuuint64_t capture = 0;
@@ -57,7 +64,7 @@ MemoryPool::Queue MemoryPool::queue_of(CUstream stream, CUgraph* graph) {
   return {std::nullopt, id};
 }
 
-bool MemoryPool::capturing(CUstream stream) { return queue_of(stream).capture.has_value(); }
+bool MemoryPool::capturing(CUstream stream) const { return queue_of(stream).capture.has_value(); }
 
 std::shared_ptr<void> MemoryPool::lend(Block block) {
   auto* data = reinterpret_cast<void*>(block.address);
@@ -84,12 +91,14 @@ std::shared_ptr<void> MemoryPool::allocate(std::size_t bytes, CUstream stream) {
   }
   limit_idle(queue, stream);
   const auto attempt = [&](CUdeviceptr* address) {
+    if (pool_ == nullptr) return driver().cuMemAlloc(address, bytes);
     return driver().cuMemAllocFromPoolAsync(address, bytes, pool_, stream);
   };
   return lend({from_driver(bytes, true, attempt), bytes, queue, true});
 }
 
 std::shared_ptr<void> MemoryPool::allocate_unordered(std::size_t bytes) {
+  const ContextScope scope(context_);
   const OutsideCapture outside;
   const auto attempt = [&](CUdeviceptr* address) { return driver().cuMemAlloc(address, bytes); };
   return lend({from_driver(bytes, true, attempt), bytes});
@@ -102,15 +111,23 @@ CUdeviceptr MemoryPool::from_driver(std::size_t bytes, bool may_wait,
   CUresult result = attempt(&address);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) {
     if (may_wait) synchronize();
-    check(driver().cuMemPoolTrimTo(pool_, 0), "trimming the memory pool");
+    if (pool_ != nullptr) check(driver().cuMemPoolTrimTo(pool_, 0), "trimming the memory pool");
     result = attempt(&address);
   }
   if (result == CUDA_ERROR_OUT_OF_MEMORY) {
-    driver().cuMemPoolTrimTo(pool_, 0);  // the pool keeps what it mapped on the way
+    // The pool keeps what it mapped on the way.
+    if (pool_ != nullptr) driver().cuMemPoolTrimTo(pool_, 0);
     out_of_memory(bytes, Location::cuda(index_));
   }
   check(result, "allocating memory");
   return address;
+}
+
+void MemoryPool::to_driver(const Block& block, CUstream stream) const {
+  if (pool_ != nullptr)
+    return check(driver().cuMemFreeAsync(block.address, stream), "freeing memory");
+  check(driver().cuStreamSynchronize(stream), "freeing memory");
+  check(driver().cuMemFree(block.address), "freeing memory");
 }
 
 void MemoryPool::take_back(Block block) noexcept {
@@ -153,11 +170,12 @@ void MemoryPool::limit_idle(const Queue& queue, CUstream stream) {
   if (bytes <= max_idle_bytes && blocks <= max_idle_blocks) return;
   for (const auto& [key, block] : take_idle_if([&](const Queue& home) { return home == queue; })) {
     wait_for(block.uses, stream);
-    check(driver().cuMemFreeAsync(block.address, stream), "freeing memory");
+    to_driver(block, stream);
   }
 }
 
 void MemoryPool::synchronize() {
+  const ContextScope scope(context_);  // a primary context also waits for its green ones
   // Taken first, because a block that is dropped during the wait may be in use after it.
   Idle finished = take_idle_if([](const Queue& home) { return !home.capture; });
   if (const CUresult result = driver().cuCtxSynchronize(); result != CUDA_SUCCESS) {
@@ -167,9 +185,7 @@ void MemoryPool::synchronize() {
   }
   release_finished_captures();
   if (finished.empty()) return;
-  for (const auto& [key, block] : finished) {
-    check(driver().cuMemFreeAsync(block.address, own_stream_), "freeing memory");
-  }
+  for (const auto& [key, block] : finished) to_driver(block, own_stream_);
   check(driver().cuStreamSynchronize(own_stream_), "freeing memory");
 }
 
@@ -179,7 +195,7 @@ void MemoryPool::record_use(std::span<const std::shared_ptr<void>* const> owners
   Event event;
   for (const std::shared_ptr<void>* owner : owners) {
     auto* lease = std::get_deleter<Lease>(*owner);
-    if (lease == nullptr) continue;
+    if (lease == nullptr || lease->pool != this) continue;
     if (!queue) queue = queue_of(stream, &graph);
     Block& block = lease->block;
     if (block.home == queue) continue;

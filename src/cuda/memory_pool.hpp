@@ -3,6 +3,7 @@
 // The driver's stream-ordered pool does the splitting and merging. In front of it, a dropped block
 // waits for the next request of its size on the stream that it was made for. So a warm call asks
 // the driver for nothing, and dropping a tensor never touches a stream that may be gone by then.
+// Some virtual GPUs have no such pool, and then each block is an allocation of its own.
 //
 // Memory used in a captured graph lives as long as the graph. It comes from cuMemAlloc, because a
 // graph with allocation nodes of its own can have only one instance.
@@ -25,8 +26,8 @@
 
 namespace warpfuse::cuda {
 
-/// See Device for the methods. Any thread may call them, with the GPU's context current. It must
-/// never be destroyed.
+/// See Device for the methods. Any thread may call them, with its context current, or a green part
+/// of that. It must never be destroyed.
 class MemoryPool {
  public:
   /// `own_stream` is one that no caller's work is on.
@@ -36,7 +37,8 @@ class MemoryPool {
   std::shared_ptr<void> allocate_unordered(std::size_t bytes);
   void record_use(std::span<const std::shared_ptr<void>* const> owners, CUstream stream);
   void wait_for_uses(const std::shared_ptr<void>& owner, CUstream stream);
-  static bool capturing(CUstream stream);
+  bool capturing(CUstream stream) const;
+  void serve_green_contexts() { serves_green_contexts_ = true; }
 
   /// Waits for the GPU, and then gives the idle blocks back to the driver.
   void synchronize();
@@ -70,11 +72,13 @@ class MemoryPool {
   };
   using Idle = std::multimap<std::pair<Queue, std::size_t>, Block>;
 
-  static Queue queue_of(CUstream stream, CUgraph* graph = nullptr);
+  Queue queue_of(CUstream stream, CUgraph* graph = nullptr) const;
   std::shared_ptr<void> lend(Block block);
   void take_back(Block block) noexcept;
   CUdeviceptr from_driver(std::size_t bytes, bool may_wait,
                           const std::function<CUresult(CUdeviceptr*)>& attempt);
+  /// After the work on `stream`.
+  void to_driver(const Block& block, CUstream stream) const;
   Idle take_idle_if(const std::function<bool(const Queue&)>& wanted);
   void limit_idle(const Queue& queue, CUstream stream);
   Event record_event(std::uint64_t stream_id, CUstream stream);
@@ -85,7 +89,8 @@ class MemoryPool {
   CUcontext context_;
   CUstream own_stream_;
   std::size_t total_bytes_ = 0;
-  CUmemoryPool pool_ = nullptr;
+  CUmemoryPool pool_ = nullptr;  // null if the GPU has none
+  std::atomic<bool> serves_green_contexts_ = false;
 
   std::mutex mutex_;  // guards what follows, and every Block's `uses`
   Idle idle_;

@@ -9,6 +9,7 @@
 
 #include "cuda/cuda_device.hpp"
 #include "cuda/driver.hpp"
+#include "cuda/environment.hpp"
 #include "cuda/nccl_library.hpp"
 #include "support.hpp"
 
@@ -22,12 +23,6 @@ using dist::Transfer;
 
 const Nccl& nccl() {
   static const Nccl& loaded = *new Nccl;
-  // Earlier ones may launch on the caller's thread, where a full queue would block the watchdog.
-  static const bool is_recent = [] {
-    int version = 0;
-    return loaded.ncclGetVersion(&version) == Nccl::success && version >= 22800;
-  }();
-  if (!is_recent) fail("dist: the NCCL that was loaded is older than 2.28");
   return loaded;
 }
 
@@ -310,7 +305,17 @@ void check_timeout(Seconds timeout) {
 
 }  // namespace
 
+void require_nccl() {
+  nccl();
+  if (std::strtol(std::string(environment("NCCL_COMM_BLOCKING")).c_str(), nullptr, 0) == 1) {
+    fail(
+        "dist: NCCL_COMM_BLOCKING=1 makes every communicator blocking, so a group could not time "
+        "out: unset it, in the environment and in nccl.conf");
+  }
+}
+
 dist::UniqueId nccl_unique_id() {
+  require_nccl();
   dist::UniqueId id{};
   check_nccl(nccl().ncclGetUniqueId(&id), "making an id");
   return id;
@@ -318,6 +323,7 @@ dist::UniqueId nccl_unique_id() {
 
 Membership agree_on_id(ncclComm* communicator, Seconds timeout) {
   check_timeout(timeout);
+  require_nccl();
   constexpr std::string_view doing = "sending an id over the communicator";
   Membership found{};
   int index = 0;
@@ -352,8 +358,10 @@ Membership agree_on_id(ncclComm* communicator, Seconds timeout) {
 std::shared_ptr<dist::Transport> nccl_transport(const dist::UniqueId& id, int rank, int size,
                                                 Location gpu, Seconds timeout) {
   check_timeout(timeout);
+  require_nccl();
   const auto transport = std::make_shared<NcclTransport>(rank, size, gpu, timeout);
   transport->open(id);
+  require_nccl();  // NCCL has now copied the settings of its files into the environment
   // Registered after NCCL's own handlers, so that it runs before them.
   static const int closes = std::atexit([] { for_each_transport(&NcclTransport::close); });
   static_cast<void>(closes);

@@ -5,6 +5,9 @@
 
 namespace warpfuse::cuda {
 
+/// Throws unless a group can use the NCCL of this process. It talks to no other rank.
+void require_nccl();
+
 dist::UniqueId nccl_unique_id();
 
 struct Membership {

@@ -8,6 +8,7 @@
 #include <cstddef>
 
 #include "cuda/shared_library.hpp"
+#include "support.hpp"
 #include "warpfuse/dist.hpp"
 
 namespace warpfuse::cuda {
@@ -37,9 +38,21 @@ struct NcclLibrary {
     return reinterpret_cast<Signature*>(library.symbol(name));
   }
 
+  /// Earlier ones may launch on the caller's thread, where a full queue would block the watchdog.
+  int checked_version() const {
+    int found = 0;
+    find<Result(int*)>("ncclGetVersion")(&found);
+    if (found >= 22800) return found;
+    const int major = found < 10000 ? 1000 : 10000;  // the numbering changed in 2.9
+    fail(
+        "dist: NCCL {}.{}.{} is loaded, and 2.28 or later is needed. PyTorch loads the one that it "
+        "came with, so upgrade PyTorch or its nvidia-nccl package",
+        found / major, found % major / 100, found % 100);
+  }
+  int version = checked_version();  // first, since an old one also lacks functions
+
 // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a member's name
 #define WARPFUSE_NCCL(name, ...) Result (*name)(__VA_ARGS__) = find<Result(__VA_ARGS__)>(#name)
-  WARPFUSE_NCCL(ncclGetVersion, int*);
   WARPFUSE_NCCL(ncclGetUniqueId, Id*);
   WARPFUSE_NCCL(ncclCommInitRankConfig, Comm*, int size, Id, int rank, NonBlocking*);
   WARPFUSE_NCCL(ncclCommCount, Comm, int*);

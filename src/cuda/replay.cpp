@@ -1,34 +1,60 @@
 #include "cuda/replay.hpp"
 
-#include <exception>
+#include <span>
+
+#include "support.hpp"
 
 namespace warpfuse::cuda {
+namespace {
 
-std::shared_ptr<CUgraphExec_st> record_graph(const std::function<void(CUstream)>& work) {
-  constexpr std::string_view doing = "recording a loop's steps";
-  const OutsideCapture outside;
-  // The caller's stream may be the legacy one, which cannot be captured.
-  CUstream stream = nullptr;
-  check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), doing);
-  const std::shared_ptr<CUstream_st> owned_stream(stream, driver().cuStreamDestroy);
+constexpr std::string_view recording_steps = "recording a loop's steps";
 
-  check(driver().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), doing);
-  std::exception_ptr failure;
-  try {
-    work(stream);
-  } catch (...) {
-    failure = std::current_exception();
-  }
+struct Recording {
   CUgraph graph = nullptr;
-  const CUresult ended = driver().cuStreamEndCapture(stream, &graph);
-  const std::unique_ptr<CUgraph_st, decltype(&cuGraphDestroy)> owned(graph,
-                                                                     driver().cuGraphDestroy);
-  if (failure) std::rethrow_exception(failure);
-  check(ended, doing);
+  CUgraphNode last = nullptr;
+};
+thread_local Recording* current_recording = nullptr;
 
+}  // namespace
+
+std::shared_ptr<CUgraphExec_st> record_graph(const std::function<void()>& work) {
+  const OutsideCapture outside;
+  Recording recording;
+  check(driver().cuGraphCreate(&recording.graph, 0), recording_steps);
+  const std::unique_ptr<CUgraph_st, decltype(&cuGraphDestroy)> owned(recording.graph,
+                                                                     driver().cuGraphDestroy);
+  const ScopedValue current(current_recording, &recording);
+  work();
   CUgraphExec executable = nullptr;
-  check(driver().cuGraphInstantiateWithFlags(&executable, graph, 0), doing);
+  check(driver().cuGraphInstantiateWithFlags(&executable, recording.graph, 0), recording_steps);
   return {executable, driver().cuGraphExecDestroy};
+}
+
+bool is_recording() { return current_recording != nullptr; }
+
+void record_launch(const CUlaunchConfig& config, CUfunction function, void** parameters) {
+  auto& [graph, last] = *current_recording;
+  const CUDA_KERNEL_NODE_PARAMS launch{
+      .func = function,
+      .gridDimX = config.gridDimX,
+      .gridDimY = config.gridDimY,
+      .gridDimZ = config.gridDimZ,
+      .blockDimX = config.blockDimX,
+      .blockDimY = config.blockDimY,
+      .blockDimZ = config.blockDimZ,
+      .sharedMemBytes = config.sharedMemBytes,
+      .kernelParams = parameters,
+  };
+  CUgraphNode node = nullptr;
+  const bool follows = last != nullptr;
+  check(driver().cuGraphAddKernelNode(&node, graph, follows ? &last : nullptr, follows ? 1 : 0,
+                                      &launch),
+        recording_steps);
+  for (const CUlaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
+    check(driver().cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value),
+          recording_steps);
+  }
+  last = node;
 }
 
 }  // namespace warpfuse::cuda

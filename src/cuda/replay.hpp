@@ -1,3 +1,5 @@
+// CUDA graphs of our own kernels, built node by node. Capturing a stream would make any other
+// thread's wait for the whole GPU fail, and the capture with it.
 #pragma once
 
 #include <functional>
@@ -7,8 +9,13 @@
 
 namespace warpfuse::cuda {
 
-/// A CUDA graph of what `work` queues on the stream that it is given, in the current context. It
-/// may be dropped while its launches are still queued.
-std::shared_ptr<CUgraphExec_st> record_graph(const std::function<void(CUstream)>& work);
+/// A graph of the launches that `work` hands to `record_launch`, one after another, in the current
+/// context. It may be dropped while its launches are still queued.
+std::shared_ptr<CUgraphExec_st> record_graph(const std::function<void()>& work);
+
+/// Whether this thread is inside `record_graph`.
+bool is_recording();
+/// In place of cuLaunchKernelEx.
+void record_launch(const CUlaunchConfig& config, CUfunction function, void** parameters);
 
 }  // namespace warpfuse::cuda

@@ -4,10 +4,10 @@
 
 #include <array>
 #include <climits>
-#include <mutex>
 #include <string>
 #include <vector>
 
+#include "process/lifetime.hpp"
 #include "support.hpp"
 #include "warpfuse/runtime.hpp"
 
@@ -15,12 +15,12 @@ namespace warpfuse {
 namespace {
 
 struct Folders {
-  std::mutex mutex;
+  Mutex mutex;
   std::vector<std::string> paths;
 };
 
 Folders& folders() {
-  static Folders instance;
+  static auto& instance = *new Folders;
   return instance;
 }
 
@@ -38,8 +38,10 @@ namespace cuda {
 SharedLibrary::SharedLibrary(const char* file) : file_(file), handle_(open(file)) {
   if (handle_ != nullptr) return;
   const std::string reason = dlerror();
-  const std::scoped_lock lock(folders().mutex);
-  for (const std::string& folder : folders().paths) {
+  std::unique_lock lock(folders().mutex);
+  const std::vector<std::string> paths = folders().paths;
+  lock.unlock();
+  for (const std::string& folder : paths) {
     handle_ = open(folder + "/" + file);
     if (handle_ != nullptr) return;
   }

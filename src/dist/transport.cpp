@@ -5,12 +5,13 @@
 #include <algorithm>
 #include <atomic>
 
+#include "process/lifetime.hpp"
 #include "support.hpp"
 
 namespace warpfuse::dist {
 namespace {
 
-constinit std::mutex failing;  // guards every transport's reason, and the next
+Mutex failing;  // guards every transport's reason, and the next
 constinit std::string* unreported = nullptr;
 constinit std::atomic<bool> has_unreported = false;
 

@@ -5,6 +5,7 @@
 #include <bit>
 #include <unordered_set>
 
+#include "process/interruption.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -43,6 +44,7 @@ bool kind::Constant::operator==(const Constant& other) const {
 }
 
 NodePtr make_node(Kind kind, DType dtype, Shape shape, std::vector<NodePtr> operands) {
+  check_interruption();  // every long stage of planning makes nodes or walks them
   Node node{std::move(kind), dtype, std::move(shape), std::move(operands)};
   check_shape(name(node), node.shape);
   if (node.size() == 0) {
@@ -151,6 +153,7 @@ NodePtr in_next_turn(const NodePtr& x) {
 
 std::vector<NodePtr> topological_order(const std::vector<NodePtr>& roots,
                                        const std::function<bool(const Node&)>& is_end) {
+  check_interruption();
   struct Visit {
     const NodePtr* node;
     std::size_t next_operand = 0;

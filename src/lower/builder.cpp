@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "process/interruption.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -23,6 +24,7 @@ bool fits(Interval range, DType dtype) {
 
 ValueId Builder::add(Value::Kind kind, DType dtype, std::vector<ValueId> operands,
                      std::optional<Interval> range) {
+  check_interruption();
   if (dtype == int64 && range && fits(*range, int32)) dtype = int32;
   Value value{std::move(kind), dtype, std::move(operands), range.value_or(full_range(dtype))};
   if (const Affine* index = value.index()) {

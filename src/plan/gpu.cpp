@@ -14,7 +14,8 @@ namespace {
 
 /// By capability. docs/profiling.md says where the ceilings come from.
 const std::array<Gpu, 6>& named_gpus() {
-  static const std::array<Gpu, 6> gpus = {{
+  // Other threads may still plan while the process ends.
+  static const auto& gpus = *new std::array<Gpu, 6>{{
       {"a100", 80, 108, 2048, 163 << 10, {2.039e12, 312e12, 19.5e12, 19.5e12, "published"}},
       {"l40s", 89, 142, 1536, 99 << 10, {0.864e12, 362e12, 91.6e12, 1.4e12, "published"}},
       {"h100", 90, 132, 2048, 227 << 10, {3.0e12, 798e12, 51e12, 55e12, "recorded"}},

@@ -3,11 +3,12 @@
 #include <cstddef>
 #include <list>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <utility>
+
+#include "process/lifetime.hpp"
 
 namespace warpfuse {
 
@@ -50,7 +51,7 @@ class BoundedCache {
   using Entries = std::list<Entry>;
 
   std::size_t capacity_;
-  std::mutex mutex_;
+  Mutex mutex_;
   Entries entries_;  // the most recently used first
   std::unordered_map<std::string_view, typename Entries::iterator> index_;
 };

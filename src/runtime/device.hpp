@@ -34,10 +34,10 @@ class Device {
   virtual LibraryCall load(const MatmulCall& call) = 0;
   virtual LibraryCall load(const OpaqueCall& call) = 0;
 
-  /// Queues `times` rounds of work, each of so many launches.
+  /// Queues `times` rounds of work on the stream. Each launches so many Kernels, and nothing else.
   virtual void repeat(std::int64_t times, std::int64_t /*launches*/,
-                      const std::function<void(Stream)>& round, Stream stream) {
-    for (; times > 0; --times) round(stream);
+                      const std::function<void()>& round, Stream /*stream*/) {
+    for (; times > 0; --times) round();
   }
 
   /// Names all the memory that the steps queued next by this thread may touch.

@@ -115,9 +115,11 @@ void LoadedPlan::queue(std::span<const LoadedStep> steps, std::size_t entered,
       if (run[0].joins) partners_.join(stream);
       continue;
     }
-    const auto round = [&](Stream its) { queue(run, entered + 1, words, arguments, its); };
-    // Closing a communicator would have to wait for every graph that was recorded with it.
-    if (partners_.empty()) {
+    const auto round = [&] { queue(run, entered + 1, words, arguments, stream); };
+    const auto is_kernel = [](const LoadedStep& step) {
+      return std::holds_alternative<LoadedKernel>(step.work) && !step.joins;
+    };
+    if (std::ranges::all_of(run, is_kernel)) {
       device_.repeat(repeats[entered].times, std::ssize(run), round, stream);
     } else {
       device_.Device::repeat(repeats[entered].times, std::ssize(run), round, stream);

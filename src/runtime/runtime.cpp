@@ -1,6 +1,9 @@
 #include "warpfuse/runtime.hpp"
 
+#include <pthread.h>
+
 #include <atomic>
+#include <random>
 
 #include "cuda/cuda_device.hpp"
 #include "cuda/nccl.hpp"
@@ -17,11 +20,24 @@ std::vector<Device*> devices_in_use() {
   return devices;
 }
 
+void start_host_generator() {
+  if (!globals().is_seeded) globals().host_random_state = first_random_state();
+}
+// When the library is loaded, and again in each forked child.
+[[maybe_unused]] const int generator_started =
+    (start_host_generator(), pthread_atfork(nullptr, nullptr, start_host_generator));
+
 }  // namespace
 
 Globals& globals() {
   static constinit Globals instance;
   return instance;
+}
+
+std::int64_t first_random_state() {
+  if (globals().is_seeded) return globals().seeded_random_state;
+  std::random_device entropy;
+  return std::uniform_int_distribution<std::int64_t>()(entropy);
 }
 
 Device* device_at(Location location) {
@@ -49,6 +65,7 @@ void seed(std::int64_t value) {
   // Each draw adds one to the state, so neighbouring seeds must start far apart.
   const auto state = static_cast<std::int64_t>(value * 0x9e3779b97f4a7c15ULL);
   globals().seeded_random_state = state;
+  globals().is_seeded = true;
   std::atomic_ref(globals().host_random_state).store(state);
   for (Device* device : devices_in_use()) {
     device->synchronize();

@@ -6,6 +6,7 @@ import pytest
 import warpfuse as wf
 
 HAS_GPU = wf.gpu_count() > 0
+wf.seed(0)
 
 # The tests leave the user's own kernel cache alone.
 os.environ.setdefault("WARPFUSE_CACHE_DIR", str(Path(__file__).parents[2] / "build/kernel-cache"))

@@ -1,11 +1,13 @@
-"""Threads, forks, and processes that share a kernel cache."""
+"""Threads, forks, signals, exits, and processes that share a kernel cache."""
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -110,3 +112,122 @@ def test_a_warm_call_launches_once_and_compiles_nothing():
     wf.exp(x)
     after = wf.stats()
     assert (after.compiles, after.launches) == (before.compiles, before.launches + 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("with_product", [False, True])
+def test_a_loop_runs_while_another_thread_waits_for_the_gpu(with_product):
+    import torch
+
+    def step(u):
+        return (u @ wf.eye(64) if with_product else u) + 1
+
+    loop = wf.jit(lambda u: wf.iterate(step, u, 400))
+    x = torch.zeros(64, 64, device="cuda")
+    done = threading.Event()
+
+    def keep_waiting():
+        while not done.is_set():
+            torch.cuda.synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(keep_waiting)
+        try:
+            results = [loop(x) for _ in range(50)]
+        finally:
+            done.set()
+        waiting.result()
+    assert (torch.stack(results) == 400).all()
+
+
+def test_unseeded_numbers_differ_between_processes_and_forks():
+    script = """
+        import json, os, warpfuse as wf
+        draw = lambda: wf.random.normal((2,)).tolist()
+
+        def in_child():
+            reader, writer = os.pipe()
+            if os.fork() == 0:
+                os.write(writer, json.dumps(draw()).encode())
+                os._exit(0)
+            return json.loads(os.read(reader, 100))
+
+        unseeded = [draw(), in_child(), in_child(), draw()]
+        wf.seed(5)
+        print(json.dumps([unseeded, [in_child(), draw()]]))
+    """
+    runs = [start(script, WARPFUSE_ALSO_COMPILE="", OMP_NUM_THREADS="1") for _ in range(2)]
+    (first, seeded), (second, seeded_again) = map(finish, runs)
+    assert len({tuple(numbers) for numbers in first + second}) == 8
+    assert seeded == seeded_again == [seeded[0]] * 2
+
+
+def test_a_child_forked_during_a_compile_compiles_for_itself():
+    script = """
+        import json, os, signal, threading, time, warnings, warpfuse as wf
+        warnings.simplefilter("ignore")
+        compile_it = lambda: wf.nn.softmax.precompile(wf.spec((8, 999)), target="h100")
+        threading.Thread(target=compile_it).start()
+        while "libnvrtc" not in open("/proc/self/maps").read():
+            time.sleep(0.001)
+        if os.fork() == 0:
+            signal.alarm(120)
+            compile_it()
+            wf.exp.precompile(wf.spec(8), target="h100")
+            os._exit(0)
+        print(os.wait()[1])
+    """
+    assert finish(start(script, WARPFUSE_CACHE_BYTES="0")) == 0
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "wf.jit(lambda x: wf.sum(x**n)).precompile(wf.spec(99), target='h100')",
+        "wf.add(x, x)",
+        "wf.jit(lambda x: [time.sleep(0.001) or x + 1 for _ in range(9999)])(x)",
+        "wf.jit(lambda x: wf.iterate(wf.sin, x, 10**9))(x)",
+    ],
+    ids=["compiles", "calls", "traces", "evaluates"],
+)
+def test_the_process_ends_well_while_daemon_threads_work(work):
+    script = f"""
+        import itertools, threading, time, numpy as np, warpfuse as wf
+        x = np.ones(4)
+
+        def keep_working():
+            for n in itertools.count(2):
+                {work}
+
+        for _ in range(2):
+            threading.Thread(target=keep_working, daemon=True).start()
+        time.sleep(0.3)
+        print(1)
+    """
+    assert finish(start(script, WARPFUSE_CACHE_BYTES="0", WARPFUSE_ALSO_COMPILE=""))
+
+
+# Each would take many minutes, or is followed by a check that it was not finished.
+LONG_WORK = {
+    "loop": "wf.jit(lambda x: wf.iterate(wf.sin, x, 10**9))(np.ones(4))",
+    "reduction": "wf.sum(np.broadcast_to(1.0, (4, 10**11)), axis=1)",
+    "compile": "wf.attention.precompile(*[wf.spec((1, 1, 256, 64), 'float16')] * 3, target='h100')",
+}
+
+
+@pytest.mark.parametrize("work", LONG_WORK)
+def test_ctrl_c_stops_long_work_and_the_next_call_runs(work):
+    script = f"""
+        import signal, numpy as np, warpfuse as wf
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            print(flush=True)
+            {LONG_WORK[work]}
+        except KeyboardInterrupt:
+            print([wf.stats().compiles, *wf.add(np.ones(1), 1).tolist()])
+    """
+    process = start(script, WARPFUSE_CACHE_BYTES="0", WARPFUSE_ALSO_COMPILE="")
+    process.stdout.readline()
+    time.sleep(0.3)
+    process.send_signal(signal.SIGINT)
+    assert finish(process) == [0, 2]
