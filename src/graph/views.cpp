@@ -75,9 +75,8 @@ NodePtr constant(Number value, DType dtype, Shape shape) {
 
 NodePtr view(const NodePtr& x, const Shape& shape, AxisMap axes) {
   check_shape("view", shape);
-  if (x->is<kind::Constant>() || element_count(shape) == 0) {
-    return make_node(x->kind, x->dtype, shape);
-  }
+  if (x->is<kind::Constant>()) return make_node(x->kind, x->dtype, shape);
+  if (element_count(shape) == 0) return make_node(kind::View{}, x->dtype, shape, {x});
   axes = without_unit_axes(std::move(axes), shape);
   if (const auto inner = as_view(*x)) return view(x->operands[0], shape, compose(*inner, axes));
   if (axes == reshape_as_view(x->shape, shape)) return reshape(x, shape);
