@@ -9,11 +9,23 @@ namespace {
 
 constexpr std::int64_t max_unrolled_nodes = 50000;
 
+/// The nodes of one step, with its own loops written out. It counts no further than the limit.
+std::int64_t unrolled_nodes(const Graph& step) {
+  std::int64_t total = 0;
+  for (const NodePtr& node : topological_order(step.outputs)) {
+    const auto* loop = node->as<kind::Loop>();
+    total += loop != nullptr
+                 ? std::min(loop->count, max_unrolled_nodes) * unrolled_nodes(*loop->step)
+                 : 1;
+  }
+  return std::min(total, max_unrolled_nodes + 1);
+}
+
 /// Through the steps, written out one after another.
 std::vector<Gradient> loop_gradients(const Node& node, const ResultCotangents& cotangents,
                                      const std::vector<bool>& wanted) {
   const auto& [step, count, states, serial] = *node.as<kind::Loop>();
-  const std::int64_t most = max_unrolled_nodes / std::ssize(topological_order(step->outputs));
+  const std::int64_t most = max_unrolled_nodes / unrolled_nodes(*step);
   if (count > most) {
     fail("iterate: a gradient keeps every step, so it takes at most {} of these steps, not {}",
          most, count);

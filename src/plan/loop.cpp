@@ -14,6 +14,8 @@ namespace warpfuse {
 namespace {
 
 constexpr std::int64_t max_time_steps = 8;  // in one pass
+/// Beside a pass of so many launches, a copy of the state costs little.
+constexpr std::size_t long_pass = 64;
 
 NodeSet cheaper_than_reading(const std::vector<NodePtr>& operands) {
   NodeSet cheap;
@@ -146,6 +148,62 @@ Step relocated(Step step, const std::vector<Address>& slots) {
   return step;
 }
 
+/// The launches of `plan`, which reads the `inputs` and writes the `outputs`.
+void add_steps(const Plan& plan, const Address& workspace, std::span<const Address> inputs,
+               std::span<const Address> outputs, const OuterPlan& outer, std::vector<Step>& steps) {
+  std::vector<Address> slots{workspace, {Slots::fault}, {Slots::random_state}};
+  slots.insert(slots.end(), inputs.begin(), inputs.end());
+  slots.insert(slots.end(), outputs.begin(), outputs.end());
+  for (int i = 0; i < outer.slots.scalar_count; ++i) slots.push_back({outer.slots.scalar(i)});
+  for (const Step& step : plan.steps) steps.push_back(relocated(step, slots));
+}
+
+/// Makes the steps from `first` on run so many times.
+void repeat_from(std::size_t first, std::int64_t times, std::vector<Step>& steps) {
+  steps[first].repeats.insert(steps[first].repeats.begin(), {steps.size() - first, times});
+  for (Step& step : std::span(steps).subspan(first)) {
+    if (__builtin_mul_overflow(step.runs, times, &step.runs)) {
+      fail("iterate: nested loops take more steps than the limit of 2^63 - 1");
+    }
+  }
+}
+
+Address shared_workspace(const Plan& a, const Plan& b, const OuterPlan& outer) {
+  const std::int64_t bytes = std::max(a.workspace_bytes, b.workspace_bytes);
+  return bytes > 0 ? outer.workspace.scratch(bytes) : Address();
+}
+
+/// A loop whose `pass` is listed once, after a copy of the state to where the pass reads it.
+/// Rotating buffers list it several times, which nested loops would multiply.
+std::vector<Step> listed_once(const kind::Loop& loop, const Plan& pass, const OpaqueArrays& arrays,
+                              const OuterPlan& outer) {
+  std::vector<Address> inputs = arrays.operands;
+  inputs.insert(inputs.end(), arrays.results.begin() + loop.states, arrays.results.end());
+  std::vector<Step> steps;
+  if (loop.count == 1) {
+    add_steps(pass, shared_workspace(pass, pass, outer), inputs, arrays.results, outer, steps);
+    return steps;
+  }
+  Graph same{.scalar_count = outer.slots.scalar_count};
+  for (int i = 0; i < loop.states; ++i) {
+    const Node& x = *loop.step->outputs[i];
+    same.inputs.push_back({x.shape, x.dtype});
+    same.outputs.push_back(make_node(kind::Input{i}, x.dtype, x.shape));
+    inputs[i] = outer.workspace.scratch(x.size() * itemsize(x.dtype));
+  }
+  const Plan copy = plan_pass(same, loop.states, 1, outer);
+  const Address workspace = shared_workspace(pass, copy, outer);
+  const auto states = [&](const std::vector<Address>& all) {
+    return std::span(all).first(loop.states);
+  };
+  add_steps(copy, workspace, states(arrays.operands), states(arrays.results), outer, steps);
+  const std::size_t first = steps.size();
+  add_steps(copy, workspace, states(arrays.results), states(inputs), outer, steps);
+  add_steps(pass, workspace, inputs, arrays.results, outer, steps);
+  repeat_from(first, loop.count, steps);
+  return steps;
+}
+
 }  // namespace
 
 NodePtr with_fewer_operands(const Node& loop) {
@@ -164,6 +222,12 @@ std::vector<Step> loop_steps(const kind::Loop& loop, const OpaqueArrays& arrays,
                              const OuterPlan& outer) {
   Graph whole = recording(loop);
   whole.scalar_count = outer.slots.scalar_count;
+  std::optional<Plan> nested;  // planned once, or the work would double at each level
+  if (std::ranges::any_of(topological_order(whole.outputs), &Node::is<kind::Loop>)) {
+    nested = plan_pass(whole, loop.states, 1, outer);
+    if (loop.count == 1 || nested->steps.size() >= long_pass)
+      return listed_once(loop, *nested, arrays, outer);
+  }
   // Before the last pass, a state that takes over a buffer is not written: its output is empty.
   Graph changes = whole;
   for (NodePtr& output : std::span(changes.outputs).first(loop.states)) {
@@ -173,32 +237,29 @@ std::vector<Step> loop_steps(const kind::Loop& loop, const OpaqueArrays& arrays,
   std::int64_t passes = 0;  // before the last
   // A stencil that can take so many steps at once may not be able to take just those left over.
   for (std::int64_t most = std::min(loop.count, max_time_steps);; most = usual.time_steps - 1) {
-    usual = plan_pass(changes, loop.states, most, outer);
+    const bool is_planned = nested && changes.outputs == whole.outputs;
+    usual = is_planned ? *nested : plan_pass(changes, loop.states, nested ? 1 : most, outer);
     passes = (loop.count - 1) / usual.time_steps;
     const std::int64_t rest = loop.count - passes * usual.time_steps;
     const bool is_alike = rest == usual.time_steps && changes.outputs == whole.outputs;
-    last = is_alike ? usual : plan_pass(whole, loop.states, rest, outer);
+    last = nested ? *nested : is_alike ? usual : plan_pass(whole, loop.states, rest, outer);
     if (last.time_steps == rest) break;
   }
 
   const Rotation rotation(loop, passes);
   const std::vector<Address> buffers =
       place_buffers(rotation, rotation.before(passes), whole, arrays, outer.workspace);
-  const std::int64_t bytes = std::max(usual.workspace_bytes, last.workspace_bytes);
-  const Address workspace = bytes > 0 ? outer.workspace.scratch(bytes) : Address();
+  const Address workspace = shared_workspace(usual, last, outer);
 
   std::vector<Step> steps;
   const auto add_pass = [&](std::int64_t pass) {
-    std::vector<Address> slots{workspace, {Slots::fault}, {Slots::random_state}};
-    for (const int buffer : rotation.before(pass)) slots.push_back(buffers[buffer]);
-    slots.insert(slots.end(), arrays.results.begin() + loop.states, arrays.results.end());
-    for (int i = 0; i < std::ssize(arrays.results); ++i) {
-      const bool goes_on = i < loop.states && pass < passes;
-      slots.push_back(goes_on ? buffers[rotation.before(pass + 1)[i]] : arrays.results[i]);
+    std::vector<Address> inputs, outputs = arrays.results;
+    for (const int buffer : rotation.before(pass)) inputs.push_back(buffers[buffer]);
+    inputs.insert(inputs.end(), arrays.results.begin() + loop.states, arrays.results.end());
+    for (int i = 0; i < loop.states && pass < passes; ++i) {
+      outputs[i] = buffers[rotation.before(pass + 1)[i]];
     }
-    for (int i = 0; i < whole.scalar_count; ++i) slots.push_back({outer.slots.scalar(i)});
-    for (const Step& step : (pass < passes ? usual : last).steps)
-      steps.push_back(relocated(step, slots));
+    add_steps(pass < passes ? usual : last, workspace, inputs, outputs, outer, steps);
   };
 
   const std::int64_t rounds = (passes - rotation.start()) / rotation.period();
@@ -207,8 +268,7 @@ std::vector<Step> loop_steps(const kind::Loop& loop, const OpaqueArrays& arrays,
     while (pass < rotation.start()) add_pass(pass++);
     const std::size_t first = steps.size();
     while (pass < rotation.start() + rotation.period()) add_pass(pass++);
-    steps[first].repeats.insert(steps[first].repeats.begin(), {steps.size() - first, rounds});
-    for (Step& step : std::span(steps).subspan(first)) step.runs *= rounds;
+    repeat_from(first, rounds, steps);
     pass = rotation.start() + rounds * rotation.period();
   }
   for (pass = usual.steps.empty() ? passes : pass; pass <= passes; ++pass) add_pass(pass);
