@@ -127,21 +127,22 @@ Expr astype(const Expr& x, DType dtype);
 /// The type that the values promote to, weak scalars giving way.
 DType result_type(const std::vector<Expr>& values);
 
-// Creation.
+// Creation. With no type given, floats are float32, but keep all their digits for a float64 that
+// they meet.
 
 /// The most elements in an array made from a list. Pass larger ones as arguments.
 constexpr int max_list_elements = 1024;
 
-/// The same value, no longer weak.
+/// The same value, as an array.
 Expr asarray(const Expr& x, std::optional<DType> dtype = std::nullopt);
 /// An array of the given scalars, with one axis.
 Expr asarray(const std::vector<Expr>& elements, std::optional<DType> dtype = std::nullopt);
 Expr asarray(std::initializer_list<Expr> elements, std::optional<DType> dtype = std::nullopt);
 
 Expr full(const Shape& shape, const Expr& fill_value, std::optional<DType> dtype = std::nullopt);
-Expr zeros(const Shape& shape, DType dtype = float32);
-Expr ones(const Shape& shape, DType dtype = float32);
-Expr empty(const Shape& shape, DType dtype = float32);
+Expr zeros(const Shape& shape, std::optional<DType> dtype = std::nullopt);
+Expr ones(const Shape& shape, std::optional<DType> dtype = std::nullopt);
+Expr empty(const Shape& shape, std::optional<DType> dtype = std::nullopt);
 Expr full_like(const Expr& x, const Expr& fill_value, std::optional<DType> dtype = std::nullopt);
 Expr zeros_like(const Expr& x, std::optional<DType> dtype = std::nullopt);
 Expr ones_like(const Expr& x, std::optional<DType> dtype = std::nullopt);
@@ -150,10 +151,10 @@ Expr empty_like(const Expr& x, std::optional<DType> dtype = std::nullopt);
 /// The bounds decide a shape, so they are numbers, not traced values.
 Expr arange(const Expr& start, const std::optional<Expr>& stop = std::nullopt, const Expr& step = 1,
             std::optional<DType> dtype = std::nullopt);
-Expr linspace(const Expr& start, const Expr& stop, std::int64_t num, DType dtype = float32,
-              bool endpoint = true);
+Expr linspace(const Expr& start, const Expr& stop, std::int64_t num,
+              std::optional<DType> dtype = std::nullopt, bool endpoint = true);
 Expr eye(std::int64_t n_rows, std::optional<std::int64_t> n_cols = std::nullopt, std::int64_t k = 0,
-         DType dtype = float32);
+         std::optional<DType> dtype = std::nullopt);
 Expr tril(const Expr& x, std::int64_t k = 0);
 Expr triu(const Expr& x, std::int64_t k = 0);
 std::vector<Expr> meshgrid(const std::vector<Expr>& arrays, std::string_view indexing = "xy");

@@ -120,7 +120,8 @@ Expr moe(const Expr& x, const Expr& router_logits, const ExpertWeights& gate,
 /// Zeroes each element with probability `p`, and scales the rest by 1 / (1 - p). With no seed, each
 /// run draws a new mask.
 Expr dropout(const Expr& x, const Expr& p = 0.5, bool training = true,
-             const std::optional<Expr>& seed = std::nullopt, const Expr& counter = 0);
+             const std::optional<Expr>& seed = std::nullopt,
+             const std::optional<Expr>& counter = std::nullopt);
 
 /// Rotary position embedding of the last axis. `positions` broadcasts against the other axes, and
 /// by default counts along the one before the last. Pair i turns by position * base^(-2i / dim); it

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "arrays.hpp"
+#include "graph/promotion.hpp"
 #include "support.hpp"
 #include "warpfuse/math.hpp"
 
@@ -63,8 +64,9 @@ using Binary = Expr (*)(const Expr&, const Expr&);
 /// `x += y` keeps the shape and type of x, as the standard asks.
 nb::object in_place(nb::handle self, nb::handle other, Binary function, const char* symbol) {
   auto& target = nb::cast<PyExpr&>(self);
-  const Expr old = target.get();
-  const Expr result = function(old, to_expr(other));
+  const Expr operand = to_expr(other);
+  const Expr old = assignment_target(target.get(), operand);
+  const Expr result = function(old, operand);
   if (old.is_weak()) return wrap(result);  // a float argument, which is immutable in Python too
   if (result.shape() != old.shape() || is_float(result.dtype()) != is_float(old.dtype()) ||
       is_integer(result.dtype()) != is_integer(old.dtype())) {

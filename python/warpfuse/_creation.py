@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-from ._core import DType, Error, ops
+from ._core import Error, ops
 from ._dtypes import DTypeLike
 from ._jit import Array, constant_operation, operation
 
@@ -15,11 +15,6 @@ Device: TypeAlias = None
 def check_device(device: object) -> None:
     if device is not None:
         raise Error(f"device={device!r}: results lie where a call's arrays do, or where out= does")
-
-
-def or_float32(dtype: DTypeLike, device: object) -> DTypeLike:
-    check_device(device)
-    return DType.float32 if dtype is None else dtype
 
 
 @constant_operation
@@ -53,17 +48,20 @@ def full(
 
 @operation
 def zeros(shape: ShapeLike, dtype: DTypeLike = None, *, device: Device = None) -> Array:
-    return ops.zeros(shape, or_float32(dtype, device))
+    check_device(device)
+    return ops.zeros(shape, dtype)
 
 
 @operation
 def ones(shape: ShapeLike, dtype: DTypeLike = None, *, device: Device = None) -> Array:
-    return ops.ones(shape, or_float32(dtype, device))
+    check_device(device)
+    return ops.ones(shape, dtype)
 
 
 @operation
 def empty(shape: ShapeLike, dtype: DTypeLike = None, *, device: Device = None) -> Array:
-    return ops.empty(shape, or_float32(dtype, device))
+    check_device(device)
+    return ops.empty(shape, dtype)
 
 
 @operation
@@ -118,7 +116,8 @@ def linspace(
     device: Device = None,
     endpoint: bool = True,
 ) -> Array:
-    return ops.linspace(start, stop, num, or_float32(dtype, device), endpoint)
+    check_device(device)
+    return ops.linspace(start, stop, num, dtype, endpoint)
 
 
 @operation
@@ -131,7 +130,8 @@ def eye(
     dtype: DTypeLike = None,
     device: Device = None,
 ) -> Array:
-    return ops.eye(n_rows, n_cols, k, or_float32(dtype, device))
+    check_device(device)
+    return ops.eye(n_rows, n_cols, k, dtype)
 
 
 @operation

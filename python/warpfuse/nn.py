@@ -154,7 +154,7 @@ def moe(
 
 @constant_operation  # so that p is checked
 def dropout(
-    x: Array, p: float = 0.5, training: bool = True, *, seed: Array = None, counter: Array = 0
+    x: Array, p: float = 0.5, training: bool = True, *, seed: Array = None, counter: Array = None
 ) -> Array:
     """With no seed, each run draws a new mask."""
     return ops.dropout(x, p, training, seed, counter)

@@ -2,7 +2,8 @@
 
 Each element is a pure function of the seed, the counter and its row-major position. Both are
 integers or integer arrays; a new integer traces again, so pass one that changes as an array. With
-no seed, each run draws new numbers, under CUDA graph replay too.
+no seed, each run draws new numbers, under CUDA graph replay too. With no counter, so does each
+step of `iterate`, seeded or not; elsewhere the counter is then 0.
 """
 
 from ._core import DType, ops
@@ -15,7 +16,7 @@ __all__ = ["normal", "uniform"]
 
 @operation
 def uniform(
-    shape: ShapeLike, dtype: DTypeLike = DType.float32, *, seed: Array = None, counter: Array = 0
+    shape: ShapeLike, dtype: DTypeLike = DType.float32, *, seed: Array = None, counter: Array = None
 ) -> Array:
     """In [0, 1), with the same bits on every device."""
     return ops.uniform(shape, dtype, seed, counter)
@@ -23,7 +24,7 @@ def uniform(
 
 @operation
 def normal(
-    shape: ShapeLike, dtype: DTypeLike = DType.float32, *, seed: Array = None, counter: Array = 0
+    shape: ShapeLike, dtype: DTypeLike = DType.float32, *, seed: Array = None, counter: Array = None
 ) -> Array:
     """With mean 0 and variance 1."""
     return ops.normal(shape, dtype, seed, counter)

@@ -27,7 +27,8 @@ Exprs with_rule(const CustomForward& forward, const Exprs& arguments,
   Exprs values, stand_ins;
   for (const Expr& value : forward.values) {
     values.push_back(asarray(value));
-    stand_ins.push_back(variable(converted(value, cotangent_type(float_type(value.dtype())))));
+    stand_ins.push_back(
+        variable(fixed(converted(value, cotangent_type(float_type(value.dtype()))))));
   }
   const std::int64_t serial = next_serial();
   std::vector<NodePtr> operands;
@@ -41,7 +42,8 @@ Exprs with_rule(const CustomForward& forward, const Exprs& arguments,
                 float32, {}, std::move(operands));
   for (int i = 0; i < count(values); ++i) {
     if (!is_float(values[i].dtype())) continue;
-    values[i] = Expr(result_of(node, i, values[i].dtype(), values[i].shape()));
+    const kind::Result result{i, typing_of(values[i])};
+    values[i] = Expr(make_node(result, values[i].dtype(), values[i].shape(), {node}));
   }
   return values;
 }

@@ -37,7 +37,7 @@ Expr gather_gradient(const Node& node, const Expr& g) {
     rows.back() = 1;
     return where(is_picked(shape, columns, how.out_of_range), reshape(g, rows), 0);
   }
-  return Places(node).update(zeros(shape, g.dtype()), Update::add, g);
+  return Places(node).update(filled_like(g, shape, 0), Update::add, g);
 }
 
 Expr scatter_gradient(const Node& node, int i, const Expr& g) {
@@ -45,7 +45,7 @@ Expr scatter_gradient(const Node& node, int i, const Expr& g) {
   const Places places(node);
   const bool adds = how.update == Update::add;
   if (i == 0)
-    return adds ? g : places.update(g, Update::set, zeros(places.shape, g.dtype()), how.unique);
+    return adds ? g : places.update(g, Update::set, filled_like(g, places.shape, 0), how.unique);
   if (adds || how.unique) return places.read(g);
   // Of several values set in one place, only the last had any effect.
   const Expr number = reshape(arange(element_count(places.shape)), places.shape);
@@ -124,7 +124,7 @@ Expr among_zeros(const std::map<std::int64_t, Expr>& slabs, int axis, std::int64
   const auto fill_to = [&](std::int64_t start) {
     Shape gap = any.shape();
     gap[axis] = start - end;
-    parts.push_back(constant(0.0, any.dtype(), gap));
+    parts.push_back(filled_like(any, gap, 0).node());
   };
   for (const auto& [start, values] : slabs) {
     fill_to(start);
@@ -148,7 +148,7 @@ Slab view_gradient(const Node& node, const Expr& cotangent) {
   const Expr summed = sum(cotangent, repeated, true);
   if (is_diagonal) {
     return {Expr(make_node(kind::Scatter{axes, {}, Update::set, true}, summed.dtype(), source,
-                           {constant(0.0, summed.dtype(), source), summed.node()}))};
+                           {filled_like(summed, source, 0).node(), summed.node()}))};
   }
 
   // The elements that were read, in the order in which they lie in the source.

@@ -53,8 +53,8 @@ class Sweep {
 
   void send(const NodePtr& to, const Slab& slab) {
     if (!active_.contains(to.get())) return;
-    cotangents_[to.get()].add(
-        {converted(slab.values, cotangent_type(to->dtype)), slab.axis, slab.start}, to->shape);
+    cotangents_[to.get()].add({as_cotangent(Expr(to), slab.values), slab.axis, slab.start},
+                              to->shape);
   }
 
   Gradient received(const Node& node) {
@@ -118,6 +118,12 @@ std::vector<NodePtr> sweeping_order(const std::vector<NodePtr>& outputs, const N
 
 }  // namespace
 
+Expr as_cotangent(const Expr& of, const Expr& flow) {
+  const Typing typing = typing_of(of);
+  if (typing != Typing::fixed && flow.dtype() == float64) return plain_float(flow.node(), typing);
+  return limited(converted(flow, cotangent_type(of.dtype())), typing);
+}
+
 Expr variable(const Expr& x) {
   const NodePtr& node = x.raw_node();
   NodePtr alias = make_node(kind::Map{Op::alias}, node->dtype, node->shape, {node});
@@ -173,16 +179,16 @@ std::vector<Gradient> gradients(const Exprs& outputs, const Exprs& cotangents,
 std::vector<NodePtr> without_marks(const std::vector<NodePtr>& outputs) {
   const std::vector<NodePtr> order = topological_order(outputs);
   const auto marked = [](const NodePtr& node) {
-    return is_mark(*node) || node->is<kind::Custom>();
+    return is_mark(*node) || node->is<kind::Custom>() || is_plain(*node);
   };
   if (std::ranges::none_of(order, marked)) return outputs;
   return transform(outputs, order, [](const Node& old, const NodePtr& node) {
-    if (node->operands.empty()) return node;
+    if (node->operands.empty()) return without_typing(node);
     const NodePtr& first = node->operands[0];
     if (is_mark(old)) return first;
     if (first->is<kind::Custom>()) return first->operands[old.as<kind::Result>()->index];
     // Views that a mark kept apart are now neighbours.
-    return node.get() != &old ? with_views_merged(node) : node;
+    return without_typing(node.get() != &old ? with_views_merged(node) : node);
   });
 }
 

@@ -33,6 +33,9 @@ inline NodeSet set_of(const Exprs& values) {
 /// FP8 has too few digits for a gradient.
 inline DType cotangent_type(DType dtype) { return itemsize(dtype) == 1 ? float32 : dtype; }
 
+/// `flow` in that type, and plain if the value is.
+Expr as_cotangent(const Expr& of, const Expr& flow);
+
 /// The same value, whose uses can be told from all other uses of `x`.
 Expr variable(const Expr& x);
 

@@ -19,7 +19,7 @@ Expr power_gradient(const Expr& a, const Expr& b, const Expr& y, bool of_base, c
   // Both slopes are zero where the formulas would multiply zero by infinity.
   if (of_base) {
     const std::optional<double> known = known_double(b);
-    if (known) return *known == 0 ? zeros_like(g) : g * (b * pow(a, *known - 1));
+    if (known) return *known == 0 ? filled_like(g, g.shape(), 0) : g * (b * pow(a, *known - 1));
     return g * (b * pow(where((widened(b) == 0) & (widened(a) == 0), 1, a), b - 1));
   }
   return g * (y * log(where((widened(a) == 0) & (widened(b) >= 0), 1, a)));
@@ -45,8 +45,8 @@ Gradient map_gradient(const NodePtr& map, int i, const Expr& cotangent) {
     case Op::copy:
     case Op::cast:
     case Op::convert:
-    case Op::alias:
     case Op::add: return g;
+    case Op::alias: return i + 1 == std::ssize(map->operands) ? g : Gradient();
     case Op::where: return i == 1 ? where(a, g, 0) : where(a, 0, g);
     case Op::subtract: return first ? g : -g;
     case Op::multiply:

@@ -36,7 +36,7 @@ Vjp checked_vjp(std::string_view operation, const std::function<Exprs(const Expr
     Exprs found;
     for (const Gradient& gradient : gradients(values, cotangents, variables)) {
       const Expr& x = variables[found.size()];
-      found.push_back(converted(gradient.value_or(zeros_like(x)), cotangent_type(x.dtype())));
+      found.push_back(as_cotangent(x, gradient.value_or(zeros_like(x))));
     }
     return found;
   };

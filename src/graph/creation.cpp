@@ -58,13 +58,14 @@ std::int64_t range_length(const Expr& start, const Expr& stop, const Expr& step)
 }  // namespace
 
 Expr asarray(const Expr& x, std::optional<DType> dtype) {
-  if (!dtype || (!x.is_weak() && x.dtype() == dtype)) return Expr(x.node());
+  if (!dtype) return Expr(x.node());
+  if (!x.is_weak() && x.dtype() == dtype) return fixed(x);
   require_fit("asarray", x, *dtype);
   return astype(x, *dtype);
 }
 
 Expr asarray(const std::vector<Expr>& elements, std::optional<DType> dtype) {
-  if (elements.empty()) return zeros({0}, dtype.value_or(float32));
+  if (elements.empty()) return zeros({0}, dtype);
   if (std::ssize(elements) > max_list_elements) {
     fail("asarray: the list has {} elements, and the limit is {}; pass it as an array argument",
          elements.size(), max_list_elements);
@@ -73,7 +74,9 @@ Expr asarray(const std::vector<Expr>& elements, std::optional<DType> dtype) {
   std::vector<NodePtr> parts;
   for (const Expr& element : elements) {
     if (element.ndim() != 0) fail("asarray: an element has the shape {}", element.shape());
-    parts.push_back(reshape(asarray(element, type).node(), {1}));
+    const bool is_open = !dtype && type == float32;
+    const Expr typed = is_open ? converted(element, type) : asarray(element, type);
+    parts.push_back(reshape(typed.node(), {1}));
   }
   return Expr(join(std::move(parts), 0));
 }
@@ -86,21 +89,25 @@ Expr full(const Shape& shape, const Expr& fill_value, std::optional<DType> dtype
   check_shape("full", shape);
   require_broadcast("full", fill_value.shape(), shape);
   if (dtype) require_fit("full", fill_value, *dtype);
-  return Expr(broadcast(asarray(fill_value, dtype).node(), shape));
+  // Sums often start from such an array, and must not become narrow.
+  return Expr(broadcast(limited(asarray(fill_value, dtype), Typing::widens).node(), shape));
 }
 
-Expr zeros(const Shape& shape, DType dtype) {
+Expr zeros(const Shape& shape, std::optional<DType> dtype) {
   check_shape("zeros", shape);
-  return full(shape, 0, dtype);
+  return dtype ? full(shape, 0, dtype) : full(shape, 0.0);
 }
-Expr ones(const Shape& shape, DType dtype) {
+Expr ones(const Shape& shape, std::optional<DType> dtype) {
   check_shape("ones", shape);
-  return full(shape, 1, dtype);
+  return dtype ? full(shape, 1, dtype) : full(shape, 1.0);
 }
-Expr empty(const Shape& shape, DType dtype) { return zeros(shape, dtype); }
+Expr empty(const Shape& shape, std::optional<DType> dtype) { return zeros(shape, dtype); }
 
 Expr full_like(const Expr& x, const Expr& fill_value, std::optional<DType> dtype) {
-  return full(x.shape(), fill_value, dtype.value_or(x.dtype()));
+  if (dtype) return full(x.shape(), fill_value, dtype);
+  require_broadcast("full", fill_value.shape(), x.shape());
+  require_fit("full", fill_value, x.dtype());
+  return limited(filled_like(x, x.shape(), fill_value), Typing::widens);
 }
 Expr zeros_like(const Expr& x, std::optional<DType> dtype) { return full_like(x, 0, dtype); }
 Expr ones_like(const Expr& x, std::optional<DType> dtype) { return full_like(x, 1, dtype); }
@@ -114,10 +121,12 @@ Expr arange(const Expr& start, const std::optional<Expr>& stop, const Expr& step
   if (fractional) values = converted(values, float64);
   if (known_double(step) != 1) values *= step;
   if (known_double(start) != 0) values += start;
-  return astype(values, dtype.value_or(fractional ? float32 : int64));
+  if (dtype) return astype(values, *dtype);
+  return fractional ? plain_float(values.node(), Typing::yields) : values;
 }
 
-Expr linspace(const Expr& start, const Expr& stop, std::int64_t num, DType dtype, bool endpoint) {
+Expr linspace(const Expr& start, const Expr& stop, std::int64_t num, std::optional<DType> dtype,
+              bool endpoint) {
   if (start.ndim() != 0 || stop.ndim() != 0) {
     fail("linspace: the ends must be scalars, not of shapes {} and {}", start.shape(),
          stop.shape());
@@ -127,11 +136,15 @@ Expr linspace(const Expr& start, const Expr& stop, std::int64_t num, DType dtype
   const Expr last = converted(stop, float64);
   const std::int64_t steps = std::max<std::int64_t>(endpoint ? num - 1 : num, 1);
   const Expr values = where(position == steps, last, first + position * ((last - first) / steps));
-  return astype(is_integer(dtype) ? floor(values) : values, dtype);
+  if (dtype) return astype(is_integer(*dtype) ? floor(values) : values, *dtype);
+  const Typing of_ends = typing_of(widened(start) + widened(stop));
+  return plain_float(values.node(), std::max(of_ends, Typing::widens));
 }
 
-Expr eye(std::int64_t n_rows, std::optional<std::int64_t> n_cols, std::int64_t k, DType dtype) {
-  return converted(diagonals("eye", n_rows, n_cols.value_or(n_rows)) == k, dtype);
+Expr eye(std::int64_t n_rows, std::optional<std::int64_t> n_cols, std::int64_t k,
+         std::optional<DType> dtype) {
+  const Expr hits = diagonals("eye", n_rows, n_cols.value_or(n_rows)) == k;
+  return limited(converted(hits, dtype.value_or(float32)), dtype ? Typing::fixed : Typing::widens);
 }
 
 Expr tril(const Expr& x, std::int64_t k) { return where(diagonals_of("tril", x) <= k, x, false); }

@@ -57,7 +57,8 @@ Expr elementwise(Op code, std::initializer_list<Expr> operands) {
     // A narrow float is rounded to be compared, even with a wider one.
     const bool rounds =
         gives_bool(op.rule) && is_narrow_float(operand.dtype()) && operand.dtype() != to;
-    nodes.push_back(broadcast((rounds ? astype : converted)(operand, to).raw_node(), shape));
+    const NodePtr node = (rounds ? astype : converted)(operand, to).raw_node();
+    nodes.push_back(broadcast(dtype == float64 ? in_float64(node) : node, shape));
   }
 
   if (weak && std::ranges::all_of(nodes, &Node::is<kind::Constant>)) {
@@ -195,7 +196,7 @@ Expr pow(const Expr& a, const Expr& b) {
   if (!is_float(x.dtype()) && *exponent < 0) {
     fail("pow: {} cannot be raised to the negative power {}", name(x.dtype()), *exponent);
   }
-  if (*exponent == 0) return ones_like(x);
+  if (*exponent == 0) return filled_like(x, x.shape(), 1);
   if (*exponent == 1) return positive(x);
   if (*exponent == 2) return square(x);
   if (*exponent == 3) return square(x) * x;

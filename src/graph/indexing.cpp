@@ -170,6 +170,7 @@ Access access(std::string_view operation, const Selection& selection, IndexMode 
            operands[0]->shape);
     }
     Expr index = selection.indices[axes[axis].index];
+    if (operands[0]->dtype == float64) index = Expr(in_float64(index.node()));
     index = converted(index, result_type(index.dtype(), int32));
     if (mode == IndexMode::clip) index = clip(index, 0, length - 1);
     axes[axis].index = static_cast<int>(operands.size());
@@ -189,7 +190,7 @@ Expr gather(std::string_view operation, const Expr& x, const Selection& selectio
             const std::optional<Expr>& fill_value = std::nullopt) {
   if (selection.indices.empty()) return Expr(view(x.node(), selection.shape, selection.axes));
   auto [axes, operands, out_of_range] = access(operation, selection, mode, {x.node()});
-  Expr values = x.size() == 0 ? zeros(selection.shape, x.dtype())
+  Expr values = x.size() == 0 ? filled_like(x, selection.shape, 0)
                               : Expr(make_node(kind::Gather{std::move(axes), out_of_range},
                                                x.dtype(), selection.shape, std::move(operands)));
   if (mode != IndexMode::fill) return values;
@@ -200,14 +201,15 @@ Expr gather(std::string_view operation, const Expr& x, const Selection& selectio
   for (int axis = 0; axis < x.ndim(); ++axis) {
     if (selection.axes[axis].index < 0) continue;
     const Expr& index = selection.indices[selection.axes[axis].index];
-    values = where((index >= 0) & (index < x.shape()[axis]), values, asarray(fill, x.dtype()));
+    values = where((index >= 0) & (index < x.shape()[axis]), values, cast_like(x, fill));
   }
   return values;
 }
 
 /// `values` in the array's type, without the leading axes of length 1 that NumPy lets it have.
-Expr assignable(std::string_view operation, const Expr& values, DType dtype, std::size_t rank,
+Expr assignable(std::string_view operation, const Expr& values, const Expr& x, std::size_t rank,
                 Update update) {
+  const DType dtype = x.dtype();
   if (update == Update::add && is_float(values.dtype()) && !is_float(dtype)) {
     fail("{}: cannot add {} to {}", operation, name(values.dtype()), name(dtype));
   }
@@ -215,12 +217,12 @@ Expr assignable(std::string_view operation, const Expr& values, DType dtype, std
   Shape shape = values.shape();
   while (shape.size() > rank && shape.front() == 1) shape.erase(shape.begin());
   const bool summand = update == Update::add && is_float(dtype);
-  return reshape(summand ? converted(values, dtype) : asarray(values, dtype), shape);
+  return reshape(summand ? converted(values, dtype) : cast_like(x, values), shape);
 }
 
 Expr scatter(std::string_view operation, const Expr& x, const Selection& selection,
              const Expr& values, Update update, IndexMode mode, bool unique) {
-  const Expr given = assignable(operation, values, x.dtype(), selection.shape.size(), update);
+  const Expr given = assignable(operation, values, x, selection.shape.size(), update);
   require_broadcast(operation, given.shape(), selection.shape);
   const Expr updates = broadcast_to(given, selection.shape);
   auto [axes, operands, out_of_range] =
@@ -258,7 +260,7 @@ Expr masked_write(std::string_view operation, const Expr& x, std::vector<Index> 
     fail("{}: a mask of shape {} cannot index axes of lengths {}", operation, mask.shape(),
          covered);
   }
-  const Expr given = assignable(operation, values, x.dtype(), trailing, update);
+  const Expr given = assignable(operation, values, x, trailing, update);
   if (given.ndim() > trailing) {
     fail("{}: values of shape {} would have to match the count of a mask; use `where`", operation,
          values.shape());
@@ -273,8 +275,9 @@ Expr masked_write(std::string_view operation, const Expr& x, std::vector<Index> 
   return scatter(operation, x, selection, region, Update::set, mode, true);
 }
 
-Expr write(std::string_view operation, const Expr& x, const std::vector<Index>& indices,
+Expr write(std::string_view operation, const Expr& array, const std::vector<Index>& indices,
            const Expr& values, Update update, IndexMode mode, bool unique) {
+  const Expr x = assignment_target(array, values);
   if (std::ranges::any_of(indices, as_mask)) {
     return masked_write(operation, x, indices, values, update, mode);
   }

@@ -13,7 +13,9 @@ Expr logistic(const Expr& a, const Expr& b);
 Expr multiply_add(const Expr& a, const Expr& b, const Expr& c);
 
 /// A sum that keeps the type, as those inside products do.
-inline Expr sum_in_type(const Expr& x, const Axes& axes) { return sum(x, axes, false, x.dtype()); }
+inline Expr sum_in_type(const Expr& x, const Axes& axes) {
+  return is_float(x.dtype()) ? sum(x, axes) : sum(x, axes, false, x.dtype());
+}
 
 inline Shape with_matrix(Shape batch, std::int64_t rows, std::int64_t columns) {
   batch.insert(batch.end(), {rows, columns});

@@ -261,7 +261,7 @@ Expr pad(const Expr& x, const PadWidth& pad_width, std::string_view mode,
       Shape shape = from->shape;
       shape[axis] = width;
       check_shape("pad", shape);
-      return mode == "constant" ? full(shape, constant_values, x.dtype()).node()
+      return mode == "constant" ? filled_like(x, shape, constant_values).node()
                                 : margin(from, axis, width, mode);
     };
     node = join(

@@ -35,6 +35,36 @@ std::string_view reduction_name(Reduction reduction) {
   return names.at(static_cast<std::size_t>(reduction));
 }
 
+Typing typing_from_operands(const Node& node) {
+  if (is_float(node.dtype) && node.dtype != float32) return Typing::fixed;
+  if (const auto* number = node.as<kind::Constant>()) return number->typing;
+  if (const auto* result = node.as<kind::Result>(); result != nullptr && result->typing) {
+    return *result->typing;
+  }
+  if (const auto* map = node.as<kind::Map>()) {
+    if (map->typing) return *map->typing;
+    const bool names_a_type = map->op == Op::cast || map->op == Op::convert;
+    if (names_a_type && node.dtype == float32) return Typing::fixed;
+  } else if (const auto* product = node.as<kind::Matmul>()) {
+    const bool is_usual = product->method <= kind::Matmul::Method::native &&
+                          node.operands.size() == 2 && node.operands[0]->dtype == float32;
+    if (!is_usual) return Typing::fixed;
+  } else if (!node.is<kind::View, kind::Reshape, kind::Concat, kind::Gather, kind::Scatter,
+                      kind::Reduce, kind::Stage, kind::Scan, kind::Argsort, kind::Result>()) {
+    return Typing::fixed;
+  }
+  std::optional<Typing> of_floats;
+  Typing of_integers = Typing::fixed;
+  for (const NodePtr& operand : node.operands) {
+    if (is_float(operand->dtype)) {
+      of_floats = std::min(of_floats.value_or(Typing::yields), operand->typing);
+    } else {
+      of_integers = std::max(of_integers, operand->typing);
+    }
+  }
+  return of_floats.value_or(of_integers);
+}
+
 }  // namespace
 
 bool kind::Constant::operator==(const Constant& other) const {
@@ -47,8 +77,10 @@ NodePtr make_node(Kind kind, DType dtype, Shape shape, std::vector<NodePtr> oper
   check_interruption();  // every long stage of planning makes nodes or walks them
   Node node{std::move(kind), dtype, std::move(shape), std::move(operands)};
   check_shape(name(node), node.shape);
+  node.typing = typing_from_operands(node);
   if (node.size() == 0) {
-    node.kind = kind::Constant{is_float(dtype) ? Number(0.0) : Number(std::int64_t{0})};
+    node.kind =
+        kind::Constant{is_float(dtype) ? Number(0.0) : Number(std::int64_t{0}), node.typing};
     node.operands.clear();
   }
   return std::make_shared<OwnedNode>(std::move(node));

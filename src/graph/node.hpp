@@ -17,6 +17,13 @@ namespace warpfuse {
 /// A double for float types, an integer for the others.
 using Number = std::variant<std::int64_t, double>;
 
+/// What a float32 does when it meets another float type. See graph/plain.hpp.
+enum class Typing : std::uint8_t {
+  fixed,   // it promotes, with the digits that it has
+  widens,  // it is made again in float64 where it meets one
+  yields,  // the same, and it gives way to a narrow type too
+};
+
 /// Where one axis of an array is read or written, for each position `at` of another shape.
 struct AxisSource {
   std::int64_t start = 0;  // the coordinate is start + step * at[axis] ...
@@ -81,6 +88,8 @@ struct Scalar {
 /// One value at every position of any shape. A narrow float is not yet rounded.
 struct Constant {
   Number value;
+  Typing typing{};
+  double digits = 0;                             // all of a plain float32's
   bool operator==(const Constant& other) const;  // by bits, so that -0.0 is not 0.0
 };
 /// Each element's row-major position, as int64.
@@ -96,7 +105,8 @@ struct Draw {
 /// A scalar operation on operands of the node's own shape: broadcasts are explicit views.
 struct Map {
   Op op{};
-  bool operator==(const Map&) const = default;
+  std::optional<Typing> typing = {};  // of a `convert` or `alias`, in place of its operand's
+  bool operator==(const Map& other) const { return op == other.op; }
 };
 /// Broadcast, permutation, slice, flip or diagonal: an entry for each of the operand's axes.
 struct View {
@@ -227,7 +237,8 @@ struct Collective {
 /// One of its operand's several results. Attention of either kind is its own result 0.
 struct Result {
   int index = 0;
-  bool operator==(const Result&) const = default;
+  std::optional<Typing> typing = {};  // in place of its operand's
+  bool operator==(const Result& other) const { return index == other.index; }
 };
 
 /// A copy in memory. A plan makes these in the order of their serials, each as early as it can, so
@@ -293,6 +304,9 @@ struct Node {
   DType dtype{};
   Shape shape;
   std::vector<NodePtr> operands;
+  /// `make_node` finds it. An integer or bool is not `fixed` if it comes from a float that is not.
+  Typing typing{};
+  mutable std::weak_ptr<const Node> wide = {};  // what `in_float64` made of it
 
   template <class K>
   const K* as() const {
@@ -357,6 +371,8 @@ NodePtr with_serial(const Node& node, std::int64_t serial);
 inline bool communicates(const NodePtr& node) {
   return node->is<kind::Collective, kind::Loop>() && serial_of(*node) >= 0;
 }
+/// The most chunks that a composition may work in, since each is traced and planned.
+constexpr std::int64_t max_chunks = 4096;
 /// `x` as the next Stage.
 NodePtr staged(const NodePtr& x);
 /// `x` with the next serial, if it is a Scatter. That gives it a turn, without a Stage's copy.

@@ -17,7 +17,7 @@ enum class Op : std::uint8_t {
   copy,     // the identity; the planner uses it to give a value a second home
   cast,     // to the node's type, rounded to it
   convert,  // to the node's compute type, unrounded: promotion
-  alias,    // the identity; a value whose gradient is told apart from its operand's
+  alias,    // its first operand; the gradient is told apart, and goes to the last
   stop_gradient,
   where,
   add,

@@ -148,7 +148,7 @@ Expr matmul(const Expr& a, const Expr& b, const Precision& precision) {
   }
   require_rank("matmul", a, 1);
   require_rank("matmul", b, 1);
-  const DType dtype = result_type(a.dtype(), b.dtype());
+  const DType dtype = result_type({a, b});
   const Expr left = converted(a.ndim() == 1 ? expand_dims(a, 0) : a, dtype);
   const Expr right = converted(b.ndim() == 1 ? expand_dims(b, 1) : b, dtype);
   check_product(fmt::format("matmul of {} by {}", a.shape(), b.shape()), left, right);

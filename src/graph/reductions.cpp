@@ -1,6 +1,8 @@
 // Reductions, and the statistics made of them.
 #include <fmt/ranges.h>
 
+#include <utility>
+
 #include "graph/checks.hpp"
 #include "graph/promotion.hpp"
 #include "graph/views.hpp"
@@ -35,7 +37,7 @@ Expr reduce(std::string_view operation, Reduction reduction, const Expr& x, cons
   if (reduced.count == 0) {
     if (!identity)
       fail("{}: the shape {} has no elements along the axes reduced", operation, x.shape());
-    return full(reduced.result, *identity, dtype);
+    return filled_like(x, reduced.result, *identity);
   }
   if (reduced.count == 1)
     return gives_position ? zeros(reduced.result, int64) : reshape(x, reduced.result);
@@ -46,23 +48,34 @@ Expr reduce(std::string_view operation, Reduction reduction, const Expr& x, cons
 Expr accumulate(std::string_view operation, Reduction reduction, int identity, const Expr& x,
                 const Axes& axes, bool keepdims, std::optional<DType> asked) {
   const DType dtype = asked.value_or(is_float(x.dtype()) ? x.dtype() : int64);
-  const Expr terms =
-      result_type(x.dtype(), dtype) == dtype ? converted(x, dtype) : astype(x, dtype);
+  Expr terms = result_type(x.dtype(), dtype) == dtype ? converted(x, dtype) : astype(x, dtype);
+  if (asked) terms = fixed(terms);
   const DType working = is_float(dtype) || dtype == int32 ? dtype : int64;
   return converted(
       reduce(operation, reduction, converted(terms, working), axes, keepdims, identity), dtype);
 }
 
-Expr wide_mean(std::string_view operation, const Expr& wide, const Axes& axes, bool keepdims) {
-  const std::int64_t count = Reduced(operation, wide.shape(), axes, keepdims).count;
-  return sum(wide, axes, keepdims) / count;
+Expr wide_mean(std::string_view operation, const Expr& x, const Axes& axes, bool keepdims) {
+  const std::int64_t count = Reduced(operation, x.shape(), axes, keepdims).count;
+  if (!is_long_integer(x.dtype())) return sum(widened(x), axes, keepdims) / count;
+  // Large integers may cancel, so their exact sum serves wherever it has not wrapped.
+  const Expr exact = widened(sum(x, axes, keepdims));
+  if (x.dtype() == int32 && std::in_range<std::int32_t>(count)) return exact / count;
+  const Expr rough = sum(widened(x), axes, keepdims);
+  return where(abs(rough) < 0x1p62, exact, rough) / count;
 }
 
+/// The unit in which deviations are measured. The squares of an int64's could overflow a float32.
+double deviation_unit(const Expr& x) { return x.dtype() == int64 ? 0x1p32 : 1; }
+Expr scaled(const Expr& x, double factor) { return factor == 1 ? x : x * factor; }
+
+/// In squares of the `deviation_unit`.
 Expr wide_variance(std::string_view operation, const Expr& x, const Axes& axes, bool keepdims,
                    const Expr& correction) {
   require_broadcast(operation, correction.shape(), {});
   const std::int64_t count = Reduced(operation, x.shape(), axes, keepdims).count;
-  const Expr wide = widened(x);
+  const Expr wide = scaled(widened_but_for_a_shift(x, checked_axes(operation, axes, x.ndim())),
+                           1 / deviation_unit(x));
   const Expr squares = sum(square(wide - wide_mean(operation, wide, axes, true)), axes, keepdims);
   return squares / converted(maximum(count - correction, 0), wide.dtype());
 }
@@ -98,14 +111,15 @@ Expr count_nonzero(const Expr& x, const Axes& axis, bool keepdims) {
 }
 
 Expr mean(const Expr& x, const Axes& axis, bool keepdims) {
-  return converted(wide_mean("mean", widened(x), axis, keepdims), float_type(x.dtype()));
+  return converted(wide_mean("mean", x, axis, keepdims), float_type(x.dtype()));
 }
 Expr var(const Expr& x, const Axes& axis, bool keepdims, const Expr& correction) {
-  return converted(wide_variance("var", x, axis, keepdims, correction), float_type(x.dtype()));
+  const Expr variance = wide_variance("var", x, axis, keepdims, correction);
+  return converted(scaled(variance, deviation_unit(x) * deviation_unit(x)), float_type(x.dtype()));
 }
 Expr std(const Expr& x, const Axes& axis, bool keepdims, const Expr& correction) {
-  return converted(sqrt(wide_variance("std", x, axis, keepdims, correction)),
-                   float_type(x.dtype()));
+  const Expr variance = wide_variance("std", x, axis, keepdims, correction);
+  return converted(scaled(sqrt(variance), deviation_unit(x)), float_type(x.dtype()));
 }
 
 Expr diff(const Expr& x, int axis, int n, const std::optional<Expr>& prepend,
@@ -116,7 +130,9 @@ Expr diff(const Expr& x, int axis, int n, const std::optional<Expr>& prepend,
   Shape edge = x.shape();
   edge[axis] = 1;
   const auto end = [&](const Expr& given) {
-    return given.ndim() == 0 ? full(edge, given, result_type({x, given})) : given;
+    require_fit("diff", given, result_type({x, given}));
+    return given.ndim() == 0 ? filled_like(converted(x, result_type({x, given})), edge, given)
+                             : given;
   };
   std::vector<Expr> parts = {x};
   if (prepend) parts.insert(parts.begin(), end(*prepend));

@@ -7,6 +7,7 @@
 
 #include "graph/checks.hpp"
 #include "graph/element.hpp"
+#include "graph/loop_step.hpp"
 #include "graph/promotion.hpp"
 #include "graph/rules.hpp"
 #include "graph/transform.hpp"
@@ -91,7 +92,7 @@ AttentionRules trace_rules(const AttentionOptions& options, const Shape& space, 
     const Expr seed = options.seed ? checked_scalar("the seed", *options.seed) : random::draw();
     require_integers("attention", "the seed", seed);
     const Expr word(make_node(kind::Map{Op::random_bits}, int64, {},
-                              {converted(seed, int64).node(), row.node(), at[3].node()}));
+                              {random::for_each_step(seed).node(), row.node(), at[3].node()}));
     const Expr drawn = converted(converted(word >> 8, int32), float32);
     const Expr least = converted(p, float32) * 0x1p24;
     const Expr kept = share ? drawn >= least : ~(drawn < least);  // a share of NaN must show

@@ -88,9 +88,13 @@ struct BackSlide : Slide {
   std::int64_t phases;
 };
 
+std::int64_t part_count(std::int64_t length, std::int64_t most) {
+  return ceil_div(length, std::clamp<std::int64_t>(most, 1, length));
+}
+
 /// Equal parts of at most `most`, or of one.
 std::vector<Slice> even_parts(std::int64_t length, std::int64_t most) {
-  const std::int64_t step = ceil_div(length, ceil_div(length, std::max<std::int64_t>(most, 1)));
+  const std::int64_t step = ceil_div(length, part_count(length, most));
   std::vector<Slice> parts;
   for (std::int64_t first = 0; first < length; first += step) {
     parts.push_back({first, std::min(first + step, length)});
@@ -115,7 +119,7 @@ struct Convolution {
     for (const Chunk& chunk : chunks(x.dtype())) {
       const Convolution part = within(chunk);
       const Expr values = part.finished(part.product(x.at(chunk.reads).get(), weight), bias);
-      if (!y) y = zeros(result_shape(), values.dtype());
+      if (!y) y = filled_like(values, result_shape(), 0);
       y = Expr(in_next_turn(y->at(chunk.writes).set(values).node()));
     }
     return *y;
@@ -134,6 +138,10 @@ struct Convolution {
     back.columns = static_cast<const Slide&>(across);
     back.inputs = outputs;
     back.outputs = down.phases * across.phases * inputs;
+    // It may have many more pixels, which must not refuse a forward pass that is within the limit.
+    while (back.chunk_count(back.chunk_pixels(weight.dtype())) > max_chunks) {
+      back.chunk_size = 2 * back.chunk_pixels(weight.dtype());
+    }
     // r and s are the phases.
     const Expr turned = einsum("gocrisj->grscoij", {down.weights(across.weights(weight, 4), 3)});
     const Expr y = back.forward(cotangent, reshape(turned, back.shape_of("gocij")), std::nullopt);
@@ -266,10 +274,26 @@ struct Convolution {
     return reshape(matmul(filters, reshape(x, {images, groups, inputs, -1})), shape_of("ngohw"));
   }
 
+  std::int64_t chunk_pixels(DType dtype) const {
+    const std::int64_t per_pixel = element_count(shape_of("ijgc")) + groups * outputs;
+    return chunk_size.value_or(
+        std::max<std::int64_t>(conv_chunk_bytes / itemsize(dtype) / per_pixel, 1));
+  }
+
+  std::int64_t chunk_count(std::int64_t pixels) const {
+    return part_count(images, pixels / columns.outputs / rows.outputs) *
+           part_count(rows.outputs, pixels / columns.outputs) * part_count(columns.outputs, pixels);
+  }
+
   /// Whole images if one fits, or else whole rows, or else parts of a row.
   std::vector<Chunk> chunks(DType dtype) const {
-    const std::int64_t per_pixel = element_count(shape_of("ijgc")) + groups * outputs;
-    const std::int64_t pixels = chunk_size.value_or(conv_chunk_bytes / itemsize(dtype) / per_pixel);
+    const std::int64_t pixels = chunk_pixels(dtype);
+    if (const std::int64_t count = chunk_count(pixels); count > max_chunks) {
+      fail(
+          "conv2d: with a chunk_size of {} there are {} chunks, and the limit is {}; pass a larger "
+          "one",
+          pixels, count, max_chunks);
+    }
     const auto at = [&](const Slice& n, const Slice& h, const Slice& w) {
       return channels_last ? std::vector<Index>{n, h, w} : std::vector<Index>{n, ellipsis, h, w};
     };
@@ -379,7 +403,7 @@ Expr conv2d(const Expr& input, const Expr& weight, const std::optional<Expr>& bi
   }
   const Convolution conv = checked_convolution(input.shape(), kernel, options);
   const Expr x = autocast(input), filters = autocast(weight);
-  const DType dtype = result_type(x.dtype(), filters.dtype());
+  const DType dtype = result_type({x, filters});
   if (!is_float(dtype) || itemsize(dtype) < 2) {
     fail("conv2d: needs floats of 16 bits or more, not {}", name(dtype));
   }

@@ -29,6 +29,7 @@ Expr cumulative(std::string_view operation, Reduction reduction, const Expr& x,
   const DType dtype = asked.value_or(is_float(x.dtype()) ? x.dtype() : int64);
   Expr result =
       result_type(x.dtype(), dtype) == dtype ? converted(array, dtype) : astype(array, dtype);
+  if (asked) result = fixed(result);
   if (array.size() > 0 && array.shape()[axis] > 1) {
     const DType working = is_float(dtype) || dtype == int32 ? compute_type(dtype) : int64;
     const Expr terms = moveaxis(converted(result, working), axis, -1);
@@ -37,7 +38,7 @@ Expr cumulative(std::string_view operation, Reduction reduction, const Expr& x,
   }
   if (!include_initial) return result;
   const int initial = reduction == Reduction::prod ? 1 : 0;
-  return concat({full(with_length(array.shape(), axis, 1), initial, dtype), result}, axis);
+  return concat({filled_like(result, with_length(array.shape(), axis, 1), initial), result}, axis);
 }
 
 /// `x` with `axis` last, if its positions fit in an int32.
@@ -60,7 +61,7 @@ Expr order_of(const Expr& rows, bool descending, std::int64_t kept) {
 /// places, or nowhere for -1. `values` may have further axes.
 Expr put_among_zeros(const Expr& values, const Expr& places, std::int64_t length) {
   const int last = places.ndim() - 1;
-  Expr target = zeros(with_length(values.shape(), last, length), values.dtype());
+  Expr target = filled_like(values, with_length(values.shape(), last, length), 0);
   if (values.size() == 0) return target;
   std::vector<Index> indices;
   for (int axis = 0; axis < last; ++axis) {

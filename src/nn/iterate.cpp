@@ -3,40 +3,146 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "gradient/reverse.hpp"
+#include "graph/loop_step.hpp"
 #include "graph/promotion.hpp"
 #include "graph/subgraph.hpp"
 #include "graph/transform.hpp"
 #include "support.hpp"
-#include "warpfuse/random.hpp"
 
 namespace warpfuse {
 namespace {
 
-Exprs checked_state(const Exprs& before, Exprs after) {
-  if (after.size() != before.size()) {
-    fail("iterate: the state has {} arrays, but the step gives {}", before.size(), after.size());
+/// One array of the state. A plain float is traced before the type that carries it is known, so its
+/// stand-in is made from `wide`, a float64 that the step reads wherever the value meets that type.
+struct State {
+  Expr initial;
+  NodePtr wide = nullptr;
+  Expr stand_in = initial;
+  Expr after = initial;                     // as the step gave it
+  NodePtr input = nullptr, next = nullptr;  // those two, in the type that the loop carries
+
+  explicit State(const Expr& x) : initial(x) {
+    const bool is_open = x.dtype() == float32 && is_plain(*x.node());
+    input = variable(zeros(x.shape(), is_open ? float64 : x.dtype())).node();
+    if (is_open) wide = input;
+    // The step may sum into an array, which must not become narrow.
+    stand_in = !is_open      ? Expr(input)
+               : x.is_weak() ? Expr::weak(wide)
+                             : plain_float(wide, Typing::widens);
   }
-  for (std::size_t i = 0; i < after.size(); ++i) {
-    const Expr& x = before[i];
-    if (after[i].is_weak()) after[i] = converted(after[i], result_type({x, after[i]}));
-    if (after[i].shape() == x.shape() && after[i].dtype() == x.dtype()) continue;
-    fail("iterate: the step turns array {} of the state from {}{} into {}{}", i, name(x.dtype()),
-         x.shape(), name(after[i].dtype()), after[i].shape());
+
+  bool keeps_its_type() const {
+    if (after.dtype() == initial.dtype()) return true;
+    if (after.is_weak() || (after.dtype() == float32 && typing_of(after) == Typing::yields)) {
+      return result_type({stand_in, after}) == initial.dtype();
+    }
+    return wide && (initial.is_weak() ? is_float(after.dtype()) : after.dtype() == float64);
   }
-  return after;
+
+  bool stays_plain() const { return wide && after.dtype() == float32 && is_plain(*after.node()); }
+
+  /// The state that the caller gets, from the one that was carried.
+  Expr finished(const NodePtr& last, bool beside_float64) const {
+    if (!wide || last->dtype != float64 || after.dtype() == float64) return Expr(last);
+    if (!stays_plain() && !after.is_weak()) return converted(Expr(last), float32);
+    if (beside_float64 && typing_of(initial) == Typing::yields) return Expr(last);
+    return initial.is_weak() ? Expr::weak(last) : plain_float(last, typing_of(initial));
+  }
+};
+
+/// Plain numbers are carried in float64. So are plain arrays that become a float64, or that stay
+/// plain and meet one, in the step or beside them in the state.
+void choose_types(std::vector<State>& states, const std::vector<NodePtr>& records,
+                  bool beside_float64) {
+  NodeSet stand_ins;
+  for (State& x : states) {
+    stand_ins.insert(x.stand_in.raw_node().get());
+    const bool ends_wide =
+        beside_float64 && x.stays_plain() && typing_of(x.initial) == Typing::yields;
+    const bool is_wide = x.wide && (x.initial.is_weak() || x.after.dtype() == float64 || ends_wide);
+    x.next = converted(x.after, is_wide ? float64 : x.initial.dtype()).node();
+  }
+  // One that is made wide may read others wide in turn.
+  for (bool changed = true; std::exchange(changed, false);) {
+    std::vector<NodePtr> roots = records;
+    for (const State& x : states) roots.push_back(x.next);
+    const std::vector<NodePtr> read =
+        topological_order(roots, [&](const Node& node) { return stand_ins.contains(&node); });
+    for (State& x : states) {
+      if (!x.wide || !is_plain(*x.next) || std::ranges::count(read, x.wide) == 0) continue;
+      x.next = in_float64(x.next);
+      changed = true;
+    }
+  }
 }
 
-/// What was drawn after `mark` is drawn anew for each step.
-std::vector<NodePtr> with_fresh_draws(const std::vector<NodePtr>& outputs, const Expr& mark,
-                                      const Expr& number) {
-  constexpr std::int64_t spread = 0x5851f42d4c957f2d;  // odd, so that no two seeds become one
-  const std::int64_t last_outside = mark.node()->as<kind::Draw>()->serial;
+/// The outputs, with float32 inputs for the plain states that are carried so.
+std::vector<NodePtr> with_narrow_inputs(const std::vector<NodePtr>& outputs,
+                                        std::vector<State>& states) {
+  std::unordered_map<const Node*, NodePtr> replacements;
+  for (State& x : states) {
+    if (!x.wide || x.next->dtype == float64) continue;
+    x.input = variable(zeros(x.initial.shape(), float32)).node();
+    replacements[x.stand_in.node().get()] = x.input;
+    replacements[x.wide.get()] = converted(Expr(x.input), float64).node();
+  }
+  if (replacements.empty()) return outputs;
   return transform(outputs, topological_order(outputs), [&](const Node& old, const NodePtr& node) {
-    const bool is_inside = old.is<kind::Draw>() && old.as<kind::Draw>()->serial > last_outside;
-    return is_inside ? (Expr(node) * spread + number).node() : node;
+    const auto found = replacements.find(&old);
+    return found == replacements.end() ? node : found->second;
   });
+}
+
+/// The last states, and then the stacked records. `outputs` has the same, of one step.
+std::vector<NodePtr> run_steps(const std::vector<State>& states,
+                               const std::vector<NodePtr>& outputs, const Expr& number,
+                               std::int64_t count) {
+  // Empty arrays stay out of the loop.
+  std::vector<NodePtr> results, inputs, initials, kept;
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const DType dtype = outputs[i]->dtype;
+    Shape stacked = outputs[i]->shape;
+    stacked.insert(stacked.begin(), count);
+    results.push_back(
+        (i < states.size() ? converted(states[i].initial, dtype) : zeros(stacked, dtype)).node());
+    if (results[i]->size() == 0) continue;
+    kept.push_back(outputs[i]);
+    if (i >= states.size()) continue;
+    inputs.push_back(states[i].input);
+    initials.push_back(results[i]);
+  }
+  if (count == 0 || kept.empty()) return results;
+
+  const auto counter = std::ssize(inputs);
+  const bool counts =
+      kept.size() > inputs.size() || std::ranges::count(topological_order(kept), number.node()) > 0;
+  if (counts) {
+    kept.insert(kept.begin() + counter, (number + 1).node());
+    inputs.push_back(number.node());
+    initials.push_back(zeros({}, int64).node());
+  }
+  kind::Loop loop{std::make_shared<Graph>(enclose(kept, inputs)), count,
+                  static_cast<int>(initials.size())};
+  if (std::ranges::any_of(topological_order(loop.step->outputs), communicates))
+    loop.serial = next_serial();
+  std::ranges::copy(initials, inputs.begin());
+  std::vector<NodePtr> found = opaque_results(loop, inputs);
+  if (counts) found.erase(found.begin() + counter);
+  for (auto next = found.begin(); NodePtr& result : results) {
+    if (result->size() > 0) result = *next++;
+  }
+  return results;
+}
+
+/// A float32 result, which a second loop can make in float64 unless `typing` is fixed.
+NodePtr with_typing(const NodePtr& result, Typing typing) {
+  const bool is_own = result->is<kind::Result>() && result->operands[0]->is<kind::Loop>();
+  if (!is_own || result->dtype != float32 || communicates(result->operands[0])) return result;
+  return make_node(kind::Result{result->as<kind::Result>()->index, typing}, float32, result->shape,
+                   result->operands);
 }
 
 }  // namespace
@@ -44,48 +150,58 @@ std::vector<NodePtr> with_fresh_draws(const std::vector<NodePtr>& outputs, const
 Stepped iterate(const std::function<Stepped(const Exprs&, const Expr&)>& step, const Exprs& state,
                 std::int64_t count) {
   if (count < 0) fail("iterate: the count {} is negative", count);
-  Stepped result;
+  std::vector<State> states(state.begin(), state.end());
   Exprs stand_ins;
-  for (const Expr& x : state) stand_ins.push_back(variable(result.state.emplace_back(x.node())));
+  for (const State& x : states) stand_ins.push_back(x.stand_in);
   const Expr number = variable(zeros({}, int64));
-  const Expr mark = random::draw();
-  const Stepped traced = step(stand_ins, number);
-  const Exprs next = checked_state(stand_ins, traced.state);
+  const Stepped traced = [&] {
+    Exprs numbers = random::step_numbers();
+    numbers.push_back(number);
+    const ScopedValue in_step(random::step_numbers(), numbers);
+    return step(stand_ins, number);
+  }();
+  if (traced.state.size() != state.size()) {
+    fail("iterate: the state has {} arrays, but the step gives {}", state.size(),
+         traced.state.size());
+  }
 
-  // Empty arrays stay out of the loop.
-  std::vector<NodePtr> inputs, outputs;
-  std::vector<Expr*> destinations;
-  for (std::size_t i = 0; i < state.size(); ++i) {
-    if (state[i].size() == 0) continue;
-    inputs.push_back(stand_ins[i].node());
-    outputs.push_back(next[i].node());
-    destinations.push_back(&result.state[i]);
+  bool beside_float64 = false;
+  Typing most = Typing::yields;  // fixed, if a stand-in was wrongly taken to stay plain
+  for (std::size_t i = 0; i < states.size(); ++i) {
+    State& x = states[i];
+    x.after = traced.state[i];
+    if (x.after.shape() != x.initial.shape() || !x.keeps_its_type()) {
+      fail("iterate: the step turns array {} of the state from {}{} into {}{}", i,
+           name(x.initial.dtype()), x.initial.shape(), name(x.after.dtype()), x.after.shape());
+    }
+    beside_float64 |= x.initial.dtype() == float64 || x.after.dtype() == float64;
+    if (x.wide && !x.stays_plain()) most = Typing::fixed;
   }
-  result.records.reserve(traced.records.size());
-  for (const Expr& record : traced.records) {
-    Shape shape = record.shape();
-    shape.insert(shape.begin(), count);
-    if (result.records.emplace_back(zeros(shape, record.node()->dtype)).size() == 0) continue;
-    outputs.push_back(record.node());
-    destinations.push_back(&result.records.back());
+  std::vector<NodePtr> records;
+  for (const Expr& x : traced.records) {
+    const bool is_wide = beside_float64 && x.dtype() == float32 && typing_of(x) == Typing::yields;
+    records.push_back((is_wide ? converted(x, float64) : x).node());
   }
-  if (count == 0 || outputs.empty()) return result;
+  choose_types(states, records, beside_float64);
 
-  outputs = with_fresh_draws(outputs, mark, number);
-  Expr steps_taken = number;
-  if (outputs.size() > inputs.size() ||
-      std::ranges::count(topological_order(outputs), number.node()) > 0) {
-    outputs.insert(outputs.begin() + std::ssize(inputs), (number + 1).node());
-    destinations.insert(destinations.begin() + std::ssize(inputs), &steps_taken);
-    inputs.push_back(number.node());
+  std::vector<NodePtr> outputs;
+  outputs.reserve(states.size() + records.size());
+  for (const State& x : states) outputs.push_back(x.next);
+  outputs.insert(outputs.end(), records.begin(), records.end());
+  outputs = with_narrow_inputs(outputs, states);
+  const std::vector<NodePtr> results = run_steps(states, outputs, number, count);
+
+  Stepped result;
+  auto found = results.begin();
+  for (const State& x : states) {
+    const Typing typing = x.stays_plain() ? std::min(typing_of(x.initial), most) : Typing::fixed;
+    const NodePtr last = count > 0 ? with_typing(*found, typing) : *found;
+    result.state.push_back(x.finished(last, beside_float64));
+    ++found;
   }
-  const auto states = static_cast<int>(inputs.size());
-  kind::Loop loop{std::make_shared<Graph>(enclose(outputs, inputs)), count, states};
-  if (std::ranges::any_of(topological_order(loop.step->outputs), communicates))
-    loop.serial = next_serial();
-  for (int i = 0; i < states; ++i) inputs[i] = inputs[i]->operands[0];
-  for (int i = 0; const NodePtr& found : opaque_results(loop, inputs))
-    *destinations[i++] = Expr(found);
+  for (const NodePtr& record : records) {
+    result.records.emplace_back(with_typing(*found++, std::min(record->typing, most)));
+  }
   return result;
 }
 

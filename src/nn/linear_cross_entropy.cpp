@@ -25,6 +25,10 @@ std::int64_t chunk_tokens(std::int64_t tokens, std::int64_t classes,
   const std::int64_t most = std::min(
       asked.value_or(std::max<std::int64_t>(default_chunk_logits / classes / 128, 1) * 128),
       tokens);
+  if (const std::int64_t count = ceil_div(tokens, most); count > max_chunks) {
+    fail("{}: with a chunk_size of {} there are {} chunks, and the limit is {}; pass a larger one",
+         loss_name, most, count, max_chunks);
+  }
   return std::min(round_up(ceil_div(tokens, ceil_div(tokens, most)), 128), most);
 }
 
@@ -149,7 +153,7 @@ Exprs chunked_loss(const Expr& x, const Expr& weight, const Expr& target,
   check_loss(x, weight, target, options);
   const Expr rows = autocast(reshape(x, {target.size(), weight.shape()[1]}));
   const Expr classes = autocast(weight);
-  const DType dtype = float_type(result_type(rows.dtype(), classes.dtype()));
+  const DType dtype = float_type(result_type({rows, classes}));
   const bool each = options.reduction == "none";
   Exprs results(2, zeros({0}, compute_type(dtype)));
   if (target.size() > 0) {

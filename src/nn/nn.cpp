@@ -34,6 +34,12 @@ Expr typed_like(const Expr& result, const Expr& x, const std::optional<Expr>& we
   return converted(result, float_type(result_type({x, weight.value_or(x), bias.value_or(x)})));
 }
 
+/// Long integers count from their largest, which changes no softmax and keeps their last digits.
+Expr as_logits(std::string_view operation, const Expr& x, const Axes& axis) {
+  if (!is_long_integer(x.dtype()) || x.size() == 0) return x;
+  return distance_from(max(x, checked_axes(operation, axis, x.ndim()), true), x);
+}
+
 /// What the softmax family shares. Subtracting the maximum keeps every exponential within 0..1.
 struct Exponentials {
   Expr peak, shifted, terms, total;
@@ -91,12 +97,12 @@ Expr softplus(const Expr& x, const Expr& beta, const Expr& threshold) {
 }
 
 Expr softmax(const Expr& x, const Axes& axis) {
-  const Exponentials row("softmax", x, axis);
+  const Exponentials row("softmax", as_logits("softmax", x, axis), axis);
   return typed_like(row.terms * (1 / row.total), x);
 }
 
 Expr log_softmax(const Expr& x, const Axes& axis) {
-  const Exponentials row("log_softmax", x, axis);
+  const Exponentials row("log_softmax", as_logits("log_softmax", x, axis), axis);
   return typed_like(row.shifted - log(row.total), x);
 }
 
@@ -117,7 +123,7 @@ Expr rms_norm(const Expr& x, const std::optional<Expr>& weight, const Expr& eps)
 Expr layer_norm(const Expr& x, const std::optional<Expr>& weight, const std::optional<Expr>& bias,
                 const Expr& eps) {
   const std::vector<int> axes = norm_axes("layer_norm", x, weight, bias);
-  const Expr wide = widened(x);
+  const Expr wide = widened_but_for_a_shift(x, axes);
   // The variance is taken around a centre that counts as a constant, and corrected by the mean's
   // distance from that. It comes to the same, but the gradient's two sums then need only one pass.
   const Expr average = mean(wide, axes, true);
@@ -163,8 +169,9 @@ Expr cross_entropy(const Expr& logits, const Expr& target, std::int64_t ignore_i
 
   const Expr label = expand_dims(converted(target, int64), axis);
   const Expr counts = label != ignore_index;
-  const Exponentials row(operation, logits, axis);
-  const Expr picked = widened(take_classes(logits, where(counts, label, 0), axis));
+  const Expr scores = as_logits(operation, logits, axis);
+  const Exponentials row(operation, scores, axis);
+  const Expr picked = widened(take_classes(scores, where(counts, label, 0), axis));
   const Expr losses = squeeze(where(counts, log(row.total) - (picked - row.peak), 0), axis);
 
   const Expr loss = reduction == "none"  ? losses
@@ -174,7 +181,7 @@ Expr cross_entropy(const Expr& logits, const Expr& target, std::int64_t ignore_i
 }
 
 Expr dropout(const Expr& x, const Expr& p, bool training, const std::optional<Expr>& seed,
-             const Expr& counter) {
+             const std::optional<Expr>& counter) {
   const std::optional<double> known = known_double(p);
   const Expr share = checked_share("dropout: p", p);
   require_broadcast("dropout", p.shape(), x.shape());

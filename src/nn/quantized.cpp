@@ -103,7 +103,7 @@ std::pair<Expr, Expr> quantize(const Expr& x, DType dtype, const std::optional<S
   }
   const Blocks blocks(x.shape(), checked_block(x.shape(), block));
   // Rounding has no slope. Passing one through would underflow wherever it is held in FP8.
-  const Expr wide = stop_gradient(converted(x, float32));
+  const Expr wide = stop_gradient(fixed(converted(x, float32)));
   const Expr peak = max(abs(blocks.split(wide)), blocks.within);
   const double limit = dtype == int8 ? 127 : finfo(dtype).max;
   Expr scales = maximum(peak / limit, finfo(float32).smallest_normal);
@@ -119,7 +119,7 @@ Expr dequantize(const Expr& values, const Expr& scales, DType dtype) {
   // A value near the end of the range may have been rounded up past it.
   const double most = std::min(finfo(dtype).max, finfo(product.dtype()).max);
   const Expr is_finite = isfinite(widened(values)) & isfinite(scale);
-  return converted(where(is_finite, clip(product, -most, most), product), dtype);
+  return fixed(converted(where(is_finite, clip(product, -most, most), product), dtype));
 }
 
 Expr scaled_matmul(const Expr& a, const std::optional<Expr>& a_scales, const Expr& b,

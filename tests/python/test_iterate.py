@@ -204,3 +204,89 @@ def test_bad_steps(step, count, message):
 def test_a_gradient_of_too_many_steps_is_refused():
     with pytest.raises(wf.Error, match=r"at most \d+ of these steps"):
         wf.grad(lambda x: wf.sum(wf.iterate(wf.sin, x, 10**6)))(torch.ones(2))
+
+
+@on(*EVERYWHERE)
+def test_a_seeded_walk_takes_new_steps(device):
+    walk = wf.jit(lambda x: wf.iterate(lambda u: u + wf.random.normal(2000, seed=1), x, 100))
+    x = torch.zeros(2000, device=device)
+    assert 90 < walk(x).var() < 110
+    assert torch.equal(walk(x), walk(x))
+
+
+def records_of(draw, count=6):
+    return wf.iterate(lambda u, n: (u, draw(n)), 0, count, with_number=True, has_records=True)[1]
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: wf.random.uniform(64, seed=0),
+        lambda x: wf.nn.dropout(x[0, 0, 0], 0.5, seed=3),
+        lambda x: wf.attention(x, x, x, dropout=0.5, seed=3)[0, 0, :, 0],
+    ],
+)
+def test_seeded_draws_differ_in_every_step_of_nested_loops(draw):
+    draws = wf.jit(lambda x: records_of(lambda _: records_of(lambda _: draw(x))))
+    x = torch.ones(1, 1, 64, 64)
+    assert len(draws(x).flatten(0, 1).unique(dim=0)) == 36
+    assert torch.equal(draws(x), draws(x))
+
+
+def test_a_counter_or_a_seed_from_the_number_is_used_as_it_is():
+    @wf.jit
+    def draws(x):
+        before = wf.random.uniform(4, seed=2)
+        return x + before, *(
+            records_of(draw)[2]
+            for draw in (
+                lambda n: before,
+                lambda n: wf.random.uniform(4, seed=2, counter=0),
+                lambda n: wf.random.uniform(4, seed=2, counter=n - 2),
+                lambda n: wf.random.uniform(4, seed=n),
+            )
+        )
+
+    assert len(torch.stack(draws(torch.zeros(4))).unique(dim=0)) == 1
+
+
+def test_a_gradient_sees_each_steps_own_mask():
+    def thinned(x):
+        return wf.iterate(lambda u: wf.nn.dropout(u, 0.5, seed=1), x, 3)
+
+    x = torch.ones(4000)
+    y = wf.jit(thinned)(x)
+    assert torch.equal(wf.grad(lambda x: wf.sum(thinned(x)))(x), y)
+    assert 400 < y.count_nonzero() < 600
+
+
+def nested(step, depth, count):
+    return step if depth == 0 else lambda s: wf.iterate(nested(step, depth - 1, count), s, count)
+
+
+@pytest.mark.parametrize(("depth", "count"), [(10, 4), (30, 2), (30, 1)])
+def test_a_plan_grows_as_the_depth_of_nested_loops(depth, count):
+    steps = steps_of(nested(lambda s: (s[1], wf.sin(s[0])), depth, count), (wf.spec(8),) * 2)
+    assert len(steps) < 400
+    assert count**depth <= sum(step.runs for step in steps) <= 4 * count**depth + 100
+
+
+@on(*EVERYWHERE)
+def test_deeply_nested_loops_take_every_step(device):
+    def step(state):
+        return state[1], (state[0] + state[1]) % 1009
+
+    def outer(state):
+        after = nested(step, 5, 3)(state)
+        return after, after[0]
+
+    state = tuple(torch.randint(9, (2, 6), device=device))
+    last, records = wf.iterate(outer, state, 3, has_records=True)
+    expected = [looped(step, state, 3**5 * n) for n in (1, 2, 3)]
+    torch.testing.assert_close(last, expected[-1])
+    assert torch.equal(records, torch.stack([first for first, _ in expected]))
+
+
+def test_a_gradient_counts_the_steps_of_inner_loops():
+    with pytest.raises(wf.Error, match=r"at most \d+ of these steps"):
+        wf.grad(lambda x: wf.sum(nested(wf.sin, 10, 4)(x)))(torch.ones(2))

@@ -94,7 +94,7 @@ def type_of(node: Node) -> DType:
 
 def cast(x: Any, dtype: Any) -> Expr:
     """Unlike `astype`, it does not round a value that has the type already."""
-    same = isinstance(x, Expr) and x.dtype == to_dtype(dtype)
+    same = isinstance(x, Expr) and x.dtype == to_dtype(dtype) != wf.float32  # `astype` fixes that
     result: Expr = x if same else wf.astype(x, dtype)
     return result
 
