@@ -76,7 +76,7 @@ void run_in_autograd(nb::handle runnable, Arguments& arguments, const std::vecto
     fail("out= cannot take results that need gradients: call under torch.no_grad(), or drop it");
   }
   const nb::object results =
-      nb::module_::import_("warpfuse._autograd")
+      nb::module_::import_("warpfuse._bridge.autograd")
           .attr("record")(runnable, wanted, to_list(arguments.arrays), to_list(arguments.scalars));
   for (std::size_t i = 0; i < arguments.results.size(); ++i) arguments.results[i] = results[i];
 }

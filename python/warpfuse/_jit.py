@@ -5,6 +5,7 @@ import copy
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any, TypeAlias, TypeVar, cast
 
 from . import _captures, _core
@@ -15,30 +16,50 @@ Array: TypeAlias = Any
 Signature = TypeVar("Signature", bound=Callable[..., Any])
 
 
-def dynamo_traces() -> bool:
-    """Whether torch.compile is reading this code, and not running it. Needs no import of torch."""
-    return False
+def bridge() -> Any:
+    """None when Python runs this code. Dynamo reads `import_bridge` instead: see _bridge."""
 
 
-vars(dynamo_traces)["_torchdynamo_inline"] = lambda: True
+def import_bridge() -> Any:
+    from ._bridge import entries
+
+    return entries
 
 
-class LoadsDynamoSupport:
-    """Wraps a `__get__`. Dynamo looks that up on the class before it reads any of our code, and by
-    then needs the repair in _dynamo.py. Python itself only calls it.
+# What torch.compiler.substitute_in_graph does, with no import of PyTorch.
+vars(bridge)["_torchdynamo_inline"] = import_bridge
+
+
+def offer_frame(instance: object) -> None:
+    """PyTorch's later releases raise if `fullgraph=True` finds no frame to compile, and a module
+    whose `forward` is jitted has no other.
     """
 
-    def __init__(self, get: Callable[..., Any]) -> None:
-        self.get = get
 
-    def __call__(self, *args: Any) -> Any:
-        return self.get(*args)
+def bind(jitted: "Jitted", instance: object, owner: type | None = None) -> Any:
+    if instance is None:
+        return jitted
+    offer_frame(instance)
+    return functools.partial(jitted, instance) if bridge() else Method(jitted, instance)
 
-    def __get__(self, jitted: object, owner: type | None = None) -> Any:
-        if "torch._dynamo" in sys.modules:
-            with contextlib.suppress(Error):  # only code that compiles needs to hear of it
-                from . import _dynamo_support  # noqa: F401
-        return self.get.__get__(jitted, owner)
+
+class HiddenGet:
+    """`bind`, as a `__get__` that seems to be written in C.
+
+    To PyTorch 2.11's Dynamo, an attribute is a method if its `__get__` is written in Python, even
+    where an instance holds it. So only a function that is known to be a method shows its own.
+    """
+
+    def __call__(self, jitted: "Jitted", instance: object, owner: type | None = None) -> Any:
+        return bind(jitted, instance)
+
+    def __get__(self, jitted: "Jitted | None", owner: type | None = None) -> Any:
+        return cast(Any, bind).__call__ if jitted is None else functools.partial(bind, jitted)
+
+
+@functools.cache
+def with_visible_get(kind: type) -> type:
+    return type(kind.__name__, (kind,), {"__get__": bind})
 
 
 class Jitted(_core.Function):
@@ -53,12 +74,12 @@ class Jitted(_core.Function):
         super().__init__(function, constant_floats)
         functools.update_wrapper(self, function, updated=())
         self._constant_floats = constant_floats
+        if isinstance(function, FunctionType) and function.__code__.co_varnames[:1] == ("self",):
+            self._become_method()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if dynamo_traces():
-            from ._dynamo_support import call
-
-            return call(self, args, kwargs)
+        if bridge():
+            return bridge().call(self, *args, **kwargs)
         return self._run(*args, **kwargs)
 
     _run = _core.Function.__call__
@@ -66,15 +87,17 @@ class Jitted(_core.Function):
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         return _captures.trace(self.__wrapped__, args, kwargs)
 
-    @LoadsDynamoSupport
-    def __get__(self, instance: object, owner: type | None = None) -> "Jitted | Method":
-        if instance is None:
-            return self
-        if dynamo_traces():
-            from ._dynamo_support import bound
+    __get__ = HiddenGet()
 
-            return cast(Method, bound(self, instance))
-        return Method(self, instance)
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._become_method()
+
+    def _become_method(self) -> bool:
+        """Whether it was none before."""
+        kind: Any = type(self)
+        if is_new := kind.__get__ is not bind:
+            self.__class__ = with_visible_get(kind)
+        return is_new
 
     def __repr__(self) -> str:
         return f"jit({self.__wrapped__!r})"
@@ -111,11 +134,7 @@ def jit(function: Callable[..., Any]) -> Jitted:
     Arrays and floats are run-time values. Integers, booleans, strings and None reach the function
     as they are, and each new value traces it again, as does each new shape or type.
     """
-    if dynamo_traces():
-        from ._dynamo_support import jitted
-
-        return cast(Jitted, jitted(function))
-    return Jitted(function)
+    return cast(Jitted, bridge().jit(function)) if bridge() else Jitted(function)
 
 
 def operation(function: Signature) -> Signature:
@@ -132,11 +151,7 @@ def options(
     *, deterministic: bool | None = None, portable: bool | None = None
 ) -> "contextlib._GeneratorContextManager[None]":
     """Sets options for the calls inside a `with` block, in this thread or task only."""
-    if dynamo_traces():
-        from ._dynamo_support import traced_options
-
-        return traced_options(deterministic, portable)
-    return set_options(deterministic, portable)
+    return (bridge().options if bridge() else set_options)(deterministic, portable)
 
 
 def options_in_force() -> dict[str, bool]:

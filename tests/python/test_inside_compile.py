@@ -2,7 +2,10 @@
 
 import collections
 import dataclasses
+import functools
 import gc
+import inspect
+import re
 import weakref
 
 import numpy as np
@@ -20,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 import warpfuse as wf
 from emulator import uncompiled
 from test_processes import finish, start
-from warpfuse import _dynamo_operators
+from warpfuse._bridge import operators, translation, values
 
 Pair = collections.namedtuple("Pair", "first second")
 scaled = wf.jit(lambda x, factor: x * factor)
@@ -150,22 +153,76 @@ def test_the_first_thing_compiled_may_be_a_jitted_forward():
     assert finish(start(script)) == [0, 1, 2, 3, 4]
 
 
-def test_another_pytorch_fails_only_where_it_compiles():
+def test_a_name_that_pytorch_lacks_at_import_breaks_the_graph():
     script = """
-        import inspect, json, torch, torch._dynamo, warpfuse as wf
-        del torch._dynamo.source.GlobalStateSource  # as another release might
-        x = torch.ones(2)
-        inspect.isroutine(wf.exp)
-        outside = torch.compiler.disable(lambda x: wf.sum(x))
-        total = torch.compile(lambda x: outside(x + 1), backend="eager")(x).item()
+        import json, torch, torch._dynamo.comptime, warpfuse as wf
+        del torch._dynamo.comptime.comptime
+        class Model(torch.nn.Module):
+            @wf.jit
+            def double(self, x):
+                return x * 2
+            def forward(self, x):
+                with wf.options(portable=True):
+                    x = self.double(x + 1)
+                return wf.sum(wf.jit(lambda y: x * y)(x)) - 1
+        x = torch.ones(2, requires_grad=True)
+        total = torch.compile(Model(), backend="eager")(x)
+        total.backward()
         try:
-            torch.compile(lambda x: wf.exp(x), backend="eager")(x)
-        except Exception as error:
-            print(json.dumps([total, str(error)]))
+            torch.compile(lambda x: wf.exp(x), backend="eager", fullgraph=True)(x)
+        except torch._dynamo.exc.Unsupported as error:
+            print(json.dumps([total.item(), x.grad.tolist(), str(error)]))
     """
-    total, message = finish(start(script))
-    assert total == 4
-    assert "need PyTorch 2.11" in message
+    total, gradient, message = finish(start(script))
+    assert (total, gradient) == (31, [16, 16])
+    assert "cannot import name 'comptime'" in message
+
+
+class Without:
+    """A module as the bridge would see it in another release. Dynamo keeps the real one."""
+
+    def __init__(self, module, name):
+        self.module, self.name = module, name
+
+    def __getattr__(self, name):
+        if name == self.name:
+            raise AttributeError(name)
+        return getattr(self.module, name)
+
+
+BRIDGE = inspect.getsource(translation) + inspect.getsource(values)
+PRIVATE_NAMES = set(re.findall(r"(?<![.\w])(guards|source|variables)\.(\w+)", BRIDGE))
+
+
+@pytest.mark.parametrize(("holder", "name"), sorted(PRIVATE_NAMES))
+def test_a_name_that_pytorch_lacks_later_breaks_the_graph(monkeypatch, holder, name):
+    for module in translation, values:
+        monkeypatch.setattr(module, holder, Without(getattr(module, holder), name))
+    monkeypatch.setitem(globals(), "table", torch.randn(8))
+    block, x = Block(), torch.randn(3, 8)
+    shifted = wf.jit(lambda y: y + x + table)
+
+    def model(x):
+        return shifted(block.inner(x.sin())).cos()
+
+    made, _ = compiled(model, "eager", fullgraph=False)
+    assert_same_training(made, model, x, wrt=[block.norm])
+
+
+def test_nothing_in_pytorch_is_patched():
+    script = """
+        import json, sys, torch, torch._dynamo
+        def members():
+            modules = [m for name, m in sys.modules.items() if name.startswith("torch._dynamo")]
+            classes = [c for m in modules for c in vars(m).values() if type(c) in (type, Meta)]
+            return [item for holder in modules + classes for item in vars(holder).items()]
+        Meta = type(torch._dynamo.variables.VariableTracker)
+        import warpfuse as wf
+        torch.compile(lambda x: wf.exp(x), backend="eager", fullgraph=True)(torch.ones(2))
+        functions = [(name, f) for name, f in members() if type(f) is type(members)]
+        print(json.dumps([name for name, f in functions if "warpfuse" in str(f.__module__)]))
+    """
+    assert finish(start(script)) == []
 
 
 def test_a_handle_says_what_a_cached_graph_assumes(monkeypatch):
@@ -176,7 +233,7 @@ def test_a_handle_says_what_a_cached_graph_assumes(monkeypatch):
 
         handles = []
         torch.compiler.reset()
-        monkeypatch.setattr(_dynamo_operators, "name_counts", collections.Counter())
+        monkeypatch.setattr(operators, "name_counts", collections.Counter())
         torch.compile(lambda x: wf.sum(x, axis=axis), backend=backend)(torch.ones(2, 3))
         return handles
 
@@ -212,7 +269,8 @@ def test_a_module_whose_forward_is_jitted(device):
 
     for width in range(2, 13):
         module, x = Scale(width), torch.randn(width, device=device)
-        assert_same_training(compiled(module)[0], module, x, wrt=module.parameters())
+        made = torch.compile(module, backend="eager", fullgraph=True)
+        assert_same_training(made, module, x, wrt=module.parameters())
     nested = torch.nn.Sequential(module, torch.nn.Tanh())
     for function in nested, module.forward:
         assert_same_training(compiled(function)[0], function, x, wrt=module.parameters())
@@ -243,6 +301,47 @@ def test_functions_that_an_instance_holds(device):
         assert_same_training(made, Stack.__call__, module, x, wrt=module.parameters())
     module.forward = wf.sin
     assert_close(made(module, x), x.sin())
+
+
+def test_a_function_is_a_method_only_where_a_class_holds_it(device):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return self.held(x) + self.late(x)
+
+    Model.late = wf.jit(lambda self, x: x * self.gain)
+    Model.oddly_named = wf.jit(lambda module, x=None: x - module.gain)
+    model, x = Model(), torch.randn(3, device=device)
+    model.gain, model.held = 3, wf.jit(lambda x, shift=1: x + shift)
+    assert_close(compiled(model)[0](x), 4 * x + 1)
+    assert_close(compiled(lambda x: model.oddly_named(x), fullgraph=False)[0](x), x - 3)
+    assert_close(model.held.__get__(x)(2), x + 2)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "read"),
+    [
+        ({1, 2}, {1, 3}, sum),
+        (frozenset({1, 2}), frozenset({1, 3}), sum),
+        ({"a": 1, "b": 2}, {"b": 2, "a": 1}, lambda d: next(iter(d.values()))),
+        (collections.OrderedDict(a=1), collections.OrderedDict(a=1, b=2), len),
+        (collections.defaultdict(int, a=1), collections.defaultdict(int, a=2), lambda d: d["a"]),
+        (collections.deque([1]), collections.deque([1, 2]), len),
+        (Pair(1, "a"), Pair(1, "ab"), lambda pair: len(pair.second)),
+        (range(3), range(0, 3, 2), len),
+        (functools.partial(max, 1), functools.partial(max, 2), lambda f: f(0)),
+    ],
+)
+def test_what_an_attribute_holds_is_never_stale(first, second, read):
+    class Model(torch.nn.Module):
+        scale = wf.jit(lambda self, x: x * read(self.held))
+
+        def forward(self, x):
+            return self.scale(x)
+
+    model, x = Model(), torch.ones(2)
+    made, _ = compiled(model, "eager")
+    for model.held in first, second:
+        assert_close(made(x), x * read(model.held))
 
 
 def test_nests_and_objects(device):
@@ -437,7 +536,7 @@ class Calls(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "warpfuse":
-            options = _dynamo_operators.sites[args[-1]].options
+            options = operators.sites[args[-1]].options
             self.seen.append((operator.name(), *(name for name in options if options[name])))
         return operator(*args, **(kwargs or {}))
 

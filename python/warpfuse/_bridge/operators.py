@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _core
-from ._core import Error
-from ._dynamo_shapes import Formula
-from ._jit import options_in_force, set_options
-from ._split import Split
+from .. import _core
+from .._core import Error
+from .._jit import options_in_force, set_options
+from .._split import Split
+from .shapes import Formula
 
 MAX_TRACES = 1024  # of each site
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from . import _core
-from ._core import Error
-from ._jit import options, options_in_force
-from ._split import Split
+from .. import _core
+from .._core import Error
+from .._jit import options, options_in_force
+from .._split import Split
 
 
 class WarpfuseCall(torch.autograd.Function):  # type: ignore[misc]

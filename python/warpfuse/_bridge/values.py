@@ -3,8 +3,12 @@
 A `Snapshot` reads a call's function and arguments through Dynamo. So it sees the assignments that
 Dynamo has only recorded, and Dynamo guards it by value, which lets a model's layers share a graph.
 The result is a recipe, which builds copies with stand-ins of any size in place of the tensors.
+
+How Dynamo holds a value changes from release to release. So we go by the value's Python type, and
+have Dynamo evaluate plain Python, such as `getattr`, to take it apart.
 """
 
+import collections
 import functools
 import weakref
 from collections.abc import Callable
@@ -12,16 +16,13 @@ from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo import variables
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, GetItemSource
-from torch._dynamo.variables.dicts import SetVariable
+from torch._dynamo import exc, guards, source, variables
 
-from ._code import is_library
-from ._core import Error
-from ._jit import Jitted
-from ._state import Attribute, blank_instance, state_of, store
-from ._walk import ATOMS
+from .._code import is_library
+from .._core import Error
+from .._jit import Jitted
+from .._state import Attribute, blank_instance, state_of, store
+from .._walk import ATOMS
 
 # With these, code can read attributes that it does not name.
 REFLECTION = {
@@ -57,6 +58,18 @@ def constant(value: object) -> Recipe:
     return lambda build: value
 
 
+def apply(tx: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Has Dynamo evaluate a call, as if the compiled code made it."""
+    wrap = functools.partial(variables.VariableTracker.build, tx)
+    named = {name: wrap(value) for name, value in kwargs.items()}
+    return wrap(function).call_function(tx, list(map(wrap, args)), named)
+
+
+def is_collection(kind: type) -> bool:
+    is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "__match_args__")
+    return is_named_tuple or kind in (tuple, list, set, frozenset, collections.deque, torch.Size)
+
+
 def defaults_of(function: FunctionType) -> list[Any]:
     return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
@@ -83,28 +96,24 @@ class Snapshot:
         variable = variable.realize()
         if isinstance(variable, variables.TensorVariable):
             return self.tensor(variable)
-        if isinstance(variable, variables.SymNodeVariable):
+        if isinstance(variable, variables.tensor.SymNodeVariable):
             return self.number(variable, run_time_floats)
         if isinstance(variable, variables.ConstantVariable):
             return constant(variable.value)
-        if isinstance(variable, (variables.SliceVariable, variables.RangeVariable)):
-            return self.applied(variable.python_type(), variable.items)
-        if isinstance(variable, SetVariable):
-            variable.install_dict_keys_match_guard()
-            return constant(variable.as_python_constant())
-        if isinstance(variable, (variables.BaseListVariable, variables.NamedTupleVariable)):
-            kind = tuple if variable.python_type() is torch.Size else variable.python_type()
-            make = getattr(kind, "_make", kind)
-            items = [self.of(item, run_time_floats) for item in variable.items]
+        kind = variable.python_type()
+        if is_collection(kind):
+            make = tuple if kind is torch.Size else getattr(kind, "_make", kind)
+            items = [self.of(item, run_time_floats) for item in self.items(variable)]
             return lambda build: make([item(build) for item in items])
-        if isinstance(variable, variables.ConstDictVariable):
+        if kind in (dict, collections.OrderedDict, collections.defaultdict):
             return self.dictionary(variable, run_time_floats)
-        if isinstance(variable, variables.FunctoolsPartialVariable):
-            parts = variable.func, *variable.args
-            return self.applied(functools.partial, parts, **variable.keywords)
-        if isinstance(variable, variables.UserMethodVariable):
-            function = variables.UserFunctionVariable(variable.fn, source=variable.source_fn)
-            return self.applied(MethodType, (function, variable.obj))
+        if kind in (slice, range):
+            return self.applied(kind, self.parts(variable, "start", "stop", "step"))
+        if kind is MethodType:
+            return self.applied(kind, self.parts(variable, "__func__", "__self__"))
+        if kind is functools.partial:
+            parts = self.parts(variable, "func", "args", "keywords")
+            return self.applied(lambda f, args, named: functools.partial(f, *args, **named), parts)
         if isinstance(variable, variables.NestedUserFunctionVariable):
             return self.new_function(variable)
         if isinstance(variable, variables.UserFunctionVariable):
@@ -113,7 +122,16 @@ class Snapshot:
             return self.instance(variable)
         if variable.is_python_constant():
             return self.itself(variable, variable.as_python_constant())
-        raise Error(f"a {variable.python_type_name()} cannot reach a jitted function here")
+        raise Error(f"a {kind.__name__} cannot reach a jitted function here")
+
+    def items(self, variable: Any) -> list[Any]:
+        return list(apply(self.tx, list, variable).items)
+
+    def parts(self, variable: Any, *names: str) -> list[Any]:
+        return [apply(self.tx, getattr, variable, name) for name in names]
+
+    def guard(self, variable: Any, check: Any) -> None:
+        guards.install_guard(variable.source.make_guard(check))
 
     def tensor(self, variable: Any) -> Recipe:
         place = len(self.tensors)
@@ -132,20 +150,16 @@ class Snapshot:
             return constant(stand_in)
         return constant(variable.evaluate_expr(self.tx.output))
 
-    def applied(self, make: Callable[..., Any], args: Any, /, **kwargs: Any) -> Recipe:
-        parts, named = list(map(self.of, args)), {k: self.of(v) for k, v in kwargs.items()}
-        return lambda build: make(
-            *(part(build) for part in parts), **{k: part(build) for k, part in named.items()}
-        )
+    def applied(self, make: Callable[..., Any], args: list[Any]) -> Recipe:
+        parts = list(map(self.of, args))
+        return lambda build: make(*(part(build) for part in parts))
 
     def dictionary(self, variable: Any, run_time_floats: bool) -> Recipe:
-        keys = variable.unpack_var_sequence(self.tx)
-        if variable.source:
-            self.tx.output.guard_on_key_order.add(variable.source)
-        values = [self.of(value, run_time_floats) for value in variable.items.values()]
-        items = list(zip(map(self.of, keys), values, strict=True))
-        kind, factory = variable.python_type(), getattr(variable, "default_factory", None)
-        first = [self.of(factory)] if factory else []
+        pairs = map(self.items, self.items(apply(self.tx, *self.parts(variable, "items"))))
+        items = [(self.of(key), self.of(value, run_time_floats)) for key, value in pairs]
+        kind = variable.python_type()
+        factory = ["default_factory"] if kind is collections.defaultdict else []
+        first = list(map(self.of, self.parts(variable, *factory)))
         return lambda build: kind(
             *(part(build) for part in first), {key(build): value(build) for key, value in items}
         )
@@ -154,7 +168,7 @@ class Snapshot:
         """The very object. What it leads to is guarded as outside torch.compile."""
         if variable.source is None:
             return constant(value)
-        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+        self.guard(variable, guards.GuardBuilder.ID_MATCH)
         if not type(value).__weakrefoffset__:
             return constant(value)
         reference = weakref.ref(value)  # Dynamo drops the graph when the object dies
@@ -179,10 +193,6 @@ class Snapshot:
             parts.update(read())
         return self.copied[key]
 
-    def attribute(self, variable: Any, value: object, name: str) -> Any:
-        source = variable.source and AttrSource(variable.source, name)
-        return variables.VariableTracker.build(self.tx, getattr(value, name), source)
-
     def copies(self, function: FunctionType) -> bool:
         """Whether the function may be one of many that share their code."""
         plain = all(isinstance(default, ATOMS) for default in defaults_of(function))
@@ -199,17 +209,15 @@ class Snapshot:
         def contents(place: int, cell: CellType) -> Any:
             if cell in effects:
                 return effects.load_cell(effects[cell])
-            source = GetItemSource(AttrSource(variable.source, "__closure__"), place)
-            source = AttrSource(source, "cell_contents")
-            return variables.VariableTracker.build(self.tx, cell.cell_contents, source)
+            origin = source.GetItemSource(source.AttrSource(variable.source, "__closure__"), place)
+            origin = source.AttrSource(origin, "cell_contents")
+            return variables.VariableTracker.build(self.tx, cell.cell_contents, origin)
 
         cells = [
             self.cell(cell, functools.partial(contents, place, cell))
             for place, cell in enumerate(function.__closure__ or ())
         ]
-        defaults = (
-            self.attribute(variable, function, n) for n in ("__defaults__", "__kwdefaults__")
-        )
+        defaults = self.parts(variable, "__defaults__", "__kwdefaults__")
         recipe = self.closure(function.__code__, function.__globals__, cells, *defaults)
         self.copied[id(function)] = recipe
         return recipe
@@ -240,9 +248,6 @@ class Snapshot:
         value = variable.value
         if isinstance(value, Jitted):
             return self.jitted(variable)
-        if isinstance(value, MethodType):
-            parts = [self.attribute(variable, value, n) for n in ("__func__", "__self__")]
-            return self.applied(MethodType, parts)
         if id(value) not in self.pinned and is_user_object(value):
             empty = blank_instance(value, False)
             blank = functools.partial(blank_instance, empty, False)
@@ -253,9 +258,13 @@ class Snapshot:
 
     def jitted(self, variable: Any) -> Recipe:
         value = variable.value
+        in_class = isinstance(getattr(variable.source, "base", None), source.TypeDictSource)
+        if in_class and value._become_method():  # it was put there later: see HiddenGet
+            self.tx.speculation_log.clear()
+            raise exc.RestartAnalysis(restart_reason="a jitted function is a method")
         if id(value) in self.pinned:
             return self.itself(variable, value)
-        wrapped = self.of(self.attribute(variable, value, "__wrapped__"))
+        wrapped = self.of(*self.parts(variable, "__wrapped__"))
         if isinstance(value.__wrapped__, FunctionType) and not self.copies(value.__wrapped__):
             return constant(value)  # with the traces that it has
         kind, constant_floats = type(value), value._constant_floats
@@ -277,11 +286,11 @@ class Snapshot:
             if name in MODULE_HOOKS and name in state:
                 parts[Attribute(name)] = constant(state[name])
             elif reads_all or name in self.names or name in MODULE_STATE:
-                parts[Attribute(name)] = self.of(variable.var_getattr(self.tx, name))
+                parts[Attribute(name)] = self.of(*self.parts(variable, name))
         # Another instance may have an attribute that this one lacks, or takes from its class.
         can_differ = variable.source and hasattr(value, "__dict__")
+        absent = guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT
         for name in self.names - own.keys() if can_differ else ():
             if name.isidentifier() and (reflects or hasattr(type(value), name)):
-                absent = functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
-                install_guard(variable.source.make_guard(absent))
+                self.guard(variable, functools.partial(absent, attr=name))
         return parts

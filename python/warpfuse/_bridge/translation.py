@@ -1,8 +1,8 @@
 """A jitted call inside torch.compile: one `warpfuse::call` in Dynamo's graph.
 
-Dynamo imports this module as it reads the first such call, and then runs `translate`. The function
-is traced on a snapshot of what it can reach. The tensors that it uses, captured ones included,
-become the operator's inputs, and guards keep the rest from going stale.
+Dynamo runs `translate` as it reads the call. The function is traced on a snapshot of what it can
+reach. The tensors that it uses, captured ones included, become the operator's inputs, and guards
+keep the rest from going stale.
 """
 
 import contextlib
@@ -11,97 +11,47 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._dynamo import variables
-from torch._dynamo.comptime import comptime
-from torch._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.exc import RestartAnalysis, unimplemented
-from torch._dynamo.guards import _get_closure_vars, install_guard
-from torch._dynamo.source import AttrSource, GlobalSource, GlobalStateSource
-from torch._dynamo.types import FrameAction, FrameExecStrategy
-from torch._dynamo.variables.builder import SourcelessBuilder
-from torch._subclasses import FakeTensor
-from torch.fx.experimental.symbolic_shapes import free_symbols, has_hint
+from torch._dynamo import eval_frame, exc, guards, source, types, variables
+from torch._dynamo.comptime import comptime as comptime
 
-from . import _captures, _core, _jit, _state
-from ._captures import Captures, roots_in
-from ._closures import TakesFunctions, take_apart
-from ._core import Error
-from ._dynamo_operators import MAX_TRACES, Signature, Site, Trace, operator_for, register, shapes_of
-from ._dynamo_shapes import Sample, Sizes, fit, probe
-from ._dynamo_values import Build, Recipe, RunTimeFloat, Snapshot
-from ._gradients import is_output, leaves, matched, refilled
-from ._jit import Jitted, options_in_force
-from ._split import Split
-from ._walk import Guard
-
-# What Dynamo reads in place of the code in _jit.py. After a graph break, the same code runs.
+from .. import _captures, _core
+from .._captures import Captures, roots_in
+from .._closures import TakesFunctions, take_apart
+from .._core import Error
+from .._gradients import is_output, leaves, matched, refilled
+from .._jit import Jitted, options_in_force
+from .._split import Split
+from .._walk import Guard
+from .operators import MAX_TRACES, Signature, Site, Trace, operator_for, register, shapes_of
+from .shapes import Sample, Sizes, fit, probe
+from .values import Build, Recipe, RunTimeFloat, Snapshot, apply
 
 
-def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not torch.compiler.is_dynamo_compiling():
-        return (function if isinstance(function, Jitted) else Jitted(function))._run(
-            *args, **kwargs
-        )
-    result = None
-    comptime(translate)  # assigns to `result`
-    return result
-
-
-def bound(function: Jitted, instance: object) -> Any:
-    is_method = True
-    comptime(decide_if_method)  # assigns to `is_method`
-    return functools.partial(function, instance) if is_method else function
-
-
-def jitted(function: Callable[..., Any]) -> Any:
-    return functools.partial(call_new, function)
-
-
-def call_new(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return call(function, args, kwargs)
-
-
-@contextlib.contextmanager
-def traced_options(deterministic: bool | None, portable: bool | None) -> Iterator[None]:
-    comptime(enter_options)
-    try:
-        yield
-    finally:
-        comptime(leave_options)
-
-
-# Where Dynamo meets one of these with no caller to compile, there is nothing to gain.
-entries: list[Any] = [Jitted.__call__, _jit.LoadsDynamoSupport.__call__, _jit.jit, _jit.options]
-for entry in *entries, call, call_new:
+def skip_frame(function: Any, offers_frame: bool = False) -> None:
+    """Has Dynamo compile a function only as a part of its callers. All jitted functions share it,
+    so it would soon use up its recompilations.
+    """
+    skip = inside = types.FrameAction.SKIP
+    if offers_frame and hasattr(eval_frame, "set_fullgraph_compiled_frame_count"):
+        inside = types.FrameAction.DEFAULT
     # Dynamo may be compiling this very code now, and would then overwrite its strategy.
-    entry.__code__ = entry.__code__.replace()
-    set_code_exec_strategy(entry.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    function.__code__ = function.__code__.replace()
+    eval_frame.set_code_exec_strategy(function.__code__, types.FrameExecStrategy(skip, inside))
 
 
-# What runs while Dynamo compiles.
+def at_compile_time(hook: Callable[[Any], None]) -> Callable[[Any], None]:
+    """For `comptime`. If the hook fails, the graph breaks, and the code runs outside it."""
+    restart = exc.RestartAnalysis
 
+    def run(context: Any) -> None:
+        try:
+            hook(context._i_will_not_complain_if_bc_breaks_InstructionTranslator())
+        except restart:
+            raise
+        except Exception as error:
+            context.graph_break(f"a Warpfuse call cannot join the graph: {error!r}")
 
-def translator_of(context: Any) -> Any:
-    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-
-
-def source_of_attribute(variable: Any, name: str) -> Any:
-    """Dynamo takes any attribute that has a `__get__` for the class's, as in `self.f = jit(f)`."""
-    own = _state.own_attributes(variable.value) or {}
-    if variable.source and isinstance(own.get(name), Jitted):
-        return AttrSource(variable.source, name)
-    return source_in_class(variable, name)
-
-
-source_in_class = variables.UserDefinedObjectVariable.get_source_by_walking_mro
-variables.UserDefinedObjectVariable.get_source_by_walking_mro = source_of_attribute
-
-
-def decide_if_method(context: Any) -> None:
-    given = translator_of(context).symbolic_locals
-    source = given["function"].source
-    is_own = isinstance(source, AttrSource) and source.base == given["instance"].source
-    given["is_method"] = variables.ConstantVariable.create(not is_own)
+    return run
 
 
 def option_blocks(tx: Any) -> list[dict[str, bool]]:
@@ -110,31 +60,22 @@ def option_blocks(tx: Any) -> list[dict[str, bool]]:
     return blocks
 
 
-def enter_options(context: Any) -> None:
-    given = {name: context.get_local(name).as_python_constant() for name in options_in_force()}
-    chosen = {name: bool(value) for name, value in given.items() if value is not None}
-    option_blocks(translator_of(context)).append(chosen)
+@at_compile_time
+def enter_options(tx: Any) -> None:
+    given = {name: tx.symbolic_locals[name].as_python_constant() for name in options_in_force()}
+    option_blocks(tx).append({name: bool(on) for name, on in given.items() if on is not None})
 
 
-def leave_options(context: Any) -> None:
-    option_blocks(translator_of(context)).pop()
+@at_compile_time
+def leave_options(tx: Any) -> None:
+    option_blocks(tx).pop()
 
 
-def translate(context: Any) -> None:
-    tx = translator_of(context)
+@at_compile_time
+def translate(tx: Any) -> None:
     given = tx.symbolic_locals
-    try:
-        given["result"] = Translation(tx, given["function"], given["args"], given["kwargs"]).emit()
-    except RestartAnalysis:
-        raise
-    except Exception as error:  # the call then runs outside the graph, and raises there if it must
-        unimplemented(
-            gb_type="A Warpfuse call cannot join the graph",
-            context=type(error).__name__,
-            explanation=str(error),
-            hints=[],
-            from_exc=error,
-        )
+    result = Translation(tx, given["function"], given["args"], given["kwargs"]).emit()
+    given["results"].call_method(tx, "append", [result], {})
 
 
 class Binder(Jitted):
@@ -235,9 +176,10 @@ def fake_of(variable: Any) -> Any:
 
 
 def hint(length: Any) -> int:
-    if not has_hint(length):
+    value = length.node.hint if isinstance(length, torch.SymInt) else length
+    if value is None:
         raise Error("a length depends on the values in a tensor, and Warpfuse traces concrete ones")
-    return int(length.node.hint if isinstance(length, torch.SymInt) else length)
+    return int(value)
 
 
 class Translation:
@@ -246,6 +188,7 @@ class Translation:
         real = getattr(function, "value", None)
         floats = not getattr(real, "_constant_floats", False)
         self.name = getattr(real, "__name__", "function")
+        self.apply = functools.partial(apply, tx)
 
         # What is copied decides which code is reached, and that code names what to copy.
         names, pinned = set[str](), set[int]()
@@ -314,20 +257,15 @@ class Translation:
         """A tensor that a global or a class leads to. A guard sees that it still does."""
         if not isinstance(array, torch.Tensor):
             raise Error(f"a compiled graph cannot pass on a {type(array).__name__}")
-        source = GlobalSource(self.tx.output.install_global_by_id("__warpfuse_captured", array))
-        variable = variables.VariableTracker.build(self.tx, array, source).realize()
+        name = self.tx.output.install_global_by_id("__warpfuse_captured", array)
+        variable = variables.VariableTracker.build(self.tx, array, source.GlobalSource(name))
+        variable = variable.realize()
         fake, tracer = fake_of(variable), self.tracer
         tracer.places[id(array)] = len(self.tensors)
         tracer.shapes.append(tuple(map(int, fake.shape)))  # which makes them static
         tracer.dtypes.append(fake.dtype)
         tracer.tracked.append(fake.requires_grad and torch.is_grad_enabled())
         self.tensors.append(variable)
-
-    def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        """Adds a call to the graph."""
-        wrap = functools.partial(SourcelessBuilder.create, self.tx)
-        named = {name: wrap(value) for name, value in kwargs.items()}
-        return wrap(function).call_function(self.tx, list(map(wrap, args)), named)
 
     def emit(self) -> Any:
         first = self.tracer.trace()
@@ -336,11 +274,9 @@ class Translation:
         targets = self.targets(first)
         placed = [*inputs, *(target for target in targets if target is not None)]
         for tensor in placed:
-            if (
-                type(tensor) is not variables.TensorVariable
-                or type(fake_of(tensor)) is not FakeTensor
-            ):
-                raise Error(f"a compiled graph cannot pass on a {tensor.python_type_name()}")
+            is_plain = tensor.python_type() in (torch.Tensor, torch.nn.Parameter, torch.nn.Buffer)
+            if not is_plain or type(tensor) is not variables.TensorVariable:
+                raise Error(f"a compiled graph cannot pass on a {tensor.python_type().__name__}")
         devices = {fake_of(tensor).device for tensor in placed}
         if len(devices) != 1 or not (inputs or signature.draws):
             raise Error(f"a call's tensors must lie on one device, and these lie on {len(devices)}")
@@ -361,7 +297,7 @@ class Translation:
             output if target is None else self.write(target, output)
             for target, output in zip(targets, outputs, strict=False)
         ]
-        return SourcelessBuilder.create(self.tx, refilled(first.form, results, is_output))
+        return variables.VariableTracker.build(self.tx, refilled(first.form, results, is_output))
 
     def targets(self, trace: Trace) -> list[Any]:
         """The tensor that `out=` has for each output, or None."""
@@ -397,8 +333,8 @@ class Translation:
             length.node.expr if isinstance(length, torch.SymInt) else length for length in lengths
         ]
         shape_env = self.tx.output.shape_env
-        symbols = sorted({s for length in lengths for s in free_symbols(length)}, key=str)
-        sizes = {symbol: int(shape_env.size_hint(symbol)) for symbol in symbols}
+        symbols = sorted({s for n in expressions for s in getattr(n, "free_symbols", ())}, key=str)
+        sizes = {symbol: int(shape_env.backed_var_to_val[symbol]) for symbol in symbols}
         make_trace = functools.partial(self.tracer.trace, first.signature.inputs)
 
         def lengths_at(sizes: Sizes) -> tuple[int, ...]:
@@ -412,7 +348,7 @@ class Translation:
                     return lengths, trace.output_lengths
             return None
 
-        guards = self.guards()
+        captured = self.guards()
         samples = [(lengths_at(sizes), first.output_lengths), *probe(sizes, sample_at)]
         outer = options_in_force()
         options = functools.reduce(dict.__or__, option_blocks(self.tx), outer)
@@ -425,16 +361,19 @@ class Translation:
             return False
 
         def is_fresh(*values: int) -> bool:
-            return options_in_force() == outer and all(map(_core.holds, guards)) and fits(*values)
+            return options_in_force() == outer and all(map(_core.holds, captured)) and fits(*values)
 
         values = ", ".join(shape_env.var_to_sources[symbol][0].name for symbol in symbols)
         reason = f"{self.name}: a captured value, an option or the form of a result has changed"
 
+        # Dynamo calls `warpfuse_guard` when it is too late for a graph break, so look these up now.
+        add_guard = guards.GuardBuilder.add_python_lambda_leaf_guard_to_root
+        scope = {**guards._get_closure_vars(), "is_fresh": is_fresh}
+
         def warpfuse_guard(builder: Any, guard: Any) -> None:
             # What the later traces have changed, such as a counter, is a side effect and no input.
-            guards[:] = filter(_core.holds, guards)
-            scope = {**_get_closure_vars(), "is_fresh": is_fresh}
-            builder.add_python_lambda_leaf_guard_to_root([f"is_fresh({values})"], [reason], scope)
+            captured[:] = filter(_core.holds, captured)
+            add_guard(builder, [f"is_fresh({values})"], [reason], scope)
 
-        install_guard(GlobalStateSource().make_guard(warpfuse_guard))
+        guards.install_guard(source.GlobalStateSource().make_guard(warpfuse_guard))
         return site
