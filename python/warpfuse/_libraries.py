@@ -6,6 +6,7 @@ A library is imported only once one of its arrays has been seen.
 import functools
 import importlib
 import math
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -18,6 +19,15 @@ Allocate = Callable[[], Any]
 
 DLPACK_CUDA_DEVICES = (2, 13)  # ordinary and managed memory
 LEGACY_STREAM = 1
+OLDEST_RELEASES = {"jax": "0.8", "torch": "2.10", "transformers": "5.4"}  # as in pyproject.toml
+
+
+def require_supported(name: str) -> None:
+    """Imports the library, and raises if it is too old."""
+    found, oldest = importlib.import_module(name).__version__, OLDEST_RELEASES[name]
+    numbers, least = (list(map(int, re.findall(r"\d+", text))) for text in (found, oldest))
+    if numbers < least:
+        raise Error(f"Warpfuse needs {name} {oldest} or later, and this is {found}")
 
 
 class Memory(NamedTuple):
@@ -105,6 +115,10 @@ class CuPy(Library):
 
 
 class Jax(Library):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        require_supported(name)
+
     def export(self, array: Any, use: Use) -> object:
         import jax
 
@@ -139,8 +153,7 @@ class Torch(Library):
         import torch
 
         super().__init__(name)
-        if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
-            raise Error(f"Warpfuse needs PyTorch 2.10 or later, not {torch.__version__}")
+        require_supported(name)
         self.exchange_api = torch.Tensor.__dlpack_c_exchange_api__
         self.forward_ad = torch.autograd.forward_ad
         self.mark_written = torch.autograd.graph.increment_version

@@ -8,8 +8,6 @@ from types import CellType, FunctionType
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
-from transformers.utils import logging
 
 from . import masks, nn
 from ._attention import attention
@@ -18,7 +16,14 @@ from ._core import Error, Expr
 from ._dtypes import finfo
 from ._elementwise import tanh
 from ._jit import Array
+from ._libraries import require_supported
 from ._manipulation import broadcast_to, permute_dims
+
+require_supported("torch")
+require_supported("transformers")  # before names that an older one lacks
+
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
+from transformers.utils import logging
 
 __all__ = ["FunctionMask", "attention_forward", "make_mask"]
 

@@ -33,8 +33,7 @@ def put(values, library):
             return torch.empty(values.shape, dtype=dtype, device=device)
         return bits.to(device).view(dtype).reshape(values.shape)
     if name == "jax":
-        import jax
-
+        jax = pytest.importorskip("jax")  # Python 3.10 has none that is new enough
         with jax.enable_x64(True):
             return jax.device_put(values, jax.devices(device)[0])
     if name == "cupy":

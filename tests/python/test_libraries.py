@@ -1,12 +1,15 @@
 """Arrays of NumPy, PyTorch, CuPy, JAX and other DLPack producers, in and out."""
 
 import ctypes
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import warpfuse as wf
 from libraries import assert_equal, each_library, get, gpu, normal, numpy_dtype, put
+from warpfuse import _libraries
 
 X = np.arange(24, dtype=np.float32).reshape(4, 6)
 double = wf.jit(lambda x: x + x)
@@ -218,3 +221,18 @@ def test_running_out_of_memory_names_the_size_and_does_no_harm(library):
     with pytest.raises(wf.Error, match=f"{24 * 4 * 2**42} bytes"):
         wf.broadcast_to(x, (2**21, 2**21, 4, 6))
     assert_equal(double(x), X * 2)
+
+
+@pytest.mark.parametrize(("name", "old"), [("jax", "0.7.2"), ("torch", "2.9.1+cu128")])
+def test_a_release_that_is_too_old_is_refused(monkeypatch, name, old):
+    x = put(normal(3), f"{name}-cpu")
+    monkeypatch.setattr(sys.modules[name], "__version__", old)
+    monkeypatch.setattr(_libraries, "make_library", _libraries.make_library.__wrapped__)
+    with pytest.raises(wf.Error, match=f"needs {name} .* or later, and this is {old[:5]}"):
+        _libraries.library_of(x)
+
+
+def test_the_package_declares_the_oldest_releases():
+    settings = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    for name, oldest in _libraries.OLDEST_RELEASES.items():
+        assert f'"{name}>={oldest}"]' in settings

@@ -1,6 +1,7 @@
 """attn_implementation="warpfuse", against "eager" on tiny random models."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -240,3 +241,10 @@ def test_the_fused_kernels_serve_every_length(device, name, monkeypatch):
             expected = attend(*(x.double() for x in args), **kwargs)
             with emulated():
                 assert_close(attend(*args, **kwargs).double(), expected, rtol=0.02, atol=0.02)
+
+
+def test_a_release_that_is_too_old_is_refused(monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.3.0")
+    monkeypatch.delitem(sys.modules, "warpfuse.transformers")
+    with pytest.raises(wf.Error, match=r"needs transformers 5\.4 or later, and this is 5\.3\.0"):
+        import warpfuse.transformers  # noqa: F401
