@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ import warpfuse as wf
 HAS_GPU = wf.gpu_count() > 0
 wf.seed(0)
 
+# A background job inherits an ignored SIGINT, and Python then raises no KeyboardInterrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # The tests leave the user's own kernel cache alone.
 os.environ.setdefault("WARPFUSE_CACHE_DIR", str(Path(__file__).parents[2] / "build/kernel-cache"))
 # JAX would take most of the GPU's memory, in each of the processes that share it.
