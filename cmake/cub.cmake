@@ -16,6 +16,7 @@ add_custom_command(
   OUTPUT ${cub_object}
   COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${WARPFUSE_NVCC} -std=c++20 -O2
           -ccbin ${CMAKE_CXX_COMPILER} -allow-unsupported-compiler
+          -Xcompiler=-include,cuda/cub/hide_glibc_rsqrt.hpp
           -Xcompiler=-fPIC,-fvisibility=hidden -Xfatbin=-compress-all -DCCCL_DISABLE_NVTX
           # Not -gencode, which ccache takes for -g, and then caches for this folder alone.
           --generate-code=arch=compute_80,code=sm_80 --generate-code=arch=compute_90,code=sm_90
