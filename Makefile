@@ -18,8 +18,12 @@ TOOLKIT := $(strip $(foreach root,$(CUDA_HOME) /usr/local/cuda, \
   $(and $(wildcard $(root)/lib64/libnvrtc.so.13),$(wildcard $(root)/bin/nvcc))))
 GPU := $(wildcard /dev/nvidiactl /dev/dxg)
 CXX_FILES = $(shell find bench examples include python src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+PYTEST := pytest --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal --timeout 600
+TORCH_TESTS = $(wildcard $(patsubst %,tests/python/test_%.py, \
+  autograd backend* inside_compile opinfo torch transformers))
 
-.PHONY: demo test build bench lint format clean test-cpp test-package system-packages
+.PHONY: demo test build bench lint lint-quick lint-tidy format clean
+.PHONY: test-cpp test-newest-torch test-package system-packages
 
 demo: build/build.ninja
 	ninja -C build -j $(JOBS) demo
@@ -31,7 +35,12 @@ build: build/build.ninja
 # PyTorch and JAX download while the C++ builds and runs.
 test:
 	$(MAKE) --no-print-directory -j 2 test-cpp $(VENV)/test.stamp
-	pytest --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal --timeout 600
+	$(PYTEST)
+
+# The kernels do not depend on PyTorch's release, so this run does not compile them for each GPU.
+test-newest-torch: build $(VENV)/test.stamp
+	$(INSTALL) --target $(VENV)/newest-torch --upgrade torch
+	PYTHONPATH=$(VENV)/newest-torch:$(PYTHONPATH) WARPFUSE_ALSO_COMPILE= $(PYTEST) $(TORCH_TESTS)
 
 test-cpp: build
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error
@@ -42,13 +51,17 @@ test-package: build $(VENV)/test.stamp
 bench: build $(VENV)/test.stamp
 	python bench/run.py $(OPTIONS)
 
-lint: $(VENV)/lint.stamp
+lint: lint-quick lint-tidy
+
+lint-quick: $(VENV)/lint.stamp
 	clang-format --dry-run --Werror $(CXX_FILES)
-	$(CONFIGURE) -B build/lint --log-level WARNING
-	run-clang-tidy.py -quiet -j $(JOBS) -p build/lint '^$(CURDIR)/(bench|examples|python|src|tests)/'
 	ruff check
 	ruff format --check
 	mypy
+
+lint-tidy: $(VENV)/lint.stamp
+	$(CONFIGURE) -B build/lint --log-level WARNING
+	run-clang-tidy.py -quiet -j $(JOBS) -p build/lint '^$(CURDIR)/(bench|examples|python|src|tests)/'
 
 format: $(VENV)/lint.stamp
 	clang-format -i $(CXX_FILES)
@@ -81,8 +94,9 @@ $(VENV)/build.stamp: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(INSTALL) --requirements $(VENV)/build.txt
 	touch $@
 
+# PyTorch pins an older CUDA runtime, which must not replace the one that belongs to our nvcc.
 $(VENV)/test.stamp: $(VENV)/build.stamp
-	$(INSTALL) --group test $(if $(GPU),--group gpu-test)
+	$(INSTALL) --overrides $(VENV)/build.txt --group test $(if $(GPU),--group gpu-test)
 	touch $@
 
 $(VENV)/lint.stamp: $(VENV)/build.stamp
