@@ -4,7 +4,9 @@
 
 #include <array>
 #include <atomic>
+#include <csignal>
 #include <future>
+#include <map>
 #include <memory>
 #include <thread>
 #include <vector>
@@ -40,6 +42,25 @@ struct Nvrtc {
     loaded_version = major * 1000 + minor * 10;
     // NVRTC opens this by its bare name, which fails in a folder that the system does not search.
     library.preload_neighbour(fmt::format("libnvrtc-builtins.so.{}.{}", major, minor));
+    compile_once_for_signals();
+  }
+
+  /// NVRTC's first compile takes over some signals, so that Ctrl-C would end the process, and gives
+  /// them back with other flags. So that one fails at once, and is undone as it goes.
+  void compile_once_for_signals() const {
+    std::map<int, struct sigaction> actions;
+    for (const int number : {SIGINT, SIGTERM, SIGXFSZ})
+      sigaction(number, nullptr, &actions[number]);
+    nvrtcProgram program = nullptr;
+    check(nvrtcCreateProgram(&program, "#error\n", "first.cu", 0, nullptr, nullptr));
+    const auto compiled =
+        std::async(std::launch::async, nvrtcCompileProgram, program,
+                   static_cast<int>(compiler_flags().size()), compiler_flags().data());
+    for (bool is_done = false; !is_done;) {
+      is_done = compiled.wait_for(std::chrono::microseconds(50)) == std::future_status::ready;
+      for (const auto& [number, action] : actions) sigaction(number, &action, nullptr);
+    }
+    nvrtcDestroyProgram(&program);
   }
 
   void check(nvrtcResult result) const {

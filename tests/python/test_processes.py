@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import warpfuse as wf
-from libraries import assert_equal, normal, put
+from libraries import assert_close, assert_equal, get, normal, put
 
 PRECOMPILE = """
     import warpfuse as wf
@@ -140,6 +140,18 @@ def test_a_loop_runs_while_another_thread_waits_for_the_gpu(with_product):
     assert (torch.stack(results) == 400).all()
 
 
+@pytest.mark.gpu
+def test_a_replayed_step_keeps_its_clusters():
+    @wf.jit
+    def step(u):
+        return u - wf.nn.softmax(u) * 100
+
+    x = expected = put(normal(4, 100_000), "cuda")
+    for _ in range(40):
+        expected = step(expected)
+    assert_close(wf.jit(lambda u: wf.iterate(step, u, 40))(x), get(expected), 1e-4)
+
+
 def test_unseeded_numbers_differ_between_processes_and_forks():
     script = """
         import json, os, warpfuse as wf
@@ -207,6 +219,22 @@ def test_the_process_ends_well_while_daemon_threads_work(work):
     assert finish(start(script, WARPFUSE_CACHE_BYTES="0", WARPFUSE_ALSO_COMPILE=""))
 
 
+def test_compiling_leaves_the_handlers_of_signals_as_they_were():
+    script = """
+        import ctypes, json, signal, warpfuse as wf
+
+        def restarts_calls():
+            action = (ctypes.c_uint32 * 38)()
+            ctypes.CDLL(None).sigaction(signal.SIGINT, None, action)
+            return bool(action[34] & 0x10000000)  # SA_RESTART, under which Ctrl-C ends no read
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        wf.exp.precompile(wf.spec(8), target="h100")
+        print(json.dumps([wf.stats().compiles, restarts_calls()]))
+    """
+    assert finish(start(script, WARPFUSE_CACHE_BYTES="0")) == [1, False]
+
+
 # Each would take many minutes, or is followed by a check that it was not finished.
 LONG_WORK = {
     "loop": "wf.jit(lambda x: wf.iterate(wf.sin, x, 10**9))(np.ones(4))",
@@ -228,6 +256,6 @@ def test_ctrl_c_stops_long_work_and_the_next_call_runs(work):
     """
     process = start(script, WARPFUSE_CACHE_BYTES="0", WARPFUSE_ALSO_COMPILE="")
     process.stdout.readline()
-    time.sleep(0.3)
+    time.sleep(0.15)
     process.send_signal(signal.SIGINT)
     assert finish(process) == [0, 2]
