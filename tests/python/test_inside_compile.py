@@ -634,3 +634,35 @@ def test_a_call_that_cannot_join_the_graph_runs_outside_it():
     assert_close(made(x, x), x.sin() + x)
     with pytest.raises(wf.Error, match="broadcast"):
         made(x, torch.ones(4))
+
+
+def test_values_that_only_other_code_names_are_fresh():
+    @dataclasses.dataclass
+    class Settings:
+        level: int = 1
+
+        def __len__(self):
+            return self.level
+
+    class Doubles(torch.nn.Module):
+        def forward(self, x):
+            return x * 2
+
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 2.0)
+    settings, layer, x = Settings(), Doubles(), torch.ones(3)
+    reads = [len, lambda s: sum(dataclasses.astuple(s)), lambda s: scheduler.get_last_lr()[0]]
+    for read in reads:
+        jitted = wf.jit(lambda x, given, read=read: x * read(given))
+        function, _ = compiled(lambda x, jitted=jitted: jitted(x, settings))
+        for settings.level in (2, 3):
+            optimizer.step()
+            scheduler.step()
+            assert_close(function(x), x * read(settings))
+        torch.compiler.reset()
+    jitted = wf.jit(lambda x: layer(x))
+    function, _ = compiled(lambda x: jitted(x))
+    assert_close(function(x), x * 2)
+    with layer.register_forward_hook(lambda module, given, y: y * 3):
+        assert_close(function(x), x * 6)
+    assert_close(function(x), x * 2)

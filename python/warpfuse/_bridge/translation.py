@@ -17,10 +17,13 @@ from torch._dynamo.comptime import comptime as comptime
 from .. import _captures, _core
 from .._captures import Captures, roots_in
 from .._closures import TakesFunctions, take_apart
+from .._code import is_standard, names_in, package_of
 from .._core import Error
 from .._gradients import is_output, leaves, matched, refilled
 from .._jit import Jitted, options_in_force
+from .._runs import Runs
 from .._split import Split
+from .._state import own_attributes
 from .._walk import Guard
 from .operators import MAX_TRACES, Signature, Site, Trace, operator_for, register, shapes_of
 from .shapes import Sample, Sizes, fit, probe
@@ -81,12 +84,23 @@ def translate(tx: Any) -> None:
 class Binder(Jitted):
     """Its `_bind` takes the positional and the keyword arguments, as two."""
 
+    runs: Runs | None = None
+
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-        return _captures.trace(self.__wrapped__, *args)
+        return _captures.trace(self.__wrapped__, args[0], args[1], self.runs)
 
 
-def binder_of(function: Any) -> Binder:
-    """Calls of one function share its traces, and so their plans."""
+def binder_of(function: Any, runs: Runs | None) -> Binder:
+    """Calls of one function share its traces, and so their plans. `runs` needs a new trace."""
+    if runs is not None:
+        is_jitted = isinstance(function, Jitted)
+        new = (
+            Binder(function.__wrapped__, function._constant_floats)
+            if is_jitted
+            else Binder(function)
+        )
+        new.runs = runs
+        return new
     if not isinstance(function, Jitted):
         return Binder(function)
     if "_binder" not in vars(function):
@@ -131,13 +145,13 @@ class Tracer:
             integers = list(lengths[len(lengths) - len(integers) :])
         return Build(list(map(stand_in, shapes.values(), self.dtypes)), integers, {})
 
-    def bind(self, copies: Any) -> tuple[Any, list[Any], list[Any], Any]:
+    def bind(self, copies: Any, runs: Runs | None = None) -> tuple[Any, list[Any], list[Any], Any]:
         function, args, kwargs, _ = copies
         if isinstance(function, TakesFunctions):
             args = tuple(map(take_apart, args))
             kwargs = {name: take_apart(value) for name, value in kwargs.items()}
         with stand_in_autocast(self.autocast):
-            program, arrays, scalars, form = binder_of(function)._bind(args, kwargs)
+            program, arrays, scalars, form = binder_of(function, runs)._bind(args, kwargs)
         floats = leaves((args, kwargs), lambda leaf: isinstance(leaf, float)) if scalars else []
         constants = [x.place if isinstance(x, RunTimeFloat) else float(x) for x in floats]
         return program, arrays, constants, form
@@ -165,10 +179,20 @@ class Tracer:
         return Trace(signature, output_lengths, form, program, split, constants)
 
 
-def captures_of(copies: Any) -> Captures:
+def captures_of(copies: Any, runs: Runs | None = None) -> Captures:
     function, args, kwargs, _ = copies
     function = function.__wrapped__ if isinstance(function, Jitted) else function
-    return Captures(function, list(roots_in((args, kwargs))), lambda array: array)
+    return Captures(function, list(roots_in((args, kwargs))), lambda array: array, runs)
+
+
+def names_in_runs(runs: Runs) -> set[str]:
+    """Without those of PyTorch's code, for which a snapshot provides anyway."""
+    names: set[str] = set()
+    for key, (code, namespace) in runs.code.items():
+        module = namespace.get("__name__")
+        if package_of(module) != "torch" and (key in runs.reflected or not is_standard(module)):
+            names |= names_in(code).attributes
+    return names
 
 
 def fake_of(variable: Any) -> Any:
@@ -202,15 +226,20 @@ class Translation:
             # A copy would not be identical to the original that a global leads to.
             met_twice = captures.found.keys() & self.snapshot.copied.keys()
             if captures.names <= names and met_twice <= pinned:
-                break
+                runs = Runs()
+                try:
+                    arrays = self.first_trace(runs)
+                except Exception:  # it may have missed an attribute that was not copied
+                    if names_in_runs(runs) <= names:
+                        raise
+                if names_in_runs(runs) <= names:
+                    break
+                names = names | names_in_runs(runs)
             names, pinned = names | captures.names, pinned | met_twice
-        self.refuse_unseen_assignments(captures)
-
-        self.tensors = list(self.snapshot.tensors)
-        arguments = leaves(self.copies[1:3])
-        if arguments and torch.is_autocast_enabled(kind := self.fake(arguments[0]).device.type):
-            self.tracer.autocast = torch.get_autocast_dtype(kind)
-        for array in self.tracer.bind(self.copies)[1]:
+        traced = captures_of(self.copies, runs)
+        self.refuse_unseen_assignments(traced)
+        self.captured = self.guards(captures, traced)
+        for array in arrays:
             if not any(array is tensor for tensor in self.build.tensors):
                 self.add_uncopied(array)
 
@@ -225,10 +254,24 @@ class Translation:
 
         return recipe
 
-    def guards(self) -> list[Guard]:
+    def first_trace(self, runs: Runs) -> list[Any]:
+        """Returns the arrays that it uses."""
+        self.tensors = list(self.snapshot.tensors)
+        arguments = leaves(self.copies[1:3])
+        if arguments and torch.is_autocast_enabled(kind := self.fake(arguments[0]).device.type):
+            self.tracer.autocast = torch.get_autocast_dtype(kind)
+        return self.tracer.bind(self.copies, runs)[1]
+
+    def guards(self, before: Captures, after: Captures) -> list[Guard]:
         """Copies never change. They are new in each build, so their guards drop out here."""
-        one, other = (captures_of(self.tracer.recipe(self.tracer.build())) for _ in range(2))
-        return [guard for key, guard in one.guards.items() if key in other.guards]
+        other = captures_of(self.tracer.recipe(self.tracer.build()))
+        of_copies = before.guards.keys() - other.guards.keys()
+        copied = {id(own_attributes(made)) for made in self.build.made.values()}
+        return [
+            guard
+            for key, guard in after.guards.items()
+            if key not in of_copies and id(guard.holder) not in copied
+        ]
 
     def variable(self, stand_in: Any) -> Any:
         places = {id(tensor): i for i, tensor in enumerate(self.build.tensors)}
@@ -348,7 +391,7 @@ class Translation:
                     return lengths, trace.output_lengths
             return None
 
-        captured = self.guards()
+        captured = self.captured
         samples = [(lengths_at(sizes), first.output_lengths), *probe(sizes, sample_at)]
         outer = options_in_force()
         options = functools.reduce(dict.__or__, option_blocks(self.tx), outer)
