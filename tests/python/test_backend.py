@@ -5,52 +5,15 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
 import warpfuse as wf
 import warpfuse.torch
-from emulator import emulated, uncompiled
+from backend_checks import assert_agrees, compiled, fresh, leaves, with_gradients  # noqa: F401
+from emulator import uncompiled
 from warpfuse.torch._segments import Segment
 
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-
-
-def compiled(function, **settings):
-    return torch.compile(function, backend="warpfuse", fullgraph=True, **settings)
-
-
-def leaves(*shapes, device="cpu", dtype=torch.float32):
-    return [torch.randn(s, device=device, dtype=dtype, requires_grad=True) for s in shapes]
-
-
-def with_gradients(function, *inputs):
-    results = function(*inputs)
-    results = results if isinstance(results, tuple) else (results,)
-    loss = sum(
-        (y.float() * torch.arange(y.numel()).view(y.shape).sin().to(y.device)).sum()
-        for y in results
-    )
-    return [*results, *torch.autograd.grad(loss, [x for x in inputs if x.requires_grad])]
-
-
-def assert_agrees(function, *inputs, reference=None, left=(), tolerance=2e-5):
-    with wf.torch.record() as recording:
-        found = with_gradients(compiled(function), *inputs)
-    expected = with_gradients(reference or function, *inputs)
-    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
-    assert sorted(recording.left_to_pytorch) == list(left), recording
-
-
-def families(function, *inputs):
-    """Those of each part's steps, in the forward pass and then in the backward."""
-    with wf.torch.record("h100") as recording, uncompiled():
-        with_gradients(compiled(function), *inputs)
-    return [[step.family for step in plan.steps] for plan in recording.plans]
+pytestmark = pytest.mark.usefixtures("fresh")
 
 
 def test_what_warpfuse_lacks_runs_in_pytorch_and_is_listed(device):
@@ -275,141 +238,76 @@ def test_modes_are_refused():
         compiled(torch.sin, mode="max-autotune")(torch.ones(2))
 
 
-# Attention
+def test_the_backward_pass_does_not_inherit_autocast(device):
+    def function(x, w):
+        with torch.autocast(device, enabled=False):
+            return x.float() @ w
+
+    def gradients(function):
+        with torch.autocast(device, torch.float16):
+            loss = function(x, w).sum() * 4096
+        return torch.autograd.grad(loss, (x, w))
+
+    x, w = torch.ones(32, 8, device=device, requires_grad=True), *leaves((8, 64), device=device)
+    found = gradients(compiled(function))
+    assert (found[1] == 32 * 4096).all()
+    torch.testing.assert_close(found, gradients(function), rtol=1e-5, atol=0.1)
 
 
-def heads(device, dtype=torch.float32, length=24, keys=40, size=16):
-    return leaves((2, 4, length, size), *[(2, 2, keys, size)] * 2, device=device, dtype=dtype)
+NOISES = {
+    "dropout": lambda x: F.dropout(x, 0.5),
+    "channels": lambda x: F.dropout1d(x, 0.5),
+    "rand": lambda x: x * torch.rand(x.shape, device=x.device),
+    "randint": lambda x: x * torch.randint_like(x, 9),
+    "two": lambda x: x * torch.randn_like(x) * torch.empty_like(x).exponential_(),
+}
 
 
-def sdpa(q, k, v, mask=None, **settings):
-    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **settings)
+@pytest.mark.parametrize("name", NOISES)
+@pytest.mark.parametrize(
+    "setting",
+    [
+        ("activation_memory_budget", 0),
+        ("activation_memory_budget", 0.1),
+        ("aggressive_recomputation", True),
+    ],
+    ids=str,
+)
+def test_saving_memory_draws_no_other_numbers(device, name, setting):
+    x = torch.ones(64, 16, device=device, requires_grad=True)
+    with torch._functorch.config.patch(*setting), uncompiled():
+        y = compiled(NOISES[name])(x)
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
 
 
-def test_attention_with_each_kind_of_mask(device):
-    visible = torch.rand(2, 1, 24, 40, device=device) < 0.5
-    visible[0, 0, 3] = False
-    bias = torch.randn(4, 24, 40, device=device).masked_fill(~visible[0], -math.inf)
-
-    def function(q, k, v, bias):
-        causal = sdpa(q, k, v, is_causal=True, scale=0.3)
-        return causal, sdpa(q, k, v, visible), sdpa(q, k, v, bias)
-
-    assert_agrees(function, *heads(device), bias.requires_grad_())
+@pytest.mark.parametrize("draw", [torch.randn_like, lambda x: torch.randint_like(x, 1000)])
+def test_two_draws_are_not_merged(device, draw):
+    (x,) = leaves((100,), device=device)
+    assert (compiled(lambda x: x * (draw(x) - draw(x)))(x) != 0).sum() > 90
 
 
-def test_attention_with_other_numbers_of_axes(device):
-    def function(q, k, v):
-        plain = F.scaled_dot_product_attention
-        return plain(q[0, 0], k[0, 0], v[0, 0]), plain(
-            q.view(2, 2, 2, 24, 16), k[:, :, None], v[:1, :, None]
-        )
-
-    assert_agrees(function, *heads(device))
-
-
-def test_attention_draws_the_same_dropout_going_back(device):
-    q, k, _ = heads(device, keys=16)
-    v = torch.eye(16, device=device).expand(2, 2, 16, 16).clone().requires_grad_()
-    weights = compiled(lambda q, k, v: sdpa(q, k, v, dropout_p=0.5))(q, k, v)
-    assert abs((weights == 0).float().mean() - 0.5) < 0.05
-    expected = weights.sum(2).view(2, 2, 2, 16).sum(2)[..., None].expand_as(v)
-    torch.testing.assert_close(torch.autograd.grad(weights.sum(), v)[0], expected)
+LAYOUTS = {
+    "index_fill": lambda x, y, rows: x.index_fill(1, rows, -1.0),
+    "index_fill_": lambda x, y, rows: (x * 2).index_fill_(0, rows, y[0, 0].detach()),
+    "copysign": lambda x, y, rows: torch.copysign(x, y),
+    "floor_divide": lambda x, y, rows: x.div(y.detach(), rounding_mode="floor"),
+    "xlogy": lambda x, y, rows: torch.xlogy(x, y.exp()),
+    "repeat": lambda x, y, rows: x.repeat(1, 1),
+    "in place": lambda x, y, rows: (x * 2).masked_fill_(y > 0, 1).tril_(),
+    "length one": lambda x, y, rows: x.T[:, None, :, None].permute(0, 2, 3, 1).transpose(0, 1) + 1,
+    "fft": lambda x, y, rows: torch.fft.rfft(x).reshape(-1).real * 2,
+    "gaps": lambda x, y, rows: torch.empty_strided((4, 3), (8, 1), device=x.device).copy_(x),
+    "view of gaps": lambda x, y, rows: x.new_empty_strided((4, 3), (2, 9)).copy_(x + y)[1:],
+    "filled gaps": lambda x, y, rows: x.new_empty_strided((4, 3), (8, 2)).fill_(2).add_(x),
+}
 
 
-def test_attention_is_one_kernel_each_way_inside_a_module():
-    layer = torch.nn.MultiheadAttention(128, 2, batch_first=True, dtype=torch.bfloat16)
-    (x,) = leaves((2, 32, 128), dtype=torch.bfloat16)
-    plans = families(lambda x: layer(x, x, x, need_weights=False)[0], x)
-    assert [plan.count("attention") for plan in plans] == [1, 1]
-
-
-def test_a_computed_mask_is_never_stored():
-    def function(q, k, v, documents):
-        positions = torch.arange(256)
-        together = documents[:, None, :, None] == documents[:, None, None, :]
-        return sdpa(q, k, v, together & (positions[:, None] >= positions))
-
-    inputs = *heads("cpu", torch.bfloat16, 256, 256), torch.arange(512).view(2, 256) // 100
-    with emulated():
-        assert_agrees(function, *inputs, tolerance=0.04)
-        out = compiled(function)(*inputs)
-    assert torch.bool not in [x.dtype for x in out.grad_fn.saved_tensors]
-
-
-@pytest.fixture
-def flex_on_any_device(monkeypatch):
-    """PyTorch refuses gradients on the CPU, for which it has no kernel."""
-    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
-
-
-def by_definition(q, k, v, change, visible):
-    k, v = (x.float().repeat_interleave(2, 1) for x in (k, v))
-    scores = change(q.float() @ k.mT / math.sqrt(q.shape[-1])).masked_fill(~visible, -math.inf)
-    return (scores.softmax(-1) @ v).to(q.dtype), scores.logsumexp(-1)
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.08)])
-def test_flex_attention(device, dtype, tolerance, flex_on_any_device):
-    documents = torch.arange(200, device=device) // 70
-    i, j = torch.arange(200, device=device)[:, None], torch.arange(200, device=device)
-
-    def mask(b, h, i, j):
-        return (i >= j) & (documents[i] == documents[j])
-
-    blocks = flex.create_block_mask(mask, None, None, 200, 200, device)
-
-    def function(q, k, v, slopes):
-        def score(s, b, h, i, j):
-            return 5 * torch.tanh(s / 5) + slopes[h] * (j - i) / 64
-
-        asked = flex.AuxRequest(lse=True)
-        out, more = flex.flex_attention(q, k, v, score, blocks, enable_gqa=True, return_aux=asked)
-        return out, more.lse
-
-    def reference(q, k, v, slopes):
-        def change(s):
-            return 5 * torch.tanh(s / 5) + slopes[:, None, None] * (j - i) / 64
-
-        return by_definition(q, k, v, change, mask(0, 0, i, j))
-
-    inputs = *heads(device, dtype, 200, 200), *leaves((4,), device=device)
-    with emulated() if dtype == torch.bfloat16 else uncompiled():
-        assert_agrees(function, *inputs, reference=reference, tolerance=tolerance)
-
-
-def test_flex_attention_skips_the_blocks_that_are_not_listed(device, flex_on_any_device):
-    listed = torch.tensor([[[[0, 1, 2], [1, 0, 2], [2, 0, 1]]]], dtype=torch.int32, device=device)
-    counts = torch.tensor([[[1, 1, 2]]], dtype=torch.int32, device=device)
-    blocks = flex.BlockMask.from_kv_blocks(counts, listed, mask_mod=lambda b, h, i, j: i >= j)
-    shown = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 0, 1]], device=device)
-    visible = shown.kron(torch.ones(128, 128, device=device)).tril() > 0
-
-    def function(q, k, v):
-        return flex.flex_attention(q, k, v, block_mask=blocks, enable_gqa=True)
-
-    inputs = heads(device, torch.bfloat16, 384, 384)
-    with emulated():
-        assert_agrees(
-            function,
-            *inputs,
-            reference=lambda *x: by_definition(*x, lambda s: s, visible)[0],
-            tolerance=0.04,
-        )
-
-
-def test_flex_attention_with_changing_lengths(device, flex_on_any_device):
-    def function(q, k, v):
-        def score(s, b, h, i, j):
-            return s + torch.exp2(-1.0 - h) * (j - i - (k.shape[2] - q.shape[2]))
-
-        return flex.flex_attention(q, k, v, score, enable_gqa=True)
-
-    attend = compiled(function, dynamic=True)
-    for length, keys in (24, 40), (9, 33):
-        q, k, v = (x.detach() for x in heads(device, length=length, keys=keys))
-        i, j, h = (torch.arange(n, device=device) for n in (length, keys, 4))
-        bias = 0.5 ** (1.0 + h[:, None, None]) * (j - i[:, None] - (keys - length))
-        with wf.torch.record() as recording:
-            torch.testing.assert_close(attend(q, k, v), sdpa(q, k, v, bias))
-        assert "flex" not in str(recording)
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_strides_from_a_transposed_input(device, name):
+    x, y = leaves((3, 4), (4, 3), device=device)
+    inputs = x.detach().T.requires_grad_(), y, torch.tensor([0, -1], device=device)
+    found, expected = (f(*inputs) for f in (compiled(LAYOUTS[name]), LAYOUTS[name]))
+    torch.testing.assert_close(found, expected, check_stride=True)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(z.sin().sum(), inputs[0]) for z in (found, expected))
+    )

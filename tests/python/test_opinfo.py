@@ -1,10 +1,12 @@
 """PyTorch's own samples of its operations, through the back end.
 
-Each sample that the back end takes whole must give PyTorch's results and gradients. `--samples 0`
-runs them all.
+Each sample that the back end takes whole must give PyTorch's results, strides and gradients, and
+none may raise unless `aot_eager` does too. About half are transposed in memory. `--samples 0` runs
+them all, both ways.
 """
 
 import copy
+import itertools
 import random
 
 import pytest
@@ -35,6 +37,22 @@ class Sample(torch.nn.Module):
         leaves = [next(given) if torch.is_tensor(x) else x for x in self.leaves]
         first, args, kwargs = tree_unflatten(leaves, self.form)
         return tuple(x for x in tree_leaves(self.op(first, *args, **kwargs)) if torch.is_tensor(x))
+
+
+def transposed(x):
+    """The same values, with the axes in memory reversed."""
+    axes = list(range(x.ndim))[::-1]
+    return x.detach().permute(axes).contiguous().permute(axes).requires_grad_(x.requires_grad)
+
+
+def can_transpose(x):
+    return torch.is_tensor(x) and x.layout == torch.strided and sum(n > 1 for n in x.shape) > 1
+
+
+def strides(x):
+    """Those that matter."""
+    pairs = zip(x.shape, x.stride(), strict=True) if x.layout == torch.strided and x.numel() else []
+    return [stride for length, stride in pairs if length > 1]
 
 
 def results_and_gradients(function, tensors):
@@ -95,22 +113,25 @@ def is_unspecified(op, sample):
     return sample.input.unique().numel() < sample.input.numel()
 
 
-def check(op, sample):
+def check(module, tensors):
     """Returns whether Warpfuse took it."""
-    module = Sample(op, sample)
-    tensors = module.tensors
     try:
         expected = results_and_gradients(module, tensors)
+    except Exception:
+        return False
+    try:
         compiled = wf.torch.backend(module, tensors)
-    except Exception as error:
-        if in_our_code(error):
+        with wf.torch.record() as recording, uncompiled():
+            found = results_and_gradients(compiled, tensors)
+        wf.synchronize()
+    except Exception:
+        if aot_eager_runs(module, tensors):
             raise
-        return False  # PyTorch cannot run it, or cannot trace it
-    with wf.torch.record() as recording, uncompiled():
-        found = results_and_gradients(compiled, tensors)
-    wf.synchronize()
+        return False
     if recording.left_to_pytorch:
         return False
+    ours, theirs = ([strides(y) for y in results] for results, _ in (found, expected))
+    assert ours == theirs, f"strides {ours}, not {theirs}"
     if is_close(found, expected):
         return True
     if not is_close(found[0], list(compiled(*tensors))):
@@ -123,14 +144,33 @@ def check(op, sample):
     return True
 
 
-def in_our_code(error):
-    frames = pytest.ExceptionInfo.from_exception(error).traceback
-    return any("_segments" in str(frame.path) for frame in frames)
+def aot_eager_runs(module, tensors):
+    try:
+        results_and_gradients(torch._dynamo.lookup_backend("aot_eager")(module, tensors), tensors)
+    except Exception:
+        return False
+    return True
+
+
+def cases(op, samples, count, rng):
+    """Each is a sample, its module and its tensors. A count of zero gives all."""
+    rng.shuffle(samples)
+    plain, turned = [], []
+    for sample in samples:
+        module = Sample(op, sample)
+        plain.append((sample, module, module.tensors))
+        places = [i for i, x in enumerate(module.tensors) if can_transpose(x)]
+        # Where operands disagree, the result's layout follows the first.
+        if places := rng.choice([places, places[:1]]):
+            tensors = [transposed(x) if i in places else x for i, x in enumerate(module.tensors)]
+            turned.append((sample, module, tensors))
+    both = itertools.zip_longest(*rng.sample([plain, turned], 2))
+    return [case for pair in both for case in pair if case][: count or None]
 
 
 @pytest.mark.parametrize("op", OPERATIONS, ids=lambda op: op.full_name)
 def test_samples(op, device, request):
-    taken, failures = 0, []
+    taken, failures, rng = 0, [], random.Random(op.full_name)
     for dtype in (torch.float32, torch.int64, torch.bool, torch.bfloat16):
         if dtype not in op.supported_dtypes(device):
             continue
@@ -138,14 +178,12 @@ def test_samples(op, device, request):
         learns = dtype == torch.float32 and op.supports_autograd
         samples = list(op.sample_inputs(device, dtype, requires_grad=learns))
         samples = [sample for sample in samples if not is_unspecified(op, sample)]
-        random.Random(0).shuffle(samples)
-        for number, sample in enumerate(samples[: request.config.option.samples or None]):
-            if number == 3 and not taken:
-                break
+        for sample, module, tensors in cases(op, samples, request.config.option.samples, rng):
             try:
-                taken += check(op, sample)
+                taken += check(module, tensors)
             except Exception as error:
-                failures.append(f"{dtype}: {error!r:.200} in {sample.summary()}")
+                layout = [strides(x) for x in tensors]
+                failures.append(f"{dtype}: {error!r:.200} in {sample.summary()}, strides {layout}")
         if not taken and not failures:
             pytest.skip("left to PyTorch")
     request.node.user_properties.append(("samples", taken))

@@ -5,7 +5,7 @@ PyTorch would break it up by device, so it becomes one operator of ours, with on
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,12 +18,12 @@ import warpfuse as wf
 
 from .. import _core
 from .._core import Expr
+from ._layouts import COMPOSITE, in_order, traced_as
 from ._lowering import is_float, lowers
-from ._support import axis_order, inverse_of, is_view, tensors_of
+from ._support import axis_order, is_view, tensors_of
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 CHEAP = ("aten.arange.", "aten.full.", "aten.index.", "aten._to_copy.")
-COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def pull_back(
@@ -161,8 +161,7 @@ def scaled_dot_product_attention(
     settings = is_causal, keywords.get("scale"), dropout_p
     out, _ = attention(q4.expand(-1, heads, -1, -1), k4, v4, mask, seed, *settings)
 
-    order = axis_order(expected) or list(range(expected.ndim))
-    return out.reshape(expected.shape).permute(order).contiguous().permute(inverse_of(order))
+    return in_order(out.reshape(expected.shape), axis_order(expected))
 
 
 def recompute_masks(joint: Graph) -> None:
@@ -182,14 +181,5 @@ def recompute_masks(joint: Graph) -> None:
             pending += filter(tensors_of, node.all_input_nodes)
 
 
-@contextlib.contextmanager
-def attention_kept_whole() -> Iterator[None]:
-    """Only tracing goes through these Python kernels, so eager calls never notice."""
-    before = dict(SDPA.py_kernels)
-    SDPA.py_kernels[COMPOSITE] = scaled_dot_product_attention
-    SDPA._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        SDPA.py_kernels = before
-        SDPA._dispatch_cache.clear()
+def attention_kept_whole() -> contextlib.AbstractContextManager[None]:
+    return traced_as(SDPA, {COMPOSITE: scaled_dot_product_attention})

@@ -4,18 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from functorch.compile import min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 from .._core import Error
 from .._jit import options, options_in_force
-from ._attention import attention_kept_whole, recompute_masks
+from ._attention import attention_kept_whole
 from ._decompositions import decompositions
+from ._layouts import composites_laid_out, keep_strides_of_updated_results
+from ._partition import partition
 from ._recording import recordings
 from ._segments import cut_into_segments
 
 AOT_SETTINGS = {
+    # In eager code, `backward` is called outside autocast, and follows the forward pass's types.
+    "backward_pass_autocast": "off",
     # With both graphs at hand, all their kernels can compile at once.
     "force_non_lazy_backward_lowering": True,
     # Or checkpointed dropout would draw from a private generator, which ignores a later seed.
@@ -55,17 +58,14 @@ class Passes:
         return run
 
 
-def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    recompute_masks(joint.graph)
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)
-
-
 def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
     """What `backend="warpfuse"` names."""
     if settings:
         raise Error(f"the warpfuse back end takes no mode or options, but was given {settings}")
+    if isinstance(module, GraphModule):
+        keep_strides_of_updated_results(module)
     passes = Passes()
-    with attention_kept_whole(), torch._functorch.config.patch(AOT_SETTINGS):
+    with attention_kept_whole(), composites_laid_out(), torch._functorch.config.patch(AOT_SETTINGS):
         return aot_autograd(
             fw_compiler=passes.forward,
             bw_compiler=passes.backward,

@@ -9,6 +9,7 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
 from . import _flex, _indexing, _math  # noqa: F401  # they fill the table
+from ._layouts import with_eager_strides
 from ._lowering import lowering_of
 
 aten = torch.ops.aten
@@ -52,6 +53,44 @@ def native_dropout(x: Any, p: float, train: bool | None) -> Any:
     return x * kept * (1 / (1 - p) if p < 1 else 0), kept
 
 
+def detach(x: Any) -> Any:
+    """A flex score is traced on scalars and differentiated later, so theirs must stay."""
+    return aten.alias(x) if x.ndim else NotImplemented
+
+
+def index_fill(x: Any, dim: int, index: Any, value: Any) -> Any:
+    """PyTorch's rule writes in place when `x` is not row-major, which a traced graph must not."""
+    rows = x if x.ndim else x[None]
+    value = value.to(x) if isinstance(value, torch.Tensor) else x.new_full((), value)
+    filled = aten.index_put(rows, [*[None] * (dim % rows.ndim), index.reshape(-1)], value)
+    return filled if x.ndim else filled[0].clone()
+
+
+# A comparison rounds a number to the tensor's type, but some kernels with one inside do not.
+
+
+def widened(x: Any) -> Any:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def hardtanh_backward(cotangent: Any, x: Any, low: float, high: float) -> Any:
+    return torch.where((widened(x) <= low) | (widened(x) >= high), 0, cotangent)
+
+
+def is_at_most(x: Any, threshold: Any) -> Any:
+    if not x.is_floating_point():
+        return x <= torch.sym_int(threshold)
+    return (x if x.is_cuda or threshold == 0 else widened(x)) <= threshold
+
+
+def threshold(x: Any, threshold: Any, value: Any) -> Any:
+    return torch.where(is_at_most(x, threshold), x.new_full((), value), x)
+
+
+def threshold_backward(cotangent: Any, x: Any, threshold: Any) -> Any:
+    return torch.where(is_at_most(x, threshold), 0, cotangent)
+
+
 def for_each(name: str) -> Callable[..., Any]:
     """The rule for `_foreach_NAME`, whose arguments are lists or else shared by all the items."""
     renamed: dict[str, Callable[..., Any]] = {
@@ -83,8 +122,9 @@ def for_floats(rule: Callable[..., Any]) -> Callable[..., Any]:
 def decompositions() -> dict[Any, Callable[..., Any]]:
     more = get_decompositions([getattr(aten, name) for name in BEYOND_CORE.split()])
     rules = {**_core_aten_decompositions_post_autograd(), **more}
-    rules[aten.nll_loss_backward.default] = nll_loss_backward
-    rules[aten.native_dropout.default] = native_dropout
+    for rule in nll_loss_backward, native_dropout, hardtanh_backward, threshold, threshold_backward:
+        rules[getattr(aten, rule.__name__).default] = rule
+    rules[aten.index_fill.int_Scalar] = rules[aten.index_fill.int_Tensor] = index_fill
     for name in FOR_EACH.split():
         packet = getattr(aten, f"_foreach_{name}")
         for overload in packet.overloads():
@@ -94,4 +134,5 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     for op in rules:  # these round integers otherwise than PyTorch's kernels do
         if op.overloadpacket in (aten.linspace, aten.logspace):
             rules[op] = for_floats(rules[op])
-    return {op: rule for op, rule in rules.items() if lowering_of(op) is None}
+    needed = {op: rule for op, rule in rules.items() if lowering_of(op) is None}
+    return with_eager_strides(needed | {aten.detach.default: detach})

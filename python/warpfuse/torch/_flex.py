@@ -56,14 +56,16 @@ def flex(
         return [cast(coordinate, wf.int32) for coordinate in at]
 
     def visible(*at: Expr) -> Any:
+        shown = cast(interpret(mask, *narrow(at), *mask_buffers), wf.bool)
         block = at[0], at[1], at[2] // height, at[3] // width
-        return broadcast_entry(listed, block) & interpret(mask, *narrow(at), *mask_buffers)
+        return broadcast_entry(listed, block) & shown
 
     def changed(s: Expr, *at: Expr) -> Any:
-        return interpret(score, s, *narrow(at), *score_buffers)
+        return cast(interpret(score, s, *narrow(at), *score_buffers), s.dtype)
 
     k, v = (wf.broadcast_to(x, (len(q), *x.shape[1:])) for x in (k, v))
-    is_plain = len(score.graph.nodes) == 6 + len(score_buffers)  # arguments, and the result
+    first, *_, output = score.graph.nodes
+    is_plain = output.args[0] is first
     return wf.attention(q, k, v, visible, None if is_plain else changed, scale, return_lse=True)
 
 

@@ -3,6 +3,7 @@
 A lowering takes the operation's arguments, with Exprs for tensors. `lower` casts its result.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -24,6 +25,14 @@ LOWERINGS: dict[str, Callable[..., Any]] = {}
 # What `torch.empty` and its kin take besides a shape. The node's value has their outcome.
 PLACEMENT = {"device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad"}
 SYM_SIZE = torch.ops.aten.sym_size.int
+# The least magnitude that rounds past each FP8 type's largest value, and what eager then gives:
+# infinity, NaN, or in later releases that value. `astype` always saturates.
+FP8_OVERFLOW = {
+    to_dtype(dtype): (least, torch.tensor(math.inf, device="cpu").to(dtype).item())
+    for dtype, least in [(torch.float8_e4m3fn, 464 + 2**-15), (torch.float8_e5m2, 61440.0)]
+}
+# Eager casts a float to a byte by way of a wider integer, so it wraps.
+WIDER_THAN_BYTE = {wf.uint8: wf.int64, wf.int8: wf.int32}
 
 
 class SelfContained(wf.Jitted):
@@ -93,11 +102,24 @@ def type_of(node: Node) -> DType:
 
 
 def cast(x: Any, dtype: Any) -> Expr:
-    """Unlike `astype`, it does not round a value that has the type already."""
-    same = isinstance(x, Expr) and x.dtype == to_dtype(dtype) != wf.float32  # `astype` fixes that
-    result: Expr = x if same else wf.astype(x, dtype)
+    """Unlike `astype`, it overflows as eager does, and does not round a value that has the type."""
+    dtype = to_dtype(dtype)
+    if isinstance(x, Expr) and x.dtype == dtype and is_narrow_float(dtype):
+        return x
+    if dtype in FP8_OVERFLOW:
+        least, overflow = FP8_OVERFLOW[dtype]
+        if not math.isfinite(overflow):
+            x = wf.astype(x, wf.float32)
+            x = wf.where(abs(x) >= least, x * overflow, x)
+    elif dtype in WIDER_THAN_BYTE and is_float(wf.result_type(x)):
+        x = wf.astype(x, WIDER_THAN_BYTE[dtype])
+    result: Expr = wf.astype(x, dtype)
     return result
 
 
 def is_float(dtype: DType) -> bool:
     return wf.isdtype(dtype, "real floating")
+
+
+def is_narrow_float(dtype: DType) -> bool:
+    return is_float(dtype) and wf.finfo(dtype).bits < 32

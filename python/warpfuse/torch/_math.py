@@ -12,27 +12,35 @@ from torch.fx.node import map_arg
 import warpfuse as wf
 
 from .._core import DType, Error, Expr
-from ._lowering import cast, is_float, lowers, type_of, with_node
+from ._lowering import cast, is_float, is_narrow_float, lowers, type_of, with_node
 
 # Elementwise operations.
+
+
+def keeps_digits(node: Node, position: int) -> bool:
+    """Whether eager's 16-bit kernel takes a scalar there as a float32. Most round it first."""
+    name = node.target.overloadpacket.__name__
+    if name in ("add", "sub"):
+        return bool(node.meta["val"].is_cuda)
+    return name == "mul" or (name in ("div", "floor_divide") and position == 1)
 
 
 def promoted(node: Node, operands: Sequence[Any], dtype: DType) -> list[Any]:
     """The first arguments, as PyTorch hands them to a kernel that gives `dtype`."""
 
-    def promote(x: Any, source: Any) -> Any:
+    def promote(position: int, x: Any) -> Any:
         if x is None:
             return None
-        if not isinstance(source, Node) or not isinstance(source.meta["val"], torch.Tensor):
-            if not is_float(dtype):
-                return cast(x, dtype)
+        source = node.args[position] if position < len(node.args) else None
+        traced = source.meta["val"] if isinstance(source, Node) else None
+        if not is_narrow_float(dtype) or not keeps_digits(node, position):
+            return cast(x, dtype)
+        if not isinstance(traced, torch.Tensor):
             return x if isinstance(x, Expr) else float(x)
-        # A wider scalar tensor keeps its digits beside narrow floats, as a plain number does.
-        keeps_digits = is_float(dtype) and wf.finfo(dtype).bits < 32 and is_float(x.dtype)
-        return cast(x, wf.float32 if keeps_digits and x.dtype != dtype else dtype)
+        is_scalar = x.ndim == 0 and traced.is_cpu
+        return cast(x, wf.float32 if is_scalar and x.dtype != dtype else dtype)
 
-    sources = [*node.args, *[None] * len(operands)]
-    return [promote(*pair) for pair in zip(operands, sources, strict=False)]
+    return [promote(*pair) for pair in enumerate(operands)]
 
 
 def arithmetic(names: str, function: Callable[..., Any], operands: int = 2) -> None:
@@ -82,7 +90,7 @@ def divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
 SAME_NAMES = """
     abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_or
     bitwise_right_shift bitwise_xor ceil copysign cos cosh erf exp expm1 floor floor_divide hypot
-    log log10 log1p log2 logaddexp maximum minimum nextafter pow reciprocal remainder
+    log log10 log1p log2 logaddexp maximum minimum nextafter reciprocal remainder
     rsqrt sin sinh sqrt tan tanh trunc
 """
 for name in SAME_NAMES.split():
@@ -112,6 +120,16 @@ arithmetic("__rshift__", operator.rshift)
 arithmetic("round.default", wf.round)
 
 
+@with_node("pow")
+def power(node: Node, x: Any, y: Any) -> Any:
+    base, exponent = promoted(node, (x, y), type_of(node))
+    if is_float(base.dtype) and not isinstance(y, Expr):
+        # A plain number may be cheaper, and every type holds the halves up to 4.
+        is_exact = not is_narrow_float(base.dtype) or (y % 0.5 == 0 and abs(y) <= 4)
+        exponent = float(y) if is_exact else exponent
+    return wf.pow(base, exponent)
+
+
 @with_node("clamp")
 def clamp(node: Node, x: Any, min: Any = None, max: Any = None) -> Any:
     x, low, high = promoted(node, (x, min, max), type_of(node))
@@ -127,6 +145,9 @@ def where(node: Node, condition: Expr, x: Any, y: Any) -> Any:
 @lowers("alias clone lift_fresh_copy _to_copy prims::convert_element_type")
 def identity(x: Expr, dtype: Any = None) -> Expr:
     return x
+
+
+lowers("detach")(wf.stop_gradient)
 
 
 @lowers("copy.default copy_.default")
@@ -155,6 +176,11 @@ def scalar_tensor(node: Node, value: Any, dtype: Any = None) -> Any:
 @with_node("empty.memory_format empty_strided empty_permuted")
 def empty(node: Node, shape: Sequence[int], *strides: Any, dtype: Any = None) -> Any:
     return full(node, shape, 0)
+
+
+@with_node("new_empty_strided")
+def new_empty(node: Node, x: Expr, shape: Sequence[int], strides: Any, dtype: Any = None) -> Any:
+    return empty(node, shape)
 
 
 @with_node("arange.start_step")

@@ -143,6 +143,9 @@ class Cutter:
     def copy(self, node: Node) -> Node:
         if node not in self.copies:
             self.copies[node] = self.outer.node_copy(node, self.copy)
+            # Some of PyTorch's kernels, such as FFTs, give other strides than they were traced to.
+            if node.target is aten.view.default:
+                self.copies[node].target = aten.reshape.default
         return self.copies[node]
 
     def add_segment(self, run: dict[Node, None]) -> None:

@@ -1,6 +1,7 @@
 """Which nodes of a graph Warpfuse can take, judged from the values that PyTorch traced."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -35,9 +36,10 @@ def example(value: Any) -> Any:
     """A symbolic number as it was when traced. Asking adds no guard."""
     if not isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
         return value
+    if value.node.hint is not None or not isinstance(value, torch.SymInt):
+        return value.node.pytype(UNKNOWN_LENGTH if value.node.hint is None else value.node.hint)
     known = value.node.expr.xreplace(value.node.shape_env.backed_var_to_val)
-    unknown = dict.fromkeys(getattr(known, "free_symbols", ()), UNKNOWN_LENGTH)
-    return value.node.pytype(known.xreplace(unknown) if unknown else known)
+    return int(known.xreplace(dict.fromkeys(known.free_symbols, UNKNOWN_LENGTH)))
 
 
 def axes_by_stride(tensor: Any) -> list[int]:
@@ -46,12 +48,19 @@ def axes_by_stride(tensor: Any) -> list[int]:
     return sorted(long, key=lambda axis: -example(tensor.stride(axis)))
 
 
+def order_of(shape: Sequence[Any], strides: Sequence[Any]) -> list[int] | None:
+    """The permutation that makes these row-major, or None if they need none.
+
+    Axes of length one count, since PyTorch tells by their strides whether channels are last.
+    """
+    axes = list(range(len(shape)))
+    order = sorted(axes, key=lambda axis: (-example(strides[axis]), example(shape[axis]) <= 1))
+    return None if order == axes else order
+
+
 def axis_order(value: Any) -> list[int] | None:
-    """The permutation that makes a tensor row-major, or None if it needs none."""
-    axes = axes_by_stride(value) if isinstance(value, torch.Tensor) else []
-    if axes == sorted(axes):
-        return None
-    return [axis for axis in range(value.ndim) if axis not in axes] + axes
+    is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return order_of(value.shape, value.stride()) if is_strided else None
 
 
 def inverse_of(order: list[int]) -> list[int]:
@@ -90,7 +99,24 @@ def stand_in(node: Node) -> Any:
     return attribute(node)
 
 
-def check(node: Node, device: Any, storage_is_read: bool) -> None:
+def has_gaps(node: Node) -> bool:
+    """Whether it makes a tensor that is not dense, as a segment's results are."""
+    strided = [x for x in tensors_of(node) if x.layout == torch.strided]
+    return not is_view(node) and not all(map(is_dense, strided))
+
+
+def whose_gaps_show(nodes: list[Node]) -> set[Node]:
+    """Those whose strides reach the caller, or that `as_strided` may read."""
+    if any("as_strided" in str(node.target) for node in nodes):
+        return set(nodes)
+    found = set(nodes[-1].all_input_nodes)
+    for node in reversed(nodes):
+        if node in found and (is_view(node) or node.target is operator.getitem or has_gaps(node)):
+            found.update(node.all_input_nodes[:1])
+    return {node for node in found if node.target is not aten.copy_.default}
+
+
+def check(node: Node, device: Any, gaps_show: bool) -> None:
     """Raises the reason why Warpfuse cannot take the node."""
     if lowering_of(node.target) is None:
         raise Error("Warpfuse has no such operation")
@@ -108,14 +134,14 @@ def check(node: Node, device: Any, storage_is_read: bool) -> None:
         raise Error("its result is pinned")
     if node.target is aten.copy_.default and (results[0].is_neg() or may_overlap(results[0])):
         raise Error("its target is lazily negated, or may overlap itself")
-    if storage_is_read and not is_view(node) and not all(map(is_dense, results)):
-        raise Error("its result has gaps, which as_strided may read")
+    if gaps_show and has_gaps(node):
+        raise Error("its result must have gaps in memory")
     lower(node, stand_in)
 
 
 def refusals(nodes: list[Node], device: Any) -> dict[Node, str | None]:
     """The nodes that PyTorch runs, each with the reason, or with None if it is only plumbing."""
-    storage_is_read = any("as_strided" in str(node.target) for node in nodes)
+    gaps_show = whose_gaps_show(nodes)
     refused: dict[Node, str | None] = {}
 
     def try_each() -> Any:
@@ -129,7 +155,7 @@ def refusals(nodes: list[Node], device: Any) -> dict[Node, str | None]:
                 refused[node] = None  # a jitted function
             else:
                 try:
-                    check(node, device, storage_is_read)
+                    check(node, device, node in gaps_show)
                 except Error as error:
                     refused[node] = str(error)
         return wf.empty(())
