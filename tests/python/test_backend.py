@@ -238,6 +238,16 @@ def test_modes_are_refused():
         compiled(torch.sin, mode="max-autotune")(torch.ones(2))
 
 
+def test_strides_from_channels_last(device):
+    def function(x, y):
+        padded, larger = F.pad(x, (1, 1, 1, 1), "reflect"), F.interpolate(x, scale_factor=2)
+        return x.masked_fill(y > 0, 1), x.roll(1, 0), x.roll(1), x.logaddexp(y), padded, larger
+
+    x, y = torch.randn(2, 2, 3, 4, 5, device=device)
+    x = x.contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(compiled(function)(x, y), function(x, y), check_stride=True)
+
+
 def test_the_backward_pass_does_not_inherit_autocast(device):
     def function(x, w):
         with torch.autocast(device, enabled=False):

@@ -18,6 +18,8 @@ WITH_A_NUMBER = {
     "subtract": lambda x, s: x - s,
     "subtract from": lambda x, s: s - x,
     "subtract a tensor": lambda x, s: x - torch.tensor(s, device=x.device),
+    "alpha": lambda x, s: x.add(torch.ones_like(x), alpha=-s),
+    "xlogy": lambda x, s: x.xlogy(1 + s / 10_000),
     "remainder": lambda x, s: x % s,
     "remainder of": lambda x, s: s % x.detach() + 0 * x,
     "remainder by a tensor": lambda x, s: x % torch.tensor(s),

@@ -66,7 +66,7 @@ def index_fill(x: Any, dim: int, index: Any, value: Any) -> Any:
     return filled if x.ndim else filled[0].clone()
 
 
-# A comparison rounds a number to the tensor's type, but some kernels with one inside do not.
+# Some kernels round a number to a 16-bit type where PyTorch's rules do not, or the reverse.
 
 
 def widened(x: Any) -> Any:
@@ -89,6 +89,25 @@ def threshold(x: Any, threshold: Any, value: Any) -> Any:
 
 def threshold_backward(cotangent: Any, x: Any, threshold: Any) -> Any:
     return torch.where(is_at_most(x, threshold), 0, cotangent)
+
+
+def with_rounded_bounds(logit: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(x: Any, eps: float | None = None) -> Any:
+        if eps is None or eps < 0 or not (x.is_cpu and x.is_floating_point()):
+            return logit(x, eps)
+        return logit(torch.where(x < eps, eps, x.clamp(max=1 - eps)))
+
+    return apply
+
+
+def with_rounded_numbers(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(x: Any, y: Any) -> Any:
+        like = x if isinstance(x, torch.Tensor) else y
+        if like.is_floating_point():
+            x, y = (z if isinstance(z, torch.Tensor) else like.new_full((), z) for z in (x, y))
+        return rule(x, y)
+
+    return apply
 
 
 def for_each(name: str) -> Callable[..., Any]:
@@ -131,8 +150,12 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
             packs_scalars = name.startswith("addc") and overload == "Tensor"
             if not overload.endswith("out") and not packs_scalars:
                 rules[getattr(packet, overload)] = for_each(name)
-    for op in rules:  # these round integers otherwise than PyTorch's kernels do
+    rules[aten.logit.default] = with_rounded_bounds(rules[aten.logit.default])
+    for op in rules:
+        # These round integers otherwise than PyTorch's kernels do.
         if op.overloadpacket in (aten.linspace, aten.logspace):
             rules[op] = for_floats(rules[op])
+        elif op.overloadpacket in (aten.xlogy, aten.special_xlog1py) and not op._schema.is_mutable:
+            rules[op] = with_rounded_numbers(rules[op])
     needed = {op: rule for op, rule in rules.items() if lowering_of(op) is None}
     return with_eager_strides(needed | {aten.detach.default: detach})

@@ -16,7 +16,7 @@ from ._support import axis_order, inverse_of, is_dense, order_of
 aten = torch.ops.aten
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 Rule = Callable[..., Any]
-# Takes an operation's result and its tensor operands, and lays the result out.
+# Takes an operation's result and its arguments, and lays the result out.
 Layout = Callable[[Any, Sequence[Any]], Any]
 
 
@@ -27,7 +27,8 @@ def in_order(x: Any, order: list[int] | None) -> Any:
     return x if axis_order(x) == order else x.permute(order).contiguous().permute(inverse_of(order))
 
 
-def elementwise(result: Any, operands: Sequence[Any]) -> Any:
+def elementwise(result: Any, args: Sequence[Any]) -> Any:
+    operands = [x for x in args if isinstance(x, torch.Tensor)]
     if any(x.ndim > result.ndim for x in operands):  # a loss, which was reduced
         return result
     with disable_proxy_modes_tracing():
@@ -35,42 +36,48 @@ def elementwise(result: Any, operands: Sequence[Any]) -> Any:
     return in_order(result, order_of(result.shape, strides))
 
 
-def row_major(result: Any, operands: Sequence[Any]) -> Any:
+def row_major(result: Any, args: Sequence[Any]) -> Any:
     return result.contiguous()
 
 
-def as_an_image(result: Any, operands: Sequence[Any]) -> Any:
+def as_an_image(result: Any, args: Sequence[Any]) -> Any:
     """With its channels last if the first operand's are, and else row-major."""
-    return result.contiguous(memory_format=suggest_memory_format(operands[0]))
+    return result.contiguous(memory_format=suggest_memory_format(args[0]))
 
 
-def as_an_image_on_the_cpu(result: Any, operands: Sequence[Any]) -> Any:
-    return as_an_image(result, operands) if result.is_cpu else result
+def as_an_image_on_the_cpu(result: Any, args: Sequence[Any]) -> Any:
+    return as_an_image(result, args) if result.is_cpu else result
+
+
+def rolled(result: Any, args: Sequence[Any]) -> Any:
+    has_axes = len(args) > 2 and args[2]
+    return as_an_image(result, args) if has_axes and result.is_cpu else result.contiguous()
 
 
 # These are traced as a formula of several operations, each of which has its own say.
 FORMULAS = "clamp copysign div floor_divide logaddexp logical_and logical_or logical_xor"
-BATCH_NORMS = """
+IMAGES_ON_THE_CPU = """
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update_functional
+    reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
 """
 LAYOUTS: dict[str, Layout] = {
-    **dict.fromkeys(BATCH_NORMS.split(), as_an_image_on_the_cpu),
+    **dict.fromkeys(IMAGES_ON_THE_CPU.split(), as_an_image_on_the_cpu),
     **dict.fromkeys(["binary_cross_entropy", "floor_divide", "heaviside"], elementwise),
     **dict.fromkeys(["cudnn_batch_norm", "max_unpool2d"], as_an_image),
-    "repeat": row_major,
+    **dict.fromkeys(["masked_fill", "repeat"], row_major),
+    "roll": rolled,
 }
 
 
 def laid_out(rule: Rule, layout: Layout) -> Rule:
     def apply(*args: Any, **kwargs: Any) -> Any:
         result = rule(*args, **kwargs)
-        operands = [x for x in args if isinstance(x, torch.Tensor)]
-        if result is NotImplemented or not any(map(axis_order, operands)):
+        if result is NotImplemented or not any(map(axis_order, args)):
             return result
         if isinstance(result, tuple):
-            return layout(result[0], operands), *result[1:]
-        return layout(result, operands)
+            return layout(result[0], args), *result[1:]
+        return layout(result, args)
 
     return apply
 

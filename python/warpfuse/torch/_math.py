@@ -68,9 +68,14 @@ def scaled(x: Any, factor: Any) -> Any:
     return x if not isinstance(factor, Expr) and factor == 1 else x * factor
 
 
-def add(x: Any, y: Any, alpha: Any = 1) -> Any:
-    is_bool = isinstance(x, Expr) and x.dtype == wf.bool
-    return x | (y & bool(alpha)) if is_bool else x + scaled(y, alpha)
+@with_node("add sub")
+def add(node: Node, x: Any, y: Any, alpha: Any = 1) -> Any:
+    x, y, factor = promoted(node, (x, y, alpha), type_of(node))
+    if isinstance(alpha, Expr) or alpha != 1:
+        y = y & factor if type_of(node) == wf.bool else y * factor
+    if node.target.overloadpacket is torch.ops.aten.sub:
+        return x - y
+    return x | y if type_of(node) == wf.bool else x + y
 
 
 def fmod(x: Any, y: Any) -> Any:
@@ -104,8 +109,6 @@ for name in ("eq", "ge", "gt", "le", "lt", "ne"):
 for name in ("relu", "sigmoid", "silu"):
     arithmetic(name, getattr(wf.nn, name))
 arithmetic("gelu", wf.nn.gelu, 1)
-arithmetic("add", add)
-arithmetic("sub", lambda x, y, alpha=1: x - scaled(y, alpha))
 arithmetic("mul", wf.multiply)
 arithmetic("div", divide)
 arithmetic("fmod", fmod)
