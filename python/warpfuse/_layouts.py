@@ -39,12 +39,14 @@ def merged(axes: Iterable[Axis]) -> list[Axis]:
 
 def reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
     """None where no strides give this shape, so that NumPy copies."""
+    if 0 in shape:
+        return None
     runs, axes = merged(layout.axes)[::-1], []
     for length in shape:
         if length == 1:
             axes.append(Axis(1, 0))
             continue
-        if length == 0 or runs[-1].length % length:
+        if runs[-1].length % length:
             return None
         whole, stride = runs.pop()
         axes.append(Axis(length, stride * (whole // length)))
