@@ -6,14 +6,16 @@
 #include "graph/subgraph.hpp"
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
+#include "process/lifetime.hpp"
 
 namespace warpfuse {
 namespace {
 
-/// `Node::wide`, which `made` replaces if it is given. Threads may share a graph.
+Mutex wide_mutex;  // threads may share a graph
+
+/// `Node::wide`, which `made` replaces if it is given.
 NodePtr remembered(const Node& node, const NodePtr& made = nullptr) {
-  static std::mutex mutex;
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(wide_mutex);
   if (made) node.wide = made;
   return node.wide.lock();
 }
