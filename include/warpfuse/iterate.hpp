@@ -9,7 +9,7 @@
 namespace warpfuse {
 
 /// `step`, applied `count` times. It is traced once, and must keep the state's shapes and types.
-/// A float number in the state stays weak in the step, and is carried in 64 bits.
+/// A float number in the state is carried in 64 bits, and takes the type that it meets.
 Expr iterate(const std::function<Expr(const Expr&)>& step, const Expr& state, std::int64_t count);
 Exprs iterate(const std::function<Exprs(const Exprs&)>& step, const Exprs& state,
               std::int64_t count);

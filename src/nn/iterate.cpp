@@ -29,9 +29,8 @@ struct State {
     input = variable(zeros(x.shape(), is_open ? float64 : x.dtype())).node();
     if (is_open) wide = input;
     // The step may sum into an array, which must not become narrow.
-    stand_in = !is_open      ? Expr(input)
-               : x.is_weak() ? Expr::weak(wide)
-                             : plain_float(wide, Typing::widens);
+    stand_in =
+        is_open ? plain_float(wide, x.is_weak() ? Typing::yields : Typing::widens) : Expr(input);
   }
 
   bool keeps_its_type() const {
@@ -49,7 +48,7 @@ struct State {
     if (!wide || last->dtype != float64 || after.dtype() == float64) return Expr(last);
     if (!stays_plain() && !after.is_weak()) return converted(Expr(last), float32);
     if (beside_float64 && typing_of(initial) == Typing::yields) return Expr(last);
-    return initial.is_weak() ? Expr::weak(last) : plain_float(last, typing_of(initial));
+    return plain_float(last, typing_of(initial));
   }
 };
 
@@ -59,7 +58,7 @@ void choose_types(std::vector<State>& states, const std::vector<NodePtr>& record
                   bool beside_float64) {
   NodeSet stand_ins;
   for (State& x : states) {
-    stand_ins.insert(x.stand_in.raw_node().get());
+    stand_ins.insert(x.stand_in.node().get());
     const bool ends_wide =
         beside_float64 && x.stays_plain() && typing_of(x.initial) == Typing::yields;
     const bool is_wide = x.wide && (x.initial.is_weak() || x.after.dtype() == float64 || ends_wide);

@@ -170,6 +170,14 @@ def test_a_clock_is_carried_in_64_bits(device, dtype):
     assert u[0] == torch.tensor(expected - 0.1, dtype=dtype)
 
 
+def test_a_function_of_the_clock_is_computed_in_the_type_that_it_meets():
+    def solve(u):
+        return wf.iterate(lambda s: (s[0] + wf.sin(s[1]), s[1] + 0.1), (u, 0.0), 9)
+
+    steps = wf.jit(solve).explain(wf.spec(4096), target="h100").steps
+    assert set(re.findall(r"(\w+) \w+ = \w*sin", "".join(x.source for x in steps))) == {"float"}
+
+
 @pytest.mark.parametrize("count", [0, 7])
 @pytest.mark.parametrize(
     ("start", "step"),
