@@ -165,9 +165,11 @@ TEST(Products, Contractions) {
 }
 
 using Addressing = BackendTest;
-WARPFUSE_ON_EVERY_BACKEND(Addressing);
+WARPFUSE_ON_KERNELS(Addressing);
+using BadIndices = BackendTest;
+WARPFUSE_ON_EVERY_BACKEND(BadIndices);
 
-TEST_P(Addressing, AnIndexOutOfRangeRaisesAndTheNextCallWorks) {
+TEST_P(BadIndices, AnIndexOutOfRangeRaisesAndTheNextCallWorks) {
   const auto gather = jit([](Expr x, Expr i) { return x[i]; });
   const auto scatter = jit([](Expr x, Expr i) { return x.at(i).set(9); });
   const Tensor x = tensor({1, 2, 3}, {3});

@@ -43,7 +43,7 @@ class Attention : public BackendTest {
     return tensor(values, shape, bfloat16);
   }
 };
-WARPFUSE_ON_EVERY_BACKEND(Attention);
+WARPFUSE_ON_KERNELS(Attention);
 
 TEST_P(Attention, CausalOverManyItemsAndTiles) {
   check_options({.mask = masks::causal()}, {2, 4, 400, 128}, {2, 2, 400, 128});

@@ -11,7 +11,7 @@ class Epilogue : public BackendTest {
     return tensor(uniform(shape, int32, -2, 3).to_vector(), shape, float16);
   }
 };
-WARPFUSE_ON_EVERY_BACKEND(Epilogue);
+WARPFUSE_ON_KERNELS(Epilogue);
 
 TEST_P(Epilogue, TheProductIndexesATable) {
   const auto look_up = [](Expr a, Expr b, Expr bias, Expr table) {

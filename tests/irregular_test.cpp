@@ -5,7 +5,7 @@ namespace warpfuse::test {
 namespace {
 
 using Irregular = BackendTest;
-WARPFUSE_ON_EVERY_BACKEND(Irregular);
+WARPFUSE_ON_KERNELS(Irregular);
 
 TEST_P(Irregular, GivesKnownAnswers) {
   const auto everything = [](Expr x) {

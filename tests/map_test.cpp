@@ -8,7 +8,9 @@ namespace warpfuse::test {
 namespace {
 
 using Map = BackendTest;
-WARPFUSE_ON_EVERY_BACKEND(Map);
+WARPFUSE_ON_KERNELS(Map);
+using Addresses = BackendTest;
+WARPFUSE_ON_EVERY_BACKEND(Addresses);
 
 TEST_P(Map, EveryLengthAndAlignment) {
   const auto gated = [](Expr g, Expr u) { return nn::silu(g) * u; };
@@ -46,7 +48,7 @@ TEST_P(Map, GuardsKeepEachPieceInsideItsArray) {
   check(joined, random({9, 37}), random({4, 24}), uniform({12}, int32, -4, 4));
 }
 
-TEST_P(Map, ElementsAtOddAddresses) {
+TEST_P(Addresses, ElementsAtOddAddresses) {
   const Tensor values = random({3, 40});
   std::vector<std::uint8_t> bytes(1 + 4 * values.size());
   std::memcpy(&bytes[1], values.to_vector<float>().data(), 4 * values.size());
@@ -59,7 +61,7 @@ TEST_P(Map, ElementsAtOddAddresses) {
 }
 
 using Transpose = BackendTest;
-WARPFUSE_ON_EVERY_BACKEND(Transpose);
+WARPFUSE_ON_KERNELS(Transpose);
 
 TEST_P(Transpose, WholeAndPartialTiles) {
   const auto transpose = [](Expr x) { return x.mT(); };
@@ -84,7 +86,9 @@ TEST_P(Transpose, WithOtherArraysInEitherOrder) {
 }
 
 using Scatter = BackendTest;
-WARPFUSE_ON_EVERY_BACKEND(Scatter);
+WARPFUSE_ON_KERNELS(Scatter);
+using ScatterOrder = BackendTest;
+WARPFUSE_ON_EVERY_BACKEND(ScatterOrder);
 
 TEST_P(Scatter, TheLastOfManyWritesWins) {
   const auto set = [](Expr table, Expr slots, Expr rows) { return table.at(slots).set(rows); };
@@ -93,7 +97,7 @@ TEST_P(Scatter, TheLastOfManyWritesWins) {
   }
 }
 
-TEST_P(Scatter, InPlaceFromItsOwnTarget) {
+TEST_P(ScatterOrder, InPlaceFromItsOwnTarget) {
   const auto grow = [](Expr x, Expr w) {
     const Expr i = broadcast_to(expand_dims(arange(4), 1), w.shape());
     x = x.at(i).add(x[i] * w);
@@ -114,7 +118,7 @@ TEST_P(Scatter, AddsInTypesWithNoAtomics) {
   check(add, random({3}, int8), slots, random({900}, int8));
 }
 
-TEST_P(Scatter, DeterministicSumsIgnoreTheOrderOfTheirTerms) {
+TEST_P(ScatterOrder, DeterministicSumsIgnoreTheOrderOfTheirTerms) {
   const auto add = [](Expr bins, Expr slots, Expr terms) {
     return bins.at(slots).add(terms * exp(8 * terms));
   };

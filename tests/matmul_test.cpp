@@ -29,7 +29,7 @@ class Matmul : public BackendTest {
     }
   }
 };
-WARPFUSE_ON_EVERY_BACKEND(Matmul);
+WARPFUSE_ON_KERNELS(Matmul);
 
 const auto scaled = [](Expr a, Expr b) { return matmul(a, b) * 0.25; };
 

@@ -108,7 +108,9 @@ TEST(Distributions, HaveTheirMoments) {
 }
 
 using Networks = BackendTest;
-WARPFUSE_ON_EVERY_BACKEND(Networks);
+WARPFUSE_ON_KERNELS(Networks);
+using TargetsAndSeeds = BackendTest;
+WARPFUSE_ON_EVERY_BACKEND(TargetsAndSeeds);
 
 TEST_P(Networks, MaskedSoftmaxGivesExactZeros) {
   const auto rows = [](Expr x) { return std::tuple(nn::softmax(x), nn::logsumexp(x)); };
@@ -146,7 +148,7 @@ TEST_P(Networks, Activations) {
   for (const DType dtype : {bfloat16, float32}) check(each, uniform({1024}, dtype, -30, 30));
 }
 
-TEST_P(Networks, ATargetOutsideTheClassesIsNamed) {
+TEST_P(TargetsAndSeeds, ATargetOutsideTheClassesIsNamed) {
   const auto loss = jit([](Expr logits, Expr target) { return nn::cross_entropy(logits, target); });
   for (const double bad : {5, -1}) {
     EXPECT_ERROR((loss(random({2, 5}), tensor({0, bad}, {2}, int64)), synchronize()),
@@ -163,7 +165,7 @@ TEST_P(Networks, CrossEntropyAndRope) {
   check(turn, random({2, 9, 6}), uniform({9}, int32, 0, 16));
 }
 
-TEST_P(Networks, SeededNumbersAreTheSameEverywhere) {
+TEST_P(TargetsAndSeeds, SeededNumbersAreTheSameEverywhere) {
   const auto draw = [](Expr seed) {
     return std::vector{random::uniform({3, 67}, float32, seed, -2),
                        random::uniform({3, 67}, float64, seed, 1LL << 40)};
@@ -174,7 +176,7 @@ TEST_P(Networks, SeededNumbersAreTheSameEverywhere) {
     EXPECT_EQ(results[i].to_vector(), values(draw(seed)[i]));
 }
 
-TEST_P(Networks, DropoutDrawsANewMaskEachTime) {
+TEST_P(TargetsAndSeeds, DropoutDrawsANewMaskEachTime) {
   const auto drop =
       jit([](Expr x, Expr p) { return std::tuple(nn::dropout(x, p), nn::dropout(x, p)); });
   const Tensor x = tensor(std::vector(10'000, 3.0), {10'000});

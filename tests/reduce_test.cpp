@@ -5,7 +5,9 @@ namespace warpfuse::test {
 namespace {
 
 using Rows = BackendTest;
-WARPFUSE_ON_EVERY_BACKEND(Rows);
+WARPFUSE_ON_KERNELS(Rows);
+using RowTerms = BackendTest;
+WARPFUSE_ON_EVERY_BACKEND(RowTerms);
 
 /// The usual absolute tolerance would pass any softmax of a wide row.
 constexpr Tolerance relative_bfloat16{.relative = 0x1p-7};
@@ -61,7 +63,7 @@ TEST_P(Rows, AKeptLoadGuardsAnother) {
   check(centred, random({4, 64}), uniform({4, 32}, int32, -1, 1));
 }
 
-TEST_P(Rows, SumTheTermsAsTheyAreReturned) {
+TEST_P(RowTerms, SumTheTermsAsTheyAreReturned) {
   const auto terms = jit([](Expr x) {
     const Expr weights = exp(x - max(x, -1, true));
     return std::tuple(weights, sum(weights, -1));
@@ -94,7 +96,7 @@ TEST_P(Rows, OnBothSidesOfAKeptAxis) {
 }
 
 using Columns = BackendTest;
-WARPFUSE_ON_EVERY_BACKEND(Columns);
+WARPFUSE_ON_KERNELS(Columns);
 
 TEST_P(Columns, SumsAndPositions) {
   const auto statistics = [](Expr x) { return std::tuple(sum(x, 0), argmax(x, 0)); };

@@ -15,7 +15,9 @@ TEST(EmptyAxes, GiveTheIdentityOrAnError) {
 }
 
 using Reductions = BackendTest;
-WARPFUSE_ON_EVERY_BACKEND(Reductions);
+WARPFUSE_ON_KERNELS(Reductions);
+using KnownReductions = BackendTest;
+WARPFUSE_ON_EVERY_BACKEND(KnownReductions);
 
 TEST_P(Reductions, EmptyArraysRun) {
   const auto rows = [](Expr x) { return std::tuple(sum(x, 1), nn::softmax(x), nn::logsumexp(x)); };
@@ -25,7 +27,7 @@ TEST_P(Reductions, EmptyArraysRun) {
   EXPECT_EQ(check(rows, random({0, 3}))[1].shape(), (Shape{0, 3}));
 }
 
-TEST_P(Reductions, NarrowFloatsAreSummedInFloat32) {
+TEST_P(KnownReductions, NarrowFloatsAreSummedInFloat32) {
   const auto ones = [&](std::int64_t count, DType dtype) {
     return tensor(std::vector(count, 1.0), {count}, dtype);
   };
@@ -37,7 +39,7 @@ TEST_P(Reductions, NarrowFloatsAreSummedInFloat32) {
   EXPECT_EQ(text(average(ones(700'000, float16))), "1");  // though the sum is past float16's range
 }
 
-TEST_P(Reductions, NaNWinsAndTheFirstOfEqualsWins) {
+TEST_P(KnownReductions, NaNWinsAndTheFirstOfEqualsWins) {
   const auto extrema =
       jit([](Expr x) { return std::tuple(max(x, 1), argmax(x, 1), min(x, 1), argmin(x, 1)); });
   for (const std::int64_t width : {4, 33, 5000}) {
@@ -62,7 +64,7 @@ TEST_P(Reductions, EveryType) {
   for (const DType dtype : all_dtypes) check(each, random({5, 7}, dtype));
 }
 
-TEST_P(Reductions, AComputedMaximumIsFoundAgain) {
+TEST_P(KnownReductions, AComputedMaximumIsFoundAgain) {
   const auto found = jit([](Expr a, Expr b) {
     const Expr x = a * b + 0.3;
     return std::tuple(any(x == max(x)), max(x - max(x)));

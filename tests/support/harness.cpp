@@ -241,6 +241,8 @@ Tensor BackendTest::uniform(const Shape& shape, DType dtype, double low, double 
 std::vector<Tensor> BackendTest::check_all(const Function& function,
                                            const std::vector<Tensor>& inputs,
                                            std::optional<Tolerance> tolerance) {
+  EXPECT_NE(GetParam(), Backend::cpu)
+      << "this would compare the evaluator with itself: use WARPFUSE_ON_KERNELS";
   std::vector<Spec> specs;
   specs.reserve(inputs.size());
   for (const Tensor& input : inputs) specs.push_back(input.spec());

@@ -1,12 +1,13 @@
-// Runs one test body on every back end:
+// Runs one test body on several back ends:
 //
 //   using Softmax = test::BackendTest;
-//   WARPFUSE_ON_EVERY_BACKEND(Softmax);
+//   WARPFUSE_ON_KERNELS(Softmax);
 //   TEST_P(Softmax, OddWidth) {
 //     check([](Expr x) { return nn::softmax(x); }, random({7, 33}, bfloat16));
 //   }
 //
 // A `cpu` instance runs the reference evaluator, and an `emulator` one the generated kernels.
+// `check` compares with that evaluator, so only a test that knows its answers has a `cpu` instance.
 // Where there is no GPU, a `gpu` instance runs on the CPU, compiles every kernel that it would have
 // launched for sm_80, sm_90a and sm_120, and counts as skipped unless it fails.
 #pragma once
@@ -132,7 +133,10 @@ class BackendTest : public testing::TestWithParam<Backend> {
 #define WARPFUSE_ON_BACKEND(backend, Suite) \
   INSTANTIATE_TEST_SUITE_P(backend, Suite, testing::Values(::warpfuse::test::Backend::backend))
 
+#define WARPFUSE_ON_KERNELS(Suite)      \
+  WARPFUSE_ON_BACKEND(emulator, Suite); \
+  WARPFUSE_ON_BACKEND(gpu, Suite)
+
 #define WARPFUSE_ON_EVERY_BACKEND(Suite) \
   WARPFUSE_ON_BACKEND(cpu, Suite);       \
-  WARPFUSE_ON_BACKEND(emulator, Suite);  \
-  WARPFUSE_ON_BACKEND(gpu, Suite)
+  WARPFUSE_ON_KERNELS(Suite)
