@@ -52,6 +52,7 @@ Gradient map_gradient(const NodePtr& map, int i, const Expr& cotangent) {
     case Op::multiply:
       if (map->operands[0] == map->operands[1]) return first ? (g + g) * a : Gradient();
       return g * (first ? b : a);
+    case Op::multiply_add: return i == 2 ? g : g * value(map->operands[1 - i]);
     case Op::divide: return first ? g / b : -(g / b) * y;
     case Op::remainder: return first ? g : -g * floor_divide(a, b);
     case Op::pow: return power_gradient(a, b, y, first, g);

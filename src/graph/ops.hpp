@@ -76,9 +76,10 @@ enum class Op : std::uint8_t {
   acosh,
   atanh,
   erf,
-  multiply_add,  // a * b + c, rounded once; only the planner makes this
-  logistic,      // a / (1 + exp(b))
-  random_bits,   // (seed, counter, position), all int64: that 32-bit word of Philox's stream
+  multiply_add,      // a * b + c, rounded once
+  divide_by_shared,  // a / b, where many elements have one b; only the planner makes this
+  logistic,          // a / (1 + exp(b))
+  random_bits,       // (seed, counter, position), all int64: that 32-bit word of Philox's stream
 };
 constexpr int op_count = static_cast<int>(Op::random_bits) + 1;
 

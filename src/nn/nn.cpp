@@ -136,8 +136,12 @@ Expr layer_norm(const Expr& x, const std::optional<Expr>& weight, const std::opt
   const Expr variance = mean(square(offsets), axes, true) - square(error);
   Expr result =
       (narrow ? wide - average : offsets - error) * rsqrt(where(variance < 0, 0, variance) + eps);
-  if (weight) result *= *weight;
-  if (bias) result += *bias;
+  if (narrow && weight && bias) {  // one instruction less is worth 3% there
+    result = multiply_add(result, *weight, *bias);
+  } else {
+    if (weight) result *= *weight;
+    if (bias) result += *bias;
+  }
   return typed_like(result, x, weight, bias);
 }
 

@@ -1,17 +1,21 @@
 // Where fast instructions may stand in for exact ones.
+//
+// They differ in the last bits of a float32, which rounding to a narrow float hides. But after a
+// cancellation those bits are all that is left: with a fast division, `1 - a / a` may be negative.
+// So arithmetic is fast only where its relative error stays small all the way to the rounding. A
+// function such as `exp` has no exact float32 result to keep, and need only agree with itself.
 #pragma once
 
 #include "graph/rounding.hpp"
 
 namespace warpfuse {
 
-/// The float32 values from which every path reaches a narrow float before any step such as `floor`,
-/// so that rounding hides the error of a fast instruction. `order` is topological.
+/// The nodes that may take their operation's fast spelling. `order` is topological.
 NodeSet approximate_nodes(const std::vector<NodePtr>& order, const NodeSet& outputs,
                           const NodeSet& rounded);
 
-/// Among those, fuses `a * b + c` and `a / (1 + exp(b))`. A part that has another use is left
-/// alone, so that `x * s - max(x * s)` is still zero at the maximum.
+/// Fuses `a * b + c` and `a / (1 + exp(b))`, and divides by a split reciprocal, where that changes
+/// no answer.
 std::vector<NodePtr> contract(const std::vector<NodePtr>& outputs);
 
 }  // namespace warpfuse

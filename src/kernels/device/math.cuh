@@ -156,6 +156,16 @@ WF_DEVICE float fast_divide(float a, float b) {
   return a * scale * fast_reciprocal(b * scale);
 }
 
+/// Multiplies by 1 / b in two parts, which have 43 bits between them. So it rounds as a division
+/// does, unless b has over 16 bits and the quotient is all but halfway between two floats.
+WF_DEVICE float fast_divide_by_shared(float a, float b) {
+  const float scale = fabsf(b) < 0x1p-60F ? 0x1p64F : fabsf(b) > 0x1p60F ? 0x1p-64F : 1.0F;
+  const float inverse = fast_reciprocal(b * scale);
+  const float high = inverse * (1 - 0x1p-22F);   // so that both parts have one sign
+  const float rest = fmaf(-high, b * scale, 1);  // NaN if b is zero or infinite
+  return fmaf(a * scale, high, a * scale * (inverse * fmaxf(rest, 0x1p-26F)));
+}
+
 /// a / (1 + e^b). With both sides quartered, no reciprocal that matters is subnormal.
 WF_DEVICE float fast_logistic(float a, float b) {
   return 0.25F * a * fast_reciprocal(0.25F + fast_exp2(fmaf(b, 1.44269504F, -2.0F)));
