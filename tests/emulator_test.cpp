@@ -309,7 +309,7 @@ TEST(Emulator, CatchesFaultsPlantedInGeneratedKernels) {
   constexpr int block = 2048, cluster = 65536;  // widths that take one of these
   for (const int width : {block, cluster}) EXPECT_NO_THROW(softmax_with(width, "NO_FAULT")());
   EXPECT_THAT(softmax_with(block, "sync_block()"), raises("races with"));
-  EXPECT_THAT(softmax_with(cluster, "wait_for_phase(...)"), raises("races with"));
+  EXPECT_THAT(softmax_with(cluster, "wait_for_phase_in_cluster(...)"), raises("races with"));
   EXPECT_THAT(softmax_with(block, "write(to, ...) write(to + (sizeof(*(to)) == 16), __VA_ARGS__)"),
               raises("writes 16 bytes .* of output 0 .*out of range"));
   EXPECT_THAT(softmax_with(cluster, "arrive_expecting(at, bytes) arrive_expecting(at, bytes + 4)"),

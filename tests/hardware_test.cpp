@@ -181,7 +181,7 @@ TEST_P(Hopper, SendWord) {
             cluster_arrive(); cluster_wait();
             if (t == 0) arrive_expecting(barrier, 256);
             send(63 - t, i, barrier, (b + 3) % 4);
-            wait_for_phase(barrier, 0);
+            wait_for_phase_in_cluster(barrier, 0);
             write(out + i, read(shared + t));)",
          [](int i) { return i / 256 * 256 + ((i + 64) % 256 ^ 63); },
          {.blocks = 8, .threads = 64, .cluster = 4, .shared_bytes = 512});
@@ -193,7 +193,7 @@ TEST_P(Hopper, ArriveHereAndInAnotherBlock) {
             cluster_arrive(); cluster_wait();
             write(shared + t, i); arrive(barrier);
             if (t < 32) arrive_in_block(barrier, b ^ 1);
-            wait_for_phase(barrier, 0);
+            wait_for_phase_in_cluster(barrier, 0);
             write(out + i, read(shared + 63 - t));)",
       [](int i) { return i ^ 63; }, one_cluster);
 }
@@ -292,7 +292,7 @@ TEST_P(TensorUnits, ProductsOfATileThatThreadsWrote) {
   expect(fmt::format(R"({} if (t == 0) copy_box(box, arguments.halves, {{}}, barrier);
                         wait_for_phase(barrier, 0);
                         for (int n = t; n < 2048; n += 128) write((unsigned*)box + n, 0x3c003c00U);
-                        publish_to_products();
+                        fence_tensor_units();
                         sync_block();
                         const Factor<true> tile{{shared_address(box)}};
                         float sums[24];

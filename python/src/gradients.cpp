@@ -41,6 +41,14 @@ void bind_gradients(nb::module_& module) {
     const Stepped result = iterate(traced, to_exprs(state), to_integer(count));
     return wrap_all(result.state) + wrap_all(result.records);
   });
+  module.def("softmax_statistics", [](nb::handle attended) {
+    const Expr values = to_expr(attended);
+    if (values.node()->is<kind::Attention>()) return wrap(stacked_statistics(values.node()));
+    // With no queries or no keys, there is no node.
+    const Expr peak = full({values.shape().begin(), values.shape().end() - 1}, -INFINITY,
+                           compute_type(values.dtype()));
+    return wrap(SoftmaxStatistics{peak, zeros_like(peak)}.stacked());
+  });
   module.def("with_known_results", [](nb::handle roots, nb::handle attended, nb::handle known) {
     return wrap_all(with_known_results(to_exprs(roots), to_expr(attended), to_exprs(known)));
   });

@@ -10,6 +10,7 @@
 #include "graph/checks.hpp"
 #include "graph/element.hpp"
 #include "graph/promotion.hpp"
+#include "nn/attention_definition.hpp"
 #include "support.hpp"
 #include "warpfuse/dist.hpp"
 #include "warpfuse/random.hpp"
@@ -83,24 +84,26 @@ AttentionOptions between(const AttentionOptions& whole, const Shape& space, cons
   return options;
 }
 
-Attended merged(const Attended& a, const Attended& b) {
-  const Expr lse = logaddexp(a.lse, b.lse);
-  const Expr total = where(lse == -INFINITY, 0, lse);
-  const auto share = [&](const Attended& part) {
-    return widened(part.values) * expand_dims(exp(part.lse - total), -1);
+AttentionResults merged(const AttentionResults& a, const AttentionResults& b, double scale) {
+  SoftmaxStatistics both{maximum(a.statistics.peak, b.statistics.peak), 0};
+  const Expr log_total =
+      logaddexp(both.log_share(a.statistics, scale), both.log_share(b.statistics, scale));
+  both.log_total = where(log_total == -INFINITY, 0, log_total);
+  const auto share = [&](const AttentionResults& part) {
+    return widened(part.values) * expand_dims(exp(both.log_share(part.statistics, scale)), -1);
   };
-  return {share(a) + share(b), lse};
+  return {share(a) + share(b), both};
 }
 
 /// Its work is then done before any later collective starts, and beside the earlier ones.
 Expr in_turn(const Expr& x) { return Expr(staged(x.node())); }
 
-/// `parts` are the forward pass's Attention nodes. Given the log-sum-exp and the values of the
+/// `parts` are the forward pass's Attention nodes. Given the statistics and the values of the
 /// whole, each one's gradient is its share of the whole's. The gradients of q, k and v are followed
 /// by those of the floats that each part's rules capture.
 Exprs ring_gradients(const std::vector<NodePtr>& parts, const Exprs& kept, const Exprs& cotangents,
                      const Group& group) {
-  const Exprs whole(kept.begin() + 3, kept.end());  // the values and the log-sum-exp, after q, k, v
+  const Exprs whole(kept.begin() + 3, kept.end());  // the values and the statistics, after q, k, v
   Exprs totals, of_captured;
   for (Exprs held{kept[1], kept[2]}; const NodePtr& part : parts) {
     std::vector<NodePtr> operands = part->operands;
@@ -163,31 +166,36 @@ Attended ring_attention_with_lse(const Expr& q, const Expr& k, const Expr& v, co
 
   Exprs arguments{variable(autocast(q)), variable(autocast(k)), variable(autocast(v))};
   std::vector<NodePtr> parts;
-  std::optional<Attended> total;
+  std::optional<AttentionResults> total;
+  double scale = 1;
   Expr keys = arguments[1], values = arguments[2];
   for (int step = 0; step < ranks; ++step) {
     const int source = (group.rank() + ranks - step) % ranks;
-    const Attended part = attention_with_lse(arguments[0], keys, values,
-                                             between(seeded, space, group, source, layout));
-    parts.push_back(part.values.node());
+    const Expr attended =
+        attention(arguments[0], keys, values, between(seeded, space, group, source, layout));
+    parts.push_back(attended.node());
+    scale = parts.back()->as<kind::Attention>()->rules->scale;
+    const AttentionResults part{attended,
+                                SoftmaxStatistics::unstacked(stacked_statistics(parts.back()))};
     for (const NodePtr& captured : std::span(parts.back()->operands).subspan(3)) {
       if (is_float(captured->dtype)) arguments.emplace_back(captured);
     }
-    total = total ? merged(*total, part) : part;
+    total = total ? merged(*total, part, scale) : part;
     if (step + 1 < ranks) {
       keys = shift(keys, group);
       values = shift(values, group);
       if (step > 0) total->values = in_turn(total->values);
     }
-    total->lse = in_turn(total->lse);
+    total->statistics = SoftmaxStatistics::unstacked(in_turn(total->statistics.stacked()));
   }
 
-  const Exprs results{converted(total->values, arguments[0].dtype()), total->lse};
-  const Exprs found =
-      with_rule({results, {arguments[0], arguments[1], arguments[2], results[0], results[1]}},
-                arguments, [&](const Exprs& kept, const Exprs& cotangents) {
-                  return ring_gradients(parts, kept, cotangents, group);
-                });
+  const Exprs results{converted(total->values, arguments[0].dtype()), total->statistics.lse(scale)};
+  const Exprs found = with_rule(
+      {results,
+       {arguments[0], arguments[1], arguments[2], results[0], total->statistics.stacked()}},
+      arguments, [&](const Exprs& kept, const Exprs& cotangents) {
+        return ring_gradients(parts, kept, cotangents, group);
+      });
   return {found[0], found[1]};
 }
 

@@ -1,8 +1,7 @@
 #include "gradient/attention.hpp"
 
-#include <cmath>
-
 #include <algorithm>
+
 #include "graph/promotion.hpp"
 #include "graph/transform.hpp"
 #include "nn/attention_definition.hpp"
@@ -36,10 +35,12 @@ std::vector<Gradient> attention_gradients(const NodePtr& node, const ResultCotan
   const Expr d_out = cotangents.contains(0) ? cotangents.at(0) : zeros_like(out);
   Expr delta = sum(widened(d_out) * widened(out), -1);
   if (cotangents.contains(1)) delta -= cotangents.at(1);
-  const Expr lse(result_of(node, 1, delta.dtype(), delta.shape()));
+  if (cotangents.contains(2)) delta -= cotangents.at(2)[1];  // the peak counts as a constant
+  const Expr statistics = stacked_statistics(node);
+  delta = where(SoftmaxStatistics::unstacked(statistics).blind(), 0, delta);
 
   std::vector<NodePtr> operands = node->operands;
-  for (const Expr& more : {d_out, where(lse == -INFINITY, INFINITY, lse), delta}) {
+  for (const Expr& more : {d_out, statistics, delta}) {
     operands.push_back(more.node());
   }
   const NodePtr all =
@@ -55,13 +56,18 @@ std::vector<Gradient> attention_gradients(const NodePtr& node, const ResultCotan
 Exprs with_known_results(const Exprs& roots, const Expr& attended, const Exprs& known) {
   const NodePtr& made = attended.raw_node();
   const std::vector<NodePtr> nodes = nodes_of(roots);
+  Expr statistics = known.at(1);
+  if (const auto* attention = made->as<kind::Attention>();
+      attention != nullptr && statistics.ndim() < attended.ndim()) {
+    statistics = stack({statistics / attention->rules->scale, zeros_like(statistics)});
+  }
   const auto is_operand = [&](const Node& node) {
     return std::ranges::count(made->operands, &node, &NodePtr::get) > 0;
   };
   const std::vector<NodePtr> rebuilt = transform(
       nodes, topological_order(nodes, is_operand), [&](const Node& old, const NodePtr& node) {
         if (&old == made.get()) return known.at(0).node();
-        return old.is<kind::Result>() && old.operands[0] == made ? known.at(1).node() : node;
+        return old.is<kind::Result>() && old.operands[0] == made ? statistics.node() : node;
       });
   return {rebuilt.begin(), rebuilt.end()};
 }

@@ -3,6 +3,7 @@
 
 #include "gradient/reverse.hpp"
 #include "graph/rules.hpp"
+#include "nn/softmax_statistics.hpp"
 
 namespace warpfuse {
 
@@ -12,14 +13,14 @@ struct AttentionGradientParts {
   const AttentionRules& rules;
   std::span<const NodePtr> inputs;  // attention's operands
   Expr d_out;
-  Expr lse;    // +inf where a query sees nothing, which makes its weights zero
+  SoftmaxStatistics statistics;
   Expr delta;  // d_out . out, less the cotangent of the log-sum-exp
 
   explicit AttentionGradientParts(const Node& node)
       : rules(*node.as<kind::AttentionGradient>()->rules),
         inputs(node.operands.begin(), node.operands.end() - 3),
         d_out(node.operands.end()[-3]),
-        lse(node.operands.end()[-2]),
+        statistics(SoftmaxStatistics::unstacked(Expr(node.operands.end()[-2]))),
         delta(node.operands.end()[-1]) {}
 };
 
@@ -27,8 +28,9 @@ struct AttentionGradientParts {
 std::vector<Gradient> attention_gradients(const NodePtr& node, const ResultCotangents& cotangents,
                                           const std::vector<bool>& wanted);
 
-/// `roots`, in which the values and the log-sum-exp of `attended` are the two that are `known`. A
-/// framework that has kept those then gets attention's gradient without its forward pass.
+/// `roots`, in which the values and the stacked statistics of `attended` are the two that are
+/// `known`. A framework that has kept those then gets attention's gradient without its forward
+/// pass. One that has kept only the log-sum-exp gives that instead.
 Exprs with_known_results(const Exprs& roots, const Expr& attended, const Exprs& known);
 
 }  // namespace warpfuse

@@ -36,12 +36,13 @@ void Source::alias(std::string_view name, std::string_view type) {
   constants_ += fmt::format("  using {} = {};\n", name, type);
 }
 
-void Source::function(std::string_view signature, Code& code) {
-  members_ += fmt::format("\n  WF_DEVICE {} const {{\n{}  }}\n", signature, code.text());
+void Source::function(std::string_view signature, Code& code, bool inlined) {
+  members_ += fmt::format("\n  {} {} const {{\n{}  }}\n", inlined ? "WF_DEVICE" : "WF_OUT_OF_LINE",
+                          signature, code.text());
 }
 
 void Source::result(std::string_view name, ValueId id, DType dtype, std::string_view parameters,
-                    bool from_staging) {
+                    bool from_staging, bool inlined) {
   const std::string type = fmt::format("PerLane<{}, lanes>", device_type(dtype));
   Code code(*this);
   code.load_for({id}, from_staging);
@@ -49,7 +50,7 @@ void Source::result(std::string_view name, ValueId id, DType dtype, std::string_
   code.lane_line(fmt::format("result[lane] = {};", code.use(id)));
   code.end_lanes();
   code.line("return result;");
-  function(fmt::format("{} {}(const At& at{})", type, name, parameters), code);
+  function(fmt::format("{} {}(const At& at{})", type, name, parameters), code, inlined);
 }
 
 std::string Source::element_type(ValueId id) const {

@@ -43,11 +43,11 @@ class Source {
   void flag(std::string_view name, bool value);
   void alias(std::string_view name, std::string_view type);
   void declare(std::string_view text) { members_ += text; }
-  void function(std::string_view signature, Code& code);
+  void function(std::string_view signature, Code& code, bool inlined = true);
 
   /// A function of a point, and of more parameters as given, that returns a value in each lane.
   void result(std::string_view name, ValueId id, DType dtype, std::string_view parameters = "",
-              bool from_staging = false);
+              bool from_staging = false, bool inlined = true);
 
   /// One pass over the points: `load` starts every load that the pass needs and returns them in a
   /// `Loaded<stage>`, and `apply` does the arithmetic. Each takes more parameters as given.

@@ -49,15 +49,16 @@ class ChunkScores {
     space_.back() = chunk_.k.shape()[2];
     visible_ = rules.mask ? chunk_.present & applied(rules.mask) : chunk_.present;
     const Expr k = differentiable ? where_seen(chunk_.k) : widened(chunk_.k);
-    const Expr products = reshape(matmul(grouped(widened(chunk_.q)), k.mT()), space_);
+    const Expr q = differentiable ? where_seeing(chunk_.q) : widened(chunk_.q);
+    const Expr products = reshape(matmul(grouped(q), k.mT()), space_);
     chunk_.at[parameter::score] = products.node();
     chunk_.at[parameter::visible] = broadcast(visible_.node(), space_);
-    const Expr changed = !rules.score
-                             ? products * rules.scale
-                             : applied(differentiable ? shielded(rules.score) : rules.score);
+    const Expr changed =
+        !rules.score ? products : applied(differentiable ? shielded(rules.score) : rules.score);
     scores_ = broadcast_to(where(visible_, changed, -INFINITY), space_);
   }
 
+  /// Not yet multiplied by the rules' scale.
   const Expr& scores() const { return scores_; }
 
   Expr mixed(const Expr& weights) const {
@@ -82,6 +83,11 @@ class ChunkScores {
     return where(any(grouped(seen), 2, true).mT(), widened(x), 0);
   }
 
+  /// Nor one in a query that sees no key.
+  Expr where_seeing(const Expr& x) const {
+    return where(visible_.ndim() == 0 ? visible_ : any(visible_, 3, true), widened(x), 0);
+  }
+
   const AttentionRules& rules_;
   std::span<const NodePtr> captured_;
   Chunk chunk_;
@@ -90,13 +96,12 @@ class ChunkScores {
   Expr scores_ = 0;
 };
 
-Attended attend(const ChunkScores& chunk, DType dtype) {
-  const Expr peak = stop_gradient(max(chunk.scores(), -1, true));
-  const Expr blind = peak == -INFINITY;
-  const Expr terms = exp(chunk.scores() - where(blind, 0, peak));
-  const Expr total = where(blind, 1, sum(terms, -1, true));
-  return {converted(where(blind, 0, chunk.mixed(terms / total)), dtype),
-          squeeze(peak + log(total), -1)};
+AttentionResults attend(const ChunkScores& chunk, double scale, DType dtype) {
+  const SoftmaxStatistics top{stop_gradient(max(chunk.scores(), -1, true)), 0};
+  const Expr terms = exp(top.gap(chunk.scores(), scale));
+  const Expr total = where(top.blind(), 1, sum(terms, -1, true));
+  return {converted(where(top.blind(), 0, chunk.mixed(terms / total)), dtype),
+          {squeeze(top.peak, -1), squeeze(log(total), -1)}};
 }
 
 std::int64_t dense_step(const Node& node) {
@@ -141,14 +146,7 @@ Chunk paged_chunk(const Node& node, std::int64_t first, std::int64_t count) {
           scale_of_head(Expr(node.operands[value_scale_operand]), h, node.shape[1])};
 }
 
-}  // namespace
-
-Expr scale_of_head(const Expr& scale, const Expr& h, std::int64_t heads) {
-  if (scale.ndim() == 0) return scale;
-  return scale.at(floor_divide(h, heads / scale.size())).get(IndexMode::clip);
-}
-
-Attended attention_by_definition(const Node& node, bool differentiable) {
+AttentionResults attention_by_definition(const Node& node, bool differentiable) {
   const AttentionRules& rules = *node.as<kind::Attention>()->rules;
   const Shape& keys = node.operands[1]->shape;
   const int axis = rules.paged ? 0 : 2;
@@ -158,16 +156,26 @@ Attended attention_by_definition(const Node& node, bool differentiable) {
           ? std::max<std::int64_t>(
                 chunk_elements / (node.operands[3]->shape[1] * keys[1] * keys[2] * keys[3]), 1)
           : dense_step(node);
-  std::vector<Expr> values, lse;
+  std::vector<Expr> values, peaks, log_totals;
   for (std::int64_t first = 0; first < queries; first += step) {
     const auto chunk =
         (rules.paged ? paged_chunk : dense_chunk)(node, first, std::min(step, queries - first));
-    const Attended part = attend({rules, node.operands, chunk, differentiable}, node.dtype);
+    const AttentionResults part =
+        attend({rules, node.operands, chunk, differentiable}, rules.scale, node.dtype);
     values.push_back(part.values);
-    lse.push_back(part.lse);
+    peaks.push_back(part.statistics.peak);
+    log_totals.push_back(part.statistics.log_total);
   }
+  const Shape rows(node.shape.begin(), node.shape.end() - 1);
   return {reshape(concat(values, axis), node.shape),
-          reshape(concat(lse, axis), {node.shape.begin(), node.shape.end() - 1})};
+          {reshape(concat(peaks, axis), rows), reshape(concat(log_totals, axis), rows)}};
+}
+
+}  // namespace
+
+Expr scale_of_head(const Expr& scale, const Expr& h, std::int64_t heads) {
+  if (scale.ndim() == 0) return scale;
+  return scale.at(floor_divide(h, heads / scale.size())).get(IndexMode::clip);
 }
 
 std::vector<Gradient> attention_gradient_by_definition(const Node& node,
@@ -197,10 +205,14 @@ std::vector<Gradient> attention_gradient_by_definition(const Node& node,
     chunk.k = variables[1];
     chunk.v = variables[2];
     const ChunkScores scores(parts.rules, operands, chunk, true);
-    const Expr weights = exp(scores.scores() - expand_dims(rows(parts.lse), -1));
+    const SoftmaxStatistics softmax{expand_dims(rows(parts.statistics.peak), -1),
+                                    expand_dims(rows(parts.statistics.log_total), -1)};
+    const Expr exponent = softmax.log_weight(scores.scores(), parts.rules.scale);
+    // No weight passes 1, even if a kernel made the forward pass's scores, with other roundings.
+    const Expr weights = exp(exponent - stop_gradient(maximum(exponent, 0)));
     const std::vector<Gradient> shares =
         gradients({scores.mixed(weights), sum(weights, -1)},
-                  {rows(parts.d_out), -rows(parts.delta)}, variables);
+                  {where(softmax.blind(), 0, rows(parts.d_out)), -rows(parts.delta)}, variables);
     for (std::size_t i = 0; i < wanted.size(); ++i) {
       if (!wanted[i]) continue;
       const Expr share = shares[i].value_or(zeros_like(variables[i]));
@@ -219,8 +231,8 @@ std::vector<Gradient> results_by_definition(const Node& node, bool differentiabl
   if (const auto* gradient = node.as<kind::AttentionGradient>()) {
     return attention_gradient_by_definition(node, gradient->wanted);
   }
-  const auto [values, lse] = attention_by_definition(node, differentiable);
-  return {values, lse};
+  const auto [values, statistics] = attention_by_definition(node, differentiable);
+  return {values, statistics.lse(node.as<kind::Attention>()->rules->scale), statistics.stacked()};
 }
 
 std::vector<NodePtr> expand_attention(const std::vector<NodePtr>& traced,

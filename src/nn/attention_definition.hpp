@@ -6,6 +6,7 @@
 
 #include "gradient/reverse.hpp"
 #include "graph/node.hpp"
+#include "nn/softmax_statistics.hpp"
 #include "warpfuse/attention.hpp"
 
 namespace warpfuse {
@@ -16,9 +17,11 @@ constexpr int value_scale_operand = 6;
 /// Of query head `h` among `heads`. `scale` is a scalar, or has an element for each key head.
 Expr scale_of_head(const Expr& scale, const Expr& h, std::int64_t heads);
 
-/// Its memory grows with the number of keys, and not with its square. If `differentiable`, nothing
-/// that the mask hides can spoil a gradient either.
-Attended attention_by_definition(const Node& node, bool differentiable = false);
+/// Over all the keys, or over a part of them.
+struct AttentionResults {
+  Expr values;
+  SoftmaxStatistics statistics;
+};
 
 /// The `wanted` results of an AttentionGradient node.
 std::vector<Gradient> attention_gradient_by_definition(const Node& node,
@@ -26,6 +29,8 @@ std::vector<Gradient> attention_gradient_by_definition(const Node& node,
 
 /// The results of an Attention or AttentionGradient node, by their index.
 using Expansion = std::function<std::vector<Gradient>(const Node&)>;
+/// Its memory grows with the number of keys, and not with its square. If `differentiable`, nothing
+/// that the mask hides can spoil a gradient either.
 std::vector<Gradient> results_by_definition(const Node& node, bool differentiable = false);
 
 /// A traced graph as it can run: with those nodes replaced, and `without_marks`.

@@ -251,6 +251,7 @@ class Planner {
     AttentionArrays arrays{.out = buffer(&node)};
     for (const Node* result : group.writes) {
       if (result->kind == Kind(kind::Result{1})) arrays.second = buffer(result);
+      if (result->kind == Kind(kind::Result{3})) arrays.softmax = buffer(result);
     }
     if (const Node* taken = node.operands[fused::taken].get(); !taken->is<kind::Constant>()) {
       arrays.taken = buffer(taken).address;

@@ -127,6 +127,66 @@ def test_masked_rows_and_a_sequence_with_no_queries_get_exact_zeros(device):
 
 @uncompiled()
 @on(*EVERYWHERE)
+@pytest.mark.parametrize(("size", "by_score"), [(64, False), (128, True), (192, False)])
+def test_queries_that_see_nothing_and_their_cotangents_may_be_nan(device, size, by_score):
+    blind = torch.arange(150, device=device) % 70 == 3
+    poison = torch.where(blind, torch.nan, 0)[:, None].bfloat16()
+    mask = masks.both(masks.causal(), lambda b, h, i, j: ~blind[i])
+    hiding = {"score": lambda s, b, h, i, j: wf.where(mask(b, h, i, j), s, -wf.inf)}
+    inputs = qkv(device, 1, (2, 1), sizes=(size, size))
+    q, k, v = inputs
+    y = wf.attention(q, k, v, **hiding) if by_score else wf.attention(q + poison, k, v, mask)
+    g, wide = torch.randn_like(y), in_float64(inputs)
+    expected = torch.autograd.grad(definition(*wide, mask), wide, g.double())
+    for pair in zip(torch.autograd.grad(y, inputs, g + poison), expected, strict=True):
+        assert_near(*pair, 2 * torch.finfo(y.dtype).eps)
+
+
+@uncompiled()
+@on(*EVERYWHERE)
+@pytest.mark.parametrize("size", [128, 192])
+@pytest.mark.parametrize("height", [2e3, 3e10])
+def test_huge_scores_give_weights_that_sum_to_one(device, size, height):
+    """In the first head one key takes all the weight, and in the second all keys tie."""
+    q, k, v = (x.detach() for x in qkv(device, 1, lengths=(32, 48), sizes=(size, size)))
+    q, k = q.abs() * height, k[:, :, :1].abs().repeat(1, 1, 48, 1) * height
+    k[0, 0, 5] *= 2
+    (dv,) = torch.autograd.grad(wf.attention(q, k, v.requires_grad_()).sum(), v)
+    expected = torch.stack([(torch.arange(48) == 5) * 32.0, torch.full([48], 32 / 48)])
+    assert_near(dv[0], expected[..., None].expand(2, 48, size).to(device), 2**-8)
+
+
+@uncompiled()
+@on(*EVERYWHERE)
+@pytest.mark.parametrize("keys", [32, 1100])  # so many are split among blocks, and unequally
+@pytest.mark.parametrize("low", [-1e9, torch.finfo(torch.float32).min])
+def test_a_row_that_an_additive_mask_hides_has_equal_weights(device, keys, low):
+    bias = torch.tensor([0, low, 0], device=device)
+
+    def flattened(s, b, h, i, j):
+        return torch.where(bias[i] == 0, s, s - s.detach())
+
+    assert_same_gradients(
+        lambda *x: wf.attention(*x, score=lambda s, b, h, i, j: s + bias[i]),
+        lambda *x: definition(*x, score=flattened),
+        qkv(device, 1, (1, 1), (3, keys)),
+    )
+
+
+@uncompiled()
+@on("emulator", "cuda")
+def test_a_long_score_is_called_and_not_inlined(device):
+    def waves(sin):
+        return lambda s, b, h, i, j: s + sin(s) + sin(s / 2 + (i - j)) + sin(0.1 * s * h)
+
+    inputs = qkv(device, 1, lengths=(300, 300))
+    ours = wf.jit(lambda *x: wf.attention(*x, masks.causal(), waves(wf.sin)))
+    assert "WF_OUT_OF_LINE" in ours.explain(*inputs, target="h100").steps[-1].source
+    assert_same_gradients(ours, lambda *x: definition(*x, masks.causal(), waves(torch.sin)), inputs)
+
+
+@uncompiled()
+@on(*EVERYWHERE)
 def test_scores_that_grow_with_distance_stay_finite(device):
     inputs = qkv(device, batch=1, heads=(1, 1), lengths=(1025, 1025))
     check(inputs, mask=masks.causal(), score=lambda s, b, h, i, j: s + (i - j))

@@ -29,7 +29,7 @@ CHEAP = ("aten.arange.", "aten.full.", "aten.index.", "aten._to_copy.")
 def pull_back(
     attend: Callable[..., Any], primals: Sequence[Expr], known: Sequence[Expr], cotangents: Any
 ) -> list[Expr]:
-    """The gradients through `attend`, whose values and log-sum-exp are `known` already."""
+    """The gradients through `attend`, whose values and statistics are `known` already."""
     results, pullback = wf.vjp(attend, *primals)
     return _core.with_known_results(pullback(tuple(cotangents)), results[0], known)
 
@@ -38,7 +38,6 @@ def broadcast_entry(table: Expr, at: Sequence[Any]) -> Expr:
     return table[tuple(0 if n == 1 else i for n, i in zip(table.shape, at, strict=True))]
 
 
-@lowers("warpfuse::attention")
 def attend(q: Expr, k: Expr, v: Expr, mask: Any, seed: Any, *settings: Any) -> Any:
     causal, scale, dropout = settings
     rules: dict[str, Any] = {"mask": wf.masks.causal() if causal else None}
@@ -51,14 +50,20 @@ def attend(q: Expr, k: Expr, v: Expr, mask: Any, seed: Any, *settings: Any) -> A
     return wf.attention(q, k, v, **rules, scale=scale, return_lse=True, dropout=dropout, seed=seed)
 
 
+@lowers("warpfuse::attention")
+def attend_forward(*args: Any) -> Any:
+    out, _ = attend(*args)
+    return out, _core.softmax_statistics(out)
+
+
 @lowers("warpfuse::attention_backward")
-def attend_backward(cotangent: Expr, out: Expr, lse: Expr, learns_mask: bool, *args: Any) -> Any:
+def attend_backward(cotangent: Expr, out: Expr, kept: Expr, learns_mask: bool, *args: Any) -> Any:
     count = 4 if learns_mask else 3
     return pull_back(
         lambda *primals: attend(*primals, *args[count:]),
         args[:count],
-        (out, lse),
-        (cotangent, wf.zeros_like(lse)),
+        (out, kept),
+        (cotangent, wf.zeros_like(kept[0])),
     )
 
 
@@ -69,11 +74,11 @@ def heads_within_tokens(like: Any, size: Any) -> Any:
 
 def empty_results(q: Any, k: Any, v: Any, *rest: Any) -> Any:
     batch, heads, length, _ = q.shape
-    lse = q.new_empty(batch, length, heads, dtype=torch.promote_types(q.dtype, torch.float32))
-    return heads_within_tokens(q, v.shape[-1]), lse.transpose(1, 2)
+    kept = q.new_empty(2, batch, length, heads, dtype=torch.promote_types(q.dtype, torch.float32))
+    return heads_within_tokens(q, v.shape[-1]), kept.mT
 
 
-def empty_gradients(cotangent: Any, out: Any, lse: Any, learns_mask: bool, *args: Any) -> Any:
+def empty_gradients(cotangent: Any, out: Any, kept: Any, learns_mask: bool, *args: Any) -> Any:
     found = [heads_within_tokens(x, x.shape[-1]) for x in args[:3]]
     return [*found, args[3].new_empty(args[3].shape)] if learns_mask else found
 
@@ -96,10 +101,10 @@ ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seed, bool causal, float? scale, "
     "float dropout"
 )
-attention = define("attention", f"({ARGUMENTS}) -> (Tensor, Tensor)", attend, empty_results)
+attention = define("attention", f"({ARGUMENTS}) -> (Tensor, Tensor)", attend_forward, empty_results)
 attention_backward = define(
     "attention_backward",
-    f"(Tensor cotangent, Tensor out, Tensor lse, bool learns_mask, {ARGUMENTS}) -> Tensor[]",
+    f"(Tensor cotangent, Tensor out, Tensor kept, bool learns_mask, {ARGUMENTS}) -> Tensor[]",
     attend_backward,
     empty_gradients,
 )
@@ -112,9 +117,9 @@ def save(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def backward(ctx: Any, cotangent: Any, _: Any) -> Any:
-    out, lse, *tensors = ctx.saved_tensors
+    out, kept, *tensors = ctx.saved_tensors
     learns_mask = tensors[3] is not None and ctx.needs_input_grad[3]
-    found = attention_backward(cotangent, out, lse, learns_mask, *tensors, *ctx.settings)
+    found = attention_backward(cotangent, out, kept, learns_mask, *tensors, *ctx.settings)
     return *found, *[None] * (8 - len(found))
 
 

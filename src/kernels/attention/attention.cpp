@@ -156,11 +156,15 @@ void describe_arrays(KernelArguments& arguments, const Node& node, const Attenti
   tiled("v_rows", fused::v, 1);
   arguments.number("box_rows", int32, box_rows);
 
-  const Shape rows(node.shape.begin(), node.shape.end() - 1);
   describe_result(arguments, "out", arrays.out, node.shape);
-  describe_result(arguments, "lse",
-                  arrays.second.value_or(Buffer{{}, float32, 0, Layout::row_major(rows)}), rows);
-  arguments.number("keeps_lse", bool_, std::int64_t{arrays.second.has_value()});
+  const auto describe_rows = [&](const std::string& name, const std::optional<Buffer>& buffer,
+                                 int arrays_of_rows) {
+    const Shape shape{arrays_of_rows * node.shape[0], node.shape[1], node.shape[2], node.shape[3]};
+    describe_result(arguments, name,
+                    buffer.value_or(Buffer{{}, float32, 0, Layout::row_major(shape)}), shape);
+  };
+  describe_rows("lse", arrays.second, 1);
+  describe_rows("softmax", arrays.softmax, 2);
   describe_counter(arguments, arrays);
 }
 
@@ -197,6 +201,8 @@ Step attention_step(const Node& node, const Body& rules, const AttentionArrays& 
     source.declare(fmt::format("  using {} = {};\n", name, device_type(dtype)));
   }
   source.flag("widens", widens);
+  source.flag("keeps_lse", arrays.second.has_value());
+  source.flag("keeps_softmax", arrays.softmax.has_value());
   source.flag("paged", tiles.paged);
   source.flag("packed", tiles.packed);
   source.flag("hides_keys",

@@ -226,9 +226,14 @@ struct Consumer {
         return of.part * strides[0] + of.batch * strides[1] +
                (of.token + token_of(r)) * strides[2] + (of.head + head_of(r)) * strides[3];
       };
-      const float lse = finished.peak[r] * body.natural_scale + fast_log2(total) * 0.69314718F;
-      if (body.keeps_lse && exists && quad == 0) {
-        write(body.lse + place(body.lse_strides), blind ? extreme<float, false>() : lse);
+      const float peak = blind ? extreme<float, false>() : finished.peak[r];
+      const float log_total = blind ? 0 : fast_log2(total) * 0.69314718F;
+      if (Body::keeps_lse && exists && quad == 0) {
+        write(body.lse + place(body.lse_strides), peak * body.natural_scale + log_total);
+      }
+      if (Body::keeps_softmax && exists && quad < 2) {
+        const long long array = quad * body.parts.divisor * body.softmax_strides[0];
+        write(body.softmax + array + place(body.softmax_strides), quad == 0 ? peak : log_total);
       }
       write_row<Body::value_columns>(body.out + place(body.out_strides),
                                      exists ? body.value_size : 0, result);

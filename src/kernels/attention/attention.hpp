@@ -26,7 +26,7 @@ enum : std::uint8_t {
   k,
   v,
   d_out,       // this and the next two are Constants going forward
-  statistics,  // float32 [batch, heads, queries / 16, 2, 16]: the log-sum-exp and delta
+  statistics,  // float32 [batch, heads, queries / 8, 4, 8]: see gradient_producer.cuh
   sums,        // float32 zeros to add to, in the passes that have a result 2
   taken,  // an int32 zero, on which blocks count the items they take; a Constant if they need not
   first_rule,
@@ -59,7 +59,8 @@ struct AttentionArrays {
   std::optional<Buffer> sums;
   std::optional<Address> taken;
   Buffer out;
-  std::optional<Buffer> second;  // result 1
+  std::optional<Buffer> second;   // result 1
+  std::optional<Buffer> softmax;  // result 3, going forward: the parts' peaks, then log totals
 };
 
 /// `rules` is the body whose results are the node's rules.

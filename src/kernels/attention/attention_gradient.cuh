@@ -47,7 +47,7 @@ struct GradientConsumer {
   // Of the current item, and of this thread's two rows.
   RowItem item;
   int positions[2];
-  float row_statistics[2][2];
+  float row_statistics[2][3];
 
   /// Returns false when there are no more.
   WF_DEVICE bool begin_item() {
@@ -57,10 +57,9 @@ struct GradientConsumer {
     WF_UNROLL for (int r = 0; r < 2; ++r) {  // a row past the end pretends to be the last
       positions[r] = minimum(item.first + row_of(warp, r), body.row_count - 1);
       if constexpr (!Body::by_keys) {
-        WF_UNROLL for (int which = 0; which < 2; ++which) {
-          const auto pair =
-              shared.own[next_item.slot].statistics_of(2 * warp + r, lane_index() / 8, which);
-          row_statistics[r][which] = row_of(warp, r) % 2 != 0 ? pair[1] : pair[0];
+        WF_UNROLL for (int which = 0; which < 3; ++which) {
+          row_statistics[r][which] =
+              shared.own[next_item.slot].statistic_of(row_of(warp, r), Statistic{which});
         }
       }
     }
@@ -92,12 +91,27 @@ struct GradientConsumer {
 
   // ---- From scores to their cotangents
 
-  /// The offset (0) or the delta (1) of score `i`'s query.
-  WF_DEVICE float statistic(int i, int which) const {
+  /// Of score `i`'s query.
+  WF_DEVICE float statistic(int i, Statistic which) const {
     if constexpr (Body::by_keys) {
       return shared.other[next_tile.slot].statistics_of(i / 4, lane_index() % 4, which)[i % 2];
     }
-    return row_statistics[i / 2 % 2][which];
+    return row_statistics[i / 2 % 2][static_cast<int>(which)];
+  }
+
+  /// Queries that see no key, and their cotangents, become zeros: a weight of zero would not stop a
+  /// NaN.
+  template <int Rows>
+  WF_DEVICE void clear_blind(GradientTile<Body, Rows, true>& queries) const {
+    constexpr int consumers = 2 * Body::rows;
+    WF_NO_UNROLL for (int byte = 16 * (thread_index() - 128); byte < queries.statistics;
+                      byte += 16 * consumers) {
+      const float shift = queries.statistic_of(byte / panel_row_bytes % Rows, Statistic::shift);
+      if (shift == extreme<float, true>())
+        write(reinterpret_cast<Pack<Element, 8>*>(queries.bytes + byte), {});
+    }
+    fence_tensor_units();
+    sync_named(3, consumers);  // barriers 1 and 2 are for the sums of diagonals
   }
 
   static WF_DEVICE void keep_pair(Packed& packed, int i, const float (&pair)[2]) {
@@ -105,11 +119,11 @@ struct GradientConsumer {
   }
 
   /// Waits for the two products, and leaves the factors of the next two. In a `Partial` tile,
-  /// nothing that is hidden may get through, not even NaN.
+  /// nothing that is hidden may get through, not even NaN, and queries may have shifts.
   template <bool Partial>
   WF_DEVICE void differentiate(ColumnTile tile, Scores& scores, Scores& dp, Packed& weights,
                                Packed& ds) const {
-    const auto column = [&](int i) { return tile.first / 4 + column_of(i); };
+    const auto column = [&](int i) { return tile.start() + column_of(i); };
     const auto at = [&](int i) {
       return crossing<Body>(item.batch, tile.head, positions[i / 2 % 2],
                             Partial ? minimum(column(i), body.column_count - 1) : column(i));
@@ -141,8 +155,10 @@ struct GradientConsumer {
             (Partial ? body.partial_score(at(i), &product) : body.score(at(i), &product))[0];
         const float slope =
             (Partial ? body.partial_slope(at(i), &product) : body.slope(at(i), &product))[0];
-        const float p = fast_exp2(Body::plain ? fmaf(score, body.scale, -statistic(i, 0))
-                                              : (score - statistic(i, 0)) * body.scale);
+        const float gap = Partial ? score - statistic(i, Statistic::shift) : score;
+        const float exponent = fmaf(gap, body.scale, -statistic(i, Statistic::offset));
+        // The bound is for statistics that come from a log-sum-exp alone.
+        const float p = fast_exp2(Partial ? min_nan(exponent, 0) : exponent);
         scores[i] = p * slope;
         pair[i - first] = shown(i, dropped(i, p));
       }
@@ -155,7 +171,8 @@ struct GradientConsumer {
     WF_UNROLL for (int first = 0; first < columns / 2; first += 2) {
       float pair[2];
       WF_UNROLL for (int i = first; i < first + 2; ++i) {
-        pair[i - first] = shown(i, scores[i] * (dropped(i, dp[i]) - statistic(i, 1)));
+        pair[i - first] =
+            shown(i, scores[i] * (dropped(i, dp[i]) - statistic(i, Statistic::delta)));
         if constexpr (Body::sums_scores) scores[i] = pair[i - first];
       }
       keep_pair(ds, first, pair);
@@ -176,7 +193,7 @@ struct GradientConsumer {
                                         swizzled(row_of(warp, i / 2 % 2), 2 * column_of(i % 32))),
             ds[i / 8][i / 2 % 4]);
     }
-    publish_to_products();
+    fence_tensor_units();
     arrive(shared.ds_written + next_ds.slot);
   }
 
@@ -202,8 +219,8 @@ struct GradientConsumer {
   /// The sums lie in blocks of 8 by 8, so that a warp adds to 256 bytes in a row.
   WF_DEVICE void add_dq(ColumnTile tile, const float (&dq)[32]) const {
     const bool repeats_the_first = columns * inner_width == 64 * 64 && warp >= 4;
-    if (repeats_the_first || tile.first / 4 >= body.column_count) return;
-    const long long query = tile.first / 4 + dq_row() + warp % 4 * 16;
+    if (repeats_the_first || tile.start() >= body.column_count) return;
+    const long long query = tile.start() + dq_row() + warp % 4 * 16;
     float* sums = sums_of(body, item.batch, tile.head) + query * inner_width + 8 * dq_column() +
                   2 * lane_index();
     WF_UNROLL for (int i = 0; i < 32; i += 2) {
@@ -218,6 +235,13 @@ struct GradientConsumer {
     shared.other_ring.wait_until_full(next_tile);
     ColumnTile tile = read(shared.tiles + next_tile.slot);
     tile.first = from_first_lane(tile.first);
+    if ((tile.first & has_shifts) != 0) {
+      if constexpr (Body::by_keys) {
+        clear_blind(shared.other[next_tile.slot]);
+      } else if (!keep) {
+        clear_blind(shared.own[next_item.slot]);
+      }
+    }
 
     Scores scores, dp;
     Packed weights, ds;

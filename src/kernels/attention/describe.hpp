@@ -13,10 +13,32 @@ constexpr int bookkeeping_bytes = 512;  // barriers, and what describes items an
 constexpr std::int64_t section_bytes = 24 << 20;
 constexpr const char* score_parameter = ", const PerLane<float, lanes>* sums";
 
+/// The rules of a score are called at up to 256 places. Were a longer one inlined at each, the time
+/// to compile would grow as the square of its length.
+constexpr int max_inlined_instructions = 100;
+
+/// Roughly the code that computes a value, with the paths that rarely run.
+inline int instructions_for(const Body& body, ValueId result) {
+  int total = 0;
+  for (const ValueId id : body.needed_for({result}, [](ValueId) { return false; })) {
+    const Value& value = body.values[id];
+    if (value.is<value::Load, value::Divide, value::CheckedIndex>()) total += 4;
+    const auto* apply = value.as<value::Apply>();
+    if (apply == nullptr) continue;
+    // Reducing a large angle takes far more code than the rest of a sine.
+    const bool is_long = is_among(apply->op, {Op::sin, Op::cos, Op::tan}) || value.dtype == float64;
+    total += info(apply->op).cost * (is_long ? 4 : 1);
+  }
+  return total;
+}
+
 inline void describe_rule(Source& source, std::string_view name, int rule, DType dtype,
                           std::string_view parameters = "", bool from_staging = false) {
-  source.result(name, source.body.results[rule - fused::first_rule], dtype, parameters,
-                from_staging);
+  const ValueId result = source.body.results[rule - fused::first_rule];
+  // The later rules are the producer's, which has too few registers for a call.
+  const bool inlined =
+      rule > fused::visible || instructions_for(source.body, result) <= max_inlined_instructions;
+  source.result(name, result, dtype, parameters, from_staging, inlined);
 }
 
 inline void describe_input(KernelArguments& arguments, std::string name, TiledArray array,

@@ -46,21 +46,26 @@ kind::FusedAttention choose_tiles(const Sizes& sizes, const AttentionRules& rule
   return tiles;
 }
 
-/// `out` and `lse` hold the results for each part of the keys, along their first axis.
-Attended combine_parts(const Expr& out, const Expr& lse, DType dtype) {
-  const auto shares = [](const Expr& logs) {
-    const Expr peak = max(logs, 0, true);
-    return std::pair(exp(logs - where(peak == -INFINITY, 0, peak)), peak);
+/// Each of the `parts`' arrays holds the results for each part of the keys, along its first axis.
+AttentionResults combine_parts(const AttentionResults& parts, double scale, DType dtype) {
+  const auto shares = [&](const SoftmaxStatistics& part) {
+    const SoftmaxStatistics top{max(part.peak, 0, true), 0};
+    return std::pair(exp(top.gap(part.peak, scale) + part.log_total), top);
   };
   // Spread over the values first, so that one kernel does all the reductions.
-  const Expr share = shares(broadcast_to(expand_dims(lse, -1), out.shape())).first;
+  const auto spread = [&](const Expr& x) {
+    return broadcast_to(expand_dims(x, -1), parts.values.shape());
+  };
+  const Expr share =
+      shares({spread(parts.statistics.peak), spread(parts.statistics.log_total)}).first;
   const Expr total = sum(share, 0);
-  const auto [terms, peak] = shares(lse);
-  return {converted(where(total == 0, 0, sum(share * out, 0) / total), dtype),
-          squeeze(peak, 0) + log(sum(terms, 0))};
+  const auto [terms, top] = shares(parts.statistics);
+  const Expr all = sum(terms, 0);
+  return {converted(where(total == 0, 0, sum(share * parts.values, 0) / total), dtype),
+          {squeeze(top.peak, 0), log(where(all == 0, 1, all))}};
 }
 
-std::optional<Attended> fuse_forward(const Node& node, const Gpu& gpu) {
+std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Gpu& gpu) {
   const AttentionRules& rules = *node.as<kind::Attention>()->rules;
   const bool paged = rules.paged;
   const auto by_head = [&](const Expr& x) { return paged ? permute_dims(x, {0, 2, 1, 3}) : x; };
@@ -105,19 +110,27 @@ std::optional<Attended> fuse_forward(const Node& node, const Gpu& gpu) {
   const NodePtr fused =
       make_node(tiles, parts > 1 ? float32 : node.dtype, shape, std::move(operands));
   const Expr out(slice(fused, 4, 0, v.shape()[3]));
-  const Expr lse(result_of(fused, 1, float32, rows));
-  const auto [values, logs] =
-      parts > 1 ? combine_parts(out, lse, node.dtype) : Attended{squeeze(out, 0), squeeze(lse, 0)};
-  if (paged) return Attended{squeeze(values, 0), squeeze(logs, 0)};
-  return Attended{permute_dims(values, {0, 2, 1, 3}), permute_dims(logs, {0, 2, 1})};
+  Expr values = squeeze(Expr(slice(out.node(), 0, 0, 1)), 0);
+  Expr lse = squeeze(Expr(slice(result_of(fused, 1, float32, rows), 0, 0, 1)), 0);
+  Expr statistics(result_of(fused, 3, float32, {2 * parts, rows[1], rows[2], rows[3]}));
+  if (parts > 1) {
+    const AttentionResults all =
+        combine_parts({out, {statistics[Slice{0, parts}], statistics[Slice{parts, 2 * parts}]}},
+                      rules.scale, node.dtype);
+    values = all.values;
+    lse = all.statistics.lse(rules.scale);
+    statistics = all.statistics.stacked();
+  }
+  if (paged) return {{squeeze(values, 0), squeeze(lse, 0), squeeze(statistics, 1)}};
+  return {{permute_dims(values, {0, 2, 1, 3}), permute_dims(lse, {0, 2, 1}), statistics.mT()}};
 }
 
 }  // namespace
 
 std::vector<Gradient> fuse_attention(const Node& node, const Gpu& gpu, bool deterministic) {
   if (node.is<kind::AttentionGradient>()) return fuse_backward(node, gpu, deterministic);
-  const std::optional<Attended> fused = fuse_forward(node, gpu);
-  return fused ? std::vector<Gradient>{fused->values, fused->lse} : results_by_definition(node);
+  const auto fused = fuse_forward(node, gpu);
+  return fused ? *fused : results_by_definition(node);
 }
 
 }  // namespace warpfuse

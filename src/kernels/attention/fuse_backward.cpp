@@ -35,13 +35,20 @@ class GradientPasses {
  public:
   GradientPasses(const Node& node, const Sizes& sizes, const Gpu& gpu)
       : parts_(node), sizes_(sizes), gpu_(gpu) {
-    const auto in_sixteens = [&](const Expr& x) {
-      const Expr padded = pad(x, {{0, 0}, {0, 0}, {0, round_up(sizes.tokens, 16) - sizes.tokens}});
-      return reshape(padded, {sizes.space[0], sizes.space[1], -1, 16});
+    const auto in_eights = [&](const Expr& x) {
+      const Expr padded = pad(x, {{0, 0}, {0, 0}, {0, round_up(sizes.tokens, 8) - sizes.tokens}});
+      return reshape(padded, {sizes.space[0], sizes.space[1], -1, 8});
     };
-    // With no score, the kernel's exponent is one multiply-add.
-    const Expr offset = parts_.rules.score ? parts_.lse : parts_.lse * std::numbers::log2e;
-    statistics_ = stack({in_sixteens(offset), in_sixteens(parts_.delta)}, -2).node();
+    // See `Statistic` in gradient_producer.cuh. The bound is the forward kernel's.
+    const SoftmaxStatistics& softmax = parts_.statistics;
+    const double scale = parts_.rules.scale;
+    const Expr is_far = abs(softmax.peak) > 1024 / (scale * std::numbers::log2e);
+    const SoftmaxStatistics near{where(is_far, 0, softmax.peak), softmax.log_total};
+    const Expr shift = where(softmax.blind(), INFINITY, where(is_far, softmax.peak, 0));
+    statistics_ = stack({in_eights(near.lse(scale) * std::numbers::log2e), in_eights(parts_.delta),
+                         in_eights(shift), in_eights(zeros_like(shift))},
+                        -2)
+                      .node();
   }
 
   /// dq, dk and dv from one kernel, whose blocks add to dq atomically.

@@ -6,9 +6,6 @@
 namespace warpfuse {
 namespace {
 
-/// Of 128 queries. Those of 16 are one row of a tensor copy.
-constexpr int statistics_bytes = 1024;
-
 /// One side stays in shared memory while the other streams past it.
 struct GradientSides {
   bool by_keys;
@@ -26,6 +23,9 @@ struct GradientSides {
     row_heads = own[1];
     column_count = node.operands[by_keys ? fused::q : fused::k]->shape[2];
   }
+
+  /// Of a tile of queries. Those of eight are one row of a tensor copy.
+  int statistics_bytes() const { return (by_keys ? columns : rows) > 64 ? 2048 : 1024; }
 };
 
 void describe_inputs(KernelArguments& arguments, const Node& node, const GradientSides& sides,
@@ -43,8 +43,10 @@ void describe_inputs(KernelArguments& arguments, const Node& node, const Gradien
   const std::int64_t matrices = shape[0] * shape[1];
   const TensorMap map{.lengths = {TensorMap().box_width(), shape[2], matrices, 1},
                       .strides = {128, 128 * shape[2], vector_bytes},
-                      .box_rows = statistics_bytes / 128};
+                      .box_rows = sides.statistics_bytes() / 128};
   arguments.tiled("statistics", arrays.statistics, map, matrices);
+  arguments.from_slot("query_statistics", "const float*", arrays.statistics);
+  arguments.number("matrix_statistics", int64, shape[2] * shape[3] * shape[4]);
 }
 
 /// Returns the number of blocks.
@@ -95,7 +97,6 @@ Step attention_gradient_step(const Node& node, const Body& rules, const Attentio
   source.flag("sums_scores", sums_scores(tiles.pass));
   source.flag("by_distance", tiles.pass == Pass::by_distance);
   source.flag("by_score", tiles.pass == Pass::by_score);
-  source.flag("plain", node.operands[fused::score]->is<kind::Parameter>());
   source.flag("hides_keys", !node.operands[fused::key_is_seen]->is<kind::Constant>());
   source.constant("rows", sides.rows);
   source.constant("columns", sides.columns);
@@ -104,8 +105,9 @@ Step attention_gradient_step(const Node& node, const Body& rules, const Attentio
 
   const auto row_bytes =
       static_cast<int>(2 * (round_up(q.shape[3], panel_width) + round_up(v.shape[3], panel_width)));
-  const int own_bytes = sides.rows * row_bytes + (sides.by_keys ? 0 : statistics_bytes);
-  const int other_bytes = sides.columns * row_bytes + (sides.by_keys ? statistics_bytes : 0);
+  const int own_bytes = sides.rows * row_bytes + (sides.by_keys ? 0 : sides.statistics_bytes());
+  const int other_bytes =
+      sides.columns * row_bytes + (sides.by_keys ? sides.statistics_bytes() : 0);
   // Two tiles of 16-bit ds, or one in float32 with padded rows.
   const int exchange_bytes = tiles.pass == Pass::all ? 4 * sides.rows * sides.columns
                              : tiles.pass == Pass::by_distance

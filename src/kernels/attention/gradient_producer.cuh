@@ -12,10 +12,20 @@ struct RowItem {
   int first;  // negative after the last item
 };
 
+/// One more flag: some of the step's queries have a `Statistic::shift`.
+constexpr int has_shifts = 4;
+
 struct ColumnTile {
   int head;   // of the queries
-  int first;  // times four, plus flags
+  int first;  // a multiple of 8, plus flags
+
+  WF_DEVICE int start() const { return first & -8; }
 };
+
+/// What each query brings besides. Its weights are 2^(scale (score - shift) - offset). The shift is
+/// zero, unless the scores are so large that the offset alone would be too coarse; or +inf, if the
+/// query sees no key.
+enum class Statistic { offset, delta, shift };
 
 /// Some rows of q and d_out, or of k and v. The *inner* arrays make the scores, and the *outer*
 /// ones the cotangents of their weights.
@@ -27,14 +37,18 @@ struct GradientTile {
   static constexpr int outer = inner_panels * panel_bytes;
   static constexpr int statistics = outer + outer_panels * panel_bytes;
 
-  char bytes[statistics + (Queries ? 1024 : 0)];
+  char bytes[statistics + (!Queries ? 0 : Rows > 64 ? 2048 : 1024)];
 
-  /// The log-sum-exps (0) or the deltas (1) of one pair among the `n`th eight queries.
-  WF_DEVICE Pack<float, 2> statistics_of(unsigned n, unsigned pair, int which) const {
+  /// Of one pair among the `n`th eight queries.
+  WF_DEVICE Pack<float, 2> statistics_of(unsigned n, unsigned pair, Statistic which) const {
     // In two terms, so that the first can be a constant in the instruction.
-    const unsigned start = swizzled(n / 2, 64 * which + n % 2 * 32);
+    const unsigned start = swizzled(n, 32 * static_cast<int>(which));
     return read(reinterpret_cast<const Pack<float, 2>*>(bytes + statistics + (start & ~16U) +
                                                         (8 * pair ^ (start & 16))));
+  }
+  WF_DEVICE float statistic_of(unsigned query, Statistic which) const {
+    const unsigned at = swizzled(query / 8, 32 * static_cast<int>(which) + query % 8 * 4);
+    return read(reinterpret_cast<const float*>(bytes + statistics + at));
   }
 };
 
@@ -74,6 +88,7 @@ struct GradientProducer {
   const int lane = lane_index();
   Cursor<Body::own_depth> next_item;
   Cursor<Body::depth> next_tile;
+  int row_flags = 0;  // of the item's rows, if they are queries
 
   /// Under a causal mask, the first keys and the last queries take longest, so they come first.
   WF_DEVICE RowItem item_at(int number) const {
@@ -93,6 +108,20 @@ struct GradientProducer {
     return unseen;
   }
 
+  /// The flags that these queries give a tile. Shifts are rare, so only partial tiles apply them.
+  template <int Rows>
+  WF_DEVICE int flags_of_queries(int matrix, int first) const {
+    const float* shifts = body.query_statistics + matrix * body.matrix_statistics +
+                          8 * static_cast<int>(Statistic::shift) + lane % 8;
+    bool shifted = false;
+    WF_UNROLL for (int row = 0; row < Rows; row += warp_size) {
+      const int query = first + row + lane;
+      if (query < (Body::by_keys ? body.column_count : body.row_count))
+        shifted |= read(shifts + query / 8 * 32) != 0;
+    }
+    return vote(shifted) != 0 ? has_shifts | partly_hidden : 0;
+  }
+
   /// Keys meet the queries of all the heads that share them.
   WF_DEVICE int heads_of_item() const { return Body::by_keys ? body.heads_per_key.divisor : 1; }
 
@@ -110,6 +139,7 @@ struct GradientProducer {
       by_rows = vote(by_rows) != 0;
     }
     ring.wait_until_free(at);
+    if constexpr (Queries) fence_tensor_units();  // the consumers read the statistics themselves
     sync_warp();
     Barrier* landed = ring.full + at.slot;
     if (lane == 0) {
@@ -121,7 +151,7 @@ struct GradientProducer {
       fetch_panels<Tile::outer_panels>(to.bytes + Tile::outer, Tile::panel_bytes, 0, outer, first,
                                        matrix, landed);
       if (Queries)
-        fetch_panels<1>(to.bytes + Tile::statistics, 0, 0, body.statistics, first / 16, matrix,
+        fetch_panels<1>(to.bytes + Tile::statistics, 0, 0, body.statistics, first / 8, matrix,
                         landed);
     }
     sync_warp();
@@ -133,9 +163,11 @@ struct GradientProducer {
   }
 
   WF_DEVICE void send(const RowItem& item) {
+    const int matrix = item.batch * body.row_heads.divisor + item.head;
+    if constexpr (!Body::by_keys) row_flags = flags_of_queries<Body::rows>(matrix, item.first);
     fetch(
         shared.own_ring, next_item, shared.own[next_item.slot], body.own, body.own_outer,
-        item.first, item.batch * body.row_heads.divisor + item.head,
+        item.first, matrix,
         [&](int key) { return is_unseen(item.batch, item.head * heads_of_item(), key); },
         [&] { write(shared.items + next_item.slot, item); });
   }
@@ -144,9 +176,10 @@ struct GradientProducer {
     const int matrix = Body::by_keys
                            ? item.batch * body.heads + tile.head
                            : item.batch * body.key_heads + body.heads_per_key.quotient(tile.head);
+    tile.first |= Body::by_keys ? flags_of_queries<columns>(matrix, tile.start()) : row_flags;
     fetch(
         shared.other_ring, next_tile, shared.other[next_tile.slot], body.other, body.other_outer,
-        tile.first / 4, matrix,
+        tile.start(), matrix,
         [&](int key) {
           return (tile.first & partly_hidden) != 0 && is_unseen(item.batch, tile.head, key);
         },
@@ -175,12 +208,12 @@ struct GradientProducer {
           if (found.first >= 0) send_tile(item, found);
           const int which = count_bits(~left & (left - 1));
           found = {head,
-                   4 * columns * (first + which) + (has_lane(partial, which) ? partly_hidden : 0)};
+                   columns * (first + which) + (has_lane(partial, which) ? partly_hidden : 0)};
         }
       }
     }
     // Rows that meet nothing get one tile past the end.
-    if (found.first < 0) found.first = 4 * columns * tiles + partly_hidden;
+    if (found.first < 0) found.first = columns * tiles + partly_hidden;
     send_tile(item, {found.head, found.first | ends_item});
   }
 

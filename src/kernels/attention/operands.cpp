@@ -23,6 +23,24 @@ bool fits_kernel(const NodePtr& rule) {
          });
 }
 
+/// `product * scale + bias` as one multiply-add. The tensor cores' sum has no last bit to keep.
+NodePtr with_scale_fused(const NodePtr& score) {
+  if (!score || !(is_map(*score, Op::add) || is_map(*score, Op::subtract))) return score;
+  for (const int i : {0, 1}) {
+    const Node& scaled = *score->operands[i];
+    Expr bias(score->operands[1 - i]);
+    if (!is_map(scaled, Op::multiply) || (i == 1 && is_map(*score, Op::subtract)) ||
+        scaled.operands[0]->kind != Kind(kind::Parameter{parameter::score}) ||
+        depends_on(bias.node(), parameter::score)) {
+      continue;
+    }
+    if (is_map(*score, Op::subtract)) bias = -bias;
+    return make_node(kind::Map{Op::multiply_add}, score->dtype, score->shape,
+                     {scaled.operands[0], scaled.operands[1], bias.node()});
+  }
+  return score;
+}
+
 }  // namespace
 
 void add_rules(const AttentionRules& rules, std::span<const NodePtr> inputs, const TileGrid& grid,
@@ -40,12 +58,13 @@ void add_rules(const AttentionRules& rules, std::span<const NodePtr> inputs, con
   };
 
   at[parameter::visible] = constant(std::int64_t{1}, bool_, {1, 1, 1, 1});
-  set(fused::score, applied(rules.score, scores));
+  const NodePtr score = with_scale_fused(rules.score);
+  set(fused::score, applied(score, scores));
   set(fused::slope, applied(slope, 0));
   const Expr visible = applied(rules.mask, Expr(at[parameter::visible]));
   at[parameter::visible] = visible.node();
   set(fused::visible, visible);
-  set(fused::partial_score, applied(rules.score, scores));
+  set(fused::partial_score, applied(score, scores));
   set(fused::partial_slope, applied(slope, 0));
   set(fused::weight, rules.weight ? scores * applied(rules.weight, 1) : scores);
   const TileGrid each_key{grid.space, grid.space[2], 1, !rules.paged, grid.lengths};

@@ -73,7 +73,7 @@ struct Widener {
 
   /// One arrival for the warp, after which tensor copies and products may touch what it did.
   static WF_DEVICE void hand_over(Barrier* barrier) {
-    publish_to_products();
+    fence_tensor_units();
     sync_warp();
     if (lane_index() == 0) arrive(barrier);
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #define WF_DEVICE __device__ __forceinline__
+#define WF_OUT_OF_LINE __device__ __noinline__
 #define WF_UNROLL _Pragma("unroll")
 #define WF_NO_UNROLL _Pragma("unroll 1")
 #define WF_PRAGMA(text) _Pragma(#text)
@@ -162,6 +163,17 @@ WF_DEVICE void wait_for_phase(Barrier* barrier, int parity) {
       "r"(parity) : "memory");
 }
 
+/// The same for a barrier that the cluster's other blocks signal too. The fence covers shared
+/// memory alone, so it does not empty L1.
+WF_DEVICE void wait_for_phase_in_cluster(Barrier* barrier, int parity) {
+  WF_HOPPER_ASM(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.relaxed.cluster.shared.b64 done, [%0], "
+      "%1;"
+      "  @!done bra.uni again; fence.acquire.sync_restrict::shared::cluster.cluster; }" ::"r"(
+          shared_address(barrier)),
+      "r"(parity) : "memory");
+}
+
 /// Says that this thread has started. It orders no memory: that would cost a fence for the whole
 /// GPU.
 WF_DEVICE void cluster_arrive() { WF_HOPPER_ASM("barrier.cluster.arrive.relaxed;"); }
@@ -237,9 +249,10 @@ WF_DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
-/// Lets products read what this thread has written to shared memory, once a barrier has passed it
-/// on.
-WF_DEVICE void publish_to_products() {
+/// Products and tensor copies reach shared memory by another path than threads do (the async
+/// proxy). This goes between a thread's access and theirs, on either side of the barrier: before a
+/// product reads what a thread wrote, and before a copy refills what a thread read.
+WF_DEVICE void fence_tensor_units() {
   WF_HOPPER_ASM("fence.proxy.async.shared::cta;" :: : "memory");
 }
 

@@ -35,9 +35,10 @@ struct Ring {
 
   /// A new barrier counts as having ended an odd phase, so the first lap does not wait.
   WF_DEVICE void wait_until_free(Cursor<Depth> at) { wait_for_phase(empty + at.slot, at.lap ^ 1); }
-  /// Returns the barrier on which copies of so many bytes must land.
+  /// The same where another block of the cluster may release it too. Returns the barrier on which
+  /// copies of so many bytes must land.
   WF_DEVICE Barrier* begin_filling(Cursor<Depth> at, int bytes) {
-    wait_until_free(at);
+    wait_for_phase_in_cluster(empty + at.slot, at.lap ^ 1);
     arrive_expecting(full + at.slot, bytes);
     return full + at.slot;
   }

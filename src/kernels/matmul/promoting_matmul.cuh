@@ -112,6 +112,7 @@ struct PromotingMatmul : MatmulBlock<Body> {
           if constexpr (Body::a_panels > 1) pin(lesser);
           if constexpr (widens) {
             WF_UNROLL for (auto& fragment : fragments) pin(fragment);
+            fence_tensor_units();
             sync_warp();  // one lane releases the buffer for all that read it
           }
           if (slab == slabs - 1) shared.ring.release(slot, body.cluster);

@@ -196,7 +196,7 @@ struct Team {
                         to += warp_size >> column_bits) {
         send(mine, totals, arrived, to);
       }
-      wait_for_phase(arrived, 0);
+      wait_for_phase_in_cluster(arrived, 0);
     }
     totals = read(partial(lane & (count - 1)));
     WF_NO_UNROLL for (int i = lane + warp_size; i < count; i += warp_size) {

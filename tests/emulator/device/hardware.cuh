@@ -5,6 +5,7 @@
 #include "machine.hpp"
 
 #define WF_DEVICE inline
+#define WF_OUT_OF_LINE
 #define WF_UNROLL
 #define WF_NO_UNROLL
 #define WF_UNROLL_BY(count)
@@ -135,6 +136,9 @@ WF_DEVICE void arrive_expecting(Barrier* barrier, int bytes) {
 WF_DEVICE void wait_for_phase(Barrier* barrier, int parity) {
   machine->wait_for_phase(barrier, parity);
 }
+WF_DEVICE void wait_for_phase_in_cluster(Barrier* barrier, int parity) {
+  wait_for_phase(barrier, parity);
+}
 
 WF_DEVICE void cluster_arrive() { machine->cluster_arrive(); }
 WF_DEVICE void cluster_wait() { machine->cluster_wait(); }
@@ -166,7 +170,7 @@ WF_DEVICE void give_up_registers() {}
 template <int Count>
 WF_DEVICE void take_registers() {}
 
-WF_DEVICE void publish_to_products() {}  // products here read memory as threads do
+WF_DEVICE void fence_tensor_units() {}  // products here read memory as threads do
 WF_DEVICE void begin_products() { machine->begin_products(); }
 WF_DEVICE void commit_products() { machine->commit_products(); }
 template <int Pending>
