@@ -17,6 +17,9 @@
 namespace warpfuse::nn {
 namespace {
 
+/// Keeps the squares of any int64 within a float32's range.
+constexpr double int64_scale = 0x1p-32;
+
 Expr as_float(const Expr& x) { return converted(x, float_type(x.dtype())); }
 
 /// `take_along_axis`, but -1 is an error, not the last class.
@@ -115,6 +118,7 @@ Expr logsumexp(const Expr& x, const Axes& axis, bool keepdims) {
 
 Expr rms_norm(const Expr& x, const std::optional<Expr>& weight, const Expr& eps) {
   const std::vector<int> axes = norm_axes("rms_norm", x, weight, std::nullopt);
+  if (x.dtype() == int64) return rms_norm(x * int64_scale, weight, eps * square(int64_scale));
   const Expr wide = widened(x);
   const Expr normal = wide * rsqrt(mean(square(wide), axes, true) + eps);
   return typed_like(weight ? normal * *weight : normal, x, weight);
@@ -124,6 +128,8 @@ Expr layer_norm(const Expr& x, const std::optional<Expr>& weight, const std::opt
                 const Expr& eps) {
   const std::vector<int> axes = norm_axes("layer_norm", x, weight, bias);
   const Expr wide = widened_but_for_a_shift(x, axes);
+  if (x.dtype() == int64)
+    return layer_norm(wide * int64_scale, weight, bias, eps * square(int64_scale));
   // The variance is taken around a centre that counts as a constant, and corrected by the mean's
   // distance from that. It comes to the same, but the gradient's two sums then need only one pass.
   const Expr average = mean(wide, axes, true);

@@ -232,6 +232,8 @@ def test_integers_that_cancel_or_span_their_range():
     assert wf.mean(np.array([2**40 + 1, -(2**40)])) == 0.5
     assert wf.mean(np.array([2**30 + 1, -(2**30)], np.int32)) == 0.5
     wide = np.random.default_rng(0).integers(-(2**63), 2**63, (3, 1000))
+    for norm in wf.nn.rms_norm, wf.nn.layer_norm:
+        np.testing.assert_allclose(norm(wide), norm(wide.astype(np.float64)), atol=1e-5)
     for name in "mean", "std":
         for x in wide, wide >> 2 | 2**62, wide.astype(np.int32):
             found, expected = (getattr(xp, name)(x, axis=1) for xp in (wf, np))
