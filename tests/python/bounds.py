@@ -1,4 +1,4 @@
-"""The oracle for random programs: Warpfuse's array math on intervals, in NumPy's float64.
+"""Warpfuse's basic array math on intervals, in NumPy's float64. `oracle.py` builds the rest on it.
 
 Each element holds the least and the greatest value that a correct implementation may give it,
 however the graph is fused and in whatever order it is summed. An exact result stays a point, and
@@ -247,7 +247,7 @@ def exp(x):
 
 def logarithm(function):
     def apply(x):
-        require(~x.has_zero)
+        require(~x.has_zero | x.is_point)
         # The fast form's error near 1 is absolute.
         slack = 2.0**-21 * settings.fast
         return computed(*widen(function(x.low), function(x.high), 0, slack), x.dtype, FUNCTION_ULPS)
@@ -462,102 +462,3 @@ def matmul(a, b):
 
 
 Bounds.__matmul__ = matmul
-
-
-# Compositions.
-
-
-def mean(x, axis=None, keepdims=False):
-    wide = Bounds(x.low, x.high, compute_type(x.dtype))
-    total = sum_(wide, axis, keepdims)
-    result = total / reduced_count(x, axis)
-    return computed(result.low, result.high, x.dtype)
-
-
-def var(x, axis=None, keepdims=False):
-    return mean(square(x - mean(x, axis, True)), axis, keepdims)
-
-
-def sigmoid(x):
-    return 1 / (1 + exp(-x))
-
-
-def softmax(x, axis):
-    weights = exp(x - max_(x, axis, True))
-    return weights / sum_(weights, axis, True)
-
-
-def log_softmax(x, axis):
-    shifted = x - max_(x, axis, True)
-    return shifted - log(sum_(exp(shifted), axis, True))
-
-
-def logsumexp(x, axis, keepdims):
-    top = max_(x, axis, True)
-    return log(sum_(exp(x - top), axis, keepdims)) + max_(x, axis, keepdims)
-
-
-def rms_norm(x, weight):
-    return x * rsqrt(mean(square(x), -1, True) + 1e-6) * weight
-
-
-def layer_norm(x, weight, bias):
-    centred = x - mean(x, -1, True)
-    if x.dtype not in NARROW_FLOATS:  # a second pass corrects the mean, and rounds in its turn
-        centred = centred - mean(centred, -1, True)
-    return centred * rsqrt(mean(square(centred), -1, True) + 1e-5) * weight + bias
-
-
-# What a program sees as `wf`.
-namespace = SimpleNamespace(
-    **{dtype.name: dtype for dtype in [bool_, *INTEGERS, *FLOATS]},
-    **{
-        name: moved(getattr(np, name))
-        for name in (
-            *("broadcast_to", "flip", "pad", "permute_dims", "repeat", "reshape", "roll"),
-            *("take", "take_along_axis", "tile", "tril", "triu"),
-        )
-    },
-    **{name: unary(getattr(np, name)) for name in ("asinh", "atan", "expm1", "log1p", "sinh")},
-    **{name: unary(getattr(np, name), 0) for name in ("ceil", "floor", "round", "sign", "trunc")},
-    **{name: truth(getattr(np, name)) for name in ("all", "any")},
-    **{name: arg_extremum(getattr(np, name)) for name in ("argmax", "argmin")},
-    abs=absolute,
-    arange=lambda stop, dtype: astype(exact(np.arange(stop), int64), dtype),
-    astype=astype,
-    clip=lambda x, low, high: minimum(maximum(x, low), high),
-    concat=joined(np.concatenate),
-    cos=wave(np.cos),
-    count_nonzero=lambda x, **axes: sum_(astype(x, bool_), **axes),
-    erf=erf,
-    exp=exp,
-    isnan=lambda x: exact(np.isnan(x.low), bool_),
-    log=log,
-    log2=log2,
-    max=max_,
-    maximum=maximum,
-    mean=mean,
-    min=min_,
-    minimum=minimum,
-    prod=prod,
-    rsqrt=rsqrt,
-    sin=wave(np.sin),
-    sqrt=sqrt,
-    square=square,
-    stack=joined(np.stack),
-    std=lambda x, **axes: sqrt(absolute(var(x, **axes))),
-    sum=sum_,
-    tanh=tanh,
-    var=var,
-    where=where,
-    nn=SimpleNamespace(
-        layer_norm=layer_norm,
-        log_softmax=log_softmax,
-        logsumexp=logsumexp,
-        relu=lambda x: maximum(x, 0),
-        rms_norm=rms_norm,
-        sigmoid=sigmoid,
-        silu=lambda x: x * sigmoid(x),
-        softmax=softmax,
-    ),
-)

@@ -4,11 +4,14 @@ pytest tests/python/test_random_programs.py --programs 1000 --numprocesses auto
 pytest tests/python/test_random_programs.py --programs 1 --first-seed 417
 """
 
+import re
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import bounds
+import oracle
 import warpfuse as wf
 from emulator import emulated
 from random_programs import generate
@@ -83,24 +86,24 @@ def run(program, arrays):
     return results
 
 
-def assert_within(bounds, result, name):
-    assert (result.dtype, result.shape) == (bounds.dtype, bounds.shape), name
-    values = result.astype(bounds.low.dtype)
-    right = (bounds.low <= values) & (values <= bounds.high)
-    right |= np.isnan(bounds.low) & np.isnan(values)
+def assert_within(expected, result, name):
+    assert (result.dtype, result.shape) == (expected.dtype, expected.shape), name
+    values = result.astype(expected.low.dtype)
+    right = (expected.low <= values) & (values <= expected.high)
+    right |= np.isnan(expected.low) & np.isnan(values)
     if not right.all():
         where = tuple(np.argwhere(~right)[0].tolist())
         pytest.fail(
             f"{name} is wrong in {np.sum(~right)} of {right.size} elements; at {where} it is "
-            f"{values[where]}, outside {bounds.low[where]} to {bounds.high[where]}",
+            f"{values[where]}, outside {expected.low[where]} to {expected.high[where]}",
             pytrace=False,
         )
 
 
 def check(program, arrays, device):
     results = run(program, arrays)
-    for i, (bounds, result) in enumerate(zip(program.expected, results, strict=True)):
-        assert_within(bounds, result, f"result {i} on the {device}")
+    for i, (expected, result) in enumerate(zip(program.expected, results, strict=True)):
+        assert_within(expected, result, f"result {i} on the {device}")
 
 
 @pytest.fixture
@@ -135,6 +138,23 @@ def test_some_programs_reach_the_matmul_family():
         return [step.family for step in report.steps]
 
     assert any("matmul" in families(x) for x in map(generate, range(20)) if "@" in x.source)
+
+
+@pytest.mark.parametrize("dtype", [bounds.float16, bounds.float32, bounds.float64], ids=str)
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_the_oracle_knows_the_logsumexp_of_infinite_rows(dtype, keepdims):
+    inf, nan = np.inf, np.nan
+    x = np.array([[1, inf], [inf, -inf], [-inf, -inf], [nan, inf], [-inf, 0]], dtype)
+    with np.errstate(all="ignore"):
+        expected = oracle.logsumexp(bounds.exact(x, dtype), -1, keepdims)
+    np.testing.assert_allclose(expected.low.ravel(), [inf, inf, -inf, nan, 0], atol=1e-4)
+    assert_within(expected, wf.nn.logsumexp(x, axis=-1, keepdims=keepdims), "logsumexp")
+
+
+def test_the_usual_seeds_write_every_kind_of_line():
+    source = "".join(generate(seed).source for seed in range(50))
+    for kind in "cumulative_", "sort", "iterate", r"\[[0-9, ]*\b0\b[0-9, ]*\]\n", "a(cos|sin|tanh)":
+        assert re.search(kind, source), kind
 
 
 def test_a_wrong_operation_is_noticed():
