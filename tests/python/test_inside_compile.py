@@ -523,6 +523,20 @@ def test_autocast(device):
     assert made(x).dtype == torch.float32
 
 
+def test_each_size_is_traced_in_the_grad_mode_of_its_call():
+    f = wf.jit(lambda x: x + torch.is_grad_enabled())
+
+    def model(x):
+        with torch.no_grad():
+            without = f(x)
+        return without, f(x)
+
+    made, _ = compiled(model, dynamic=True)
+    for rows in 2, 4, 7:
+        x = torch.zeros(rows, requires_grad=True)
+        assert_close(made(x), (x, x + 1))
+
+
 class Calls(TorchDispatchMode):
     """Records Warpfuse's operators, and the options that each gives its program."""
 

@@ -7,7 +7,7 @@ keep the rest from going stale.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -92,31 +92,10 @@ class Binder(Jitted):
 
 def binder_of(function: Any, runs: Runs | None) -> Binder:
     """Calls of one function share its traces, and so their plans. `runs` needs a new trace."""
-    if runs is not None:
-        is_jitted = isinstance(function, Jitted)
-        new = (
-            Binder(function.__wrapped__, function._constant_floats)
-            if is_jitted
-            else Binder(function)
-        )
-        new.runs = runs
-        return new
-    if not isinstance(function, Jitted):
-        return Binder(function)
-    if "_binder" not in vars(function):
-        vars(function)["_binder"] = Binder(function.__wrapped__, function._constant_floats)
-    binder: Binder = vars(function)["_binder"]
-    return binder
-
-
-@contextlib.contextmanager
-def stand_in_autocast(dtype: Any) -> Iterator[None]:
-    """Stand-ins lie on the CPU, so its autocast is the one that a trace sees."""
-    with torch.autocast("cpu", enabled=False):
-        if dtype is not None:
-            torch.set_autocast_enabled("cpu", True)
-            torch.set_autocast_dtype("cpu", dtype)
-        yield
+    is_jitted = isinstance(function, Jitted)
+    new = Binder(function.__wrapped__, function._constant_floats) if is_jitted else Binder(function)
+    new.runs = runs
+    return vars(function).setdefault("_binder", new) if is_jitted and runs is None else new
 
 
 def stand_in(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -129,11 +108,12 @@ class Tracer:
     def __init__(self, recipe: Recipe, snapshot: Snapshot) -> None:
         self.recipe = recipe
         self.autocast: Any = None  # its type, where it is on
+        self.grad_enabled = torch.is_grad_enabled()
         fakes = list(map(fake_of, snapshot.tensors))
         self.shapes = [tuple(map(hint, fake.shape)) for fake in fakes]
         self.dtypes = [fake.dtype for fake in fakes]
         self.integers = [hint(fake_of(integer)) for integer in snapshot.integers]
-        self.tracked = [fake.requires_grad and torch.is_grad_enabled() for fake in fakes]
+        self.tracked = [fake.requires_grad and self.grad_enabled for fake in fakes]
         self.places: dict[int, int] = {}  # of the tensors that were not copied, by their ids
 
     def build(self, inputs: tuple[int, ...] = (), lengths: tuple[int, ...] | None = None) -> Build:
@@ -150,7 +130,11 @@ class Tracer:
         if isinstance(function, TakesFunctions):
             args = tuple(map(take_apart, args))
             kwargs = {name: take_apart(value) for name, value in kwargs.items()}
-        with stand_in_autocast(self.autocast):
+        # A later size is traced wherever a guard runs, so in other modes than the call's.
+        with torch.autocast("cpu", enabled=False), torch.set_grad_enabled(self.grad_enabled):
+            if self.autocast is not None:  # stand-ins lie on the CPU, so a trace sees its autocast
+                torch.set_autocast_enabled("cpu", True)
+                torch.set_autocast_dtype("cpu", self.autocast)
             program, arrays, scalars, form = binder_of(function, runs)._bind(args, kwargs)
         floats = leaves((args, kwargs), lambda leaf: isinstance(leaf, float)) if scalars else []
         constants = [x.place if isinstance(x, RunTimeFloat) else float(x) for x in floats]
@@ -391,7 +375,7 @@ class Translation:
                     return lengths, trace.output_lengths
             return None
 
-        captured = self.captured
+        captured = self.captured  # the guard must not keep `self` alive
         samples = [(lengths_at(sizes), first.output_lengths), *probe(sizes, sample_at)]
         outer = options_in_force()
         options = functools.reduce(dict.__or__, option_blocks(self.tx), outer)
