@@ -89,8 +89,9 @@ def test_tensors_with_no_plain_memory_are_refused():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_recorder_that_would_miss_the_call_is_refused():
     x = ones("cpu")
-    with pytest.raises(wf.Error, match="cannot record"):
-        torch.jit.trace(lambda x: double(x), x)
+    if hasattr(torch.jit, "trace"):  # the newest releases have none
+        with pytest.raises(wf.Error, match="cannot record"):
+            torch.jit.trace(lambda x: double(x), x)
     with pytest.raises(wf.Error, match="cannot record"):
         make_fx(lambda x: double(x))(x)
     with FlopCounterMode(display=False):  # a mode that only watches
