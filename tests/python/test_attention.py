@@ -362,7 +362,7 @@ def test_bad_pages_name_their_cause(table, lengths, message):
 
 def test_query_ends_must_not_decrease():
     table, lengths, ends = np.array([[0], [0]]), np.array([4, 4]), np.array([3, 1])
-    with pytest.raises(wf.Error, match="query ends .* must not decrease"):
+    with pytest.raises(wf.Error, match=r"query ends .* must not decrease"):
         wf.paged_attention(X[0], X, X, table, lengths, ends)
 
 
