@@ -99,21 +99,6 @@ struct GradientConsumer {
     return row_statistics[i / 2 % 2][static_cast<int>(which)];
   }
 
-  /// Queries that see no key, and their cotangents, become zeros: a weight of zero would not stop a
-  /// NaN.
-  template <int Rows>
-  WF_DEVICE void clear_blind(GradientTile<Body, Rows, true>& queries) const {
-    constexpr int consumers = 2 * Body::rows;
-    WF_NO_UNROLL for (int byte = 16 * (thread_index() - 128); byte < queries.statistics;
-                      byte += 16 * consumers) {
-      const float shift = queries.statistic_of(byte / panel_row_bytes % Rows, Statistic::shift);
-      if (shift == extreme<float, true>())
-        write(reinterpret_cast<Pack<Element, 8>*>(queries.bytes + byte), {});
-    }
-    fence_tensor_units();
-    sync_named(3, consumers);  // barriers 1 and 2 are for the sums of diagonals
-  }
-
   static WF_DEVICE void keep_pair(Packed& packed, int i, const float (&pair)[2]) {
     packed[i / 8][i / 2 % 4] = Format<Element>::encode_pair(pair[0], pair[1]);
   }
@@ -123,7 +108,7 @@ struct GradientConsumer {
   template <bool Partial>
   WF_DEVICE void differentiate(ColumnTile tile, Scores& scores, Scores& dp, Packed& weights,
                                Packed& ds) const {
-    const auto column = [&](int i) { return tile.start() + column_of(i); };
+    const auto column = [&](int i) { return tile.first / 4 + column_of(i); };
     const auto at = [&](int i) {
       return crossing<Body>(item.batch, tile.head, positions[i / 2 % 2],
                             Partial ? minimum(column(i), body.column_count - 1) : column(i));
@@ -219,8 +204,8 @@ struct GradientConsumer {
   /// The sums lie in blocks of 8 by 8, so that a warp adds to 256 bytes in a row.
   WF_DEVICE void add_dq(ColumnTile tile, const float (&dq)[32]) const {
     const bool repeats_the_first = columns * inner_width == 64 * 64 && warp >= 4;
-    if (repeats_the_first || tile.start() >= body.column_count) return;
-    const long long query = tile.start() + dq_row() + warp % 4 * 16;
+    if (repeats_the_first || tile.first / 4 >= body.column_count) return;
+    const long long query = tile.first / 4 + dq_row() + warp % 4 * 16;
     float* sums = sums_of(body, item.batch, tile.head) + query * inner_width + 8 * dq_column() +
                   2 * lane_index();
     WF_UNROLL for (int i = 0; i < 32; i += 2) {
@@ -235,13 +220,6 @@ struct GradientConsumer {
     shared.other_ring.wait_until_full(next_tile);
     ColumnTile tile = read(shared.tiles + next_tile.slot);
     tile.first = from_first_lane(tile.first);
-    if ((tile.first & has_shifts) != 0) {
-      if constexpr (Body::by_keys) {
-        clear_blind(shared.other[next_tile.slot]);
-      } else if (!keep) {
-        clear_blind(shared.own[next_item.slot]);
-      }
-    }
 
     Scores scores, dp;
     Packed weights, ds;

@@ -38,6 +38,8 @@ void describe_inputs(KernelArguments& arguments, const Node& node, const Gradien
   tiled("other", sides.by_keys ? fused::q : fused::k, sides.columns);
   tiled("other_outer", sides.by_keys ? fused::d_out : fused::v, sides.columns);
   tiled("key_rows", fused::k, 1);
+  tiled("query_rows", fused::q, 1);
+  tiled("d_out_rows", fused::d_out, 1);
 
   const Shape& shape = node.operands[fused::statistics]->shape;
   const std::int64_t matrices = shape[0] * shape[1];

@@ -1,6 +1,7 @@
 // The first warp of attention's backward kernel. It takes items, and fetches the tiles that matter.
 #pragma once
 
+#include "reductions.cuh"
 #include "scores.cuh"
 
 namespace wf {
@@ -12,14 +13,9 @@ struct RowItem {
   int first;  // negative after the last item
 };
 
-/// One more flag: some of the step's queries have a `Statistic::shift`.
-constexpr int has_shifts = 4;
-
 struct ColumnTile {
   int head;   // of the queries
-  int first;  // a multiple of 8, plus flags
-
-  WF_DEVICE int start() const { return first & -8; }
+  int first;  // times four, plus flags
 };
 
 /// What each query brings besides. Its weights are 2^(scale (score - shift) - offset). The shift is
@@ -88,7 +84,7 @@ struct GradientProducer {
   const int lane = lane_index();
   Cursor<Body::own_depth> next_item;
   Cursor<Body::depth> next_tile;
-  int row_flags = 0;  // of the item's rows, if they are queries
+  bool has_shifts = false;  // among the queries that were last fetched
 
   /// Under a causal mask, the first keys and the last queries take longest, so they come first.
   WF_DEVICE RowItem item_at(int number) const {
@@ -108,66 +104,71 @@ struct GradientProducer {
     return unseen;
   }
 
-  /// The flags that these queries give a tile. Shifts are rare, so only partial tiles apply them.
-  template <int Rows>
-  WF_DEVICE int flags_of_queries(int matrix, int first) const {
-    const float* shifts = body.query_statistics + matrix * body.matrix_statistics +
-                          8 * static_cast<int>(Statistic::shift) + lane % 8;
-    bool shifted = false;
-    WF_UNROLL for (int row = 0; row < Rows; row += warp_size) {
-      const int query = first + row + lane;
-      if (query < (Body::by_keys ? body.column_count : body.row_count))
-        shifted |= read(shifts + query / 8 * 32) != 0;
-    }
-    return vote(shifted) != 0 ? has_shifts | partly_hidden : 0;
+  WF_DEVICE float shift_of(int matrix, int query) const {
+    if (query >= (Body::by_keys ? body.column_count : body.row_count)) return 0;
+    return read(body.query_statistics + matrix * body.matrix_statistics + query / 8 * 32 +
+                8 * static_cast<int>(Statistic::shift) + query % 8);
   }
 
   /// Keys meet the queries of all the heads that share them.
   WF_DEVICE int heads_of_item() const { return Body::by_keys ? body.heads_per_key.divisor : 1; }
 
-  /// Fills a buffer, and has lane 0 say what it will hold. If any of its keys is `unseen`, they are
-  /// fetched row by row, with zeros for those.
+  /// Fills a buffer, and has lane 0 say what it will hold. A key that is `unseen`, or a query that
+  /// sees nothing, becomes zeros, for which the tile is fetched row by row.
   template <int Depth, int Rows, bool Queries>
   WF_DEVICE void fetch(Ring<Depth>& ring, Cursor<Depth>& at, GradientTile<Body, Rows, Queries>& to,
                        const Tiled& inner, const Tiled& outer, int first, int matrix, auto unseen,
-                       auto describe) const {
+                       auto describe) {
     using Tile = GradientTile<Body, Rows, Queries>;
+    const auto is_zeroed = [&](int row) {
+      return Queries ? shift_of(matrix, first + row) == extreme<float, true>()
+                     : unseen(first + row);
+    };
+    if constexpr (Queries) {
+      bool shifted = false;
+      WF_UNROLL for (int row = 0; row < Rows; row += warp_size) {
+        shifted |= shift_of(matrix, first + row + lane) != 0;
+      }
+      has_shifts = vote(shifted) != 0;
+    }
     bool by_rows = false;
-    if constexpr (Body::hides_keys && !Queries) {
-      WF_NO_UNROLL for (int row = lane; row < Rows; row += warp_size) by_rows |=
-          unseen(first + row);
+    if (Queries ? has_shifts : Body::hides_keys) {
+      WF_NO_UNROLL for (int row = lane; row < Rows; row += warp_size) by_rows |= is_zeroed(row);
       by_rows = vote(by_rows) != 0;
     }
     ring.wait_until_free(at);
     if constexpr (Queries) fence_tensor_units();  // the consumers read the statistics themselves
     sync_warp();
     Barrier* landed = ring.full + at.slot;
+    const auto fetch_inner = [&](const Tiled& from, int row, int y) {
+      fetch_panels<Tile::inner_panels>(to.bytes, Tile::panel_bytes, row, from, y, matrix, landed);
+    };
+    const auto fetch_outer = [&](const Tiled& from, int row, int y) {
+      fetch_panels<Tile::outer_panels>(to.bytes + Tile::outer, Tile::panel_bytes, row, from, y,
+                                       matrix, landed);
+    };
     if (lane == 0) {
       describe();
       arrive_expecting(landed, sizeof(Tile));
-      if (!by_rows)
-        fetch_panels<Tile::inner_panels>(to.bytes, Tile::panel_bytes, 0, inner, first, matrix,
-                                         landed);
-      fetch_panels<Tile::outer_panels>(to.bytes + Tile::outer, Tile::panel_bytes, 0, outer, first,
-                                       matrix, landed);
+      if (!by_rows) fetch_inner(inner, 0, first);
+      if (!by_rows || !Queries) fetch_outer(outer, 0, first);
       if (Queries)
         fetch_panels<1>(to.bytes + Tile::statistics, 0, 0, body.statistics, first / 8, matrix,
                         landed);
     }
     sync_warp();
     WF_NO_UNROLL for (int row = lane; by_rows && row < Rows; row += warp_size) {
-      fetch_panels<Tile::inner_panels>(to.bytes, Tile::panel_bytes, row, body.key_rows,
-                                       unseen(first + row) ? -1 : first + row, matrix, landed);
+      const int y = is_zeroed(row) ? -1 : first + row;
+      fetch_inner(Queries ? body.query_rows : body.key_rows, row, y);
+      if (Queries) fetch_outer(body.d_out_rows, row, y);
     }
     at.advance();
   }
 
   WF_DEVICE void send(const RowItem& item) {
-    const int matrix = item.batch * body.row_heads.divisor + item.head;
-    if constexpr (!Body::by_keys) row_flags = flags_of_queries<Body::rows>(matrix, item.first);
     fetch(
         shared.own_ring, next_item, shared.own[next_item.slot], body.own, body.own_outer,
-        item.first, matrix,
+        item.first, item.batch * body.row_heads.divisor + item.head,
         [&](int key) { return is_unseen(item.batch, item.head * heads_of_item(), key); },
         [&] { write(shared.items + next_item.slot, item); });
   }
@@ -176,14 +177,16 @@ struct GradientProducer {
     const int matrix = Body::by_keys
                            ? item.batch * body.heads + tile.head
                            : item.batch * body.key_heads + body.heads_per_key.quotient(tile.head);
-    tile.first |= Body::by_keys ? flags_of_queries<columns>(matrix, tile.start()) : row_flags;
     fetch(
         shared.other_ring, next_tile, shared.other[next_tile.slot], body.other, body.other_outer,
-        tile.start(), matrix,
+        tile.first / 4, matrix,
         [&](int key) {
           return (tile.first & partly_hidden) != 0 && is_unseen(item.batch, tile.head, key);
         },
-        [&] { write(shared.tiles + next_tile.slot, tile); });
+        [&] {  // shifts are rare, so only partial tiles apply them
+          write(shared.tiles + next_tile.slot,
+                {tile.head, tile.first | (has_shifts ? partly_hidden : 0)});
+        });
   }
 
   WF_DEVICE int state_of(const RowItem& item, int head, int tile) const {
@@ -208,12 +211,12 @@ struct GradientProducer {
           if (found.first >= 0) send_tile(item, found);
           const int which = count_bits(~left & (left - 1));
           found = {head,
-                   columns * (first + which) + (has_lane(partial, which) ? partly_hidden : 0)};
+                   4 * columns * (first + which) + (has_lane(partial, which) ? partly_hidden : 0)};
         }
       }
     }
     // Rows that meet nothing get one tile past the end.
-    if (found.first < 0) found.first = columns * tiles + partly_hidden;
+    if (found.first < 0) found.first = 4 * columns * tiles + partly_hidden;
     send_tile(item, {found.head, found.first | ends_item});
   }
 

@@ -39,7 +39,7 @@ template <class Body>
 WF_DEVICE void sum_scores(const Body& body, char* exchange, const RowItem& item, ColumnTile tile,
                           unsigned warp, const float (&terms)[Body::columns / 2]) {
   float* sums = sums_of(body, item.batch, tile.head);
-  const int first = tile.start();
+  const int first = tile.first / 4;
   if constexpr (Body::by_distance)
     return sum_diagonals(body, sums, exchange, item.first, first, warp, terms);
   WF_UNROLL for (int r = 0; r < 2; ++r) {
