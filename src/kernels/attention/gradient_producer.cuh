@@ -137,7 +137,7 @@ struct GradientProducer {
       by_rows = vote(by_rows) != 0;
     }
     ring.wait_until_free(at);
-    if constexpr (Queries) fence_tensor_units();  // the consumers read the statistics themselves
+    if constexpr (Queries) acquire_for_refill();  // the consumers read the statistics themselves
     sync_warp();
     Barrier* landed = ring.full + at.slot;
     const auto fetch_inner = [&](const Tiled& from, int row, int y) {

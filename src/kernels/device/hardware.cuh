@@ -256,6 +256,12 @@ WF_DEVICE void fence_tensor_units() {
   WF_HOPPER_ASM("fence.proxy.async.shared::cta;" :: : "memory");
 }
 
+/// The second of those, for the thread that has waited for the readers. It takes no instruction.
+WF_DEVICE void acquire_for_refill() {
+  WF_HOPPER_ASM(
+      "fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" :: : "memory");
+}
+
 /// Comes before a group of products, and after ordinary code has touched their registers.
 WF_DEVICE void begin_products() { WF_HOPPER_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
 WF_DEVICE void commit_products() {

@@ -171,6 +171,7 @@ template <int Count>
 WF_DEVICE void take_registers() {}
 
 WF_DEVICE void fence_tensor_units() {}  // products here read memory as threads do
+WF_DEVICE void acquire_for_refill() {}
 WF_DEVICE void begin_products() { machine->begin_products(); }
 WF_DEVICE void commit_products() { machine->commit_products(); }
 template <int Pending>
