@@ -114,7 +114,8 @@ def test_an_error_that_nobody_collects_is_reported_at_exit(place, call):
         library = {"cuda" if place == "cuda" else "cpu"!r}
         emulating = emulated()
         emulating.__enter__()
-        miss = lambda: print(wf.take(put(np.ones(4), library), put([99], library)).item())
+        table, index = put(np.ones(4), library), put([99], library)
+        miss = lambda: print(wf.take(table, index).item())
         {call}
     """)
     output, errors = process.communicate()
