@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <functional>
 #include <unordered_map>
 
 #include "gradient/reverse.hpp"
@@ -51,6 +52,27 @@ struct State {
     return plain_float(last, typing_of(initial));
   }
 };
+
+/// A plain state that the step makes a float64 is one in every step. So is what follows from it.
+void spread_float64(std::vector<State>& states, Exprs& records) {
+  NodeSet sources;
+  const auto follow = [&](Expr& x) {
+    if (!is_plain(*x.node())) return;
+    const auto read = topological_order({x.node()}, std::not_fn(is_plain));
+    if (std::ranges::any_of(read, [&](const NodePtr& y) { return sources.contains(y.get()); }))
+      x = Expr(in_float64(x.node()));
+  };
+  for (bool changed = true; std::exchange(changed, false);) {
+    for (State& x : states) {
+      if (x.wide || !is_float(x.after.dtype())) follow(x.after);
+      const Node* stand_in = x.stand_in.node().get();
+      if (!x.wide || x.after.dtype() != float64 || sources.contains(stand_in)) continue;
+      sources.insert(stand_in);
+      changed = true;
+    }
+  }
+  std::ranges::for_each(records, follow);
+}
 
 /// Plain numbers are carried in float64. So are plain arrays that become a float64, or that stay
 /// plain and meet one, in the step or beside them in the state.
@@ -153,7 +175,7 @@ Stepped iterate(const std::function<Stepped(const Exprs&, const Expr&)>& step, c
   Exprs stand_ins;
   for (const State& x : states) stand_ins.push_back(x.stand_in);
   const Expr number = variable(zeros({}, int64));
-  const Stepped traced = [&] {
+  Stepped traced = [&] {
     Exprs numbers = random::step_numbers();
     numbers.push_back(number);
     const ScopedValue in_step(random::step_numbers(), numbers);
@@ -176,6 +198,7 @@ Stepped iterate(const std::function<Stepped(const Exprs&, const Expr&)>& step, c
     beside_float64 |= x.initial.dtype() == float64 || x.after.dtype() == float64;
     if (x.wide && !x.stays_plain()) most = Typing::fixed;
   }
+  spread_float64(states, traced.records);
   std::vector<NodePtr> records;
   for (const Expr& x : traced.records) {
     const bool is_wide = beside_float64 && x.dtype() == float32 && typing_of(x) == Typing::yields;

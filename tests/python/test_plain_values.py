@@ -194,6 +194,24 @@ def test_plain_states_beside_a_float64(start, step, count):
         np.testing.assert_allclose(*pair, rtol=1e-14, strict=True)
 
 
+def test_what_follows_from_a_state_that_becomes_a_float64():
+    def step(state, pull):
+        distance, before, speed, passed = state
+        return distance + before, speed, speed + pull * (1 + 1e-12), passed + (speed > 1)
+
+    @wf.jit
+    def run(x):
+        start = wf.zeros(N), wf.zeros(N), wf.zeros(N), wf.zeros(N, dtype=wf.int64)
+        return wf.iterate(lambda s: (step(s, x), s[0] / 3), start, 5, has_records=True)
+
+    found, records = run(X)
+    start = *np.zeros((3, N)), np.zeros(N, np.int64)
+    for pair in zip(found, looped(np, lambda s, _: step(s, X), start, 5), strict=True):
+        np.testing.assert_allclose(*pair, rtol=1e-14, strict=True)
+    before_last = looped(np, lambda s, _: step(s, X), start, 4)
+    np.testing.assert_allclose(records[4], before_last[0] / 3, rtol=1e-14, strict=True)
+
+
 def test_records_of_a_clock_and_sums_of_narrow_floats():
     def step(state):
         u, y, clock, total, sums = state
