@@ -15,7 +15,7 @@
 namespace warpfuse {
 namespace {
 
-/// A chunk holds about this many scores, or keys' elements.
+/// A chunk holds about this many scores, or keys' elements, unless that makes too many chunks.
 constexpr std::int64_t chunk_elements = 1 << 25;
 
 /// Some queries, [batch, heads, queries, size], with all the keys and values that they might see.
@@ -106,7 +106,14 @@ AttentionResults attend(const ChunkScores& chunk, double scale, DType dtype) {
 
 std::int64_t dense_step(const Node& node) {
   const Shape& q = node.operands[0]->shape;
-  return std::max<std::int64_t>(chunk_elements / (q[0] * q[1] * node.operands[1]->shape[2]), 128);
+  return std::max<std::int64_t>({chunk_elements / (q[0] * q[1] * node.operands[1]->shape[2]), 128,
+                                 ceil_div(q[2], max_chunks)});
+}
+
+std::int64_t paged_step(const Node& node) {
+  const Shape& keys = node.operands[1]->shape;
+  const std::int64_t per_token = node.operands[3]->shape[1] * keys[1] * keys[2] * keys[3];
+  return std::max(chunk_elements / per_token, ceil_div(node.shape[0], max_chunks));
 }
 
 Chunk dense_chunk(const Node& node, std::int64_t first, std::int64_t count) {
@@ -132,8 +139,10 @@ Chunk paged_chunk(const Node& node, std::int64_t first, std::int64_t count) {
   const Expr last = maximum(lengths[b], 1) - 1;  // rules never meet a position past the end
 
   const Expr listed = where(present, table(b, floor_divide(j, slots)), 0);
-  const Expr page =
-      reshape(checked_below(node.operands[1]->shape[0], listed, OutOfRange::page), {count, -1});
+  const std::int64_t page_count = node.operands[1]->shape[0];
+  // A bad page stays out of range, so that its keys and values are NaN.
+  const Expr is_valid = checked_below(page_count, listed, OutOfRange::page) == listed;
+  const Expr page = reshape(where(is_valid, listed, page_count), {count, -1});
   const auto gathered = [&](const NodePtr& pages) {
     return permute_dims(Expr(pages)(page, reshape(j % slots, {1, -1})), {0, 2, 1, 3});
   };
@@ -148,14 +157,9 @@ Chunk paged_chunk(const Node& node, std::int64_t first, std::int64_t count) {
 
 AttentionResults attention_by_definition(const Node& node, bool differentiable) {
   const AttentionRules& rules = *node.as<kind::Attention>()->rules;
-  const Shape& keys = node.operands[1]->shape;
   const int axis = rules.paged ? 0 : 2;
   const std::int64_t queries = node.shape[axis];
-  const std::int64_t step =
-      rules.paged
-          ? std::max<std::int64_t>(
-                chunk_elements / (node.operands[3]->shape[1] * keys[1] * keys[2] * keys[3]), 1)
-          : dense_step(node);
+  const std::int64_t step = rules.paged ? paged_step(node) : dense_step(node);
   std::vector<Expr> values, peaks, log_totals;
   for (std::int64_t first = 0; first < queries; first += step) {
     const auto chunk =

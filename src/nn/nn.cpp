@@ -198,7 +198,9 @@ Expr dropout(const Expr& x, const Expr& p, bool training, const std::optional<Ex
   if (!training || known == 0) return as_float(x);
   const Expr drawn = random::uniform(x.shape(), float32, seed, counter);
   const Expr keep = known ? drawn >= share : ~(drawn < share);  // a share of NaN must show
-  return typed_like(where(keep, widened(x) * (1.0 / (1 - share)), 0), x);
+  // It is finite even where all is dropped, since the gradient multiplies zeros by it.
+  const Expr gain = 1.0 / maximum(1 - share, 0x1p-64);
+  return typed_like(where(keep, widened(x) * gain, 0), x);
 }
 
 Expr rope(const Expr& x, const std::optional<Expr>& positions, const Expr& base, bool interleaved) {

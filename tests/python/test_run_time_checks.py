@@ -148,6 +148,13 @@ def test_dropout_checks_a_probability_that_only_a_run_knows(anywhere, function):
     wf.synchronize()
 
 
+def test_dropping_everything_gives_a_gradient_of_zero():
+    slopes = wf.grad(lambda x, p: wf.sum(dropped(x, p)))
+    x = normal(3)
+    for found in wf.jit(slopes)(x, 1.0), wf.jit(lambda x: slopes(x, 1.0))(x):
+        assert_equal(found, [0, 0, 0])
+
+
 def test_dropout_checks_each_of_an_array_of_probabilities(anywhere):
     with raises("the probability p"):
         dropped(anywhere(normal(3)), anywhere(np.float32([0, 0.5, 1.01])))
@@ -162,3 +169,12 @@ def test_a_bad_cache_says_what_it_is(anywhere, page, length, message):
     arrays = q, cache, cache, np.array([[0, page]]), np.array([length])
     with raises(message):
         wf.paged_attention(*map(anywhere, arrays))
+
+
+def test_a_bad_page_gives_nan_outside_the_fused_kernel(for_kernels):
+    q, cache = normal(2, 2, 8), normal(3, 4, 2, 8)
+    arrays = q, cache, cache, np.array([[1, 99], [0, 7]]), np.array([3, 6])
+    with raises("page 7 is out of range"):
+        found = get(wf.paged_attention(*map(for_kernels, arrays)))
+    assert np.isfinite(found[0]).all()
+    assert np.isnan(found[1]).all()
