@@ -88,6 +88,25 @@ def test_a_cache_is_updated_in_place(device):
     assert sum(step.bytes for step in recording.plans[0].steps) < 1000
 
 
+def test_what_follows_an_update_in_place_has_eager_strides(device):
+    def function(x):
+        y = x * 2
+        first = y.tril_() * 3
+        y.cumsum_(0)
+        second = -y
+        y.masked_fill_(x > 0, 1)
+        return first, second, y + 1
+
+    x = leaves((5, 4), device=device)[0].T
+    assert_agrees(function, x)
+    assert [y.stride() for y in compiled(function)(x)] == [(1, 4)] * 3
+    cache, rows = torch.zeros(64, 1000, device=device).T, torch.tensor([5], device=device)
+    with wf.torch.record("h100") as recording:
+        compiled(lambda cache, x: cache.index_copy_(0, rows, x))(cache, cache[:1] + 1)
+    assert cache.sum() == 64
+    assert sum(step.bytes for step in recording.plans[0].steps) < 1000
+
+
 def test_an_index_out_of_range_raises(device):
     lookup = compiled(F.embedding)
     for index in (-1, 4):

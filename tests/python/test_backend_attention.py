@@ -188,6 +188,42 @@ def test_a_flex_score_may_return_or_ignore_any_argument(device, name, flex_on_an
     assert "flex" not in str(recording)
 
 
+class Reversed(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x * 1
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+def partly_constant(s):
+    with torch.no_grad():
+        wave = s.sin()
+    return s + wave
+
+
+@pytest.mark.parametrize("change", [lambda s: Reversed.apply(s), partly_constant])
+def test_a_flex_score_may_have_a_gradient_of_its_own(device, change, flex_on_any_device):
+    def function(q, k, v):
+        return flex.flex_attention(q, k, v, lambda s, b, h, i, j: change(s), enable_gqa=True)
+
+    def reference(q, k, v):
+        return by_definition(q, k, v, change, torch.tensor(True, device=device))[0]
+
+    inputs = heads(device)
+    with uncompiled():
+        found = with_gradients(compiled(function), *inputs)
+    torch.testing.assert_close(found, with_gradients(reference, *inputs), rtol=2e-5, atol=2e-5)
+
+
 @pytest.mark.parametrize("name", ["sequence", "key", "none"])
 def test_a_flex_mask_may_ignore_any_argument(device, name):
     kept, always = torch.arange(40, device=device) % 3 > 0, torch.tensor(True, device=device)

@@ -11,7 +11,8 @@ from .._core import Error
 from .._jit import options, options_in_force
 from ._attention import attention_kept_whole
 from ._decompositions import decompositions
-from ._layouts import composites_laid_out, keep_strides_of_updated_results
+from ._flex import mark_own_gradients
+from ._layouts import composites_laid_out, keep_strides_of_updated_results, update_by_copies
 from ._partition import partition
 from ._recording import recordings
 from ._segments import cut_into_segments
@@ -64,6 +65,8 @@ def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
         raise Error(f"the warpfuse back end takes no mode or options, but was given {settings}")
     if isinstance(module, GraphModule):
         keep_strides_of_updated_results(module)
+        update_by_copies(module)
+        mark_own_gradients(module)
     passes = Passes()
     with attention_kept_whole(), composites_laid_out(), torch._functorch.config.patch(AOT_SETTINGS):
         return aot_autograd(

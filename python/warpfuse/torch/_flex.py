@@ -14,6 +14,22 @@ from .._core import Error, Expr
 from ._attention import broadcast_entry, pull_back
 from ._lowering import cast, is_float, lower, lowers, with_node
 
+FLEX = torch.ops.higher_order.flex_attention
+OWN_GRADIENT = "WARPFUSE_OWN_GRADIENT"  # a kernel option, which the backward pass also gets
+
+
+def mark_own_gradients(module: GraphModule) -> None:
+    """Only Dynamo's graph shows that a score's gradient is not the derivative of its formula."""
+    for part in (part for part in module.modules() if isinstance(part, GraphModule)):
+        for node in part.graph.find_nodes(op="call_function", target=FLEX):
+            names = {
+                getattr(inner.target, "__name__", "")
+                for inner in part.get_submodule(node.args[3].target).graph.nodes
+            }
+            if names & {"autograd_function_apply", "_set_grad_enabled"}:
+                node.update_arg(6, {**node.args[6], OWN_GRADIENT: True})
+                part.recompile()
+
 
 def interpret(module: GraphModule, *arguments: Any) -> Any:
     given, values = iter(arguments), dict[Node, Any]()
@@ -80,7 +96,10 @@ def flex_attention(q: Expr, k: Expr, v: Expr, *args: Any) -> Any:
 
 @with_node("higher_order::flex_attention_backward")
 def flex_attention_backward(node: Node, q: Expr, k: Expr, v: Expr, *args: Any) -> Any:
-    out, lse, cotangent, lse_cotangent, score, _, block_mask, scale, _, buffers, mask_buffers = args
+    out, lse, cotangent, lse_cotangent, score, _, *rest = args
+    block_mask, scale, settings, buffers, mask_buffers = rest
+    if settings.get(OWN_GRADIENT):
+        raise Error("the score has a gradient of its own")
     used = {user.args[1] for part in node.users if part.args[1] == 3 for user in part.users}
     learned = [i for i in sorted(used) if is_float(buffers[i].dtype)]
 

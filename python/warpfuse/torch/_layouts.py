@@ -146,12 +146,36 @@ def copy_alike(x: Any) -> Any:
     return x.new_empty_strided(x.shape, x.stride()).copy_(x)
 
 
+def traced(node: Any) -> Any:
+    value = node.meta.get("example_value") if isinstance(node, Node) else None
+    return value if isinstance(value, torch.Tensor) and value.layout == torch.strided else None
+
+
+def loses_strides(method: str) -> bool:
+    """Whether it updates in place, and is traced as an operation with a layout of its own."""
+    if not method.endswith("_") or method.startswith("_") or method in ("copy_", "fill_", "zero_"):
+        return False
+    packet = getattr(aten, method, None)
+    if packet is None or not hasattr(aten, method[:-1]):
+        return False
+    tags = {tag for name in packet.overloads() for tag in getattr(packet, name).tags}
+    return method[:-1] in LAYOUTS or not tags & {torch.Tag.pointwise, torch.Tag.inplace_view}
+
+
+def update_by_copies(module: GraphModule) -> None:
+    """`x.copy_(x.clone().tril_())` for `x.tril_()`, so that what follows sees the strides of x."""
+    for node in module.graph.nodes:
+        x = traced(node.args[0]) if node.op == "call_method" else None
+        if x is not None and axis_order(x) and loses_strides(node.target):
+            with module.graph.inserting_before(node):
+                clone = module.graph.call_method("clone", node.args[:1])
+                new = module.graph.call_method(node.target, (clone, *node.args[1:]), node.kwargs)
+            node.target, node.args, node.kwargs = "copy_", (node.args[0], new), {}
+            module.recompile()
+
+
 def keep_strides_of_updated_results(module: GraphModule) -> None:
     """An update in place is traced as making a new tensor, which has strides of its own."""
-
-    def traced(node: Node) -> Any:
-        value = node.meta.get("example_value")
-        return value if isinstance(value, torch.Tensor) and value.layout == torch.strided else None
 
     def owner(node: Node) -> int:
         return id(traced(node) if traced(node)._base is None else traced(node)._base)
