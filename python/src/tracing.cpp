@@ -75,6 +75,7 @@ nb::object in_place(nb::handle self, nb::handle other, Binary function, const ch
   }
   assign(target, result.dtype() == old.dtype() ? result : astype(result, old.dtype()));
   if (target.view.is_valid()) target.view.attr("assign")(nb::ellipsis());
+  if (old.ndim() == 0) return nb::module_::import_("warpfuse._views").attr("successor")(self);
   return nb::borrow(self);
 }
 

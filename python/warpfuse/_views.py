@@ -22,6 +22,10 @@ MISSED = (
     "(a[1:-1] += 1, or a[i, j] = v for a[i][j] = v), put the part back (a[1:-1] = part), take the "
     "part after the assignment, or ask for a copy (part = a[1:-1].copy())"
 )
+SUPERSEDED = (
+    "a value with no axes was updated in place under another name, which NumPy's scalars would not "
+    "see and other arrays would: write s = s + 1 for s += 1"
+)
 
 
 @dataclasses.dataclass
@@ -32,6 +36,8 @@ class Base:
 
 class View:
     """Lives as long as its Expr."""
+
+    complaint = MISSED
 
     def __init__(self, base: Base, layout: Layout, missed: Sequence[Layout] = ()) -> None:
         self.base, self.layout = base, layout
@@ -63,15 +69,15 @@ class View:
 
     def check(self, index: Any = ...) -> None:
         if self.missed:
-            raise Error(MISSED)
+            raise Error(self.complaint)
 
     def check_inside(self, index: Any) -> None:
         if any(overlap(region, self.select(index)[0]) for region in self.missed):
-            raise Error(MISSED)
+            raise Error(self.complaint)
 
     def check_outside(self, index: Any) -> None:
         if self.missed and self.missed_outside(*self.select(index)):
-            raise Error(MISSED)
+            raise Error(self.complaint)
 
     def missed_outside(self, layout: Layout, exact: bool) -> list[Layout]:
         if exact and covers(layout, self.layout):
@@ -145,6 +151,14 @@ def set_item(x: Expr, index: Any, values: Any) -> None:
     x._set(index, values)
     if x._view is not None:
         x._view.assign(index, values._view if isinstance(values, Expr) else None)
+
+
+def successor(x: Expr) -> Expr:
+    """What `x += y` gives when x has no axes. Its other names can no longer be read."""
+    result = x._unchecked()
+    result._view, x._view = view_of(x), View(Base(), row_major(()), [row_major(())])
+    x._view.complaint = SUPERSEDED
+    return result
 
 
 def transposed(x: Expr) -> Expr:

@@ -81,6 +81,14 @@ def test_what_numpy_would_give_too_works(source):
     assert_equal(wf.jit(lambda a: run(source, wf, a))(A), run(source, np, A.copy()))
 
 
+@pytest.mark.parametrize("scalar", ["xp.sum(a)", "a[1, 1]"])
+def test_a_scalar_that_was_updated_under_another_name_raises(scalar):
+    source = f"old = new = {scalar}; new += 1; new *= 2; a = a * "
+    assert_equal(wf.jit(lambda a: run(source + "new", wf, a))(A), run(source + "new", np, A))
+    with pytest.raises(wf.Error, match="under another name"):
+        wf.jit(lambda a: run(source + "old", wf, a))(A)
+
+
 def test_a_part_may_be_put_back_with_at():
     def f(a, update):
         inner = a[1:-1]
