@@ -63,6 +63,17 @@ nb::object observe(nb::handle observer, nb::handle function) {
   return result;
 }
 
+/// For `gc.callbacks`, where Python code would swallow a Ctrl-C that came during any collection.
+void on_full_collection(nb::handle callback, nb::handle phase, nb::handle details) {
+  if (nb::cast<int>(details["generation"]) != 2) return;
+  try {
+    callback(phase);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_KeyboardInterrupt)) throw;
+    PyErr_SetInterrupt();
+  }
+}
+
 }  // namespace
 
 Guards::Guard Guards::unpack(nb::handle guard) {
@@ -108,6 +119,11 @@ nb::object Guards::Guard::read(PyObject* object) const {
 }
 
 bool Guards::Guard::holds(PyObject* object) const {
+  if (kind == Kind::instance) {
+    return reinterpret_cast<PyObject*>(Py_TYPE(object)) == key &&
+           (expected == Py_None ||
+            nb::steal(PyObject_GenericGetDict(object, nullptr)).is(expected));
+  }
   const bool is_dict = PyDict_Check(object);
   if (kind == Kind::length) {
     return number == (is_dict ? PyDict_GET_SIZE(object) : static_cast<Py_ssize_t>(nb::len(object)));
@@ -145,6 +161,7 @@ bool Guards::holds(nb::handle guard) {
 
 void bind_guards(nb::module_& module) {
   module.def("holds", Guards::holds, "Whether a `Guard` still holds.");
+  module.def("on_full_collection", on_full_collection);
   module.def("observe", observe,
              "Calls the function, and tells the observer of each call and return inside it.");
 }

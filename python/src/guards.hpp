@@ -24,7 +24,7 @@ class Guards {
   nb::object owned = nb::list();  // all that the guards point to
 
  private:
-  enum class Kind : char { item, attribute, length, members, call };
+  enum class Kind : char { item, attribute, length, members, call, instance };
   struct Guard {
     Kind kind;
     PyObject *holder, *key, *expected;

@@ -7,6 +7,7 @@ by the array's own library. The walk's guards watch the rest.
 
 import copy
 import functools
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import CellType, FunctionType, MethodType
@@ -17,10 +18,11 @@ from ._core import Error, Expr
 from ._runs import Runs
 from ._state import (
     blank_instance,
+    referent,
     state_of,
     store,
 )  # fmt: skip
-from ._walk import LENGTH, MEMBERS, MISSING, Guard, Walk
+from ._walk import LENGTH, MEMBERS, MISSING, WEAK_REFERENCES, Guard, Walk
 
 
 class Captures(Walk):
@@ -40,6 +42,9 @@ class Captures(Walk):
         def part(name: str) -> Any:
             return self.stand_in(getattr(value, name))
 
+        if type(value) in WEAK_REFERENCES:
+            refer = weakref.ref if type(value) is weakref.ref else weakref.proxy
+            return refer(self.stand_in(referent(value)))
         if isinstance(value, FunctionType):
             parts = part("__globals__"), value.__name__, part("__defaults__"), part("__closure__")
             function = FunctionType(value.__code__, *parts)

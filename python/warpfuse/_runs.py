@@ -3,7 +3,7 @@
 import re
 import weakref
 from collections.abc import Callable
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from . import _core
@@ -13,8 +13,9 @@ CALL, RETURN, C_CALL = 0, 3, 4  # Python's numbers for these events
 
 # Code that only computes on its arguments, or only puts things out, reads no settings.
 IGNORED_PACKAGES = {"cupy", "jax", "ml_dtypes", "numpy", "warpfuse"}
-IGNORED_PACKAGES |= {"logging", "traceback", "warnings"}
+IGNORED_PACKAGES |= {"logging", "random", "traceback", "warnings"}
 IGNORED_METHODS = {"__delattr__", "__setattr__", "flush", "write"}
+LOGGING_GETTERS = {"getEffectiveLevel", "isEnabledFor"}
 # PyTorch keeps its modes in C++. Every call checks for itself that nothing records it.
 TORCH_GETTER = re.compile(r"_?(is|get)_(?!tracing)")
 
@@ -28,6 +29,7 @@ class Runs:
         self.getters: dict[int, Callable[..., Any]] = {}
         # What was in the hands of each code that computes attributes' names.
         self.reflected: dict[tuple[int, int], dict[int, object]] = {}
+        self.compared: dict[int, object] = {}  # what the variables of `Names.compared` held
         self.originals: dict[int, tuple[object, object]] = {}  # each copy, and what it stands for
 
     def original(self, value: Any) -> Any:
@@ -54,6 +56,10 @@ class Runs:
                 in_hand.update((id(item), item) for item in frame.f_locals.values())
             if event == RETURN:
                 stack.pop()
+                for name in names_in(frame.f_code).compared if counts else ():
+                    item = self.original(frame.f_locals.get(name, frame.f_globals.get(name)))
+                    if issubclass(type(item), (SimpleNamespace, tuple, list, dict)):
+                        self.compared[id(item)] = item
                 if (in_hand := stack[-1][1]) is not None:
                     in_hand[id(value)] = value
             elif event == C_CALL and counts and is_torch_getter(value):
@@ -83,8 +89,9 @@ def is_relevant(frame: FrameType, called_by_user: bool) -> bool:
     module = frame.f_globals.get("__name__")
     if not is_library(module):
         return True
-    ignored = package_of(module) in IGNORED_PACKAGES or frame.f_code.co_name in IGNORED_METHODS
-    return called_by_user and not ignored
+    name = frame.f_code.co_name
+    ignored = package_of(module) in IGNORED_PACKAGES or name in IGNORED_METHODS
+    return called_by_user and (not ignored or name in LOGGING_GETTERS)
 
 
 def is_library_module(value: object) -> bool:

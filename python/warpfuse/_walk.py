@@ -47,19 +47,20 @@ from ._state import (
     state_of,
 )  # fmt: skip
 
-ITEM, ATTRIBUTE, LENGTH, MEMBERS, CALL = range(5)
+ITEM, ATTRIBUTE, LENGTH, MEMBERS, CALL, INSTANCE = range(6)
 MISSING: Any = NotImplemented
 MAX_BYTES = 1 << 16  # of an object that every call compares whole
 
 
 class Guard(NamedTuple):
     """By its kind, `holder[key]`, `holder.key`, `len(holder)`, `tuple(holder)` or `key(holder)`
-    must still be `expected`. The items of a class are its members.
+    must still be `expected`. The items of a class are its members. An INSTANCE must still have the
+    class `key`, and the `__dict__` that is `expected`.
     """
 
     kind: int
     holder: object
-    key: Hashable
+    key: Any
     expected: object
 
 
@@ -68,6 +69,7 @@ IMPLICIT_NAMES = {"__call__", "__getattr__", "__getitem__", "__iter__", "__wrapp
 IMPLICIT_NAMES |= {"forward", "_buffers", "_modules", "_parameters"}
 ATOMS = (str, bytes, int, float, type(None), Expr, _core.DType)
 CONTAINERS = (tuple, list, deque, dict, set)
+WEAK_REFERENCES: tuple[type, ...] = (weakref.ref, *weakref.ProxyTypes)
 # Objects that only hold others, in attributes that never change.
 WRAPPERS = [
     (MethodType, ("__func__", "__self__")),
@@ -110,6 +112,9 @@ class Walk:
         self.runs = runs or Runs()
         self.guards: dict[tuple[int, int, Hashable], Guard] = {}
         self.names = set(IMPLICIT_NAMES)
+        self.library_names: set[str] = (
+            set()
+        )  # these lead to no method of the user's that did not run
         self.optional_names: set[str] = set()  # those whose absence some code may survive
         self.calls_super = False
         # All by id. `found` keeps the objects alive, so the ids stay theirs.
@@ -122,20 +127,28 @@ class Walk:
         self.uncopied: list[Any] = []  # what the function reaches with its real arrays inside
         self.overridden: list[Any] = []  # more of that, if any code calls super()
         self.hidden: list[Any] = []  # more of that, by ways that no copy could take
+        self.weak: set[int] = set()  # what no guard may keep alive
 
         self.ran = {id(code) for code, _ in self.runs.code.values()}
         self.whole = self.reflected_objects()
-        for code, _ in self.runs.code.values():
-            self.add_names(code)
+        for code, namespace in self.runs.code.values():
+            if is_library(namespace.get("__name__")):
+                self.library_names |= names_in(code).attributes
+                self.optional_names |= names_in(code).optional
+            else:
+                self.add_names(code)
         self.pending = [function, *arguments]
         self.instances: list[object] = []
         self.searched, self.searched_names = 0, set[str]()
         self.walk()
         self.add_runs()
         self.walk()
+        self.add_compared()
+        self.walk()
         for value in self.instances:
             if is_users(type(value)) or not isinstance(value, CONTAINERS):
                 self.guard_absent(value)
+            self.guard_instance(value)
 
         self.leads_to_array = set(self.stand_ins)
         frontier = list(self.stand_ins)
@@ -175,6 +188,7 @@ class Walk:
         receivers = [reference() for reference in self.runs.receivers.values()]
         for value in (*receivers, *self.runs.modules.values()):
             if id(value) not in self.found:
+                self.weak.add(id(value))
                 self.hide(value)
         for getter in self.runs.getters.values():
             devices = [("cpu",), ("cuda",)] if "autocast" in getter.__name__ else []
@@ -183,6 +197,25 @@ class Walk:
                     self.guard_call(
                         getter, operator.methodcaller("__call__", *arguments), arguments
                     )
+
+    def add_compared(self) -> None:
+        """The `==` and `repr` of a SimpleNamespace read all its attributes, and run no Python."""
+        names = {name for code, _ in self.runs.code.values() for name in names_in(code).compared}
+        pending, seen = list(self.runs.compared.values()), set[int]()
+        for children in self.children.values():
+            pending += (children.get(Attribute(name)) for name in names)
+        while pending:
+            value = self.runs.original(pending.pop())
+            if id(value) in seen:
+                continue
+            seen.add(id(value))
+            if issubclass(type(value), CONTAINERS):
+                pending += dict.values(value) if isinstance(value, dict) else value
+            elif issubclass(type(value), SimpleNamespace):
+                pending += vars(value).values()
+                self.whole.add(id(value))
+                if id(value) in self.found:
+                    self.search(value, self.unnamed_attributes(value))
 
     def reflected_objects(self) -> set[int]:
         """The objects of which any attribute may have been read, by a name that was computed."""
@@ -255,9 +288,14 @@ class Walk:
         if id(value) in self.found or is_atom(value):
             return
         self.found[id(value)] = value
-        if issubclass(type(value), (weakref.ref, *weakref.ProxyTypes)):
+        if issubclass(type(value), WEAK_REFERENCES):
             self.guard_call(value, is_dead)
-            self.hide(referent(value))
+            target = referent(value)
+            self.weak.add(id(target))
+            if type(value) in WEAK_REFERENCES and not _core.is_array(target):
+                self.link(value, None, target)
+            else:
+                self.hide(target)
         elif _core.is_array(value):
             self.stand_ins[id(value)] = self.capture(value)
         elif isinstance(value, FunctionType):
@@ -293,14 +331,26 @@ class Walk:
             )
         if isinstance(value, contextvars.ContextVar):
             self.hide(self.guard_call(value, operator.methodcaller("get", MISSING)))
-        for part in held_in_c(value):
+        parts = held_in_c(value)
+        if type(value) is functools._lru_cache_wrapper:
+            parts = self.cached_results(parts)
+        for part in parts:
             self.hide(part)
             if isinstance(value, (operator.attrgetter, operator.methodcaller)):
                 self.names.update(strings_in(part))
 
+    def cached_results(self, parts: list[Any]) -> list[Any]:
+        """A cache never gives out its keys, such as a method's `self`, and may gain entries."""
+        cache = [part for part in parts if type(part) is dict][-1]  # the others are results
+        for key, entry in list(cache.items()):
+            self.guard(ITEM, cache, key, entry)
+        unread = {id(cache), *map(id, cache)}
+        return [part for part in (*parts, *cache.values()) if id(part) not in unread]
+
     def add_names(self, code: CodeType) -> None:
-        self.names |= names_in(code).attributes
-        self.optional_names |= names_in(code).optional
+        # Each constructor names all its attributes, so one counts only if it runs.
+        self.names |= names_in(code).attributes - {"__init__"}
+        self.optional_names |= names_in(code).optional | names_in(code).tried
 
     def visit_function(self, function: FunctionType) -> None:
         self.entries.add(id(function.__code__))
@@ -361,8 +411,8 @@ class Walk:
             self.instances.append(container)
 
     def unnamed_attributes(self, value: Any) -> set[str]:
-        """Those that were used with no name in any code, as `len` uses `__len__`."""
-        names, is_whole = set[str](), id(value) in self.whole
+        """Those that were used with no name in the user's code, as `len` uses `__len__`."""
+        names, idle, is_whole = set[str](), set[str](), id(value) in self.whole
         kinds = (value if isinstance(value, type) else type(value)).__mro__ if self.ran else ()
         for kind in filter(is_users, kinds):
             for name, member in vars(kind).items():
@@ -371,6 +421,7 @@ class Walk:
                     function = function.__func__
                 if type(function) is FunctionType:
                     is_used = id(function.__code__) in self.ran
+                    idle.add(name)
                 else:
                     is_used = is_whole and not is_special(name)
                 if is_used:
@@ -380,9 +431,9 @@ class Walk:
                 names.update(self.guard_call(value, lambda local: tuple(vars(local))))
             elif (own := own_attributes(value)) is not None:
                 self.guard(MEMBERS, own, None, tuple(own))
-                names.update(name for name in own if not is_special(str(name)))
+                names.update(name for name in list(own) if not is_special(str(name)))
             names.update(slots_of(type(value)))
-        return names
+        return names | (self.library_names - idle.difference(own_attributes(value) or ()))
 
     def search(self, value: Any, names: set[str]) -> None:
         """Follows the attributes with these names, in an object and in its classes."""
@@ -437,6 +488,13 @@ class Walk:
             else:
                 self.guard(ITEM, own, name, own.get(name, MISSING))
                 follow(Attribute(name), own.get(name))
+
+    def guard_instance(self, value: Any) -> None:
+        is_plain = not isinstance(value, (type, threading.local, *CONTAINERS))
+        if is_plain and type(value).__flags__ & HEAP_TYPE and id(value) not in self.weak:
+            own = own_attributes(value) if type(value).__dictoffset__ else None
+            if _core.holds(guard := Guard(INSTANCE, value, type(value), own)):
+                self.guard(*guard)
 
     def guard_absent(self, value: Any) -> None:
         own = own_attributes(value)

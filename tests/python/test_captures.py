@@ -13,6 +13,7 @@ import logging
 import operator
 import os
 import pstats
+import random
 import sys
 import threading
 import types
@@ -503,6 +504,13 @@ def or_two(holder):
         return 2
 
 
+def or_two_on_any_error(holder):
+    try:
+        return holder.level
+    except Exception:
+        return 2
+
+
 def entered(holder):
     with holder as found:
         return found
@@ -572,6 +580,34 @@ READINGS = {
     "a function's attribute": (with_default, lambda f: getattr(f, "level", 2), setting()),
     "match": (Settings, matched, setting()),
     "equality": (Settings, lambda s: 2 if s == Settings() else 3, setting()),
+    "equal namespaces": (
+        lambda: types.SimpleNamespace(**{NAME: 2}),
+        lambda s: 2 if s == types.SimpleNamespace(**{NAME: 2}) else 3,
+        setting(),
+    ),
+    "a namespace's repr": (
+        lambda: types.SimpleNamespace(inner=types.SimpleNamespace(**{NAME: 2})),
+        lambda s: int(repr(s.inner)[-2]),
+        lambda s: setting()(s.inner),
+    ),
+    "a namespace in a string": (
+        lambda: types.SimpleNamespace(**{NAME: 2}),
+        lambda s: int(f"{s}"[-2]),
+        setting(),
+    ),
+    "getattr of either name": (Settings, lambda s: getattr(s, NAME or "other"), setting()),
+    "__class__": (
+        derived,
+        lambda s: s.level,
+        lambda s: setattr(s, "__class__", type("Other", (), {NAME: 3})),
+    ),
+    "a new __dict__": (Gain, lambda g: g.level, lambda g: setattr(g, "__dict__", {NAME: 3})),
+    "Exception": (types.SimpleNamespace, or_two_on_any_error, setting()),
+    "logger": (
+        lambda: logging.Logger("some", logging.DEBUG),
+        lambda log: 3 if log.getEffectiveLevel() > logging.DEBUG else 2,
+        lambda log: log.setLevel(logging.INFO),
+    ),
     "__getattr__": (Forwards, lambda s: s.level, setting("_level")),
     "AttributeError": (types.SimpleNamespace, or_two, setting()),
     "subclass": (derived, lambda s: s.level, lambda s: setting()(type(s))),
@@ -700,6 +736,7 @@ def test_modules_and_the_environment_are_watched(monkeypatch):
         lambda: int(os.environ["SOME_LEVEL"]),
         lambda: int(os.getenv("SOME_LEVEL")),
         lambda: globals()["FACTOR".lower()],
+        lambda: getattr(sys.modules[__name__], "FACTOR".lower()),
     ):
         f = wf.jit(lambda x, read=read: x * read())
         for module.level in (2, 3):
@@ -803,6 +840,70 @@ def test_what_no_code_reads_does_not_trace_again(caplog):
         logger.warning("step")
         assert_equal(model(torch.from_numpy(X)), X * 2)
     assert len(traces) == 1
+
+
+def test_code_that_does_not_run_does_not_trace_again():
+    import torch
+
+    traces = []
+
+    class Model:
+        def __init__(self):
+            self.gain, self.steps = 2, 0
+
+        def clone(self):  # no_grad calls a method of this name
+            return self.steps
+
+        @torch.no_grad()
+        def forward(self, x):
+            traces.append(random.gauss(0, 1))
+            match self:
+                case Model(gain=gain):
+                    return x * gain
+
+    model = Model()
+    f = wf.jit(model.forward)
+    for model.steps in range(3):
+        random.gauss(0, 1)
+        assert_equal(f(X), X * 2)
+    assert len(traces) == 1
+
+
+def test_a_cached_method_or_a_weak_reference_hides_no_array():
+    class Grid:
+        def __init__(self):
+            self.cells = np.ones(1 << 16, np.float32)
+            self.reference, self.proxy = weakref.ref(self), weakref.proxy(self)
+
+        @functools.lru_cache  # noqa: B019
+        def gain(self):
+            return 2
+
+        @wf.jit
+        def total(self):
+            return self.cells[0] * self.gain() + self.reference().cells[1] + self.proxy.cells[2]
+
+    grid = Grid()
+    grid.gain()
+    for value in (1, 2):
+        grid.cells[:] = value
+        assert grid.total() == 4 * value
+
+
+@pytest.mark.parametrize("kind", [Gain, types.SimpleNamespace])
+def test_an_argument_that_refers_to_itself_is_not_kept_alive(kind):
+    traces = []
+    f = wf.jit(lambda x, given: (traces.append(1), x * given.child.parent.level)[1])
+    holder = kind(level=full(2))
+    holder.child = types.SimpleNamespace(parent=holder)
+    for _ in range(2):
+        assert_equal(f(X, holder), X * 2)
+        gc.collect()
+    assert len(traces) == 1
+    reference = weakref.ref(holder.level)
+    del holder
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_profiler_outlasts_a_trace():

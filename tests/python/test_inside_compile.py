@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 import warpfuse as wf
 from emulator import uncompiled
+from test_captures import READINGS
 from test_processes import finish, start
 from warpfuse._bridge import operators, translation, values
 
@@ -680,3 +681,35 @@ def test_values_that_only_other_code_names_are_fresh():
     with layer.register_forward_hook(lambda module, given, y: y * 3):
         assert_close(function(x), x * 6)
     assert_close(function(x), x * 2)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0)])
+def test_modules_that_share_a_graph_keep_their_own_hooks(order):
+    class Double(torch.nn.Module):
+        def forward(self, x):
+            return x * 2
+
+    layers, x = [Double() for _ in range(4)], torch.ones(3)
+    layers[1].register_forward_hook(lambda module, given, y: y + 1)
+    layers[2].register_forward_pre_hook(lambda module, given: given[0] * 5)
+    apply = wf.jit(lambda layer, x: layer(x))
+    function, counter = compiled(lambda layer, x: apply(layer, x))
+    for i in *order, 3:
+        assert_close(function(layers[i], x), layers[i](x))
+    assert counter.frame_count == 3
+    layers[3].register_forward_hook(lambda module, given, y: -y)
+    assert_close(function(layers[3], x), -2 * x)
+
+
+@pytest.mark.parametrize(
+    "way", ["AttributeError", "match", "new in vars", "equal namespaces", "a namespace's repr"]
+)
+def test_objects_that_share_a_graph_keep_what_no_code_names(way):
+    make, read, change = READINGS[way]
+    first, second, x = make(), make(), torch.ones(3)
+    scale = wf.jit(lambda holder, x: x * read(holder))
+    function, counter = compiled(lambda holder, x: scale(holder, x))
+    assert_close([function(first, x), function(second, x)], [x * 2, x * 2])
+    assert counter.frame_count == 1
+    change(second)
+    assert_close([function(first, x), function(second, x)], [x * 2, x * 3])

@@ -199,9 +199,9 @@ class Translation:
         self.apply = functools.partial(apply, tx)
 
         # What is copied decides which code is reached, and that code names what to copy.
-        names, pinned = set[str](), set[int]()
+        names, pinned, whole = set[str](), set[int](), set[int]()
         while True:
-            self.snapshot = Snapshot(tx, names, pinned)
+            self.snapshot = Snapshot(tx, names, pinned, whole)
             recipe = self.read(function, args, kwargs, floats)
             self.tracer = Tracer(recipe, self.snapshot)
             self.build = self.tracer.build()
@@ -210,18 +210,23 @@ class Translation:
             # A copy would not be identical to the original that a global leads to.
             met_twice = captures.found.keys() & self.snapshot.copied.keys()
             if captures.names <= names and met_twice <= pinned:
-                runs = Runs()
+                runs, failure = Runs(), None
                 try:
                     arrays = self.first_trace(runs)
-                except Exception:  # it may have missed an attribute that was not copied
-                    if names_in_runs(runs) <= names:
-                        raise
-                if names_in_runs(runs) <= names:
+                except Exception as error:  # it may have missed an attribute that was not copied
+                    failure = error
+                traced = captures_of(self.copies, runs)
+                read_whole = {
+                    key for key, made in self.build.made.items() if id(made) in traced.whole
+                }
+                if names_in_runs(runs) <= names and read_whole <= whole:
                     break
-                names = names | names_in_runs(runs)
+                names, whole = names | names_in_runs(runs), whole | read_whole
             names, pinned = names | captures.names, pinned | met_twice
-        traced = captures_of(self.copies, runs)
+        if failure:
+            raise failure
         self.refuse_unseen_assignments(traced)
+        self.snapshot.guard_unseen(traced)
         self.captured = self.guards(captures, traced)
         for array in arrays:
             if not any(array is tensor for tensor in self.build.tensors):

@@ -11,7 +11,7 @@ have Dynamo evaluate plain Python, such as `getattr`, to take it apart.
 import collections
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from .._code import is_library
 from .._core import Error
 from .._jit import Jitted
 from .._state import Attribute, blank_instance, state_of, store
-from .._walk import ATOMS
+from .._walk import ATOMS, Walk
 
 # With these, code can read attributes that it does not name.
 REFLECTION = {
@@ -83,14 +83,17 @@ def is_user_object(value: object) -> bool:
 
 
 class Snapshot:
-    def __init__(self, tx: Any, names: set[str], pinned: set[int]) -> None:
-        """Objects are copied with the attributes in `names`, unless their ids are `pinned`."""
-        self.tx, self.names, self.pinned = tx, names, pinned
+    def __init__(self, tx: Any, names: set[str], pinned: set[int], whole: set[int]) -> None:
+        """Objects are copied with the attributes in `names`: with all if their ids are in `whole`,
+        and not at all if those are `pinned`.
+        """
+        self.tx, self.names, self.pinned, self.whole = tx, names, pinned, whole
         # Dynamo's variables for what the graph passes at run time.
         self.tensors: list[Any] = []
         self.integers: list[Any] = []
         self.floats: list[Any] = []
         self.copied: dict[int, Recipe] = {}
+        self.instances: list[Any] = []  # the variables of those that have a `__dict__`
 
     def of(self, variable: Any, run_time_floats: bool = False) -> Recipe:
         variable = variable.realize()
@@ -132,6 +135,29 @@ class Snapshot:
 
     def guard(self, variable: Any, check: Any) -> None:
         guards.install_guard(variable.source.make_guard(check))
+
+    def guard_length(self, variable: Any, name: str) -> None:
+        origin = source.AttrSource(variable.source, name)
+        guards.install_guard(origin.make_guard(guards.GuardBuilder.SEQUENCE_LENGTH))
+
+    def guard_absent(self, variable: Any, names: Iterable[str]) -> None:
+        for name in filter(str.isidentifier, names):
+            check = guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT
+            self.guard(variable, functools.partial(check, attr=name))
+
+    def guard_unseen(self, walk: Walk) -> None:
+        """What the trace read of the instances without Dynamo. Others may share the graph."""
+        for variable in self.instances:
+            own = vars(variable.value)
+            self.guard_absent(variable, walk.optional_names - own.keys())
+            if id(variable.value) in self.whole:
+                self.guard_length(variable, "__dict__")
+            for name in MODULE_HOOKS & own.keys():
+                if isinstance(own[name], dict) and id(own[name]) in walk.found:
+                    if own[name]:
+                        self.guard(variable, guards.GuardBuilder.ID_MATCH)
+                    else:
+                        self.guard_length(variable, name)
 
     def tensor(self, variable: Any) -> Recipe:
         place = len(self.tensors)
@@ -279,6 +305,7 @@ class Snapshot:
         # PyTorch's own modules, such as a ParameterList, have code whose names nobody collects.
         bases = (kind for kind in type(value).__mro__ if kind is not torch.nn.Module)
         reads_all = reflects or any(kind.__module__.startswith("torch.") for kind in bases)
+        reads_all |= id(value) in self.whole
         parts = {}
         for name in own:
             if isinstance(assigned.get(name), variables.DeletedVariable):
@@ -288,9 +315,8 @@ class Snapshot:
             elif reads_all or name in self.names or name in MODULE_STATE:
                 parts[Attribute(name)] = self.of(*self.parts(variable, name))
         # Another instance may have an attribute that this one lacks, or takes from its class.
-        can_differ = variable.source and hasattr(value, "__dict__")
-        absent = guards.GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT
-        for name in self.names - own.keys() if can_differ else ():
-            if name.isidentifier() and (reflects or hasattr(type(value), name)):
-                self.guard(variable, functools.partial(absent, attr=name))
+        if variable.source and hasattr(value, "__dict__"):
+            self.instances.append(variable)
+            absent = self.names - own.keys()
+            self.guard_absent(variable, (n for n in absent if reflects or hasattr(type(value), n)))
         return parts
