@@ -11,6 +11,11 @@ namespace {
 
 class Hardware : public BackendTest {
  protected:
+  void SetUp() override {
+    BackendTest::SetUp();
+    if (device() == nullptr) host_routing().also_compile = compiled_targets();
+  }
+
   /// Expects the statements to leave `expected(i)` in out[i]. With no GPU, only compiles them.
   void expect(const std::string& statements, const std::function<int(int i)>& expected,
               const Launch& launch = one_block) {

@@ -1,5 +1,6 @@
 #include "report/report.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "cuda/kernel_cache.hpp"
@@ -78,13 +79,21 @@ Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device*
 
 }  // namespace
 
-void compile_for(std::span<const Gpu* const> gpus, const Graph& graph, const Signature& signature) {
-  std::vector<std::pair<Plan, std::string>> plans;
-  for (const Gpu* gpu : gpus)
-    plans.emplace_back(make_plan(graph, signature, *gpu), gpu->architecture());
-  std::vector<cuda::KernelSource> sources;
-  for (const auto& [plan, architecture] : plans) add_sources(plan, architecture, sources);
-  cubins_of(sources);
+void compile_for(std::span<const TargetPlans> groups) {
+  // Rendezvous hashing: a source goes to the same architecture in every program and process.
+  const auto rank = [](const cuda::KernelSource& source) {
+    const std::size_t hash =
+        std::hash<std::string>{}(std::string(source.architecture) += source.text);
+    return std::pair(source.text, hash);
+  };
+  std::vector<cuda::KernelSource> chosen;
+  for (const TargetPlans& group : groups) {
+    std::vector<cuda::KernelSource> sources;
+    for (const auto& [plan, architecture] : group) add_sources(plan, architecture, sources);
+    std::ranges::stable_sort(sources, {}, rank);
+    std::ranges::unique_copy(sources, std::back_inserter(chosen), {}, &cuda::KernelSource::text);
+  }
+  cubins_of(chosen);
 }
 
 Report predict(const Plan& plan, const Gpu& gpu, const Call& call) {

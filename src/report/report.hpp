@@ -10,8 +10,12 @@
 
 namespace warpfuse {
 
-/// Plans for each GPU, and compiles all the kernels at once. Starts no CUDA.
-void compile_for(std::span<const Gpu* const> gpus, const Graph& graph, const Signature& signature);
+/// Plans of one call for several GPUs, each with its architecture.
+using TargetPlans = std::vector<std::pair<Plan, std::string>>;
+
+/// Compiles each distinct source of a group once, for the architecture of one plan that has it.
+/// Starts no CUDA.
+void compile_for(std::span<const TargetPlans> groups);
 
 /// Compiles the plan, and predicts its times. Starts no CUDA, and reads none of the call's arrays.
 Report predict(const Plan& plan, const Gpu& gpu, const Call& call);

@@ -95,7 +95,7 @@ struct HostRouting {
   /// Runs them in place of the reference evaluator. It must work on host memory.
   Device* device = nullptr;
   /// Named targets that they are also compiled for. Starts as WARPFUSE_ALSO_COMPILE lists them,
-  /// with commas between.
+  /// with commas between. Of targets joined by `|`, each distinct kernel is compiled for one.
   std::vector<std::string> also_compile;
 };
 /// For tests. Change it only while no call is running.

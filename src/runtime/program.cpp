@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <sstream>
 
 #include "dist/history.hpp"
 #include "gradient/split.hpp"
@@ -28,6 +29,7 @@ struct Program::State {
   Graph graph;
   std::vector<Spec> outputs;
   BoundedCache<LoadedPlan> plans{max_plans};
+  BoundedCache<std::vector<TargetPlans>> target_plans{max_plans};
 
   /// Where a call that is about to run does so. Throws unless it has all its arrays.
   Location location_of(const Call& call) const {
@@ -58,11 +60,24 @@ struct Program::State {
     if (!graph.partners.empty()) raise_fault(device, stream);
   }
 
-  void also_compile(const CallKey& key) const {
-    std::vector<const Gpu*> gpus;
-    for (const std::string& target : host_routing().also_compile)
-      gpus.push_back(&named_gpu(target));
-    if (!gpus.empty()) compile_for(gpus, graph, key.signature());
+  void also_compile(const CallKey& key) {
+    const std::vector<std::string>& entries = host_routing().also_compile;
+    if (entries.empty()) return;
+    const std::string whole_key = fmt::format("{}{}", entries, key.bytes());
+    auto groups = target_plans.find(whole_key);
+    if (!groups) {
+      auto made = std::make_shared<std::vector<TargetPlans>>();
+      for (const std::string& entry : entries) {
+        TargetPlans& group = made->emplace_back();
+        std::istringstream targets(entry);
+        for (std::string target; std::getline(targets, target, '|');) {
+          const Gpu& gpu = named_gpu(target);
+          group.emplace_back(make_plan(graph, key.signature(), gpu), gpu.architecture());
+        }
+      }
+      groups = target_plans.insert(whole_key, std::move(made));
+    }
+    compile_for(*groups);  // at every call, since a kernel folder may have been opened
   }
 };
 

@@ -167,16 +167,29 @@ Emulator& instance() {
   return emulator;
 }
 
+namespace {
+
+std::vector<std::vector<std::string>>& outer_targets() {
+  static std::vector<std::vector<std::string>> stack;
+  return stack;
+}
+
+}  // namespace
+
 // For tests/python/emulator.py.
 extern "C" void warpfuse_start_emulating(std::uint32_t seed) {
   instance().seed = seed;
   host_routing().device = &instance();
 }
 extern "C" void warpfuse_stop_emulating() { host_routing().device = nullptr; }
-/// Turns WARPFUSE_ALSO_COMPILE off, and with the next call on again.
-extern "C" void warpfuse_toggle_compiling() {
-  static std::vector<std::string> others;
-  host_routing().also_compile.swap(others);
+/// Stands in for WARPFUSE_ALSO_COMPILE until `warpfuse_pop_targets`.
+extern "C" void warpfuse_push_targets(const char* const* targets, int count) {
+  outer_targets().push_back(std::move(host_routing().also_compile));
+  host_routing().also_compile.assign(targets, targets + count);
+}
+extern "C" void warpfuse_pop_targets() {
+  host_routing().also_compile = std::move(outer_targets().back());
+  outer_targets().pop_back();
 }
 
 }  // namespace warpfuse::emulator

@@ -16,8 +16,8 @@ os.environ.setdefault("WARPFUSE_CACHE_DIR", str(Path(__file__).parents[2] / "bui
 # JAX would take most of the GPU's memory, in each of the processes that share it.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if not HAS_GPU:
-    # Calls run on the CPU, but their kernels must still compile for sm_80, sm_90a and sm_120.
-    os.environ.setdefault("WARPFUSE_ALSO_COMPILE", "a100,h100,rtx5090")
+    # Calls run on the CPU, but their kernels must still compile, each for one of these.
+    os.environ.setdefault("WARPFUSE_ALSO_COMPILE", "a100|h100|b200|rtx5090")
 
 
 def pytest_addoption(parser):

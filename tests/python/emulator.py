@@ -1,18 +1,21 @@
 """`with emulated(): f(x)` runs calls on CPU arrays as the generated kernels."""
 
 import ctypes
+import os
+import re
 from contextlib import contextmanager
 from pathlib import Path
 
 from warpfuse import _core
 
 BUILD = Path(_core.__file__).parents[2]
+LIBRARY = str(BUILD / "tests/libwarpfuse_emulator.so")
 
 
 @contextmanager
 def emulated(seed=0):
     """The seed decides the order of blocks and threads."""
-    library = ctypes.CDLL(str(BUILD / "tests/libwarpfuse_emulator.so"))
+    library = ctypes.CDLL(LIBRARY)
     library.warpfuse_start_emulating(seed)
     try:
         yield
@@ -21,11 +24,22 @@ def emulated(seed=0):
 
 
 @contextmanager
-def uncompiled():
-    """For a test with too many programs to compile each for every GPU."""
-    toggle = ctypes.CDLL(str(BUILD / "tests/libwarpfuse_emulator.so")).warpfuse_toggle_compiling
-    toggle()
+def compiled_for(targets):
+    """Stands in for WARPFUSE_ALSO_COMPILE."""
+    library = ctypes.CDLL(LIBRARY)
+    names = (ctypes.c_char_p * len(targets))(*map(str.encode, targets))
+    library.warpfuse_push_targets(names, len(names))
     try:
         yield
     finally:
-        toggle()
+        library.warpfuse_pop_targets()
+
+
+def uncompiled():
+    """For a test with too many programs to compile each."""
+    return compiled_for([])
+
+
+def compiled_for_each_target():
+    """Compiles every kernel for all the targets of WARPFUSE_ALSO_COMPILE, not for one of them."""
+    return compiled_for(re.findall("[^,|]+", os.environ.get("WARPFUSE_ALSO_COMPILE", "")))

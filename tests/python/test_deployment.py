@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import warpfuse as wf
+from emulator import compiled_for
 from test_processes import finish, start
 
 # A product, attention, reductions, a scatter in place, and their gradients.
@@ -86,6 +87,28 @@ def test_a_run_on_the_cpu_with_no_target_fills_nothing_and_the_next_run_says_why
     finish(start(script, WARPFUSE_FILL_KERNEL_FOLDER=str(folder), WARPFUSE_ALSO_COMPILE=""))
     with pytest.raises(wf.Error, match="only for the targets in WARPFUSE_ALSO_COMPILE"):
         wf.use_kernel_folder(folder)
+
+
+@pytest.mark.parametrize(("targets", "kernels"), [(["a100", "b200"], 2), (["a100|b200"], 1)])
+def test_a_call_that_was_planned_before_fills_a_folder_for_each_entry(folder, targets, kernels):
+    double, x = wf.jit(lambda x: 2 * x), np.zeros(64, np.float32)
+    with compiled_for(["h100"]):
+        double(x)
+    with compiled_for(targets):
+        double(x)
+        wf.fill_kernel_folder(folder)
+        double(x)
+    assert len(list(folder.glob("*.kernel"))) == kernels
+
+
+def test_targets_joined_by_a_bar_keep_the_kernels_that_only_one_has(folder):
+    layer, x = wf.jit(lambda x: wf.nn.silu(x @ x)), np.zeros((256, 256), np.float16)
+    wf.fill_kernel_folder(folder)
+    with compiled_for(["a100|h100"]):
+        layer(x)
+    wf.use_kernel_folder(folder)
+    plans = [layer.explain(x, target=target).steps for target in ("a100", "h100")]
+    assert [[step.family for step in plan] for plan in plans] == [["library", "map"], ["matmul"]]
 
 
 def test_cpu_arrays_stand_for_strides_and_overlap(folder):

@@ -13,7 +13,7 @@ import pytest
 import bounds
 import oracle
 import warpfuse as wf
-from emulator import emulated
+from emulator import compiled_for_each_target, emulated
 from random_programs import generate
 
 
@@ -113,6 +113,7 @@ def program(seed):
     return program
 
 
+@compiled_for_each_target()
 def test_cpu_agrees_with_numpy(program):
     check(program, numpy_arrays(), "CPU")
 

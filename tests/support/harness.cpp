@@ -173,7 +173,7 @@ void BackendTest::SetUp() {
   if (GetParam() == Backend::emulator) host_routing().device = &emulator::instance();
   if (GetParam() != Backend::gpu) return;
   location_ = default_location();
-  if (!on_gpu()) host_routing().also_compile = compiled_targets();
+  if (!on_gpu()) host_routing().also_compile = {fmt::to_string(fmt::join(compiled_targets(), "|"))};
 }
 
 void BackendTest::TearDown() {

@@ -118,8 +118,10 @@ class BackendTest : public testing::TestWithParam<Backend> {
   std::vector<Tensor> check_all(const Function& function, const std::vector<Tensor>& inputs,
                                 std::optional<Tolerance> tolerance = std::nullopt);
 
+  /// One for each architecture.
+  static std::vector<std::string> compiled_targets() { return {"a100", "h100", "b200", "rtx5090"}; }
+
  private:
-  static std::vector<std::string> compiled_targets() { return {"a100", "h100", "rtx5090"}; }
   Tensor from_draws(const Shape& shape, DType dtype, const Layout& layout,
                     const std::function<double()>& draw);
 
