@@ -9,6 +9,8 @@ export PYTHONPATH := $(CURDIR)/build/python
 export CCACHE_SLOPPINESS := pch_defines,time_macros,include_file_mtime,include_file_ctime
 # Lets the wheel of `test-package` reuse the objects of build/.
 export CCACHE_BASEDIR := $(CURDIR)
+# uv installs no bytecode. Unless Python may keep it, each process of the tests compiles PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 SYSTEM_PACKAGES := ccache g++ libboost-context-dev libgmock-dev libgtest-dev python3-dev python3-venv
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -18,12 +20,14 @@ TOOLKIT := $(strip $(foreach root,$(CUDA_HOME) /usr/local/cuda, \
   $(and $(wildcard $(root)/lib64/libnvrtc.so.13),$(wildcard $(root)/bin/nvcc))))
 GPU := $(wildcard /dev/nvidiactl /dev/dxg)
 CXX_FILES = $(shell find bench examples include python src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
-PYTEST := pytest --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal --timeout 600
+# Idle OpenMP threads would spin on the cores that the other workers need.
+PYTEST := OMP_WAIT_POLICY=passive \
+  pytest --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal --timeout 600
 TORCH_TESTS = $(wildcard $(patsubst %,tests/python/test_%.py, \
   autograd backend* inside_compile opinfo torch transformers))
 
 .PHONY: demo test build bench lint lint-quick lint-tidy format clean
-.PHONY: test-cpp test-newest-torch test-package system-packages
+.PHONY: test-cpp test-downloads test-newest-torch test-package system-packages
 
 demo: build/build.ninja
 	ninja -C build -j $(JOBS) demo
@@ -36,6 +40,9 @@ build: build/build.ninja
 test:
 	$(MAKE) --no-print-directory -j 2 test-cpp $(VENV)/test.stamp
 	$(PYTEST)
+
+test-downloads: build $(VENV)/test.stamp
+	$(PYTEST) -m downloads
 
 # The kernels do not depend on PyTorch's release, so this run does not compile them for each GPU.
 test-newest-torch: build $(VENV)/test.stamp

@@ -107,6 +107,7 @@ def edit_tensors(folder, change):
     save_file(tensors, folder / WEIGHTS, {"format": "pt"})
 
 
+@pytest.mark.downloads
 def test_smollm2_gives_the_tokens_of_transformers():
     from huggingface_hub import snapshot_download
     from transformers import AutoTokenizer

@@ -18,6 +18,7 @@ def fresh():
     torch.compiler.reset()
 
 
+@pytest.mark.downloads
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
