@@ -242,6 +242,12 @@ def unstack(function: Any, x: Any, /, axis: int = 0) -> Any:
     return tuple(derived(x, part, view.select((*before, i))[0]) for i, part in enumerate(parts))
 
 
+def diff(function: Any, x: Any, /, **kwargs: Any) -> Any:
+    if kwargs.get("n") == 0 and kwargs.keys() <= {"axis", "n"}:
+        return rearrange(same_order, function, x, **kwargs)
+    return function(x, **kwargs)
+
+
 def einsum(function: Any, subscripts: str, /, *operands: Any) -> Any:
     """Of one array, with no sum, it gives a transpose or a diagonal."""
     result = function(subscripts, *operands)
@@ -284,6 +290,7 @@ def install() -> None:
         _creation.zeros_like: like,
         _manipulation.broadcast_arrays: broadcast_arrays,
         _manipulation.unstack: unstack,
+        _reductions.diff: diff,
         _reductions.einsum: einsum,
     }
     for operation, rule in rules.items():

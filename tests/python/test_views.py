@@ -36,6 +36,7 @@ def run(source, xp, a):
         "xp.moveaxis(a[None], 0, 2)[0] = 5",
         "xp.einsum('ii->i', a[:, :4])[:] = 5",
         "b = xp.asarray(a); b += 1",
+        "b = xp.diff(a, n=0); b += 1",
         "b = a[1:].T[::2]; b[rows] = 1",
         "top = a[0]; a += 1; a = top",
         "b = xp.broadcast_to(a[0], (2, 6)); a[0, 1] = 9; a = b",
