@@ -27,7 +27,7 @@ TORCH_TESTS = $(wildcard $(patsubst %,tests/python/test_%.py, \
   autograd backend* inside_compile opinfo torch transformers))
 
 .PHONY: demo test build bench lint lint-quick lint-tidy format clean
-.PHONY: test-cpp test-downloads test-newest-torch test-package system-packages
+.PHONY: test-cpp test-downloads test-newest-torch test-package plan-dumps system-packages
 
 demo: build/build.ninja
 	ninja -C build -j $(JOBS) demo
@@ -54,6 +54,13 @@ test-cpp: build
 
 test-package: build $(VENV)/test.stamp
 	tests/package/check
+
+# The tests fail, since no call runs. See docs/development.md.
+plan-dumps: export WARPFUSE_PLAN_DUMPS := $(CURDIR)/build/plan-dumps
+plan-dumps: build $(VENV)/test.stamp
+	rm -rf $(WARPFUSE_PLAN_DUMPS)
+	python bench/plans.py
+	-$(PYTEST) --quiet --tb=no --timeout 20 -m 'not distributed and not downloads'
 
 bench: build $(VENV)/test.stamp
 	python bench/run.py $(OPTIONS)

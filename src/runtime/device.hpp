@@ -97,6 +97,8 @@ struct HostRouting {
   /// Named targets that they are also compiled for. Starts as WARPFUSE_ALSO_COMPILE lists them,
   /// with commas between. Of targets joined by `|`, each distinct kernel is compiled for one.
   std::vector<std::string> also_compile;
+  /// If set, it gets what they would be planned from, and they neither run nor are explained.
+  std::function<void(const Graph&, const Signature&)> instead;
 };
 /// For tests. Change it only while no call is running.
 HostRouting& host_routing();

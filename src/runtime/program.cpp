@@ -60,6 +60,11 @@ struct Program::State {
     if (!graph.partners.empty()) raise_fault(device, stream);
   }
 
+  bool is_diverted(const CallKey& key) const {
+    if (host_routing().instead) host_routing().instead(graph, key.signature());
+    return host_routing().instead != nullptr;
+  }
+
   void also_compile(const CallKey& key) {
     const std::vector<std::string>& entries = host_routing().also_compile;
     if (entries.empty()) return;
@@ -156,6 +161,7 @@ void Program::run(const Call& call) const {
   const Location location = state_->location_of(call);
   Device* device = device_at(location);
   const CallKey key(state_->graph, state_->outputs, call, device);
+  if (location.is_cpu() && state_->is_diverted(key)) return;
   if (location.is_cpu()) state_->also_compile(key);
   if (device == nullptr) return evaluate_on_host(state_->graph, call);
 
@@ -168,6 +174,7 @@ void Program::run(const Call& call) const {
 
 Report Program::explain(const Call& call, std::string_view target) const {
   const CallKey key(state_->graph, state_->outputs, call);
+  if (state_->is_diverted(key)) return {};
   const Device* device = target.empty() ? implied_gpu(call) : nullptr;
   const Gpu gpu =
       device != nullptr ? as_known(*device) : named_gpu(target.empty() ? "h100" : target);

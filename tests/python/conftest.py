@@ -1,9 +1,11 @@
+import ctypes
 import os
 import signal
 from pathlib import Path
 
 import pytest
 
+import emulator
 import warpfuse as wf
 
 HAS_GPU = wf.gpu_count() > 0
@@ -18,6 +20,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if not HAS_GPU:
     # Calls run on the CPU, but their kernels must still compile, each for one of these.
     os.environ.setdefault("WARPFUSE_ALSO_COMPILE", "a100|h100|b200|rtx5090")
+if "WARPFUSE_PLAN_DUMPS" in os.environ:
+    ctypes.CDLL(emulator.LIBRARY)
 
 
 def pytest_addoption(parser):
