@@ -8,8 +8,9 @@
 
 #include "cuda/compiler.hpp"
 #include "cuda/driver.hpp"
+#include "device/device.hpp"
 #include "plan/plan.hpp"
-#include "runtime/device.hpp"
+#include "step/step.hpp"
 #include "warpfuse/warpfuse.hpp"
 
 namespace warpfuse {

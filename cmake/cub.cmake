@@ -23,6 +23,6 @@ add_custom_command(
           --generate-code=arch=compute_100,code=[sm_100,sm_120,compute_100]  # PTX for later GPUs
           -I${PROJECT_SOURCE_DIR}/src -c ${PROJECT_SOURCE_DIR}/src/cuda/cub/kernels.cu
           -o ${cub_object}
-  DEPENDS ${cub_sources} ${PROJECT_SOURCE_DIR}/src/kernels/library/methods.hpp ${WARPFUSE_NVCC}
+  DEPENDS ${cub_sources} ${PROJECT_SOURCE_DIR}/src/graph/row_methods.hpp ${WARPFUSE_NVCC}
   COMMENT "Building CUB's kernels"
   VERBATIM)

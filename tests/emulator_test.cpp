@@ -8,6 +8,7 @@
 
 #include "emulator/shared_memory.hpp"
 #include "emulator/violation.hpp"
+#include "plan/plan.hpp"
 #include "runtime/loaded_plan.hpp"
 #include "support/probe.hpp"
 #include "warpfuse/warpfuse.hpp"
@@ -296,7 +297,7 @@ std::function<void()> softmax_with(std::int64_t width, const std::string& macro)
                       .outputs = {nn::softmax(Trace().input(spec(shape))).node()}};
     Plan plan = make_plan(graph, {{dense}, {dense}}, instance().gpu());
     std::get<KernelCall>(plan.steps.at(0).call)
-        .source.insert(0, "#include \"hardware.cuh\"\n#define " + macro + "\n");
+        .body.insert(0, "#include \"hardware.cuh\"\n#define " + macro + "\n");
     std::vector<float> in(width), out(width);
     LoadedPlan(plan, instance())
         .launch({.inputs = std::array{ArrayView{in.data(), float32, shape}},

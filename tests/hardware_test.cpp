@@ -41,7 +41,7 @@ class Hardware : public BackendTest {
     const KernelCall call = probe_kernel(statements);
     for (const std::string& target : host_routing().also_compile) {
       const std::string architecture = named_gpu(target).architecture();
-      cuda::kernel_cache().get(std::array{cuda::KernelSource{call.source, architecture}});
+      cuda::kernel_cache().get(std::array{cuda::KernelSource{call.source(), architecture}});
     }
     return {};
   }

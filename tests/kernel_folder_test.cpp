@@ -7,7 +7,7 @@
 
 #include "cuda/kernel_cache.hpp"
 #include "cuda/kernel_file.hpp"
-#include "plan/gpu.hpp"
+#include "step/gpu.hpp"
 #include "support/harness.hpp"
 
 namespace warpfuse::test {

@@ -1,7 +1,7 @@
 // The map family's skeletons, at the edges of packs, blocks and tiles.
 #include <cstring>
 
-#include "runtime/device.hpp"
+#include "device/device.hpp"
 #include "support/harness.hpp"
 
 namespace warpfuse::test {

@@ -1,11 +1,12 @@
 // What the planner makes of a function. Nothing here compiles or runs a kernel.
-#include "plan/plan.hpp"
+#include "step/step.hpp"
 
 #include <fmt/ranges.h>
 
 #include <set>
 
-#include "plan/workspace.hpp"
+#include "plan/plan.hpp"
+#include "step/workspace.hpp"
 #include "support/harness.hpp"
 
 namespace warpfuse::test {
@@ -89,7 +90,7 @@ TEST(Fusion, ASoftmaxByHandTakesOnePassForBothStatistics) {
   const Plan fused = plan(softmax_by_hand, matrix);
   EXPECT_EQ(steps(fused), "reduce");
   EXPECT_THAT(fused.steps[0].operations, testing::Contains("sum_exp"));
-  EXPECT_THAT(kernel(fused).source, HasSubstr("stages = 2"));
+  EXPECT_THAT(kernel(fused).source(), HasSubstr("stages = 2"));
 }
 
 TEST(Fusion, ReshapesDoNotEndAGroup) {
@@ -228,28 +229,29 @@ TEST(Products, ThinOnesCutKToFillTheGpu) {
 
 TEST(Accesses, AreProvedAlignedOrStagedThroughSharedMemory) {
   const Plan aligned = plan([](Expr x, Expr b) { return x + b; }, matrix, row);
-  EXPECT_THAT(kernel(aligned).source, HasSubstr("lanes = 8"));
-  EXPECT_THAT(kernel(aligned).source, testing::Not(HasSubstr("Adjacent")));
+  EXPECT_THAT(kernel(aligned).source(), HasSubstr("lanes = 8"));
+  EXPECT_THAT(kernel(aligned).source(), testing::Not(HasSubstr("Adjacent")));
   const auto channels_last = [](Expr x) { return permute_dims(x, {0, 2, 3, 1}); };
   for (const std::int64_t channels : {3, 256}) {
-    EXPECT_EQ(kernel(plan(channels_last, Spec{{4, channels, 56, 56}})).entry, "warpfuse_transpose");
+    EXPECT_EQ(kernel(plan(channels_last, Spec{{4, channels, 56, 56}})).entry.name,
+              "warpfuse_transpose");
   }
 }
 
 TEST(Accesses, FollowTheGatheredRowsAndNotTheirIndices) {
   const Plan sums = plan([](Expr x, Expr i) { return sum(x[i], 1); }, matrix, Spec{{9999}, int32});
-  EXPECT_THAT(kernel(sums).source, HasSubstr("inner = 1"));
+  EXPECT_THAT(kernel(sums).source(), HasSubstr("inner = 1"));
 }
 
 TEST(Accesses, Use64BitOffsetsOnlyWhenTheyMust) {
   const auto twice = [](Expr x) { return x + x; };
-  EXPECT_THAT(kernel(plan(twice, Spec{{1 << 30}})).source, HasSubstr("Index = int;"));
-  EXPECT_THAT(kernel(plan(twice, Spec{{1 << 16, 1 << 16}})).source,
+  EXPECT_THAT(kernel(plan(twice, Spec{{1 << 30}})).source(), HasSubstr("Index = int;"));
+  EXPECT_THAT(kernel(plan(twice, Spec{{1 << 16, 1 << 16}})).source(),
               HasSubstr("Index = long long;"));
 }
 
 TEST(Precision, FastInstructionsOnlyWhereTheResultIsNarrow) {
-  const auto source = [](auto function) { return kernel(plan(function, matrix)).source; };
+  const auto source = [](auto function) { return kernel(plan(function, matrix)).source(); };
   EXPECT_THAT(source([](Expr x) { return exp(x); }), HasSubstr("fast_exp"));
   EXPECT_THAT(source([](Expr x) { return astype(exp(astype(x, float32)), float16); }),
               HasSubstr("fast_exp"));
@@ -273,7 +275,7 @@ TEST(Rows, FewLongOnesAreSharedByManyBlocks) {
   const Plan split = plan([](Expr x) { return sum(x); }, Spec{{1 << 28}});
   EXPECT_EQ(steps(split), "reduce reduce");
   EXPECT_GE(kernel(split).launch.blocks, 132);
-  EXPECT_EQ(kernel(split, 0).source, kernel(split, 1).source);
+  EXPECT_EQ(kernel(split, 0).source(), kernel(split, 1).source());
 }
 
 TEST(Sources, FewServeEveryLength) {
@@ -283,7 +285,7 @@ TEST(Sources, FewServeEveryLength) {
       const Expr i = arange(x.shape()[0]);
       return nn::softmax(where(expand_dims(i, 1) >= i, x / x.shape()[0], -INFINITY));
     };
-    sources.insert(kernel(plan(masked, Spec{{length, length}, bfloat16})).source);
+    sources.insert(kernel(plan(masked, Spec{{length, length}, bfloat16})).source());
   }
   EXPECT_LE(sources.size(), 6);
 }

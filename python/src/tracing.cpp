@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "arrays.hpp"
-#include "graph/promotion.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 #include "warpfuse/math.hpp"
 

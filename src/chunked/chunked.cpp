@@ -6,9 +6,9 @@
 
 #include "chunked/mappings.hpp"
 #include "chunked/pipeline.hpp"
+#include "device/globals.hpp"
 #include "runtime/bounded_cache.hpp"
 #include "runtime/call_key.hpp"
-#include "runtime/globals.hpp"
 #include "runtime/layout.hpp"
 #include "runtime/outputs.hpp"
 

@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "gradient/reverse.hpp"
-#include "graph/checks.hpp"
 #include "graph/views.hpp"
+#include "math/checks.hpp"
 #include "support.hpp"
 
 namespace warpfuse::chunks {

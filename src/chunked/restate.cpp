@@ -3,9 +3,9 @@
 #include <functional>
 #include <ranges>
 
-#include "graph/products.hpp"
-#include "graph/promotion.hpp"
 #include "graph/views.hpp"
+#include "math/products.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 #include "warpfuse/math.hpp"
 

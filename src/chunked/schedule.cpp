@@ -1,4 +1,5 @@
 #include "chunked/schedule.hpp"
+#include "plan/plan.hpp"
 
 #include <limits>
 #include <set>

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "chunked/restate.hpp"
-#include "plan/plan.hpp"
+#include "step/step.hpp"
 #include "support.hpp"
 #include "warpfuse/tensor.hpp"
 

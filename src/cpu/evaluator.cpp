@@ -6,11 +6,11 @@
 #include <unordered_map>
 
 #include "cpu/operations.hpp"
+#include "device/transport.hpp"
 #include "dist/history.hpp"
-#include "dist/transport.hpp"
+#include "gradient/attention_definition.hpp"
 #include "graph/order.hpp"
 #include "graph/rounding.hpp"
-#include "nn/attention_definition.hpp"
 #include "process/interruption.hpp"
 #include "support.hpp"
 

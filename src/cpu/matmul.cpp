@@ -4,8 +4,8 @@
 
 #include "cpu/operations.hpp"
 #include "cpu/parallel.hpp"
-#include "graph/blocks.hpp"
-#include "graph/products.hpp"
+#include "math/blocks.hpp"
+#include "math/products.hpp"
 #include "process/interruption.hpp"
 #include "support.hpp"
 

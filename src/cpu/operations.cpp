@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "cpu/parallel.hpp"
-#include "graph/checks.hpp"
 #include "graph/scalar_math.hpp"
+#include "math/checks.hpp"
 #include "support.hpp"
 
 namespace warpfuse::cpu {

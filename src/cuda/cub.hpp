@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "cuda/driver.hpp"
-#include "runtime/device.hpp"
+#include "device/device.hpp"
 
 namespace warpfuse::cuda {
 

@@ -18,7 +18,7 @@
 #include "cuda/kernel_cache.hpp"
 #include "cuda/memory_pool.hpp"
 #include "cuda/replay.hpp"
-#include "runtime/globals.hpp"
+#include "device/globals.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -135,12 +135,13 @@ class CudaDevice final : public Device {
 
   std::vector<Kernel> load(std::span<const KernelStep> steps) override {
     const std::string architecture = gpu_.architecture();
+    std::vector<std::string> texts(steps.size());
     std::vector<KernelSource> sources;
     for (const auto& [call, operations] : steps) {
       if (call->launch.blocks > std::numeric_limits<std::int32_t>::max()) {
         fail("a kernel needs {} blocks, more than a GPU can launch", call->launch.blocks);
       }
-      sources.push_back({call->source, architecture, operations});
+      sources.push_back({texts[sources.size()] = call->source(), architecture, operations});
     }
     const std::vector<const Cubin*> cubins = kernel_cache().get(sources);
 
@@ -297,7 +298,8 @@ class CudaDevice final : public Device {
       module = loaded;
     }
     CUfunction function = nullptr;
-    check(driver().cuModuleGetFunction(&function, module, call.entry.c_str()), "finding a kernel");
+    check(driver().cuModuleGetFunction(&function, module, call.entry.name.c_str()),
+          "finding a kernel");
     const int static_bytes = cubin.facts.static_shared_bytes;
     if (static_bytes + call.launch.shared_bytes > shared_bytes_without_opt_in) {
       // The most there is, since other plans launch the same kernel with other sizes.

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "runtime/device.hpp"
+#include "device/device.hpp"
 
 namespace warpfuse::cuda {
 

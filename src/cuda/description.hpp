@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/driver.hpp"
-#include "plan/gpu.hpp"
+#include "step/gpu.hpp"
 
 namespace warpfuse::cuda {
 

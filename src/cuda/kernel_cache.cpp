@@ -10,9 +10,9 @@
 
 #include "cpu/parallel.hpp"
 #include "cuda/kernel_file.hpp"
+#include "device/globals.hpp"
 #include "kernels/headers.hpp"
 #include "process/interruption.hpp"
-#include "runtime/globals.hpp"
 #include "support.hpp"
 
 namespace warpfuse {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/memory.hpp"
+#include "device/device.hpp"
 #include "support.hpp"
 
 namespace warpfuse::cuda {

@@ -4,9 +4,9 @@
 #include <algorithm>
 
 #include "dist/history.hpp"
-#include "graph/checks.hpp"
-#include "graph/promotion.hpp"
 #include "graph/views.hpp"
+#include "math/checks.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 #include "warpfuse/dist.hpp"
 #include "warpfuse/gradients.hpp"

@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "dist/history.hpp"
-#include "graph/checks.hpp"
-#include "graph/promotion.hpp"
+#include "math/checks.hpp"
+#include "math/promotion.hpp"
 #include "nn/moe.hpp"
 #include "support.hpp"
 #include "warpfuse/dist.hpp"

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "dist/transport.hpp"
+#include "device/transport.hpp"
 
 namespace warpfuse::dist {
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "graph/promotion.hpp"
+#include "gradient/attention_definition.hpp"
 #include "graph/transform.hpp"
-#include "nn/attention_definition.hpp"
+#include "math/promotion.hpp"
 
 namespace warpfuse {
 namespace {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "gradient/reverse.hpp"
-#include "graph/rules.hpp"
-#include "nn/softmax_statistics.hpp"
+#include "gradient/softmax_statistics.hpp"
+#include "math/rules.hpp"
 
 namespace warpfuse {
 

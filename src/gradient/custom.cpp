@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "graph/promotion.hpp"
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 
 namespace warpfuse {

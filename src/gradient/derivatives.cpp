@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <numeric>
 
-#include "graph/internal_math.hpp"
-#include "graph/places.hpp"
-#include "graph/products.hpp"
-#include "graph/promotion.hpp"
 #include "graph/views.hpp"
+#include "math/internal_math.hpp"
+#include "math/places.hpp"
+#include "math/products.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 
 namespace warpfuse {

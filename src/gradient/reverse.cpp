@@ -9,9 +9,9 @@
 #include "gradient/custom.hpp"
 #include "gradient/derivatives.hpp"
 #include "gradient/opaque.hpp"
-#include "graph/promotion.hpp"
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 
 namespace warpfuse {

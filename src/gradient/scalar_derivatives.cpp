@@ -2,8 +2,8 @@
 #include <numbers>
 
 #include "gradient/derivatives.hpp"
-#include "graph/internal_math.hpp"
-#include "graph/promotion.hpp"
+#include "math/internal_math.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 
 namespace warpfuse {

@@ -6,9 +6,9 @@
 
 #include "gradient/custom.hpp"
 #include "gradient/reverse.hpp"
-#include "graph/promotion.hpp"
 #include "graph/rounding.hpp"
 #include "graph/transform.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 
 namespace warpfuse {

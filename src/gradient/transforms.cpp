@@ -3,7 +3,7 @@
 
 #include "gradient/custom.hpp"
 #include "gradient/reverse.hpp"
-#include "graph/promotion.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 
 namespace warpfuse {

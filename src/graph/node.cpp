@@ -5,6 +5,7 @@
 #include <bit>
 #include <unordered_set>
 
+#include "graph/kernel.hpp"
 #include "process/interruption.hpp"
 #include "support.hpp"
 
@@ -92,26 +93,15 @@ std::string_view name(const Node& node) {
   if (is_opaque_result(node)) return name(*node.operands[0]);
   if (node.kind == Kind(kind::Scan{Reduction::prod})) return "cumulative_prod";
   if (const auto* collective = node.as<kind::Collective>()) return name(collective->exchange);
-  const auto* fused = node.as<kind::FusedAttention>();
-  if (fused != nullptr && fused->pass != kind::FusedAttention::Pass::forward) {
-    static constexpr std::array passes = {"attention dq",
-                                          "attention dk",
-                                          "attention dv",
-                                          "attention dk and dv",
-                                          "attention dq, dk and dv",
-                                          "attention sums by key",
-                                          "attention sums by query",
-                                          "attention sums by distance",
-                                          "attention sums by score"};
-    return passes.at(static_cast<std::size_t>(fused->pass) - 1);
-  }
-  static constexpr std::array names = {"input",      "scalar",    "constant",  "iota",
-                                       "draw",       "map",       "view",      "reshape",
-                                       "concat",     "pad",       "gather",    "scatter",
-                                       "reduce",     "matmul",    "attention", "attention gradient",
-                                       "custom_vjp", "lse",       "copy",      "sum",
-                                       "scores",     "attention", "iterate",   "cumulative_sum",
-                                       "argsort",    "collective"};
+  if (const KernelInfo* kernel = kernel_info(node)) return kernel->name;
+  static constexpr std::array names = {
+      "input",      "scalar",  "constant",       "iota",
+      "draw",       "map",     "view",           "reshape",
+      "concat",     "pad",     "gather",         "scatter",
+      "reduce",     "matmul",  "attention",      "attention gradient",
+      "custom_vjp", "lse",     "copy",           "scores",
+      "kernel",     "iterate", "cumulative_sum", "argsort",
+      "collective"};
   static_assert(names.size() == std::variant_size_v<Kind>);
   return names.at(node.kind.index());
 }

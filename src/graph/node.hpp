@@ -69,6 +69,7 @@ enum class Exchange : std::uint8_t { all_reduce, all_gather, reduce_scatter, all
 
 struct AttentionRules;
 struct Graph;
+struct KernelInfo;
 namespace dist {
 struct Ranks;
 }
@@ -155,28 +156,22 @@ struct Reduce {
   bool operator==(const Reduce&) const = default;
 };
 /// [batch..., m, k] by [batch..., k, n], with equal batch axes and k > 0. A plain one has those two
-/// operands, of its own float type, of 16 bits or more. graph/products.hpp describes the others.
+/// operands, of its own float type, of 16 bits or more. math/products.hpp describes the others.
 struct Matmul {
   /// What the operand `control` does.
   enum class Control : std::uint8_t {
     none,
     groups_rows,  // [m, k] by [groups, k, n] gives [m, n]: the ends of each group's rows
     groups_k,     // [m, k] by [k, n] gives [groups, m, n]: the ends of each group's part of k
-    gate,         // the planner's: one float; if it is zero, the work is skipped
   };
   enum class Method : std::uint8_t { fastest, native, tf32, emulated };
 
   Control control{};
   Method method{};
   int bits = 0;  // of mantissa that the product keeps, if `emulated`
-  /// The planner's: k is cut into this many parts, whose wide sums lie along a new first axis.
-  int parts = 1;
-  /// The planner's: along k, each 64 values are followed by so many less one panels of what
-  /// rounding left of them.
-  int pieces = 1;
   bool operator==(const Matmul&) const = default;
 };
-/// graph/rules.hpp has the rules, and lists the operands.
+/// math/rules.hpp has the rules, and lists the operands.
 struct Attention {
   std::shared_ptr<const AttentionRules> rules;
   bool operator==(const Attention&) const = default;
@@ -248,43 +243,15 @@ struct Stage {
   bool operator==(const Stage&) const = default;
 };
 
-/// The planner's: [teams, columns], which add up to the sums down its operand's columns. A kernel
-/// that works along the rows can make them on its way.
-struct PartialSums {
-  bool operator==(const PartialSums&) const = default;
-};
-
 /// An argument of a rule.
 struct Parameter {
   int index = 0;
   bool operator==(const Parameter&) const = default;
 };
-/// The planner's: attention as its kernel takes it. See kernels/attention/attention.hpp.
-struct FusedAttention {
-  /// What the node is. Result 1 is the log-sum-exp going forward, and dv beside dk. Result 2 is the
-  /// operand `sums`, once the kernel has added to it: dq in `all`, and in the last four passes the
-  /// cotangents of something that the score looks up.
-  enum class Pass : std::uint8_t {
-    forward,
-    dq,
-    dk,
-    dv,
-    dk_dv,
-    all,
-    by_key,
-    by_query,
-    by_distance,
-    by_score,
-  };
-
-  Pass pass = Pass::forward;
-  int tile_rows = 0;
-  int tile_keys = 0;
-  int group = 1;  // heads whose queries share a tile
-  double scale = 1;
-  bool paged = false;
-  bool packed = false;  // a tile's rows are fetched one by one
-  bool operator==(const FusedAttention&) const = default;
+/// What a family's skeleton does; never traced. See graph/kernel.hpp.
+struct Kernel {
+  std::shared_ptr<const KernelInfo> info;
+  bool operator==(const Kernel& other) const;
 };
 
 }  // namespace kind
@@ -293,8 +260,8 @@ using Kind =
     std::variant<kind::Input, kind::Scalar, kind::Constant, kind::Iota, kind::Draw, kind::Map,
                  kind::View, kind::Reshape, kind::Concat, kind::Pad, kind::Gather, kind::Scatter,
                  kind::Reduce, kind::Matmul, kind::Attention, kind::AttentionGradient, kind::Custom,
-                 kind::Result, kind::Stage, kind::PartialSums, kind::Parameter,
-                 kind::FusedAttention, kind::Loop, kind::Scan, kind::Argsort, kind::Collective>;
+                 kind::Result, kind::Stage, kind::Parameter, kind::Kernel, kind::Loop, kind::Scan,
+                 kind::Argsort, kind::Collective>;
 
 struct Node;
 using NodePtr = std::shared_ptr<const Node>;

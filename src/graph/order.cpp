@@ -1,4 +1,5 @@
 #include "graph/order.hpp"
+#include "graph/kernel.hpp"
 
 #include <algorithm>
 #include <ranges>
@@ -6,6 +7,8 @@
 
 namespace warpfuse {
 namespace {
+
+bool makes_partial_sums(const NodePtr& node) { return has_port_for(*node, Port::Use::summed); }
 
 /// The nodes that one root adds to a depth-first order.
 struct OwnNodes {
@@ -24,8 +27,8 @@ std::vector<NodePtr> in_their_turns(std::vector<NodePtr> outputs) {
   const auto is_after_sums = [&](const NodePtr& node) { return after_sums.contains(node.get()); };
   for (const NodePtr& node : topological_order(outputs)) {
     if (serial_of(*node) >= 0) stages.push_back(node);
-    if (node->is<kind::PartialSums>()) partial_sums.push_back(node);
-    if (node->is<kind::PartialSums>() || std::ranges::any_of(node->operands, is_after_sums)) {
+    if (makes_partial_sums(node)) partial_sums.push_back(node);
+    if (makes_partial_sums(node) || std::ranges::any_of(node->operands, is_after_sums)) {
       after_sums.insert(node.get());
     }
   }
@@ -51,7 +54,7 @@ std::vector<NodePtr> running_order(const std::vector<NodePtr>& outputs) {
     OwnNodes own{shares.empty() ? 0 : shares.back().end, places[root.get()] + 1};
     if (own.end <= own.next) continue;
     own.unbroken = own.end;
-    while (root->is<kind::PartialSums>() && own.unbroken > own.next &&
+    while (makes_partial_sums(root) && own.unbroken > own.next &&
            (own.unbroken == own.end ||
             depth_first[own.unbroken - 1]->is<kind::Map, kind::View, kind::Reshape>())) {
       --own.unbroken;
@@ -66,7 +69,7 @@ std::vector<NodePtr> running_order(const std::vector<NodePtr>& outputs) {
         if (places[operand.get()] >= own.next) continue;
         needed.push_back(places[operand.get()]);
         gains |= operand->size() > 1;
-        may_move &= !operand->is<kind::Stage, kind::PartialSums>();
+        may_move &= !operand->is<kind::Stage>() && !makes_partial_sums(operand);
       }
     }
     shares.push_back(own);

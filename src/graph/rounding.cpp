@@ -1,4 +1,5 @@
 #include "graph/rounding.hpp"
+#include "graph/kernel.hpp"
 #include "support.hpp"
 
 #include <algorithm>
@@ -38,6 +39,7 @@ NodeSet rounded_nodes(const std::vector<NodePtr>& order, NodeSet stored) {
   for (const NodePtr& next : std::views::reverse(order)) {
     const Node& node = *next;
     if (is_map(node, Op::cast) || node.is<kind::Stage>() || is_opaque_result(node)) mark(next);
+    for (const std::size_t i : ports_for(node, Port::Use::read)) mark(node.operands[i]);
     if (is_opaque(node)) {
       const auto* loop = node.as<kind::Loop>();
       const std::size_t in_memory = loop != nullptr ? loop->states : node.operands.size();

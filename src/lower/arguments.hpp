@@ -3,7 +3,7 @@
 #include <set>
 #include <string>
 
-#include "plan/plan.hpp"
+#include "step/step.hpp"
 
 namespace warpfuse {
 

@@ -8,7 +8,7 @@
 #include <variant>
 #include <vector>
 
-#include "plan/plan.hpp"
+#include "step/step.hpp"
 
 namespace warpfuse {
 
@@ -247,6 +247,11 @@ struct Body {
   std::int64_t bytes() const;
   std::int64_t flops() const;
 };
+
+/// A step with the bytes, FLOPs and demands of an arranged body, and as yet no call.
+Step step_of(const Body& body, std::string family);
+/// Adds to the step's reads and writes.
+void note_accesses(const Body& body, Step& step);
 
 /// Drops what no store needs, orders the axes as the main access lies in memory, merges those that
 /// every index walks as one, and tags each value.

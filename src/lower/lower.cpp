@@ -6,18 +6,15 @@
 #include <set>
 #include <utility>
 
+#include "graph/kernel.hpp"
 #include "graph/narrow_float.hpp"
-#include "kernels/attention/attention.hpp"
-#include "kernels/matmul/product.hpp"
+#include "graph/pads.hpp"
 #include "lower/place.hpp"
 #include "lower/taps.hpp"
-#include "plan/pads.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
 namespace {
-
-bool attends(const Group& group) { return group.writes[0]->is<kind::FusedAttention>(); }
 
 /// One attempt at a body with the given axes. It recurses, but no deeper than a group is large.
 class Lowering {
@@ -64,9 +61,8 @@ class Lowering {
   const Place* intern(Place place) { return &*places_.insert(std::move(place)).first; }
 
   std::vector<Affine> coordinates(const Shape& shape, const Place* place) {
-    std::optional<AxisSplit> ignored;  // where the axes are fixed
-    return coordinates_in(shape, *place, builder_,
-                          attends(group_) || is_stencil() ? ignored : split_);
+    std::optional<AxisSplit> ignored;
+    return coordinates_in(shape, *place, builder_, axes_are_fixed_ ? ignored : split_);
   }
   ValueId flat_position(std::int64_t size, const Place* place) {
     return builder_.position(coordinates({size}, place)[0]);
@@ -106,9 +102,9 @@ class Lowering {
 
   void write(const Node& node) {
     if (node.is<kind::Result>()) return;
-    if (node.is<kind::FusedAttention>()) return evaluate_rules(node);
+    if (has_port_for(node, Port::Use::spliced)) return splice(node);
     if (node.is<kind::Scatter>()) return scatter(node);
-    if (node.is<kind::PartialSums>()) return sum_columns(node);
+    if (has_port_for(node, Port::Use::summed)) return sum_columns(node);
     const At at{node.size() == larger_size(group_.space) ? every_point_ : each_row_};
     const ValueId result = evaluate(node, at);
     const Access to = access(node, at);
@@ -118,10 +114,9 @@ class Lowering {
     if (!in_place) builder_.store(to, result);
   }
 
-  void evaluate_rules(const Node& attention) {
-    for (const NodePtr& rule : std::span(attention.operands).subspan(fused::first_rule)) {
-      body().results.push_back(evaluate(*rule, {every_point_}));
-    }
+  void splice(const Node& kernel) {
+    for (const std::size_t i : ports_for(kernel, Port::Use::spliced))
+      body().results.push_back(evaluate(*kernel.operands[i], {every_point_}));
   }
 
   void sum_columns(const Node& node) {
@@ -167,13 +162,13 @@ class Lowering {
     fail("internal error: {} has no place in memory", name(node));
   }
 
-  /// Grouping has made sure that a product is wanted only at the point itself.
-  ValueId compute(const Node& node, const kind::Matmul&, At) {
-    return builder_.add(value::Product{&node == group_.products[0] ? 0 : 1},
+  /// Grouping has made sure that its result is wanted only at the point itself.
+  ValueId compute(const Node& node, const kind::Kernel&, At) {
+    return builder_.add(value::Product{&node == group_.kernels[0] ? 0 : 1},
                         compute_type(node.dtype));
   }
 
-  /// Attention's scores.
+  /// What the skeleton passes to a spliced function, such as attention's scores.
   ValueId compute(const Node&, const kind::Parameter&, At) {
     return builder_.add(value::Product{}, float32);
   }
@@ -376,6 +371,7 @@ class Lowering {
   const Group& group_;
   const Surroundings& around_;
   Taps taps_;
+  bool axes_are_fixed_ = is_stencil() || has_port_for(*group_.writes[0], Port::Use::spliced);
   Builder builder_;
   std::optional<AxisSplit> split_;
   std::set<Place> places_;
@@ -385,32 +381,15 @@ class Lowering {
   const Place* within_row_;
 };
 
-std::vector<Body::Axis> first_axes(const Group& group) {
-  std::vector<Body::Axis> axes;
-  if (attends(group)) {
-    for (const std::int64_t length : group.writes[0]->operands[fused::score]->shape)
-      axes.push_back({length});
-    return axes;
-  }
-  if (group.products.empty()) {
-    for (const Band& band : group.space) axes.push_back({band.length, band.repeats});
-    if (axes.empty()) axes.emplace_back();
-    return axes;
-  }
-  const ProductShape shape(*group.products[0]);
-  const std::optional<Body::Side> reduced = shape.reduced_side(group.space);
-  if (shape.parts * shape.batch > 1) axes.push_back({shape.parts * shape.batch});
-  for (const Body::Side side : {Body::Side::rows, Body::Side::columns}) {
-    axes.push_back({side == Body::Side::rows ? shape.m : shape.n, reduced == side, side});
-  }
-  return axes;
-}
-
 }  // namespace
 
-std::optional<Body> lower(const Group& group, const Surroundings& surroundings) {
+std::optional<Body> lower(const Group& group, const Surroundings& surroundings,
+                          std::vector<Body::Axis> axes) {
+  if (axes.empty()) {
+    for (const Band& band : group.space) axes.push_back({band.length, band.repeats});
+    if (axes.empty()) axes.emplace_back();
+  }
   // Start from the fewest axes, and split one whenever a view needs it.
-  std::vector<Body::Axis> axes = first_axes(group);
   while (true) {
     Lowering lowering(group, surroundings, axes);
     if (const auto& split = lowering.split()) {

@@ -4,8 +4,8 @@
 
 #include "graph/rounding.hpp"
 #include "lower/body.hpp"
-#include "plan/group.hpp"
-#include "plan/layout.hpp"
+#include "step/group.hpp"
+#include "step/layout.hpp"
 
 namespace warpfuse {
 
@@ -20,7 +20,9 @@ struct Surroundings {
 };
 
 /// The group's body, not yet arranged; or none, if all that it would store is already in place.
-std::optional<Body> lower(const Group& group, const Surroundings& surroundings);
+/// By default, it has the axes of the group's space.
+std::optional<Body> lower(const Group& group, const Surroundings& surroundings,
+                          std::vector<Body::Axis> axes = {});
 
 /// The same over the axes of what it writes, with windows on the arrays that it reads at several
 /// places near each point; or none, if there are no such arrays.

@@ -113,8 +113,9 @@ void Source::pass(int stage, std::string_view load_parameters, std::string_view 
 }
 
 KernelCall Source::finish(std::string_view name, std::string_view run, int max_threads) const {
-  KernelCall call{.entry = fmt::format("warpfuse_{}", name)};
-  call.source =
+  KernelCall call{.entry = {fmt::format("warpfuse_{}", name),
+                            fmt::format("wf::{}(arguments);", run), max_threads, resident_blocks}};
+  call.body =
       fmt::format(R"(#include "{}.cuh"
 
 namespace wf {{
@@ -127,11 +128,8 @@ struct Body {{
 
 }}  // namespace wf
 
-{}({}, {}{}, wf::Body) {{ wf::{}(arguments); }}
 )",
-                  name, constants_, device_type(packing.index), arguments.declarations(), members_,
-                  resident_blocks > 0 ? "WF_RESIDENT_KERNEL" : "WF_KERNEL", call.entry, max_threads,
-                  resident_blocks > 0 ? fmt::format(", {}", resident_blocks) : "", run);
+                  name, constants_, device_type(packing.index), arguments.declarations(), members_);
   arguments.fill(call);
   return call;
 }

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "plan/pads.hpp"
+#include "graph/pads.hpp"
 
 namespace warpfuse {
 namespace {

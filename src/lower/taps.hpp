@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lower/builder.hpp"
-#include "plan/layout.hpp"
+#include "step/layout.hpp"
 
 namespace warpfuse {
 

@@ -5,14 +5,14 @@
 
 #include <cmath>
 
-#include "graph/checks.hpp"
-#include "graph/element.hpp"
-#include "graph/loop_step.hpp"
-#include "graph/promotion.hpp"
-#include "graph/rules.hpp"
+#include "gradient/attention_definition.hpp"
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
-#include "nn/attention_definition.hpp"
+#include "math/checks.hpp"
+#include "math/element.hpp"
+#include "math/loop_step.hpp"
+#include "math/promotion.hpp"
+#include "math/rules.hpp"
 #include "support.hpp"
 #include "warpfuse/random.hpp"
 

@@ -10,8 +10,8 @@
 #include <tuple>
 
 #include "gradient/custom.hpp"
-#include "graph/promotion.hpp"
 #include "graph/views.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 #include "warpfuse/nn.hpp"
 

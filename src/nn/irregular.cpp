@@ -5,9 +5,9 @@
 #include <cmath>
 
 #include "gradient/custom.hpp"
-#include "graph/checks.hpp"
-#include "graph/promotion.hpp"
-#include "kernels/library/methods.hpp"
+#include "graph/row_methods.hpp"
+#include "math/checks.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 #include "warpfuse/math.hpp"
 

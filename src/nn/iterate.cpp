@@ -7,10 +7,10 @@
 #include <unordered_map>
 
 #include "gradient/reverse.hpp"
-#include "graph/loop_step.hpp"
-#include "graph/promotion.hpp"
 #include "graph/subgraph.hpp"
 #include "graph/transform.hpp"
+#include "math/loop_step.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 
 namespace warpfuse {

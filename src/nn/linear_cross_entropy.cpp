@@ -5,11 +5,11 @@
 #include <cmath>
 
 #include "gradient/custom.hpp"
-#include "graph/checks.hpp"
-#include "graph/internal_math.hpp"
-#include "graph/promotion.hpp"
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
+#include "math/checks.hpp"
+#include "math/internal_math.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 #include "warpfuse/nn.hpp"
 

@@ -9,7 +9,7 @@
 #include <cmath>
 
 #include "gradient/custom.hpp"
-#include "graph/promotion.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 #include "warpfuse/precision.hpp"
 

@@ -7,10 +7,10 @@
 #include <numbers>
 #include <numeric>
 
-#include "graph/checks.hpp"
-#include "graph/internal_math.hpp"
 #include "graph/node.hpp"
-#include "graph/promotion.hpp"
+#include "math/checks.hpp"
+#include "math/internal_math.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 #include "warpfuse/random.hpp"
 

@@ -4,11 +4,11 @@
 #include <algorithm>
 #include <bit>
 
-#include "graph/blocks.hpp"
-#include "graph/checks.hpp"
-#include "graph/internal_math.hpp"
-#include "graph/products.hpp"
-#include "graph/promotion.hpp"
+#include "math/blocks.hpp"
+#include "math/checks.hpp"
+#include "math/internal_math.hpp"
+#include "math/products.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 #include "warpfuse/precision.hpp"
 

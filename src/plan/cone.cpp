@@ -5,7 +5,7 @@
 #include <map>
 #include <set>
 
-#include "kernels/attention/attention.hpp"
+#include "graph/kernel.hpp"
 
 namespace warpfuse {
 namespace {
@@ -82,9 +82,12 @@ Cone find_cone(const std::vector<Vertex>& vertices, int root, const std::vector<
       loads += static_cast<int>(pending[id].insert(route).second);
     }
   };
-  const bool attends = vertices[root].node->is<kind::FusedAttention>();
+  const Node& top = *vertices[root].node;
+  const std::vector<std::size_t> spliced = ports_for(top, Port::Use::spliced);
+  const bool splices = !spliced.empty();
+  const std::size_t rank = vertices[tops[0]].node->shape.size();
   for (std::size_t i = 0; i < tops.size(); ++i) {
-    want(tops[i], attends && fused::first_rule + i >= fused::key_is_seen ? routes.rare() : 0);
+    want(tops[i], splices && kernel_info(top)->ports[spliced[i]].rare ? routes.rare() : 0);
   }
 
   while (!pending.empty()) {
@@ -105,16 +108,16 @@ Cone find_cone(const std::vector<Vertex>& vertices, int root, const std::vector<
       double repeats = -static_cast<double>(node.size()) / static_cast<double>(points);
       for (const int route : ways) repeats += routes.share(route);
       const bool is_view = node.is<kind::View, kind::Reshape, kind::Pad>();
-      // Attention exists to store nothing for every query and key.
-      const bool per_score =
-          attends && node.shape.size() >= 4 && std::min(node.shape[2], node.shape[3]) > 1;
-      const int slack = attends ? 4 : is_view ? 2 : 1;
-      if (!vertex.of_scores &&
+      // Splicing exists to store nothing that spans a whole tile, as attention's scores do.
+      const bool spans_tiles = splices && rank >= 2 && node.shape.size() >= rank &&
+                               std::min(node.shape[rank - 2], node.shape[rank - 1]) > 1;
+      const int slack = splices ? 4 : is_view ? 2 : 1;
+      if (!vertex.unstorable &&
           (cone.size >= slack * max_group_nodes || loads >= slack * max_group_loads)) {
         cone.cuts.push_back({id, "one kernel would be too large"});
         continue;
       }
-      if (!is_view && !per_score && !vertex.of_scores &&
+      if (!is_view && !spans_tiles && !vertex.unstorable &&
           repeats * std::max(vertex.work - load_work, 0) > spare_work) {
         cone.cuts.push_back({id, "its result is used many times, and is costly to recompute"});
         continue;

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "plan/spread.hpp"
+#include "graph/spread.hpp"
 
 namespace warpfuse {
 
@@ -17,11 +17,11 @@ constexpr int max_group_loads = 64;
 struct Vertex {
   const Node* node = nullptr;
   std::vector<int> operands;
-  int home = -1;           // the group that computes it once, if it is a root or costly to repeat
-  bool pinned = false;     // it is never computed anywhere else
-  bool written = false;    // its home stores it
-  bool of_scores = false;  // it depends on attention's scores, which exist only in that kernel
-  bool late = false;       // in its home, it is known only after a reduction
+  int home = -1;            // the group that computes it once, if it is a root or costly to repeat
+  bool pinned = false;      // it is never computed anywhere else
+  bool written = false;     // its home stores it
+  bool unstorable = false;  // it depends on a Parameter, which exists only inside a Kernel
+  bool late = false;        // in its home, it is known only after a reduction
   std::int64_t broadcast_size = 0;  // of the largest array that it spreads over, through maps
   int work = 0;  // roughly the instructions that it takes for each element, from memory on
 };

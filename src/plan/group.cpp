@@ -10,13 +10,9 @@
 #include <unordered_map>
 #include <utility>
 
-#include "kernels/attention/attention.hpp"
-#include "kernels/matmul/fusion.hpp"
-#include "kernels/matmul/product.hpp"
-#include "kernels/reduce/columns.hpp"
-#include "kernels/reduce/reduce.hpp"
 #include "plan/cone.hpp"
-#include "plan/layout.hpp"
+#include "step/layout.hpp"
+#include "support.hpp"
 
 namespace warpfuse {
 namespace {
@@ -31,17 +27,17 @@ bool reduces(const Spread& space) { return std::ranges::any_of(space, &Band::rep
 
 class Grouper {
  public:
-  Grouper(const Storage& storage, const Gpu& gpu)
-      : storage_(storage), gpu_(gpu), ids_(storage.order.size()) {
+  Grouper(const Storage& storage, const Gpu& gpu, Families families)
+      : storage_(storage), gpu_(gpu), families_(families), ids_(storage.order.size()) {
     const std::vector<NodePtr>& order = storage.order;
     vertices_.reserve(order.size());
     for (const NodePtr& node : order) {
       Vertex vertex{.node = node.get(), .pinned = node->is<kind::Input>()};
       for (const NodePtr& operand : node->operands) vertex.operands.push_back(id_of(operand.get()));
-      vertex.of_scores =
+      vertex.unstorable =
           node->is<kind::Parameter>() ||
-          (!node->is<kind::FusedAttention>() &&
-           std::ranges::any_of(vertex.operands, [&](int id) { return vertices_[id].of_scores; }));
+          (!node->is<kind::Kernel>() &&
+           std::ranges::any_of(vertex.operands, [&](int id) { return vertices_[id].unstorable; }));
       ids_[node.get()] = static_cast<int>(vertices_.size());
       vertices_.push_back(std::move(vertex));
     }
@@ -63,15 +59,15 @@ class Grouper {
       estimate_work(vertices_[id]);
       const Node* node = vertices_[id].node;
       if (node->is<kind::Input>() || last.contains(node)) continue;
-      if (node->is<kind::Matmul>()) {
-        place_product(id);
+      if (starts_group(*node)) {
+        place_kernel(id);
       } else if (is_opaque(*node)) {
         place_opaque(id);
       } else if (node->is<kind::Result>()) {
         vertices_[id].home = vertices_[vertices_[id].operands[0]].home;
         vertices_[id].pinned = true;
         write(id);
-      } else if (node->is<kind::Scatter, kind::Draw, kind::FusedAttention>()) {
+      } else if (node->is<kind::Scatter, kind::Draw>() || has_port_for(*node, Port::Use::spliced)) {
         place(id, true);
       } else if (node->is<kind::Reduce>() || stored.contains(node)) {
         place(id, false);
@@ -153,18 +149,24 @@ class Grouper {
     write(id);
   }
 
-  void place_product(int id) {
+  void place_kernel(int id) {
     const Node& node = *vertices_[id].node;
-    const int group = start_group(identity_spread(node.size()), node.shape);
-    groups_[group].products = {&node};
-    for (const NodePtr& operand : node.operands) {
-      if (operand->shape.empty()) continue;
-      read(group, id_of(view_source(operand.get())), "a product needs its result in memory");
+    lead(id, start_group(identity_spread(node.size()), node.shape));
+  }
+
+  /// Nothing inside what it splices gets a home, since each would be as large as all its points.
+  void lead(int id, int group) {
+    const Node& node = *vertices_[id].node;
+    const KernelInfo& kernel = *kernel_info(node);
+    groups_[group].kernels = {&node};
+    const std::string reason = fmt::format("{} needs its result in memory", kernel.noun);
+    for (std::size_t i = 0; i < kernel.ports.size(); ++i) {
+      if (kernel.ports[i].use != Port::Use::spliced)
+        read(group, id_of(view_source(node.operands[i].get())), reason);
     }
     settle(id, group);
     if (storage_.stored.contains(&node)) write(id);
-    if (!has_matmul_kernel(node, gpu_)) stand_alone(id, "a library call fuses with nothing");
-    if (ProductShape(node).parts > 1) stand_alone(id, "k is cut into parts, to fill the GPU");
+    if (!kernel.ends_group.empty()) stand_alone(id, std::string(kernel.ends_group));
   }
 
   void place_opaque(int id) {
@@ -177,23 +179,30 @@ class Grouper {
     groups_[group].reason = "a library call fuses with nothing";
   }
 
-  /// Joins two products that share an operand, if the root's cone meets both.
-  void pair_products(const Candidate& root) {
+  bool can_pair(int first, int second, const Spread& space) const {
+    return std::ranges::any_of(families_, [&](const Family* family) {
+      return family->pairs != nullptr &&
+             family->pairs(groups_[first], *groups_[second].kernels[0], space,
+                           std::bind_front(&Storage::planned, &storage_));
+    });
+  }
+
+  /// Joins two Kernels, such as matmuls that share an operand, if the root's cone meets both.
+  void pair_kernels(const Candidate& root) {
     int first = -1;
     for (const Cone::Member& leaf : root.cone.leaves | std::views::reverse) {
       const int second = vertices_[leaf.vertex].home;
-      if (second < 0 || second == first || groups_[second].products.size() != 1 ||
+      if (second < 0 || second == first || groups_[second].kernels.size() != 1 ||
           !groups_[second].open || !refusal(second, root).empty()) {
         continue;
       }
-      if (first < 0 || groups_[second].size > 0 ||
-          !can_pair(groups_[first], *groups_[second].products[0], root.space, storage_)) {
+      if (first < 0 || groups_[second].size > 0 || !can_pair(first, second, root.space)) {
         first = second;
         continue;
       }
       Growing absorbed = std::exchange(groups_[second], {});
       Growing& group = groups_[first];
-      group.products.push_back(absorbed.products[0]);
+      group.kernels.push_back(absorbed.kernels[0]);
       group.reads.merge(absorbed.reads);
       group.writes.insert(group.writes.end(), absorbed.writes.begin(), absorbed.writes.end());
       groups_[second].open = false;
@@ -222,16 +231,18 @@ class Grouper {
   Candidate candidate(int id) const {
     const Vertex& vertex = vertices_[id];
     std::vector tops{id};
-    if (vertex.node->is<kind::Reduce, kind::PartialSums>()) tops = vertex.operands;
+    const bool sums_columns = has_port_for(*vertex.node, Port::Use::summed);
+    if (vertex.node->is<kind::Reduce>() || sums_columns) tops = vertex.operands;
     if (vertex.node->is<kind::Scatter>())
       tops.assign(++vertex.operands.begin(), vertex.operands.end());
-    if (vertex.node->is<kind::FusedAttention>()) {
-      tops.assign(vertex.operands.begin() + fused::first_rule, vertex.operands.end());
+    if (const auto spliced = ports_for(*vertex.node, Port::Use::spliced); !spliced.empty()) {
+      tops.clear();
+      for (const std::size_t i : spliced) tops.push_back(vertex.operands[i]);
     }
     const Node& top = *vertices_[tops[0]].node;
     Spread space = identity_spread(top.size());
     if (vertex.node->is<kind::Reduce>()) space = reduce_spread(*vertex.node);
-    if (vertex.node->is<kind::PartialSums>()) {  // it is made a row at a time
+    if (sums_columns) {  // it is made a row at a time
       const std::int64_t columns = vertex.node->shape[1];
       space = spread_of({{top.size() / columns, false}, {columns, true}});
     }
@@ -253,40 +264,26 @@ class Grouper {
     for (const auto& [id, spread] : root.cone.leaves) {
       if (vertices_[id].home != group_id) continue;
       if (vertices_[id].node->is<kind::Stage>()) return "the next step is of a later chunk";
-      if (vertices_[id].node->is<kind::PartialSums>()) return "the teams' sums are added up next";
+      const KernelInfo* kernel = kernel_info(*vertices_[id].node);
+      if (kernel != nullptr && !kernel->ends_group.empty()) return kernel->ends_group;
       const bool same_size = vertices_[id].node->size() == points;
       if (spread != (same_size ? identity_spread(points) : group.space)) {
         return "the next step reads its result at other positions";
       }
       late = late || vertices_[id].late;
     }
-    if (vertices_[root.id].node->is<kind::PartialSums>() &&
-        (!group.products.empty() ||
-         std::ranges::count_if(group.writes, &Node::is<kind::PartialSums>) == max_partial_sums)) {
-      return "the next step sums down its columns";
-    }
-    if (!group.products.empty()) {
-      if (every_point && late) return "the next step needs a whole row's result";
-      const std::string_view why =
-          epilogue_refusal(group, root.space, vertices_[root.id].broadcast_size >= points);
-      if (!why.empty()) return why;
-    }
-    if (every_point && late && !keeps_rows(group.space, bytes_per_point(group, root), gpu_)) {
-      return "a row does not fit on chip";
+    const Vertex& vertex = vertices_[root.id];
+    const Joiner joiner{*vertex.node, root.space, every_point && late,
+                        vertex.broadcast_size >= points};
+    for (const Family* family : families_) {
+      if (family->refusal == nullptr) continue;
+      if (const auto why = family->refusal(group, joiner, gpu_); !why.empty()) return why;
     }
     const bool too_large = group.size + root.cone.size > max_group_nodes ||
                            group.reads.size() + root.cone.leaves.size() > max_group_loads ||
                            group.writes.size() >= max_group_loads ||
                            (reduces(root.space) && group.reductions == max_group_reductions);
     return too_large ? "one kernel would be too large" : "";
-  }
-
-  static int bytes_per_point(const Group& group, const Candidate& root) {
-    int bytes = 0;
-    for (const Node* node : group.reads) {
-      if (node->size() >= larger_size(root.space)) bytes += itemsize(node->dtype);
-    }
-    return bytes;
   }
 
   /// An unrelated map would only give such a group more streams than memory serves well. Kept
@@ -311,7 +308,7 @@ class Grouper {
     }
     for (const auto& [id, spread] : root.cone.leaves) {
       const int group = last_reader_[id];
-      if (group >= 0 && groups_[group].products.empty() && groups_[group].shape == root.shape &&
+      if (group >= 0 && groups_[group].kernels.empty() && groups_[group].shape == root.shape &&
           spread == identity_spread(larger_size(root.space)) && accepts(group)) {
         return group;
       }
@@ -323,20 +320,20 @@ class Grouper {
     const bool sums_columns = root.space.size() == 2 && root.space[0].repeats;
     if (sums_columns && larger_size(root.space) >= large_points) return -1;
     // These wait for the reductions along their own rows.
-    if (vertices_[root.id].node->is<kind::PartialSums>()) return -1;
+    if (has_port_for(*vertices_[root.id].node, Port::Use::summed)) return -1;
     return alike != latest_.end() && accepts(alike->second) ? alike->second : -1;
   }
 
   void join(const Candidate& root, bool alone) {
     std::map<int, std::string_view> refusals;
-    if (!alone) pair_products(root);
+    if (!alone) pair_kernels(root);
     int id = alone ? -1 : choose_group(root, refusals);
     if (id < 0) id = start_group(root.space, root.shape);
     Growing& group = groups_[id];
     if (reduces(root.space)) group.space = root.space;
     group.size += root.cone.size;
     group.reductions += static_cast<int>(reduces(root.space));
-    if (!alone && group.space == root.space && group.products.empty())
+    if (!alone && group.space == root.space && group.kernels.empty())
       latest_[{root.shape, root.space}] = id;
 
     for (const auto& [leaf, spread] : root.cone.leaves) {
@@ -348,7 +345,7 @@ class Grouper {
     }
     const Vertex& vertex = vertices_[root.id];
     if (vertex.node->is<kind::Scatter>()) read(id, vertex.operands[0], "a scatter updates it next");
-    if (vertex.node->is<kind::FusedAttention>()) return finish_attention(root.id, id);
+    if (has_port_for(*vertex.node, Port::Use::spliced)) return lead(root.id, id);
     adopt_inside(root, id);
     settle(root.id, id);
     if (reduces(root.space)) vertices_[root.id].late = true;
@@ -357,18 +354,6 @@ class Grouper {
                            : vertex.node->is<kind::Draw>()  ? "one thread advances the random state"
                                                             : "an output overlaps an input");
     }
-  }
-
-  /// Nothing inside its rules gets a home, since each would be as large as all the scores.
-  void finish_attention(int id, int group) {
-    for (const NodePtr& operand :
-         std::span(vertices_[id].node->operands).first(fused::first_rule)) {
-      const Node* source = view_source(operand.get());
-      if (storage_.stored.contains(source))
-        read(group, id_of(source), "attention needs its result in memory");
-    }
-    settle(id, group);
-    stand_alone(id, "attention fuses only its mask and score");
   }
 
   /// Gives costly nodes a home, so that a later group reads them instead of computing them again.
@@ -412,6 +397,7 @@ class Grouper {
 
   const Storage& storage_;
   const Gpu& gpu_;
+  Families families_;
   std::vector<Vertex> vertices_;
   std::unordered_map<const Node*, int> ids_;
   std::vector<Growing> groups_;
@@ -422,8 +408,8 @@ class Grouper {
 
 }  // namespace
 
-std::vector<Group> make_groups(const Storage& storage, const Gpu& gpu) {
-  return Grouper(storage, gpu).run();
+std::vector<Group> make_groups(const Storage& storage, const Gpu& gpu, Families families) {
+  return Grouper(storage, gpu, families).run();
 }
 
 }  // namespace warpfuse

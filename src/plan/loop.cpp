@@ -8,6 +8,7 @@
 #include "graph/subgraph.hpp"
 #include "graph/views.hpp"
 #include "plan/cone.hpp"
+#include "plan/plan.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -16,6 +17,20 @@ namespace {
 constexpr std::int64_t max_time_steps = 8;  // in one pass
 /// Beside a pass of so many launches, a copy of the state costs little.
 constexpr std::size_t long_pass = 64;
+
+struct OpaqueArrays {
+  std::vector<Address> operands;
+  std::vector<Address> results;
+};
+
+/// What a loop's steps need to know of the plan around them.
+struct OuterPlan {
+  const Slots& slots;
+  const Gpu& gpu;
+  bool deterministic = false;
+  Workspace& workspace;
+  Families families;
+};
 
 NodeSet cheaper_than_reading(const std::vector<NodePtr>& operands) {
   NodeSet cheap;
@@ -56,7 +71,7 @@ Plan plan_pass(const Graph& graph, int states, std::int64_t time_steps, const Ou
   for (int i = states; i < std::ssize(graph.outputs); ++i) {
     signature.overlaps.push_back({i, first_record + i, true});
   }
-  return make_plan(graph, signature, outer.gpu);
+  return make_plan(graph, signature, outer.gpu, outer.families);
 }
 
 /// Which buffer holds each of the step's inputs, pass by pass. The first buffers are the loop's
@@ -143,7 +158,12 @@ Step relocated(Step step, const std::vector<Address>& slots) {
     for (OpaqueCall::Array& array : call.results) move(array.address);
     move(call.scratch);
   };
-  std::visit(Overloaded{kernel, product, opaque}, step.call);
+  const auto loop = [&](LoopCall& call) {
+    for (Step& each : call.steps) each = relocated(std::move(each), slots);
+  };
+  std::visit(Overloaded{kernel, product, opaque, loop}, step.call);
+  for (Read& read : step.reads) move((read = {read.array}).array);
+  std::ranges::for_each(step.writes, move);
   if (step.gate) move(step.gate->address);
   return step;
 }
@@ -160,12 +180,10 @@ void add_steps(const Plan& plan, const Address& workspace, std::span<const Addre
 
 /// Makes the steps from `first` on run so many times.
 void repeat_from(std::size_t first, std::int64_t times, std::vector<Step>& steps) {
-  steps[first].repeats.insert(steps[first].repeats.begin(), {steps.size() - first, times});
-  for (Step& step : std::span(steps).subspan(first)) {
-    if (__builtin_mul_overflow(step.runs, times, &step.runs)) {
-      fail("iterate: nested loops take more steps than the limit of 2^63 - 1");
-    }
-  }
+  const auto body = steps.begin() + static_cast<std::ptrdiff_t>(first);
+  LoopCall loop{{std::move_iterator(body), std::move_iterator(steps.end())}, times};
+  steps.erase(body, steps.end());
+  steps.push_back({.call = std::move(loop)});
 }
 
 Address shared_workspace(const Plan& a, const Plan& b, const OuterPlan& outer) {
@@ -204,20 +222,6 @@ std::vector<Step> listed_once(const kind::Loop& loop, const Plan& pass, const Op
   return steps;
 }
 
-}  // namespace
-
-NodePtr with_fewer_operands(const Node& loop) {
-  kind::Loop how = *loop.as<kind::Loop>();
-  std::vector<NodePtr> inputs = loop.operands;
-  for (int i = 0; i < how.states; ++i) inputs[i] = variable(Expr(inputs[i])).node();
-  const auto outputs = applied({.outputs = without_marks(how.step->outputs)}, inputs);
-  const NodeSet cheap = cheaper_than_reading({inputs.begin() + how.states, inputs.end()});
-  inputs.resize(how.states);
-  how.step = std::make_shared<Graph>(enclose(outputs, inputs, cheap));
-  std::ranges::copy_n(loop.operands.begin(), how.states, inputs.begin());
-  return make_node(how, loop.dtype, loop.shape, inputs);
-}
-
 std::vector<Step> loop_steps(const kind::Loop& loop, const OpaqueArrays& arrays,
                              const OuterPlan& outer) {
   Graph whole = recording(loop);
@@ -225,7 +229,7 @@ std::vector<Step> loop_steps(const kind::Loop& loop, const OpaqueArrays& arrays,
   std::optional<Plan> nested;  // planned once, or the work would double at each level
   if (std::ranges::any_of(topological_order(whole.outputs), &Node::is<kind::Loop>)) {
     nested = plan_pass(whole, loop.states, 1, outer);
-    if (loop.count == 1 || nested->steps.size() >= long_pass)
+    if (loop.count == 1 || leaves_of(nested->steps).size() >= long_pass)
       return listed_once(loop, *nested, arrays, outer);
   }
   // Before the last pass, a state that takes over a buffer is not written: its output is empty.
@@ -263,16 +267,39 @@ std::vector<Step> loop_steps(const kind::Loop& loop, const OpaqueArrays& arrays,
   };
 
   const std::int64_t rounds = (passes - rotation.start()) / rotation.period();
+  const bool is_idle = leaves_of(usual.steps).empty();
   std::int64_t pass = 0;
-  if (rounds > 1 && !usual.steps.empty()) {
+  if (rounds > 1 && !is_idle) {
     while (pass < rotation.start()) add_pass(pass++);
     const std::size_t first = steps.size();
     while (pass < rotation.start() + rotation.period()) add_pass(pass++);
     repeat_from(first, rounds, steps);
     pass = rotation.start() + rounds * rotation.period();
   }
-  for (pass = usual.steps.empty() ? passes : pass; pass <= passes; ++pass) add_pass(pass);
+  for (pass = is_idle ? passes : pass; pass <= passes; ++pass) add_pass(pass);
   return steps;
+}
+
+}  // namespace
+
+NodePtr with_fewer_operands(const Node& loop) {
+  kind::Loop how = *loop.as<kind::Loop>();
+  std::vector<NodePtr> inputs = loop.operands;
+  for (int i = 0; i < how.states; ++i) inputs[i] = variable(Expr(inputs[i])).node();
+  const auto outputs = applied({.outputs = without_marks(how.step->outputs)}, inputs);
+  const NodeSet cheap = cheaper_than_reading({inputs.begin() + how.states, inputs.end()});
+  inputs.resize(how.states);
+  how.step = std::make_shared<Graph>(enclose(outputs, inputs, cheap));
+  std::ranges::copy_n(loop.operands.begin(), how.states, inputs.begin());
+  return make_node(how, loop.dtype, loop.shape, inputs);
+}
+
+Step loop_step(const Task& task, Families families) {
+  const auto [operands, results] = task.opaque_arrays();
+  const OuterPlan outer{task.around.slots, task.gpu, task.deterministic, task.workspace, families};
+  LoopCall whole{loop_steps(*task.group.opaque()->as<kind::Loop>(), {operands, results}, outer)};
+  leaves_of(whole.steps);  // refuses too many
+  return {.call = std::move(whole)};
 }
 
 }  // namespace warpfuse

@@ -2,7 +2,7 @@
 // of one pass after another.
 #pragma once
 
-#include "plan/opaque.hpp"
+#include "kernels/family.hpp"
 
 namespace warpfuse {
 
@@ -10,7 +10,6 @@ namespace warpfuse {
 /// and cheap maps of numbers, positions and smaller arrays.
 NodePtr with_fewer_operands(const Node& loop);
 
-std::vector<Step> loop_steps(const kind::Loop& loop, const OpaqueArrays& arrays,
-                             const OuterPlan& outer);
+Step loop_step(const Task& task, Families families);
 
 }  // namespace warpfuse

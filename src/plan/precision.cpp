@@ -7,6 +7,7 @@
 #include <ranges>
 #include <unordered_map>
 
+#include "graph/kernel.hpp"
 #include "graph/views.hpp"
 #include "plan/rewrite.hpp"
 #include "support.hpp"
@@ -88,7 +89,7 @@ class Analysis {
     if (moves_values(node)) return traits(node.operands[0]);
     Traits found;
     found.from_exp =
-        !node.is<kind::Matmul>() && std::ranges::any_of(node.operands, [&](const NodePtr& operand) {
+        !node.is<kind::Kernel>() && std::ranges::any_of(node.operands, [&](const NodePtr& operand) {
           return traits(operand).from_exp;
         });
     if (node.is<kind::Concat>()) {
@@ -130,9 +131,9 @@ class Analysis {
   }
 
   void expose_operands(const Node& node, const Exposure& own) {
-    // Tensor cores add in an order of their own, and attention rounds its weights to 16 bits.
-    const bool is_product = node.is<kind::Matmul, kind::FusedAttention>();
-    const bool shows = own.shows && !node.is<kind::FusedAttention>();
+    // Tensor cores add in an order of their own, and what is spliced in ends in 16-bit operands.
+    const bool is_product = has_port_for(node, Port::Use::read);
+    const bool shows = own.shows && !has_port_for(node, Port::Use::spliced);
     const bool cancels = !is_well_conditioned(node);
     for (const NodePtr& operand : node.operands) {
       const bool narrow = is_narrow_float(operand->dtype);
@@ -271,7 +272,7 @@ NodeSet approximate_nodes(const std::vector<NodePtr>& order, const NodeSet& outp
   return approximate;
 }
 
-std::vector<NodePtr> contract(const std::vector<NodePtr>& outputs) {
+std::vector<NodePtr> contract(const std::vector<NodePtr>& outputs, const Signature&, const Gpu&) {
   const std::vector<NodePtr> order = topological_order(outputs);
   NodeSet results;
   for (const NodePtr& output : outputs) results.insert(output.get());

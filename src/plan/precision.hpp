@@ -7,6 +7,7 @@
 #pragma once
 
 #include "graph/rounding.hpp"
+#include "step/step.hpp"
 
 namespace warpfuse {
 
@@ -16,6 +17,7 @@ NodeSet approximate_nodes(const std::vector<NodePtr>& order, const NodeSet& outp
 
 /// Fuses `a * b + c` and `a / (1 + exp(b))`, and divides by a split reciprocal, where that changes
 /// no answer.
-std::vector<NodePtr> contract(const std::vector<NodePtr>& outputs);
+std::vector<NodePtr> contract(const std::vector<NodePtr>& outputs, const Signature& signature,
+                              const Gpu& gpu);
 
 }  // namespace warpfuse

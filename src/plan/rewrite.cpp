@@ -6,10 +6,11 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "graph/kernel.hpp"
+#include "graph/pads.hpp"
 #include "graph/rounding.hpp"
+#include "graph/spread.hpp"
 #include "plan/loop.hpp"
-#include "plan/pads.hpp"
-#include "plan/spread.hpp"
 #include "warpfuse/math.hpp"
 
 namespace warpfuse {
@@ -79,7 +80,7 @@ NodeSet short_reductions(const std::vector<NodePtr>& order) {
   for (const NodePtr& node : order | std::views::reverse) {
     const bool reduces = node->is<kind::Reduce>();
     const bool is_long = reduces && node->operands[0]->size() > max_unrolled * node->size();
-    if (!is_long && (!feeding.contains(node.get()) || node->is<kind::Matmul>())) continue;
+    if (!is_long && (!feeding.contains(node.get()) || starts_group(*node))) continue;
     if (reduces && !is_long) found.insert(node.get());
     for (const NodePtr& operand : node->operands) feeding.insert(operand.get());
   }
@@ -105,7 +106,8 @@ NodePtr unrolled(const NodePtr& node) {
 
 }  // namespace
 
-std::vector<NodePtr> rewrite(const std::vector<NodePtr>& outputs, bool deterministic) {
+std::vector<NodePtr> simplify(const std::vector<NodePtr>& outputs, const Signature& signature,
+                              const Gpu&) {
   const std::vector<NodePtr> order = topological_order(outputs);
   const Expr first_draw(make_node(kind::Draw{.count = count<kind::Draw>(order)}, int64, {}));
   std::int64_t drawn = 0;
@@ -128,7 +130,7 @@ std::vector<NodePtr> rewrite(const std::vector<NodePtr>& outputs, bool determini
   });
   if (count<kind::Scatter>(order) == 0) return merged;
   return transform(merged, topological_order(merged), [&](const Node&, const NodePtr& node) {
-    return node->is<kind::Scatter>() ? settle_scatter(node, deterministic) : node;
+    return node->is<kind::Scatter>() ? settle_scatter(node, signature.deterministic) : node;
   });
 }
 

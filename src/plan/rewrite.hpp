@@ -2,11 +2,13 @@
 #pragma once
 
 #include "graph/transform.hpp"
+#include "step/step.hpp"
 
 namespace warpfuse {
 
 /// Merges equal nodes and all draws, finds sums of exponentials, and settles scatters.
-std::vector<NodePtr> rewrite(const std::vector<NodePtr>& outputs, bool deterministic);
+std::vector<NodePtr> simplify(const std::vector<NodePtr>& outputs, const Signature& signature,
+                              const Gpu& gpu);
 
 /// The same scatter, in terms of those that a kernel can do whatever the order of its threads:
 /// writes to distinct places, and atomic updates of 32 or 64 bits.

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <utility>
 
-#include "graph/places.hpp"
+#include "math/places.hpp"
 #include "plan/rewrite.hpp"
 #include "warpfuse/math.hpp"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/layout.hpp"
+#include "step/layout.hpp"
 
 namespace warpfuse {
 

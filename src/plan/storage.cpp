@@ -6,16 +6,12 @@
 #include <ranges>
 
 #include "graph/order.hpp"
-#include "graph/products.hpp"
 #include "graph/views.hpp"
-#include "kernels/attention/attention.hpp"
-#include "kernels/library/matmul.hpp"
-#include "kernels/matmul/product.hpp"
-#include "kernels/matmul/tiled.hpp"
-#include "plan/epilogue.hpp"
+#include "kernels/epilogues.hpp"
 #include "plan/rewrite.hpp"
 #include "plan/stacks.hpp"
 #include "plan/target_reads.hpp"
+#include "warpfuse/expr.hpp"
 
 namespace warpfuse {
 namespace {
@@ -33,17 +29,25 @@ bool is_dense(const Node& node, const Buffer& buffer) {
   return buffer.alignment >= vector_bytes && buffer.layout == Layout::row_major(node.shape);
 }
 
-bool can_write_directly(const Node& node, const Buffer& buffer, const Gpu& gpu) {
+/// The Kernel that makes the node, or null.
+const KernelInfo* maker_of(const Node& node) {
+  return kernel_info(node.is<kind::Result>() ? *node.operands[0] : node);
+}
+
+bool can_write_directly(const Node& node, const Buffer& buffer) {
   if (is_opaque_result(node)) return is_dense(node, buffer);
-  if (node.is<kind::Matmul>()) return has_matmul_kernel(node, gpu) || as_result(buffer, node.shape);
-  if (node.is<kind::FusedAttention, kind::Result>()) return attention_can_write(node, buffer);
+  if (const KernelInfo* kernel = maker_of(node))
+    return kernel->can_write == nullptr || kernel->can_write(node, buffer);
   if (node.is<kind::Scatter>()) return buffer.alignment >= itemsize(node.dtype);  // for atomics
   return !node.is<kind::Input>();
 }
 
-bool permutes_attention(const Node& node) {
-  return is_permutation(node) && view_source(&node)->is<kind::FusedAttention, kind::Result>() &&
-         !is_opaque_result(*view_source(&node));
+/// A Kernel that splices takes its results' strides as they come.
+bool permutes_spliced(const Node& node) {
+  if (!is_permutation(node)) return false;
+  const Node* source = view_source(&node);
+  return has_port_for(source->is<kind::Result>() ? *source->operands[0] : *source,
+                      Port::Use::spliced);
 }
 
 /// Places the source of a permutation so that the permuted array lies in `buffer`.
@@ -58,41 +62,24 @@ bool place_through(const Node& permuted, Buffer& buffer) {
   return true;
 }
 
-enum class Reader : std::uint8_t { library, library_rows, tiles, rows_of_tiles };
-
-bool can_read(Reader reader, const Buffer& buffer, const Shape& shape) {
-  if (reader == Reader::library) return as_matrix(buffer, shape).has_value();
-  if (reader == Reader::library_rows) return as_result(buffer, shape).has_value();
-  const auto tiled = as_tiled(buffer, shape);
-  return tiled && (tiled->row_major || reader == Reader::tiles);
-}
-
-/// Gives products and attention operands that they can read.
+/// Gives Kernels and opaque nodes operands that they can read.
 class OperandCopies {
  public:
   explicit OperandCopies(Storage& storage) : storage_(storage) {}
 
-  /// The operand itself if the reader can see it through its views, and otherwise a copy.
-  NodePtr readable(const NodePtr& operand, Reader reader) {
-    const Node* source = view_source(operand.get());
-    const auto buffer = view_buffer(operand.get(), storage_.planned(source));
-    const bool in_memory = storage_.arguments.contains(source) ||
-                           source->is<kind::Matmul, kind::Scatter, kind::FusedAttention>() ||
-                           is_opaque_result(*source);
-    const Shape& shape = operand->shape;
-    const bool strided = buffer && can_read(reader, *buffer, shape);
+  NodePtr at_port(const NodePtr& operand, const Port& port) {
+    if (port.use == Port::Use::spliced || port.use == Port::Use::summed) return operand;
     NodePtr result = operand;
-    if (!strided || (!in_memory && source->size() > operand->size())) {
-      // A matrix and its transpose share one copy, as a gradient's two products want them.
-      const auto matrix = buffer ? as_matrix(*buffer, shape) : std::nullopt;
-      const bool turned = (reader == Reader::library || reader == Reader::tiles) &&
-                          (matrix ? matrix->column_stride != 1 : transposes(*operand));
-      const NodePtr rows = turned ? Expr(operand).mT().node() : operand;
-      NodePtr& copy = copies_[{rows, reader}];
-      if (!copy) copy = copy_of(rows);
-      if (reader >= Reader::tiles)
-        storage_.padded[copy.get()] = padded_layout(rows->shape, rows->dtype);
-      result = turned ? Expr(copy).mT().node() : copy;
+    if (port.use == Port::Use::updated) result = copy_of(operand);
+    if (port.reader != nullptr) {
+      // Remembered, so that two Kernels still share it.
+      NodePtr& known = oriented_[{operand, port.transposed, port.reader}];
+      if (!known) {
+        known = port.transposed
+                    ? Expr(readable(Expr(operand).mT().node(), *port.reader)).mT().node()
+                    : readable(operand, *port.reader);
+      }
+      result = known;
     }
     storage_.stored.insert(view_source(result.get()));
     return result;
@@ -107,41 +94,29 @@ class OperandCopies {
     return result;
   }
 
-  std::vector<NodePtr> of_product(const Node& product, const Gpu& gpu) {
-    std::vector<NodePtr> operands = product.operands;
-    const auto as_rows = [&](NodePtr& operand, bool turned, Reader reader) {
-      NodePtr& known = oriented_[{operand, turned, reader}];  // so that two products still share it
-      if (!known)
-        known = turned ? Expr(readable(Expr(operand).mT().node(), reader)).mT().node()
-                       : readable(operand, reader);
-      operand = known;
-    };
-    const bool has_kernel = has_matmul_kernel(product, gpu);
-    for (const int side : {0, 1}) {
-      const std::optional<bool> turned =
-          has_kernel ? reads_transposed(product, side) : std::nullopt;
-      as_rows(operands[side], turned.value_or(false),
-              !has_kernel ? Reader::library
-              : turned    ? Reader::rows_of_tiles
-                          : Reader::tiles);
-      const Node* scales = Product::operand(product, Product::first_scales + side);
-      if (scales == nullptr) continue;
-      // A step reads one scale for each line. They should lie side by side where there are many,
-      // unless k is so short that all of a tile's stay in L1.
-      const bool many =
-          scales->shape[scales->shape.size() - 2 + side] > 1024 && operands[0]->shape.back() > 2048;
-      as_rows(operands[Product::first_scales + side], side == 0,
-              many ? Reader::library_rows : Reader::library);
-    }
-    if (const Node* control = Product::operand(product, Product::control_operand))
-      storage_.stored.insert(view_source(control));
-    return operands;
+ private:
+  /// The operand itself if the reader can see it through its views, and otherwise a copy.
+  NodePtr readable(const NodePtr& operand, const Reader& reader) {
+    const Node* source = view_source(operand.get());
+    const auto buffer = view_buffer(operand.get(), storage_.planned(source));
+    const bool in_memory = storage_.arguments.contains(source) ||
+                           source->is<kind::Kernel, kind::Scatter>() || is_opaque_result(*source);
+    const bool strided = buffer && reader.can_read(*buffer, operand->shape);
+    if (strided && (in_memory || source->size() <= operand->size())) return operand;
+    // A matrix and its transpose share one copy, as a gradient's two products want them.
+    const bool turned = reader.copies_transposed != nullptr &&
+                        reader.copies_transposed(*operand, buffer ? &*buffer : nullptr);
+    const NodePtr rows = turned ? Expr(operand).mT().node() : operand;
+    NodePtr& copy = copies_[{rows, &reader}];
+    if (!copy) copy = copy_of(rows);
+    if (reader.copy_layout != nullptr)
+      storage_.padded[copy.get()] = reader.copy_layout(rows->shape, rows->dtype);
+    return turned ? Expr(copy).mT().node() : copy;
   }
 
- private:
   Storage& storage_;
-  std::map<std::pair<NodePtr, Reader>, NodePtr> copies_;
-  std::map<std::tuple<NodePtr, bool, Reader>, NodePtr> oriented_;
+  std::map<std::pair<NodePtr, const Reader*>, NodePtr> copies_;
+  std::map<std::tuple<NodePtr, bool, const Reader*>, NodePtr> oriented_;
 };
 
 /// For each Stage that adds to an earlier one, which has no other use, that earlier one. A total
@@ -175,8 +150,8 @@ Buffer Storage::planned(const Node* node) const {
 }
 
 Storage assign_storage(const std::vector<NodePtr>& outputs, const Signature& signature,
-                       const Slots& slots, const std::vector<bool>& delayed, const Gpu& gpu) {
-  Epilogues epilogues(gpu);
+                       const Slots& slots, const std::vector<bool>& delayed) {
+  Epilogues epilogues;
   if (std::ranges::any_of(outputs, &Node::is<kind::View, kind::Reshape>)) {
     for (const NodePtr& node : topological_order(outputs)) epilogues.add(*node);
   }
@@ -188,14 +163,14 @@ Storage assign_storage(const std::vector<NodePtr>& outputs, const Signature& sig
     for (auto [node, buffer] :
          slabs_of(outputs[i], argument(*outputs[i], slots.output(i), signature.outputs[i]))) {
       while (node->is<kind::Reshape>() ||
-             ((epilogues.permutes_one(*node) || permutes_attention(*node)) &&
+             ((epilogues.permutes_one(*node) || permutes_spliced(*node)) &&
               place_through(*node, buffer))) {
         node = node->operands[0];
       }
       if (delayed[i]) {
         node = copy_of(node->is<kind::Input>() ? copy_of(node) : node);
         last.insert(node.get());
-      } else if (placed.contains(node.get()) || !can_write_directly(*node, buffer, gpu)) {
+      } else if (placed.contains(node.get()) || !can_write_directly(*node, buffer)) {
         node = copy_of(node);
       }
       placed[node.get()] = buffer;
@@ -211,49 +186,34 @@ Storage assign_storage(const std::vector<NodePtr>& outputs, const Signature& sig
   Storage storage;
   OperandCopies copies(storage);
   roots = transform(roots, order, [&](const Node& old, NodePtr node) {
-    if (node->is<kind::Matmul, kind::Scatter>()) {
+    if (const KernelInfo* kernel = kernel_info(*node)) {
       std::vector<NodePtr> operands = node->operands;
-      if (node->is<kind::Matmul>()) {
-        operands = copies.of_product(*node, gpu);
-      } else {
-        // A scatter overwrites its target, which must then be of no use to anything else.
-        const Node* target = old.operands[0].get();
-        const TargetReads::Found reads = target_reads.of(old);
-        const bool reuses =
-            target->is<kind::Scatter>() && reads.no_others && !placed.contains(target);
-        if (reuses || (target->is<kind::Input>() && !signature.overlaps.empty())) {
-          for (const std::size_t i : reads.operands) {
-            storage.stored.insert((operands[i] = copy_of(operands[i])).get());
-          }
-        }
-        if (!reuses) operands[0] = copy_of(operands[0]);
-        storage.stored.insert(operands[0].get());
-      }
+      for (std::size_t i = 0; i < operands.size(); ++i)
+        operands[i] = copies.at_port(operands[i], kernel->ports[i]);
       if (operands != node->operands)
         node = make_node(node->kind, node->dtype, node->shape, operands);
-      if (node->is<kind::Scatter>()) storage.stored.insert(node.get());
-    } else if (node->is<kind::FusedAttention>()) {
+      if (!starts_group(*node)) storage.stored.insert(node.get());
+    } else if (node->is<kind::Scatter>()) {
+      // A scatter overwrites its target, which must then be of no use to anything else.
       std::vector<NodePtr> operands = node->operands;
-      for (NodePtr& operand : std::span(operands).first(fused::statistics)) {
-        if (!operand->shape.empty()) operand = copies.readable(operand, Reader::rows_of_tiles);
+      const Node* target = old.operands[0].get();
+      const TargetReads::Found reads = target_reads.of(old);
+      const bool reuses =
+          target->is<kind::Scatter>() && reads.no_others && !placed.contains(target);
+      if (reuses || (target->is<kind::Input>() && !signature.overlaps.empty())) {
+        for (const std::size_t i : reads.operands)
+          storage.stored.insert((operands[i] = copy_of(operands[i])).get());
       }
-      if (NodePtr& statistics = operands[fused::statistics]; !statistics->shape.empty()) {
-        storage.stored.insert(statistics.get());
-      }
-      // The kernel changes its sums and its counter, so no other may share them.
-      if (NodePtr& sums = operands[fused::sums]; !sums->shape.empty()) {
-        storage.stored.insert((sums = copy_of(sums)).get());
-      }
-      if (NodePtr& taken = operands[fused::taken]; !taken->is<kind::Constant>()) {
-        storage.stored.insert((taken = copy_of(taken->operands[0])).get());
-      }
-      node = make_node(node->kind, node->dtype, node->shape, operands);
+      if (!reuses) operands[0] = copy_of(operands[0]);
+      storage.stored.insert(operands[0].get());
+      if (operands != node->operands)
+        node = make_node(node->kind, node->dtype, node->shape, operands);
       storage.stored.insert(node.get());
     } else if (is_opaque(*node)) {
       std::vector<NodePtr> operands = node->operands;
       for (NodePtr& operand : operands) operand = copies.dense(operand);
       node = make_node(node->kind, node->dtype, node->shape, operands);
-    } else if (node->is<kind::Stage, kind::Result, kind::PartialSums>()) {
+    } else if (node->is<kind::Stage, kind::Result>()) {
       storage.stored.insert(node.get());
     } else if (const auto* input = node->as<kind::Input>()) {
       storage.arguments[node.get()] =
@@ -277,8 +237,12 @@ Storage assign_storage(const std::vector<NodePtr>& outputs, const Signature& sig
       storage.overwritten_by.emplace(total->second, storage.owner(node.get()));
     } else if (node->is<kind::Scatter>()) {
       storage.overwritten_by.emplace(node->operands[0].get(), storage.owner(node.get()));
-    } else if (node->kind == Kind(kind::Result{2}) && !is_opaque_result(*node)) {
-      storage.overwritten_by.emplace(node->operands[0]->operands[fused::sums].get(), node.get());
+    } else if (const auto* result = node->as<kind::Result>()) {
+      const Node& kernel = *node->operands[0];
+      for (const std::size_t i : ports_for(kernel, Port::Use::updated)) {
+        if (kernel_info(kernel)->ports[i].result == result->index)
+          storage.overwritten_by.emplace(kernel.operands[i].get(), node.get());
+      }
     }
   }
   return storage;

@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "graph/rounding.hpp"
-#include "plan/layout.hpp"
+#include "step/layout.hpp"
 
 namespace warpfuse {
 
@@ -27,6 +27,6 @@ struct Storage {
 
 /// An output that is `delayed` is computed in the workspace, and copied at the very end.
 Storage assign_storage(const std::vector<NodePtr>& outputs, const Signature& signature,
-                       const Slots& slots, const std::vector<bool>& delayed, const Gpu& gpu);
+                       const Slots& slots, const std::vector<bool>& delayed);
 
 }  // namespace warpfuse

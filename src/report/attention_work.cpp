@@ -6,10 +6,10 @@
 #include <unordered_map>
 
 #include "cpu/evaluator.hpp"
+#include "graph/pads.hpp"
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
 #include "kernels/attention/attention.hpp"
-#include "plan/pads.hpp"
 #include "runtime/layout.hpp"
 #include "support.hpp"
 #include "warpfuse/math.hpp"
@@ -79,14 +79,14 @@ class Sample {
 /// The two shares of `Visible`, as array math. Each row of the sample is one key, and holds queries
 /// at equal distances.
 std::vector<NodePtr> visible_shares(const Node& node) {
-  const Shape& space = node.operands[fused::visible]->shape;
-  const bool paged = node.as<kind::FusedAttention>()->paged;
+  const Shape& space = score_space(node);
+  const bool paged = config_of<AttentionConfig>(node)->paged;
   const std::int64_t columns = std::min(queries_per_key, space[2]);
   const Shape shape{sample_count / columns, columns};
   int nodes_left = max_sampled_nodes;
-  const auto sample = [&](int operand, std::vector<Expr> at) {
+  const auto sample = [&](const char* operand, std::vector<Expr> at) {
     for (Expr& place : at) place = broadcast_to(astype(place, int64), shape);
-    return Expr(Sample(std::move(at), shape, nodes_left).of(node.operands[operand]));
+    return Expr(Sample(std::move(at), shape, nodes_left).of(operand_at(node, operand)));
   };
   // The fractions of an irrational number's multiples spread evenly, and in step with no mask.
   const Expr row = reshape(astype(arange(shape[0]), float64), {-1, 1}) + 0.5;
@@ -97,21 +97,21 @@ std::vector<NodePtr> visible_shares(const Node& node) {
   const Expr along = (astype(arange(columns), float64) + spread(std::numbers::sqrt2)) / columns;
   const auto share = [](const Expr& x) { return mean(astype(x, float64)); };
   if (!paged) {
-    const Expr shown = sample(fused::visible, {batch, head, along * space[2], key});
+    const Expr shown = sample("visible", {batch, head, along * space[2], key});
     return {share(shown).node(), share(any(shown, 1)).node()};
   }
 
   // A sequence's queries are its last positions, and the mask is never asked past its end.
-  const auto of_sequence = [&](int operand, const Expr& b) {
+  const auto of_sequence = [&](const char* operand, const Expr& b) {
     return sample(operand, {b, 0, 0, 0});
   };
-  const Expr length = of_sequence(fused::length, batch);
-  const Expr queries = of_sequence(fused::query_end, batch) -
-                       where(batch > 0, of_sequence(fused::query_end, maximum(batch - 1, 0)), 0);
+  const Expr length = of_sequence("length", batch);
+  const Expr queries = of_sequence("query_end", batch) -
+                       where(batch > 0, of_sequence("query_end", maximum(batch - 1, 0)), 0);
   const Expr query = maximum(length - queries + along * queries, 0);
   const Expr shown = (key < length) & (queries > 0) &
-                     sample(fused::visible, {batch, head, query, where(key < length, key, 0)});
-  const std::int64_t tokens = node.operands[fused::q]->shape[2];
+                     sample("visible", {batch, head, query, where(key < length, key, 0)});
+  const std::int64_t tokens = operand_at(node, "q")->shape[2];
   return {(share(where(shown, queries, 0)) * space[0] / tokens).node(),
           share(any(shown, 1)).node()};
 }
@@ -119,27 +119,27 @@ std::vector<NodePtr> visible_shares(const Node& node) {
 }  // namespace
 
 std::int64_t attention_tiles(const Node& node) {
-  const auto& tiles = *node.as<kind::FusedAttention>();
+  const auto& tiles = *config_of<AttentionConfig>(node);
   const bool by_keys = keeps_keys(tiles.pass);
-  const Shape& own = node.operands[by_keys ? fused::k : fused::q]->shape;
+  const Shape& own = operand_at(node, by_keys ? "k" : "q")->shape;
   const std::int64_t along =
       ceil_div(own[2], by_keys ? tiles.tile_keys : tiles.tile_rows / tiles.group);
   // Paged sequences share one axis of tokens, but never a tile.
-  const std::int64_t sequences = tiles.paged ? node.operands[fused::visible]->shape[0] : 1;
+  const std::int64_t sequences = tiles.paged ? score_space(node)[0] : 1;
   return node.shape[0] * own[0] * (own[1] / tiles.group) * std::max(along, sequences);
 }
 
 std::int64_t key_bytes(const Node& node) {
-  const Shape& space = node.operands[fused::visible]->shape;
-  const Node& k = *node.operands[fused::k];
-  const std::int64_t row = k.shape[3] + node.operands[fused::v]->shape[3];
+  const Shape& space = score_space(node);
+  const Node& k = *operand_at(node, "k");
+  const std::int64_t row = k.shape[3] + operand_at(node, "v")->shape[3];
   return space[0] * k.shape[1] * space[3] * row * itemsize(k.dtype);
 }
 
 std::optional<Visible> MaskSampler::visible(const Node& node) {
-  const NodePtr& mask = node.operands[fused::visible];
+  const NodePtr& mask = operand_at(node, "visible");
   const auto [entry, is_new] =
-      known_.try_emplace({mask, node.operands[fused::length], node.operands[fused::query_end]});
+      known_.try_emplace({mask, operand_at(node, "length"), operand_at(node, "query_end")});
   try {
     if (is_new) entry->second = evaluate(visible_shares(node));
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the report says that it is unknown
@@ -149,8 +149,7 @@ std::optional<Visible> MaskSampler::visible(const Node& node) {
 
 Visible MaskSampler::evaluate(const std::vector<NodePtr>& shares) const {
   const auto is_costly = [](const Node& node) {
-    return node.is<kind::Matmul, kind::FusedAttention, kind::Scatter, kind::PartialSums, kind::Draw,
-                   kind::Loop, kind::Collective>();
+    return node.is<kind::Kernel, kind::Scatter, kind::Draw, kind::Loop, kind::Collective>();
   };
   const std::int64_t max_elements = device_ != nullptr ? 1 << 28 : 1 << 21;
   std::vector<cpu::HostArray> inputs(call_.inputs.size());

@@ -1,4 +1,5 @@
-// How much of an attention step's work is left by its mask. Each `node` is a FusedAttention.
+// How much of an attention step's work is left by its mask. Each `node` is the attention family's
+// Kernel.
 #pragma once
 
 #include <cstdint>
@@ -6,8 +7,8 @@
 #include <optional>
 #include <vector>
 
+#include "device/device.hpp"
 #include "graph/node.hpp"
-#include "runtime/device.hpp"
 #include "warpfuse/program.hpp"
 
 namespace warpfuse {

@@ -1,7 +1,7 @@
 // What a real GPU can do, measured once in each process.
 #pragma once
 
-#include "runtime/device.hpp"
+#include "device/device.hpp"
 #include "warpfuse/tensor.hpp"
 
 namespace warpfuse {

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "plan/plan.hpp"
+#include "step/step.hpp"
 
 namespace warpfuse {
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 
+#include "plan/plan.hpp"
 #include "report/ceilings.hpp"
 #include "report/report.hpp"
 #include "runtime/call_key.hpp"

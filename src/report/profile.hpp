@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "runtime/device.hpp"
+#include "device/device.hpp"
 #include "warpfuse/program.hpp"
 
 namespace warpfuse {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 
 #include "cuda/kernel_cache.hpp"
 #include "report/attention_work.hpp"
@@ -11,12 +12,12 @@
 namespace warpfuse {
 namespace {
 
-void add_sources(const Plan& plan, std::string_view architecture,
+/// `texts` keeps the sources alive.
+void add_sources(const Plan& plan, std::string_view architecture, std::deque<std::string>& texts,
                  std::vector<cuda::KernelSource>& sources) {
-  for (const Step& step : plan.steps) {
-    if (const auto* call = std::get_if<KernelCall>(&step.call)) {
-      sources.push_back({call->source, architecture, step.operations});
-    }
+  for (const auto& [step, runs] : leaves_of(plan.steps)) {
+    if (const auto* call = std::get_if<KernelCall>(&step.call))
+      sources.push_back({texts.emplace_back(call->source()), architecture, step.operations});
   }
 }
 
@@ -33,16 +34,17 @@ Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device*
                 .workspace_bytes = plan.workspace_bytes,
                 .ceilings = gpu.ceilings,
                 .measured = device != nullptr};
+  std::deque<std::string> texts;
   std::vector<cuda::KernelSource> sources;
-  add_sources(plan, report.architecture, sources);
+  add_sources(plan, report.architecture, texts, sources);
   const std::vector<const cuda::Cubin*> cubins = cubins_of(sources);
 
   MaskSampler masks(call, device);
   auto cubin = cubins.begin();
-  for (const Step& step : plan.steps) {
+  for (const auto& [step, times] : leaves_of(plan.steps)) {
     StepReport row{step.family, step.operations, step.reason,
                    step.bytes,  step.flops,      step.precision};
-    row.runs = step.runs;
+    row.runs = times;
     row.time_steps = step.time_steps;
     const StepRun* run = report.measured ? &runs[report.steps.size()] : nullptr;
     row.skipped = run != nullptr ? run->skipped : step.gate && step.gate->usually_shut;
@@ -55,15 +57,15 @@ Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device*
       row.registers = facts.registers;
       row.spill_bytes = facts.spill_bytes;
       row.shared_bytes = kernel->launch.shared_bytes + facts.static_shared_bytes;
-      row.source = kernel->source;
+      row.source = kernel->source();
     }
     Tiling tiling{.tiles = step.tiles};
-    if (step.attention) {
-      const std::optional<Visible> visible = masks.visible(*step.attention);
-      tiling = {attention_tiles(*step.attention), !visible || visible->scores < 1, !visible};
+    if (step.kernel) {
+      const std::optional<Visible> visible = masks.visible(*step.kernel);
+      tiling = {attention_tiles(*step.kernel), !visible || visible->scores < 1, !visible};
       if (visible) {
         row.flops = std::llround(row.flops * visible->scores);
-        row.bytes -= std::llround(key_bytes(*step.attention) * (1 - visible->keys));
+        row.bytes -= std::llround(key_bytes(*step.kernel) * (1 - visible->keys));
       }
     }
     const auto seconds = run != nullptr ? std::optional(run->seconds) : std::nullopt;
@@ -86,10 +88,11 @@ void compile_for(std::span<const TargetPlans> groups) {
         std::hash<std::string>{}(std::string(source.architecture) += source.text);
     return std::pair(source.text, hash);
   };
+  std::deque<std::string> texts;
   std::vector<cuda::KernelSource> chosen;
   for (const TargetPlans& group : groups) {
     std::vector<cuda::KernelSource> sources;
-    for (const auto& [plan, architecture] : group) add_sources(plan, architecture, sources);
+    for (const auto& [plan, architecture] : group) add_sources(plan, architecture, texts, sources);
     std::ranges::stable_sort(sources, {}, rank);
     std::ranges::unique_copy(sources, std::back_inserter(chosen), {}, &cuda::KernelSource::text);
   }

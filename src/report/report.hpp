@@ -3,9 +3,9 @@
 
 #include <span>
 
-#include "plan/plan.hpp"
-#include "runtime/device.hpp"
+#include "device/device.hpp"
 #include "runtime/loaded_plan.hpp"
+#include "step/step.hpp"
 #include "warpfuse/program.hpp"
 
 namespace warpfuse {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "plan/plan.hpp"
+#include "step/step.hpp"
 #include "warpfuse/report.hpp"
 
 namespace warpfuse {

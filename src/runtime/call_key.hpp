@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "plan/plan.hpp"
+#include "step/step.hpp"
 #include "warpfuse/program.hpp"
 
 namespace warpfuse {

@@ -11,8 +11,8 @@
 #include <mutex>
 
 #include "cuda/cuda_device.hpp"
-#include "dist/transport.hpp"
-#include "graph/checks.hpp"
+#include "device/transport.hpp"
+#include "math/checks.hpp"
 #include "support.hpp"
 
 namespace warpfuse {

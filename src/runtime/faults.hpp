@@ -2,7 +2,7 @@
 // to the thread that made the call. One that nobody collects is reported when the process ends.
 #pragma once
 
-#include "runtime/device.hpp"
+#include "device/device.hpp"
 
 namespace warpfuse {
 

@@ -4,8 +4,8 @@
 #include <sstream>
 
 #include "cpu/evaluator.hpp"
-#include "runtime/device.hpp"
-#include "runtime/globals.hpp"
+#include "device/device.hpp"
+#include "device/globals.hpp"
 #include "runtime/layout.hpp"
 
 namespace warpfuse {

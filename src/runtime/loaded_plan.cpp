@@ -10,8 +10,8 @@
 #include <memory_resource>
 #include <numeric>
 
+#include "device/globals.hpp"
 #include "runtime/faults.hpp"
-#include "runtime/globals.hpp"
 #include "runtime/memory.hpp"
 #include "support.hpp"
 
@@ -43,20 +43,24 @@ LoadedPlan::LoadedPlan(Plan plan, Device& device, bool profiling)
       workspace_bytes_(plan.workspace_bytes),
       partners_(plan, device, profiling) {
   std::vector<Device::KernelStep> kernel_steps;
-  for (const Step& step : plan.steps) {
-    if (const auto* call = std::get_if<KernelCall>(&step.call)) {
+  for (const auto& [step, runs] : leaves_of(plan.steps)) {
+    launches_ += runs;
+    if (const auto* call = std::get_if<KernelCall>(&step.call))
       kernel_steps.push_back({call, step.operations});
-    }
   }
   std::vector<Device::Kernel> kernels = device.load(kernel_steps);
+  Device::Kernel* kernel = kernels.data();
+  steps_ = load(plan.steps, kernel);
+  if (has_checks_) faults_of_thread(device);  // so that a prepared launch allocates nothing
+}
 
-  auto kernel = kernels.begin();
-  for (Step& step : plan.steps) {
-    LoadedStep& loaded = steps_.emplace_back();
+std::vector<LoadedPlan::LoadedStep> LoadedPlan::load(std::span<Step> steps,
+                                                     Device::Kernel*& kernel) {
+  std::vector<LoadedStep> all;
+  for (Step& step : steps) {
+    LoadedStep& loaded = all.emplace_back();
     loaded.gate = step.gate;
-    loaded.repeats = step.repeats;
     loaded.joins = step.joins;
-    launches_ += step.runs;
     loaded.label = fmt::format("warpfuse {}: {:.120}", step.family,
                                fmt::to_string(fmt::join(step.operations, " ")));
     if (auto* call = std::get_if<KernelCall>(&step.call)) {
@@ -64,15 +68,22 @@ LoadedPlan::LoadedPlan(Plan plan, Device& device, bool profiling)
       max_argument_bytes_ = std::max(max_argument_bytes_, call->arguments.size());
       loaded.work = LoadedKernel{std::move(*kernel++), call->launch, std::move(call->arguments),
                                  std::move(call->patches)};
+    } else if (auto* loop = std::get_if<LoopCall>(&step.call)) {
+      const std::vector<Leaf> leaves = leaves_of(loop->steps);
+      const bool only_kernels = std::ranges::all_of(leaves, [](const Leaf& leaf) {
+        return std::holds_alternative<KernelCall>(leaf.step.call) && !leaf.step.joins;
+      });
+      loaded.work =
+          LoadedLoop{load(loop->steps, kernel), loop->times, std::ssize(leaves), only_kernels};
     } else if (const auto* product = std::get_if<MatmulCall>(&step.call)) {
-      loaded.work = device.load(*product);
+      loaded.work = device_.load(*product);
     } else if (step.collective() != nullptr) {
       loaded.work = partners_.load(std::get<OpaqueCall>(step.call));
     } else {
-      loaded.work = device.load(std::get<OpaqueCall>(step.call));
+      loaded.work = device_.load(std::get<OpaqueCall>(step.call));
     }
   }
-  if (has_checks_) faults_of_thread(device);  // so that a prepared launch allocates nothing
+  return all;
 }
 
 void LoadedPlan::bind(const Call& call, std::span<std::byte> workspace,
@@ -91,39 +102,24 @@ void LoadedPlan::bind(const Call& call, std::span<std::byte> workspace,
   device_.begin_call(call.inputs, call.outputs, workspace);
 }
 
-void LoadedPlan::queue(const LoadedStep& step, std::span<const std::uint64_t> words,
-                       std::byte* arguments, Stream stream) {
-  const ProfilerRange range(step.label);
-  const auto* loaded = std::get_if<LoadedKernel>(&step.work);
-  if (loaded == nullptr) return std::get<Device::LibraryCall>(step.work)(words, stream);
-  std::ranges::copy(loaded->arguments, arguments);
-  for (const Patch& patch : loaded->patches) {
-    add_to_word(arguments + patch.position, words[patch.slot]);
-  }
-  loaded->kernel(loaded->launch, arguments, stream);
-}
-
-void LoadedPlan::queue(std::span<const LoadedStep> steps, std::size_t entered,
-                       std::span<const std::uint64_t> words, std::byte* arguments,
-                       Stream stream) const {
-  for (; !steps.empty(); entered = 0) {
-    const std::vector<Repeat>& repeats = steps[0].repeats;
-    const auto run = steps.first(entered < repeats.size() ? repeats[entered].steps : 1);
-    steps = steps.subspan(run.size());
-    if (entered == repeats.size()) {
-      queue(run[0], words, arguments, stream);
-      if (run[0].joins) partners_.join(stream);
-      continue;
-    }
-    const auto round = [&] { queue(run, entered + 1, words, arguments, stream); };
-    const auto is_kernel = [](const LoadedStep& step) {
-      return std::holds_alternative<LoadedKernel>(step.work) && !step.joins;
-    };
-    if (std::ranges::all_of(run, is_kernel)) {
-      device_.repeat(repeats[entered].times, std::ssize(run), round, stream);
+void LoadedPlan::queue(std::span<const LoadedStep> steps, std::span<const std::uint64_t> words,
+                       std::byte* arguments, Stream stream) const {
+  for (const LoadedStep& step : steps) {
+    if (const auto* loop = std::get_if<LoadedLoop>(&step.work)) {
+      const auto round = [&] { queue(loop->steps, words, arguments, stream); };
+      loop->only_kernels && loop->times > 1
+          ? device_.repeat(loop->times, loop->launches, round, stream)
+          : device_.Device::repeat(loop->times, loop->launches, round, stream);
+    } else if (const ProfilerRange range(step.label);
+               const auto* loaded = std::get_if<LoadedKernel>(&step.work)) {
+      std::ranges::copy(loaded->arguments, arguments);
+      for (const Patch& patch : loaded->patches)
+        add_to_word(arguments + patch.position, words[patch.slot]);
+      loaded->kernel(loaded->launch, arguments, stream);
     } else {
-      device_.Device::repeat(repeats[entered].times, std::ssize(run), round, stream);
+      std::get<Device::LibraryCall>(step.work)(words, stream);
     }
+    if (step.joins) partners_.join(stream);
   }
 }
 
@@ -138,7 +134,7 @@ void LoadedPlan::launch(const Call& call, const std::shared_ptr<void>& workspace
   Stream stream = call.options.stream;
   auto* arguments = static_cast<std::byte*>(memory.allocate(max_argument_bytes_));
   partners_.compare(stream);
-  queue(steps_, 0, words, arguments, stream);
+  queue(steps_, words, arguments, stream);
   partners_.join(stream);
   globals().launches += launches_;
 
@@ -165,9 +161,17 @@ std::vector<StepRun> LoadedPlan::time(const Call& call, const Device::Work& befo
 
   std::vector<std::byte> arguments(max_argument_bytes_);
   std::vector<Device::Work> work{before_run};
-  for (const LoadedStep& step : steps_) {
-    work.emplace_back([&] {
-      queue(step, words, arguments.data(), call.options.stream);
+  std::vector<const LoadedStep*> leaves;
+  const auto gather = [&](const auto& self, const std::vector<LoadedStep>& steps) -> void {
+    for (const LoadedStep& step : steps) {
+      const auto* loop = std::get_if<LoadedLoop>(&step.work);
+      loop != nullptr ? self(self, loop->steps) : leaves.push_back(&step);
+    }
+  };
+  gather(gather, steps_);
+  for (const LoadedStep* step : leaves) {
+    work.emplace_back([&, step] {
+      queue({step, 1}, words, arguments.data(), call.options.stream);
       partners_.join(call.options.stream);
       ++globals().launches;
     });
@@ -177,14 +181,14 @@ std::vector<StepRun> LoadedPlan::time(const Call& call, const Device::Work& befo
       median_times(*call.location(), work, call.options, !partners_.empty());
   // A gate's room is soon used again, so each is read in its turn.
   const bool has_gates =
-      std::ranges::any_of(steps_, [](const LoadedStep& step) { return step.gate.has_value(); });
+      std::ranges::any_of(leaves, [](const LoadedStep* step) { return step->gate.has_value(); });
   std::vector<StepRun> runs;
-  for (const LoadedStep& step : steps_) {
+  for (const LoadedStep* step : leaves) {
     if (has_gates) work[runs.size()]();
     float gate = 1;
-    if (step.gate) {
+    if (step->gate) {
       device_.synchronize(call.options.stream);
-      device_.copy(&gate, &workspace[step.gate->address.offset], sizeof(gate));
+      device_.copy(&gate, &workspace[step->gate->address.offset], sizeof(gate));
     }
     runs.push_back({seconds[runs.size() + 1], gate == 0});
   }

@@ -6,7 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "runtime/device.hpp"
+#include "device/device.hpp"
 #include "runtime/partners.hpp"
 #include "warpfuse/program.hpp"
 
@@ -43,22 +43,27 @@ class LoadedPlan {
     std::vector<std::byte> arguments;
     std::vector<Patch> patches;
   };
+  struct LoadedStep;
+  struct LoadedLoop {
+    std::vector<LoadedStep> steps;
+    std::int64_t times = 1;
+    std::int64_t launches = 0;  // that it lists
+    bool only_kernels = true;
+  };
   struct LoadedStep {
     std::string label;  // for profilers
-    std::variant<LoadedKernel, Device::LibraryCall> work;
+    std::variant<LoadedKernel, Device::LibraryCall, LoadedLoop> work;
     std::optional<Gate> gate;
-    std::vector<Repeat> repeats;
     bool joins = false;
   };
 
+  /// Takes their kernels from `kernel` on.
+  std::vector<LoadedStep> load(std::span<Step> steps, Device::Kernel*& kernel);
   /// Begins a call, and writes a word for each slot.
   void bind(const Call& call, std::span<std::byte> workspace, std::span<std::uint64_t> words) const;
   /// `arguments` is room for any kernel's.
-  static void queue(const LoadedStep& step, std::span<const std::uint64_t> words,
-                    std::byte* arguments, Stream stream);
-  /// With their repeats, but for the first step's first so many, which have been `entered`.
-  void queue(std::span<const LoadedStep> steps, std::size_t entered,
-             std::span<const std::uint64_t> words, std::byte* arguments, Stream stream) const;
+  void queue(std::span<const LoadedStep> steps, std::span<const std::uint64_t> words,
+             std::byte* arguments, Stream stream) const;
 
   Device& device_;
   Slots slots_;

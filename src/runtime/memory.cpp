@@ -2,15 +2,10 @@
 
 #include <cstdlib>
 
-#include "runtime/device.hpp"
+#include "device/device.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
-
-void out_of_memory(std::size_t bytes, Location location) {
-  fail("out of memory on {}: asked for {} bytes ({:.2f} GiB)", name(location), bytes,
-       static_cast<double>(bytes) / (1 << 30));
-}
 
 std::shared_ptr<void> allocate(std::size_t bytes, Location location, const Options& options) {
   if (Allocator* allocator = options.allocator) {

@@ -10,7 +10,4 @@ namespace warpfuse {
 /// Aligned memory for work queued on `options.stream`, from the caller's allocator if there is one.
 std::shared_ptr<void> allocate(std::size_t bytes, Location location, const Options& options);
 
-/// Throws the Error that names the size asked for.
-[[noreturn]] void out_of_memory(std::size_t bytes, Location location);
-
 }  // namespace warpfuse

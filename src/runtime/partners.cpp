@@ -16,12 +16,12 @@ namespace {
 std::string list_collectives(const Plan& plan, const dist::Partner& partner) {
   std::vector<std::string> order;
   std::map<std::string, std::int64_t> runs;
-  for (const Step& step : plan.steps) {
+  for (const auto& [step, times] : leaves_of(plan.steps)) {
     const kind::Collective* how = step.collective();
     if (how == nullptr || how->ranks != partner.ranks) continue;
     const std::string what = dist::describe(*how, std::get<OpaqueCall>(step.call).operands[0].spec);
     if (!runs.contains(what)) order.push_back(what);
-    runs[what] += step.runs;
+    runs[what] += times;
   }
   std::string text;
   for (const std::string& what : order) text += fmt::format(", {} x {}", runs[what], what);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "dist/transport.hpp"
+#include "device/transport.hpp"
 
 namespace warpfuse {
 

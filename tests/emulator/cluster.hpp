@@ -5,7 +5,7 @@
 
 #include "emulator/device/machine.hpp"
 #include "emulator/global_memory.hpp"
-#include "plan/plan.hpp"
+#include "step/step.hpp"
 
 namespace warpfuse::emulator {
 

@@ -79,15 +79,15 @@ Compiler::Compiler(const fs::path& cache, const std::string& flags)
 }
 
 HostKernel Compiler::compile(const KernelCall& call) const {
-  const fs::path source = folder_ / (hash(call.source) + ".cpp");
+  const fs::path source = folder_ / (hash(call.source()) + ".cpp");
   const fs::path library = fs::path(source).replace_extension("so");
-  ensure_text(source, call.source);
+  ensure_text(source, call.source());
   ensure(library, [&](const fs::path& draft) {
     run(fmt::format("{} {} -o {} {}", command_, for_shell(source), for_shell(draft), link_flags));
   });
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
-  const void* entry = handle != nullptr ? dlsym(handle, call.entry.c_str()) : nullptr;
-  if (entry == nullptr) fail("cannot load the kernel {}: {}", call.entry, dlerror());
+  const void* entry = handle != nullptr ? dlsym(handle, call.entry.name.c_str()) : nullptr;
+  if (entry == nullptr) fail("cannot load the kernel {}: {}", call.entry.name, dlerror());
   return {static_cast<const Entry*>(entry), source};
 }
 

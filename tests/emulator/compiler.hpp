@@ -7,7 +7,7 @@
 
 #include "emulator/device/machine.hpp"
 #include "kernels/headers.hpp"
-#include "plan/plan.hpp"
+#include "step/step.hpp"
 
 namespace warpfuse::emulator {
 

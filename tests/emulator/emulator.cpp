@@ -78,10 +78,10 @@ Device::Kernel Emulator::load_one(const KernelCall& call) const {
   const HostKernel kernel = compiler_.compile(call);
   const int bytes = kernel.entry->argument_bytes;
   if (std::ssize(call.arguments) < bytes || std::ssize(call.arguments) > round_up(bytes, 8)) {
-    fail("kernel {} takes {} bytes of arguments, and is given {}\n  in {}", call.entry, bytes,
+    fail("kernel {} takes {} bytes of arguments, and is given {}\n  in {}", call.entry.name, bytes,
          call.arguments.size(), kernel.source.string());
   }
-  return [this, kernel, bytes, name = call.entry, maps = call.tensor_maps](
+  return [this, kernel, bytes, name = call.entry.name, maps = call.tensor_maps](
              const Launch& launch, std::byte* given, Stream) {
     check_launch(name, *kernel.entry, launch, gpu_);
     for (const TensorMap& map : maps) EncodedMap::encode(map, given);

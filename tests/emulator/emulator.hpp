@@ -6,8 +6,8 @@
 #include <functional>
 #include <string>
 
+#include "device/device.hpp"
 #include "emulator/compiler.hpp"
-#include "runtime/device.hpp"
 
 namespace warpfuse::emulator {
 

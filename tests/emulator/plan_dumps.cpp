@@ -7,7 +7,8 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "runtime/device.hpp"
+#include "device/device.hpp"
+#include "plan/plan.hpp"
 #include "support.hpp"
 
 namespace warpfuse::emulator {
@@ -19,15 +20,16 @@ std::string dump(const Address& address) {
 
 std::string dump(const KernelCall& call) {
   const auto [blocks, threads, cluster, shared_bytes] = call.launch;
-  std::string text = fmt::format("{} <<<{}, {}, {}, {}>>>\narguments {:02x}\n", call.entry, blocks,
-                                 threads, cluster, shared_bytes, fmt::join(call.arguments, ""));
+  std::string text =
+      fmt::format("{} <<<{}, {}, {}, {}>>>\narguments {:02x}\n", call.entry.name, blocks, threads,
+                  cluster, shared_bytes, fmt::join(call.arguments, ""));
   for (const auto [position, slot] : call.patches)
     text += fmt::format("patch {} with slot {}\n", position, slot);
   for (const TensorMap& map : call.tensor_maps) {
     text += fmt::format("tensor map {}: {} {} {} {} {}\n", map.position, map.lengths, map.strides,
                         map.box_rows, map.reads_ahead, map.element_bytes);
   }
-  return text + call.source;
+  return text + call.source();
 }
 
 std::string dump(const MatmulCall& call) {
@@ -51,10 +53,11 @@ std::string dump(const OpaqueCall& call) {
   return text;
 }
 
+std::string dump(const LoopCall&) { return ""; }  // its leaves are listed
+
 std::string dump(const Plan& plan) {
   std::string text = fmt::format("workspace {}\n", plan.workspace_bytes);
-  for (const Step& step : plan.steps) {
-    const std::int64_t runs = step.runs;
+  for (const auto& [step, runs] : leaves_of(plan.steps)) {
     text += fmt::format("\n{} {} x{}: {}\n{} bytes, {} FLOPs, {} tiles, {} time steps, {}{}{}\n",
                         step.family, step.operations, runs, step.reason, step.bytes, step.flops,
                         step.tiles, step.time_steps, step.precision, step.joins ? ", joins" : "",

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "emulator/global_memory.hpp"
-#include "plan/plan.hpp"
+#include "step/step.hpp"
 
 namespace warpfuse::emulator {
 

@@ -10,6 +10,7 @@
 #include "emulator/emulator.hpp"
 #include "plan/plan.hpp"
 #include "runtime/layout.hpp"
+#include "step/step.hpp"
 
 namespace warpfuse::test {
 namespace {
@@ -162,9 +163,8 @@ std::string families(const Function& function, const std::vector<Spec>& inputs,
     signature.outputs.push_back({row_major_strides(output.shape())});
   }
   std::vector<std::string> names;
-  for (const Step& step : make_plan(graph, signature, named_gpu(target)).steps) {
-    names.push_back(step.family);
-  }
+  const Plan plan = make_plan(graph, signature, named_gpu(target));
+  for (const Leaf& leaf : leaves_of(plan.steps)) names.push_back(leaf.step.family);
   return fmt::to_string(fmt::join(names, " "));
 }
 

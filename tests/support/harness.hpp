@@ -20,7 +20,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/device.hpp"
+#include "device/device.hpp"
 #include "warpfuse/warpfuse.hpp"
 
 namespace warpfuse::test {

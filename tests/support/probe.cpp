@@ -13,7 +13,8 @@ constexpr const char* prologue = R"(#include "tiles.cuh"
 using namespace wf;
 #define opaque(number) (read(in) == 0 ? number : decltype(number)(b))
 struct Arrays { const int* in; int* out; int* scratch; TensorMap halves; };
-WF_KERNEL(probe, 256, Arrays) {
+)";
+constexpr const char* declarations = R"(
   const int* const in = arguments.in;
   int *const out = arguments.out, *const scratch = arguments.scratch;
   const int t = thread_index(), b = block_index(), i = b * block_threads() + t;
@@ -39,8 +40,8 @@ struct Buffer {
 }  // namespace
 
 KernelCall probe_kernel(const std::string& statements) {
-  KernelCall call{.entry = "probe",
-                  .source = prologue + statements + "\n}\n",
+  KernelCall call{.body = prologue,
+                  .entry = {"probe", declarations + statements + "\n", 256, 0, "Arrays"},
                   .arguments = std::vector<std::byte>(2 * TensorMap::bytes)};
   if (statements.find("arguments.halves") != std::string::npos) {
     call.tensor_maps = {{TensorMap::bytes, {80, 24, 1, 1}, {160, 16, 16}, 64}};

@@ -15,7 +15,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/device.hpp"
+#include "device/device.hpp"
 
 namespace warpfuse::test {
 

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/library/methods.hpp"
+#include "graph/row_methods.hpp"
 
 namespace warpfuse::cuda {
 

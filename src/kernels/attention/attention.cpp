@@ -12,9 +12,10 @@ namespace warpfuse {
 namespace {
 
 /// The loads that these rules need.
-std::vector<ValueId> loads_for(const Body& rules, std::initializer_list<int> which) {
+std::vector<ValueId> loads_for(const Node& node, const Body& rules,
+                               std::initializer_list<const char*> names) {
   std::vector<ValueId> results;
-  for (const int rule : which) results.push_back(rules.results[rule - fused::first_rule]);
+  for (const char* name : names) results.push_back(rule_of(node, rules, name));
   std::vector<ValueId> needed = rules.needed_for(results, [](ValueId) { return false; });
   std::erase_if(needed, [&](ValueId id) { return !rules.values[id].is<value::Load>(); });
   return needed;
@@ -31,20 +32,19 @@ struct Buffers {
 
   Buffers(const Node& node, const Body& rules, const Gpu& gpu)
       : room(gpu.shared_bytes_per_block - bookkeeping_bytes) {
-    const auto& tiles = *node.as<kind::FusedAttention>();
-    const auto row_bytes = [&](int which) {
-      return static_cast<int>(2 * round_up(node.operands[which]->shape[3], panel_width));
+    const auto& tiles = *config_of<AttentionConfig>(node);
+    const auto row_bytes = [&](const char* which) {
+      return static_cast<int>(2 * round_up(operand_at(node, which)->shape[3], panel_width));
     };
-    query_bytes = tiles.tile_rows * row_bytes(fused::q);
-    tile_bytes = tiles.tile_keys * (row_bytes(fused::k) + row_bytes(fused::v));
-    for (const int which : {fused::k, fused::v}) {
-      const Node& pages = *node.operands[which];
+    query_bytes = tiles.tile_rows * row_bytes("q");
+    tile_bytes = tiles.tile_keys * (row_bytes("k") + row_bytes("v"));
+    for (const char* which : {"k", "v"}) {
+      const Node& pages = *operand_at(node, which);
       if (itemsize(pages.dtype) > 1) continue;
       narrow_bytes += tiles.tile_keys * static_cast<int>(round_up(pages.shape[3], 2 * panel_width));
     }
     if (tiles.packed) return;  // rows then differ in their heads too
-    for (const ValueId id :
-         loads_for(rules, {fused::score, fused::partial_score, fused::visible})) {
+    for (const ValueId id : loads_for(node, rules, {"score", "partial_score", "visible"})) {
       const Access& access = *rules.values[id].access();
       const bool by_query = access.index.strides[2] != 0;
       // A table of distances is too small to be worth it.
@@ -79,8 +79,8 @@ struct Buffers {
 };
 
 /// See staged.cuh.
-void describe_windows(Source& source, const Buffers& buffers) {
-  const auto in_full_tiles = loads_for(source.body, {fused::score});
+void describe_windows(Source& source, const Node& node, const Buffers& buffers) {
+  const auto in_full_tiles = loads_for(node, source.body, {"score"});
   source.flag("stages", !buffers.pitches.empty());
   source.flag("stages_full_tiles", std::ranges::any_of(in_full_tiles, [&](ValueId id) {
                 return buffers.pitches.contains(id);
@@ -102,10 +102,10 @@ void describe_windows(Source& source, const Buffers& buffers) {
 
 /// Returns the number of blocks.
 std::int64_t describe_items(KernelArguments& arguments, const Node& node, const Gpu& gpu) {
-  const auto& tiles = *node.as<kind::FusedAttention>();
-  const Shape& space = node.operands[fused::score]->shape;
-  const Shape& q = node.operands[fused::q]->shape;
-  const std::int64_t key_heads = node.operands[fused::k]->shape[1];
+  const auto& tiles = *config_of<AttentionConfig>(node);
+  const Shape& space = score_space(node);
+  const Shape& q = operand_at(node, "q")->shape;
+  const std::int64_t key_heads = operand_at(node, "k")->shape[1];
   const std::int64_t parts = node.shape[0];
   const std::int64_t tile_tokens = tiles.tile_rows / tiles.group;
   const std::int64_t query_tiles =
@@ -136,56 +136,45 @@ std::int64_t describe_items(KernelArguments& arguments, const Node& node, const 
            {"head_groups", q[1] / tiles.group},
            {"heads_per_key", q[1] / key_heads},
            {"tile_tokens", tile_tokens},
-           {"slots", node.operands[fused::k]->shape[2]}}) {
+           {"slots", operand_at(node, "k")->shape[2]}}) {
     arguments.divider(name, int32, value);
   }
   return blocks;
 }
 
-void describe_arrays(KernelArguments& arguments, const Node& node, const AttentionArrays& arrays) {
-  const auto& tiles = *node.as<kind::FusedAttention>();
-  const std::int64_t slots = node.operands[fused::k]->shape[2];
+void describe_arrays(KernelArguments& arguments, const Task& task) {
+  const Node& node = *task.group.kernels[0];
+  const auto& tiles = *config_of<AttentionConfig>(node);
+  const std::int64_t slots = operand_at(node, "k")->shape[2];
   const auto box_rows =
       static_cast<int>(tiles.paged ? std::gcd(slots, tiles.tile_keys) : tiles.tile_keys);
-  const auto tiled = [&](std::string name, int which, int rows) {
-    describe_input(arguments, std::move(name), arrays.inputs[which], rows);
-  };
-  tiled("q", fused::q, tiles.packed ? 1 : tiles.tile_rows);
-  tiled("k", fused::k, box_rows);
-  tiled("v", fused::v, box_rows);
-  tiled("v_rows", fused::v, 1);
+  const auto tiled = std::bind_front(describe_input, std::ref(arguments), std::cref(task));
+  tiled("q", "q", tiles.packed ? 1 : tiles.tile_rows);
+  tiled("k", "k", box_rows);
+  tiled("v", "v", box_rows);
+  tiled("v_rows", "v", 1);
   arguments.number("box_rows", int32, box_rows);
 
-  describe_result(arguments, "out", arrays.out, node.shape);
+  describe_result(arguments, "out", task.around.buffer(&node), node.shape);
   const auto describe_rows = [&](const std::string& name, const std::optional<Buffer>& buffer,
                                  int arrays_of_rows) {
     const Shape shape{arrays_of_rows * node.shape[0], node.shape[1], node.shape[2], node.shape[3]};
     describe_result(arguments, name,
                     buffer.value_or(Buffer{{}, float32, 0, Layout::row_major(shape)}), shape);
   };
-  describe_rows("lse", arrays.second, 1);
-  describe_rows("softmax", arrays.softmax, 2);
-  describe_counter(arguments, arrays);
+  describe_rows("lse", task.result(1), 1);
+  describe_rows("softmax", task.result(3), 2);
+  describe_counter(arguments, task);
 }
 
-}  // namespace
-
-bool attention_can_write(const Node& node, const Buffer& buffer) {
-  const auto strides = buffer.layout.strides_for(node.shape);
-  if (!strides || buffer.layout.offset != 0) return false;
-  if (node.shape.size() == 4) return buffer.alignment >= itemsize(node.dtype);
-  return buffer.alignment == vector_bytes && strides->back() == 1 &&
-         std::all_of(strides->begin(), strides->end() - 1,
-                     [](std::int64_t stride) { return stride % 8 == 0; });
-}
-
-Step attention_step(const Node& node, const Body& rules, const AttentionArrays& arrays,
-                    const Gpu& gpu) {
-  const auto& tiles = *node.as<kind::FusedAttention>();
-  const Node& q = *node.operands[fused::q];
-  const Node& k = *node.operands[fused::k];
-  const Node& v = *node.operands[fused::v];
-  const Shape& space = node.operands[fused::score]->shape;
+Step attention_step(const Task& task, const Body& rules) {
+  const Node& node = *task.group.kernels[0];
+  const Gpu& gpu = task.gpu;
+  const auto& tiles = *config_of<AttentionConfig>(node);
+  const Node& q = *operand_at(node, "q");
+  const Node& k = *operand_at(node, "k");
+  const Node& v = *operand_at(node, "v");
+  const Shape& space = score_space(node);
 
   const Buffers buffers(node, rules, gpu);
   Source source(rules, {.lanes = 2, .ragged = true, .index = index_type(rules)}, space,
@@ -194,42 +183,38 @@ Step attention_step(const Node& node, const Body& rules, const AttentionArrays& 
   source.declare(fmt::format("\n  using Element = {};\n", device_type(q.dtype)));
   // FP8 widens to float16 in the fewest instructions, but dropout's weights may pass its range.
   const bool widens = buffers.narrow_bytes > 0;
-  const bool halves = widens && node.operands[fused::weight]->is<kind::Parameter>();
+  const bool halves = widens && operand_at(node, "weight")->is<kind::Parameter>();
   for (const auto& [name, dtype] : {std::pair("Weight", halves ? float16 : q.dtype),
                                     {"StoredKey", k.dtype},
                                     {"StoredValue", v.dtype}}) {
     source.declare(fmt::format("  using {} = {};\n", name, device_type(dtype)));
   }
   source.flag("widens", widens);
-  source.flag("keeps_lse", arrays.second.has_value());
-  source.flag("keeps_softmax", arrays.softmax.has_value());
+  source.flag("keeps_lse", task.result(1).has_value());
+  source.flag("keeps_softmax", task.result(3).has_value());
   source.flag("paged", tiles.paged);
   source.flag("packed", tiles.packed);
-  source.flag("hides_keys",
-              tiles.paged || !node.operands[fused::key_is_seen]->is<kind::Constant>());
+  source.flag("hides_keys", tiles.paged || !operand_at(node, "key_is_seen")->is<kind::Constant>());
   source.constant("tile_rows", tiles.tile_rows);
   source.constant("tile_keys", tiles.tile_keys);
   source.constant("head_steps", static_cast<int>(ceil_div(q.shape[3], 16)));
   source.constant("value_columns", static_cast<int>(round_up(v.shape[3], panel_width)));
   const int shared_bytes = buffers.describe(source);
-  describe_windows(source, buffers);
-  describe_arrays(source.arguments, node, arrays);
+  describe_windows(source, node, buffers);
+  describe_arrays(source.arguments, task);
   const std::int64_t blocks = describe_items(source.arguments, node, gpu);
   source.arguments.number("scale", float32, tiles.scale * std::numbers::log2e);
   source.arguments.number("natural_scale", float32, tiles.scale);
 
   const std::string staged = ", const auto& staged";
-  describe_rule(source, "score", fused::score, float32, staged + score_parameter, true);
-  describe_rule(source, "partial_score", fused::partial_score, float32, staged + score_parameter,
-                true);
-  describe_rule(source, "weight", fused::weight, float32, score_parameter);
-  describe_rule(source, "visible", fused::visible, bool_, staged, true);
-  describe_rule(source, "key_is_seen", fused::key_is_seen, bool_);
-  for (int rule = fused::tile_state;
-       const char* name : {"tile_state", "page", "length", "query_end"}) {
-    describe_rule(source, name, rule++, int32);
-  }
-  describe_rule(source, "value_scale", fused::value_scale, float32);
+  describe_rule(source, node, "score", float32, staged + score_parameter, true);
+  describe_rule(source, node, "partial_score", float32, staged + score_parameter, true);
+  describe_rule(source, node, "weight", float32, score_parameter);
+  describe_rule(source, node, "visible", bool_, staged, true);
+  describe_rule(source, node, "key_is_seen", bool_);
+  for (const char* name : {"tile_state", "page", "length", "query_end"})
+    describe_rule(source, node, name, int32);
+  describe_rule(source, node, "value_scale", float32);
 
   const int threads = (widens ? 3 : 1) * 128 + 2 * tiles.tile_rows;
   KernelCall call =
@@ -241,8 +226,26 @@ Step attention_step(const Node& node, const Body& rules, const AttentionArrays& 
           .bytes = 2 * q.size() + key_rows * (k.shape[3] + v.shape[3]) * itemsize(k.dtype) +
                    node.size() * itemsize(node.dtype) + rules.bytes(),
           .flops = 2 * q.size() / q.shape[3] * space[3] * (k.shape[3] + v.shape[3]),
-          .attention = make_node(node.kind, node.dtype, node.shape, node.operands),
+          .kernel = make_node(node.kind, node.dtype, node.shape, node.operands),
           .call = std::move(call)};
 }
+
+std::vector<Choice> attention_choices(const Task& task) {
+  const auto& kernels = task.group.kernels;
+  const auto* config = kernels.empty() ? nullptr : config_of<AttentionConfig>(*kernels[0]);
+  if (config == nullptr) return {};
+  std::vector<Body::Axis> axes;
+  for (const std::int64_t length : score_space(*kernels[0])) axes.push_back({length});
+  Body rules = *lower(task.group, task.around, axes);
+  arrange_rules(rules);
+  Step step =
+      (config->pass == Pass::forward ? attention_step : attention_gradient_step)(task, rules);
+  note_accesses(rules, step);
+  return {{memory_clocks(step.bytes), [step] { return std::vector{step}; }}};
+}
+
+}  // namespace
+
+extern const Family attention_family{.expand = fuse_attention, .choices = attention_choices};
 
 }  // namespace warpfuse

@@ -1,72 +1,57 @@
-// The attention family: the forward and backward passes in 16 bits, on Hopper.
+// The attention family: FlashAttention's forward and backward passes in 16 bits, on Hopper.
 #pragma once
 
-#include "gradient/reverse.hpp"
-#include "kernels/matmul/tiled.hpp"
-#include "lower/body.hpp"
-#include "warpfuse/attention.hpp"
+#include "kernels/family.hpp"
+#include "support.hpp"
 
 namespace warpfuse {
 
-using Pass = kind::FusedAttention::Pass;
+/// What a kernel makes. Result 1 is the log-sum-exp going forward, and dv beside dk. Result 2 is
+/// the port `sums`, once the kernel has added to it: dq in `all`, and in the last four passes the
+/// cotangents of something that the score looks up. Result 3 is the forward pass's statistics: the
+/// splits' peaks, and then their log totals.
+enum class Pass : std::uint8_t {
+  forward,
+  dq,
+  dk,
+  dv,
+  dk_dv,
+  all,
+  by_key,
+  by_query,
+  by_distance,
+  by_score,
+};
 
 /// Whether a block keeps a tile of keys while the queries stream past, and not the other way round.
-constexpr bool keeps_keys(Pass pass) { return pass >= Pass::dk && pass <= Pass::by_key; }
-constexpr bool sums_scores(Pass pass) { return pass >= Pass::by_key; }
-
-/// The operands of a FusedAttention node, whose shape is [parts of the keys, batch, queries, heads,
-/// value size], or the same of the array whose gradient it is. Paged queries are one batch entry,
-/// and pages are the keys' batch.
-///
-/// The rules are never stored. Each has the shape [batch, heads, queries, keys], and some use a
-/// Parameter of that shape: the scores so far.
-namespace fused {
-enum : std::uint8_t {
-  q,
-  k,
-  v,
-  d_out,       // this and the next two are Constants going forward
-  statistics,  // float32 [batch, heads, queries / 8, 4, 8]: see gradient_producer.cuh
-  sums,        // float32 zeros to add to, in the passes that have a result 2
-  taken,  // an int32 zero, on which blocks count the items they take; a Constant if they need not
-  first_rule,
-  score = first_rule,
-  partial_score,  // which looks nothing up for a hidden score
-  slope,          // of the score: by the product, or else by a lookup
-  partial_slope,
-  weight,
-  visible,
-  key_is_seen,
-  tile_state,  // at tiles' numbers in place of positions
-  page,        // at pages' numbers
-  length,
-  query_end,
-  value_scale,
-  operand_count,
-};
+inline bool keeps_keys(Pass pass) {
+  return is_among(pass, {Pass::dk, Pass::dv, Pass::dk_dv, Pass::all, Pass::by_key});
+}
+inline bool sums_scores(Pass pass) {
+  return is_among(pass, {Pass::by_key, Pass::by_query, Pass::by_distance, Pass::by_score});
 }
 
-/// The results of an Attention or AttentionGradient node, in terms of FusedAttention as far as the
-/// family takes it, and else by definition.
-std::vector<Gradient> fuse_attention(const Node& node, const Gpu& gpu, bool deterministic);
-
-/// Whether the kernel can write this FusedAttention or Result node there.
-bool attention_can_write(const Node& node, const Buffer& buffer);
-
-struct AttentionArrays {
-  std::array<TiledArray, 4> inputs;  // up to `d_out`
-  Address statistics;
-  std::optional<Buffer> sums;
-  std::optional<Address> taken;
-  Buffer out;
-  std::optional<Buffer> second;   // result 1
-  std::optional<Buffer> softmax;  // result 3, going forward: the parts' peaks, then log totals
+/// Its Kernel is [splits of the keys, batch, queries, heads, value size], or the same of the array
+/// whose gradient it is. Paged queries are one batch entry, and pages are the keys' batch.
+/// operands.cpp lists the ports.
+struct AttentionConfig {
+  Pass pass = Pass::forward;
+  int tile_rows = 0;
+  int tile_keys = 0;
+  int group = 1;  // GQA: heads whose queries share a tile
+  double scale = 1;
+  bool paged = false;
+  bool packed = false;  // a tile's rows are fetched one by one
+  bool operator==(const AttentionConfig&) const = default;
 };
 
-/// `rules` is the body whose results are the node's rules.
-Step attention_step(const Node& node, const Body& rules, const AttentionArrays& arrays,
-                    const Gpu& gpu);
-Step attention_gradient_step(const Node& node, const Body& rules, const AttentionArrays& arrays,
-                             const Gpu& gpu);
+/// [batch, heads, queries, keys], which is the shape of each rule.
+inline const Shape& score_space(const Node& kernel) { return operand_at(kernel, "score")->shape; }
+
+std::vector<NodePtr> fuse_attention(const std::vector<NodePtr>& outputs, const Signature& signature,
+                                    const Gpu& gpu);
+
+/// `rules` is the body whose results are the Kernel's spliced ports.
+Step attention_gradient_step(const Task& task, const Body& rules);
 
 }  // namespace warpfuse

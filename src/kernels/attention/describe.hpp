@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/attention.hpp"
+#include "kernels/tiled.hpp"
 #include "lower/source.hpp"
 #include "support.hpp"
 
@@ -32,17 +33,27 @@ inline int instructions_for(const Body& body, ValueId result) {
   return total;
 }
 
-inline void describe_rule(Source& source, std::string_view name, int rule, DType dtype,
+/// The value of a spliced port.
+inline ValueId rule_of(const Node& kernel, const Body& rules, std::string_view name) {
+  const std::vector<Port>& ports = kernel_info(kernel)->ports;
+  const auto port = std::ranges::find(ports, name, &Port::name);
+  return rules.results[std::ranges::count(ports.begin(), port, Port::Use::spliced, &Port::use)];
+}
+
+inline void describe_rule(Source& source, const Node& kernel, std::string_view name, DType dtype,
                           std::string_view parameters = "", bool from_staging = false) {
-  const ValueId result = source.body.results[rule - fused::first_rule];
-  // The later rules are the producer's, which has too few registers for a call.
-  const bool inlined =
-      rule > fused::visible || instructions_for(source.body, result) <= max_inlined_instructions;
+  const ValueId result = rule_of(kernel, source.body, name);
+  // The rare rules are the producer's, which has too few registers for a call.
+  const bool inlined = std::ranges::find(kernel_info(kernel)->ports, name, &Port::name)->rare ||
+                       instructions_for(source.body, result) <= max_inlined_instructions;
   source.result(name, result, dtype, parameters, from_staging, inlined);
 }
 
-inline void describe_input(KernelArguments& arguments, std::string name, TiledArray array,
-                           int box_rows) {
+/// A tensor map of the array at a port.
+inline void describe_input(KernelArguments& arguments, const Task& task, std::string name,
+                           std::string_view port, int box_rows) {
+  const NodePtr operand = operand_at(*task.group.kernels[0], port);
+  TiledArray array = *as_tiled(task.viewed(operand), operand->shape);
   array.map.box_rows = box_rows;
   arguments.tiled(std::move(name), array.address, array.map, array.inner_batch);
 }
@@ -56,9 +67,10 @@ inline void describe_result(KernelArguments& arguments, const std::string& name,
   arguments.numbers(name + "_strides", strides);
 }
 
-inline void describe_counter(KernelArguments& arguments, const AttentionArrays& arrays) {
-  arguments.from_slot("taken", "int*", arrays.taken.value_or(Address{}));
-  arguments.number("shares_items", bool_, std::int64_t{arrays.taken.has_value()});
+inline void describe_counter(KernelArguments& arguments, const Task& task) {
+  const NodePtr taken = operand_at(*task.group.kernels[0], "taken");
+  arguments.from_slot("taken", "int*", taken ? task.viewed(taken).address : Address{});
+  arguments.number("shares_items", bool_, std::int64_t{taken != nullptr});
 }
 
 }  // namespace warpfuse

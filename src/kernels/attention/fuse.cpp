@@ -3,13 +3,13 @@
 #include <cmath>
 #include <functional>
 
-#include "graph/checks.hpp"
-#include "graph/promotion.hpp"
+#include "gradient/attention_definition.hpp"
 #include "graph/views.hpp"
 #include "kernels/attention/attention.hpp"
 #include "kernels/attention/operands.hpp"
 #include "kernels/attention/tile_states.hpp"
-#include "nn/attention_definition.hpp"
+#include "math/checks.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -22,8 +22,8 @@ bool looks_up_keys(const NodePtr& rule) {
          });
 }
 
-kind::FusedAttention choose_tiles(const Sizes& sizes, const AttentionRules& rules, bool widens) {
-  kind::FusedAttention tiles{.scale = rules.scale, .paged = rules.paged};
+AttentionConfig choose_tiles(const Sizes& sizes, const AttentionRules& rules, bool widens) {
+  AttentionConfig tiles{.scale = rules.scale, .paged = rules.paged};
   const std::int64_t sharing = sizes.space[1] / sizes.key_heads;
   const std::int64_t typical = rules.paged ? ceil_div(sizes.tokens, sizes.space[0]) : sizes.tokens;
   // Few queries leave room in a tile for those of other heads, which then read the keys once.
@@ -81,7 +81,7 @@ std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Gpu& g
       std::max(q.shape()[3], v.shape()[3])};
   if (!family_takes(sizes, q, k, rules, gpu)) return std::nullopt;
 
-  const kind::FusedAttention tiles = choose_tiles(sizes, rules, itemsize(k.dtype()) == 1);
+  const AttentionConfig tiles = choose_tiles(sizes, rules, itemsize(k.dtype()) == 1);
   const std::int64_t tile_tokens = tiles.tile_rows / tiles.group;
   const std::int64_t items = q.shape()[1] / tiles.group *
                              (paged ? std::max(sizes.space[0], sizes.tokens / tile_tokens)
@@ -90,25 +90,16 @@ std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Gpu& g
   const std::int64_t parts =
       std::max<std::int64_t>(std::min(gpu.sm_count / items, keys / (4 * tiles.tile_keys)), 1);
 
-  const NodePtr unused = constant(0.0, float32);
-  std::vector<NodePtr> operands{q.node(),
-                                k.node(),
-                                v.node(),
-                                unused,
-                                unused,
-                                unused,
-                                item_counter(items > gpu.sm_count && (rules.mask || paged))};
-  add_rules(rules, node.operands,
-            {sizes.space, tile_tokens, tiles.tile_keys, !tiles.packed,
-             paged ? node.operands[4] : nullptr},
-            operands);
-
   // Heads lie within tokens, as the product that usually follows wants them.
   const Shape rows{parts, q.shape()[0], sizes.tokens, q.shape()[1]};
   Shape shape = rows;
   shape.push_back(round_up(v.shape()[3], 8));
   const NodePtr fused =
-      make_node(tiles, parts > 1 ? float32 : node.dtype, shape, std::move(operands));
+      attention_node(tiles, parts > 1 ? float32 : node.dtype, shape,
+                     {q.node(), k.node(), v.node(), items > gpu.sm_count && (rules.mask || paged)},
+                     rules, node.operands,
+                     {sizes.space, tile_tokens, tiles.tile_keys, !tiles.packed,
+                      paged ? node.operands[4] : nullptr});
   const Expr out(slice(fused, 4, 0, v.shape()[3]));
   Expr values = squeeze(Expr(slice(out.node(), 0, 0, 1)), 0);
   Expr lse = squeeze(Expr(slice(result_of(fused, 1, float32, rows), 0, 0, 1)), 0);
@@ -127,10 +118,14 @@ std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Gpu& g
 
 }  // namespace
 
-std::vector<Gradient> fuse_attention(const Node& node, const Gpu& gpu, bool deterministic) {
-  if (node.is<kind::AttentionGradient>()) return fuse_backward(node, gpu, deterministic);
-  const auto fused = fuse_forward(node, gpu);
-  return fused ? *fused : results_by_definition(node);
+std::vector<NodePtr> fuse_attention(const std::vector<NodePtr>& outputs, const Signature& signature,
+                                    const Gpu& gpu) {
+  return expand_attention(outputs, [&](const Node& node) {
+    if (node.is<kind::AttentionGradient>())
+      return fuse_backward(node, gpu, signature.deterministic);
+    const auto fused = fuse_forward(node, gpu);
+    return fused ? *fused : results_by_definition(node);
+  });
 }
 
 }  // namespace warpfuse

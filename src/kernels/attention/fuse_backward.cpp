@@ -3,11 +3,11 @@
 #include <numbers>
 
 #include "gradient/attention.hpp"
-#include "graph/promotion.hpp"
+#include "gradient/attention_definition.hpp"
 #include "graph/views.hpp"
 #include "kernels/attention/lookups.hpp"
 #include "kernels/attention/operands.hpp"
-#include "nn/attention_definition.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -102,21 +102,21 @@ class GradientPasses {
   NodePtr run(Pass pass, const Shape& shape, const Shape& sums = {},
               const NodePtr& lookup = nullptr) const {
     const AttentionRules& rules = parts_.rules;
-    kind::FusedAttention tiles{
-        .pass = pass, .tile_rows = 128, .tile_keys = 128, .scale = rules.scale};
+    AttentionConfig tiles{.pass = pass, .tile_rows = 128, .tile_keys = 128, .scale = rules.scale};
     (keeps_keys(pass) ? tiles.tile_rows : tiles.tile_keys) =
         gradient_columns(pass, sizes_.widest, rules);
     const Shape& kept = parts_.inputs[keeps_keys(pass) ? 1 : 0]->shape;
     const std::int64_t items = kept[0] * kept[1] * ceil_div(kept[2], 128);
-    std::vector<NodePtr> operands(parts_.inputs.begin(), parts_.inputs.begin() + 3);
-    operands.insert(operands.end(), {parts_.d_out.node(), statistics_, constant(0.0, float32, sums),
-                                     item_counter(items > gpu_.sm_count && rules.mask)});
-    add_rules(rules, parts_.inputs, {sizes_.space, tiles.tile_rows, tiles.tile_keys}, operands,
-              lookup ? slope_of(rules.score, lookup) : slope_by_product(rules.score));
-    if (pass != Pass::dq && pass != Pass::all) {
-      operands[fused::key_is_seen] = constant(std::int64_t{1}, bool_, sizes_.space);
-    }
-    return make_node(tiles, parts_.d_out.dtype(), shape, std::move(operands));
+    const AttentionArrays arrays{parts_.inputs[0],
+                                 parts_.inputs[1],
+                                 parts_.inputs[2],
+                                 items > gpu_.sm_count && rules.mask,
+                                 parts_.d_out.node(),
+                                 statistics_,
+                                 sums.empty() ? nullptr : constant(0.0, float32, sums)};
+    return attention_node(tiles, parts_.d_out.dtype(), shape, arrays, rules, parts_.inputs,
+                          {sizes_.space, tiles.tile_rows, tiles.tile_keys},
+                          lookup ? slope_of(rules.score, lookup) : slope_by_product(rules.score));
   }
 
   AttentionGradientParts parts_;

@@ -14,49 +14,48 @@ struct GradientSides {
   std::int64_t row_heads;
 
   explicit GradientSides(const Node& node) {
-    const auto& tiles = *node.as<kind::FusedAttention>();
+    const auto& tiles = *config_of<AttentionConfig>(node);
     by_keys = keeps_keys(tiles.pass);
     rows = by_keys ? tiles.tile_keys : tiles.tile_rows;
     columns = by_keys ? tiles.tile_rows : tiles.tile_keys;
-    const Shape& own = node.operands[by_keys ? fused::k : fused::q]->shape;
+    const Shape& own = operand_at(node, by_keys ? "k" : "q")->shape;
     row_count = own[2];
     row_heads = own[1];
-    column_count = node.operands[by_keys ? fused::q : fused::k]->shape[2];
+    column_count = operand_at(node, by_keys ? "q" : "k")->shape[2];
   }
 
   /// Of a tile of queries. Those of eight are one row of a tensor copy.
   int statistics_bytes() const { return (by_keys ? columns : rows) > 64 ? 2048 : 1024; }
 };
 
-void describe_inputs(KernelArguments& arguments, const Node& node, const GradientSides& sides,
-                     const AttentionArrays& arrays) {
-  const auto tiled = [&](std::string name, int which, int box_rows) {
-    describe_input(arguments, std::move(name), arrays.inputs[which], box_rows);
-  };
-  tiled("own", sides.by_keys ? fused::k : fused::q, sides.rows);
-  tiled("own_outer", sides.by_keys ? fused::v : fused::d_out, sides.rows);
-  tiled("other", sides.by_keys ? fused::q : fused::k, sides.columns);
-  tiled("other_outer", sides.by_keys ? fused::d_out : fused::v, sides.columns);
-  tiled("key_rows", fused::k, 1);
-  tiled("query_rows", fused::q, 1);
-  tiled("d_out_rows", fused::d_out, 1);
+void describe_inputs(KernelArguments& arguments, const Task& task, const GradientSides& sides) {
+  const Node& node = *task.group.kernels[0];
+  const auto tiled = std::bind_front(describe_input, std::ref(arguments), std::cref(task));
+  tiled("own", sides.by_keys ? "k" : "q", sides.rows);
+  tiled("own_outer", sides.by_keys ? "v" : "d_out", sides.rows);
+  tiled("other", sides.by_keys ? "q" : "k", sides.columns);
+  tiled("other_outer", sides.by_keys ? "d_out" : "v", sides.columns);
+  tiled("key_rows", "k", 1);
+  tiled("query_rows", "q", 1);
+  tiled("d_out_rows", "d_out", 1);
 
-  const Shape& shape = node.operands[fused::statistics]->shape;
+  const Shape& shape = operand_at(node, "statistics")->shape;
+  const Address statistics = task.viewed(operand_at(node, "statistics")).address;
   const std::int64_t matrices = shape[0] * shape[1];
   const TensorMap map{.lengths = {TensorMap().box_width(), shape[2], matrices, 1},
                       .strides = {128, 128 * shape[2], vector_bytes},
                       .box_rows = sides.statistics_bytes() / 128};
-  arguments.tiled("statistics", arrays.statistics, map, matrices);
-  arguments.from_slot("query_statistics", "const float*", arrays.statistics);
+  arguments.tiled("statistics", statistics, map, matrices);
+  arguments.from_slot("query_statistics", "const float*", statistics);
   arguments.number("matrix_statistics", int64, shape[2] * shape[3] * shape[4]);
 }
 
 /// Returns the number of blocks.
 std::int64_t describe_gradient_items(KernelArguments& arguments, const Node& node,
                                      const GradientSides& sides, int row_bytes, const Gpu& gpu) {
-  const std::int64_t heads = node.operands[fused::q]->shape[1];
-  const std::int64_t key_heads = node.operands[fused::k]->shape[1];
-  const std::int64_t batch = node.operands[fused::q]->shape[0];
+  const std::int64_t heads = operand_at(node, "q")->shape[1];
+  const std::int64_t key_heads = operand_at(node, "k")->shape[1];
+  const std::int64_t batch = operand_at(node, "q")->shape[0];
   const std::int64_t units = batch * sides.row_heads;
   const std::int64_t row_tiles = ceil_div(sides.row_count, sides.rows);
   const std::int64_t streamed =
@@ -78,13 +77,14 @@ std::int64_t describe_gradient_items(KernelArguments& arguments, const Node& nod
 
 }  // namespace
 
-Step attention_gradient_step(const Node& node, const Body& rules, const AttentionArrays& arrays,
-                             const Gpu& gpu) {
-  const auto& tiles = *node.as<kind::FusedAttention>();
+Step attention_gradient_step(const Task& task, const Body& rules) {
+  const Node& node = *task.group.kernels[0];
+  const Gpu& gpu = task.gpu;
+  const auto& tiles = *config_of<AttentionConfig>(node);
   const GradientSides sides(node);
-  const Node& q = *node.operands[fused::q];
-  const Node& v = *node.operands[fused::v];
-  const Shape& space = node.operands[fused::score]->shape;
+  const Node& q = *operand_at(node, "q");
+  const Node& v = *operand_at(node, "v");
+  const Shape& space = score_space(node);
 
   Source source(rules, {.lanes = 1, .ragged = true, .index = index_type(rules)}, space);
   source.resident_blocks = 1;
@@ -99,7 +99,7 @@ Step attention_gradient_step(const Node& node, const Body& rules, const Attentio
   source.flag("sums_scores", sums_scores(tiles.pass));
   source.flag("by_distance", tiles.pass == Pass::by_distance);
   source.flag("by_score", tiles.pass == Pass::by_score);
-  source.flag("hides_keys", !node.operands[fused::key_is_seen]->is<kind::Constant>());
+  source.flag("hides_keys", !operand_at(node, "key_is_seen")->is<kind::Constant>());
   source.constant("rows", sides.rows);
   source.constant("columns", sides.columns);
   source.constant("inner_steps", static_cast<int>(ceil_div(q.shape[3], 16)));
@@ -124,28 +124,27 @@ Step attention_gradient_step(const Node& node, const Body& rules, const Attentio
   source.constant("depth", depth);
 
   KernelArguments& arguments = source.arguments;
-  describe_inputs(arguments, node, sides, arrays);
+  describe_inputs(arguments, task, sides);
   const Shape dv_shape{1, node.shape[1], node.shape[2], node.shape[3], round_up(v.shape[3], 8)};
-  const std::optional<Buffer> dv = tiles.pass == Pass::dv ? arrays.out : arrays.second;
-  describe_result(arguments, "out", arrays.out, node.shape);
-  describe_result(arguments, "dv", dv.value_or(arrays.out), dv ? dv_shape : node.shape);
+  const Buffer& out = task.around.buffer(&node);
+  const std::optional<Buffer> dv = tiles.pass == Pass::dv ? out : task.result(1);
+  describe_result(arguments, "out", out, node.shape);
+  describe_result(arguments, "dv", dv.value_or(out), dv ? dv_shape : node.shape);
   arguments.number("out_size", int32, node.shape[4]);
   arguments.number("dv_size", int32, dv ? dv_shape[4] : 0);
-  describe_counter(arguments, arrays);
+  describe_counter(arguments, task);
   const std::int64_t blocks = describe_gradient_items(
       arguments, node, sides, tiles.pass == Pass::all ? 2 * row_bytes : row_bytes, gpu);
-  if (arrays.sums)
-    describe_result(arguments, "sums", *arrays.sums, node.operands[fused::sums]->shape);
+  const NodePtr sums = operand_at(node, "sums");
+  if (sums) describe_result(arguments, "sums", task.viewed(sums), sums->shape);
   arguments.number("scale", float32, tiles.scale * std::numbers::log2e);
   arguments.number("natural_scale", float32, tiles.scale);
 
-  for (int rule = fused::score;
-       const char* name : {"score", "partial_score", "slope", "partial_slope", "weight"}) {
-    describe_rule(source, name, rule++, float32, score_parameter);
-  }
-  describe_rule(source, "visible", fused::visible, bool_);
-  describe_rule(source, "key_is_seen", fused::key_is_seen, bool_);
-  describe_rule(source, "tile_state", fused::tile_state, int32);
+  for (const char* name : {"score", "partial_score", "slope", "partial_slope", "weight"})
+    describe_rule(source, node, name, float32, score_parameter);
+  describe_rule(source, node, "visible", bool_);
+  describe_rule(source, node, "key_is_seen", bool_);
+  describe_rule(source, node, "tile_state", int32);
 
   const int threads = 128 + 2 * sides.rows;
   KernelCall call = source.finish("attention_gradient", "run_attention_gradient", threads);
@@ -154,13 +153,12 @@ Step attention_gradient_step(const Node& node, const Body& rules, const Attentio
   const int inner_products = 1 + int{makes_inner} + int{tiles.pass == Pass::all};
   const int outer_products = int{tiles.pass != Pass::dv} + int{makes_dv};
   const std::int64_t widths = inner_products * q.shape[3] + outer_products * v.shape[3];
-  std::int64_t elements = node.size() + (arrays.second ? element_count(dv_shape) : 0);
-  for (const int input : {fused::q, fused::k, fused::v, fused::d_out})
-    elements += node.operands[input]->size();
+  std::int64_t elements = node.size() + (task.result(1) ? element_count(dv_shape) : 0);
+  for (const char* input : {"q", "k", "v", "d_out"}) elements += operand_at(node, input)->size();
   return {.family = "attention",
-          .bytes = 2 * elements + 8 * node.operands[fused::sums]->size() + rules.bytes(),
+          .bytes = 2 * elements + 8 * (sums ? sums->size() : 1) + rules.bytes(),
           .flops = 2 * element_count(space) * widths,
-          .attention = make_node(node.kind, node.dtype, node.shape, node.operands),
+          .kernel = make_node(node.kind, node.dtype, node.shape, node.operands),
           .call = std::move(call)};
 }
 

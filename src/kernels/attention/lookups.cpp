@@ -4,8 +4,8 @@
 #include <ranges>
 #include <unordered_map>
 
-#include "graph/promotion.hpp"
 #include "graph/views.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 
 namespace warpfuse {

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <numeric>
 
-#include "graph/checks.hpp"
+#include "gradient/attention_definition.hpp"
 #include "graph/views.hpp"
-#include "nn/attention_definition.hpp"
+#include "kernels/tiled.hpp"
+#include "math/checks.hpp"
 
 namespace warpfuse {
 namespace {
@@ -41,46 +42,93 @@ NodePtr with_scale_fused(const NodePtr& score) {
   return score;
 }
 
+bool can_write(const Node& node, const Buffer& buffer) {
+  const auto strides = buffer.layout.strides_for(node.shape);
+  if (!strides || buffer.layout.offset != 0) return false;
+  if (node.shape.size() == 4) return buffer.alignment >= itemsize(node.dtype);  // one for each row
+  return buffer.alignment == vector_bytes && strides->back() == 1 &&
+         std::all_of(strides->begin(), strides->end() - 1,
+                     [](std::int64_t stride) { return stride % 8 == 0; });
+}
+
+std::string_view name_of(Pass pass) {
+  switch (pass) {
+    case Pass::forward: return "attention";
+    case Pass::dq: return "attention dq";
+    case Pass::dk: return "attention dk";
+    case Pass::dv: return "attention dv";
+    case Pass::dk_dv: return "attention dk and dv";
+    case Pass::all: return "attention dq, dk and dv";
+    case Pass::by_key: return "attention sums by key";
+    case Pass::by_query: return "attention sums by query";
+    case Pass::by_distance: return "attention sums by distance";
+    default: return "attention sums by score";
+  }
+}
+
 }  // namespace
 
-void add_rules(const AttentionRules& rules, std::span<const NodePtr> inputs, const TileGrid& grid,
-               std::vector<NodePtr>& operands, const NodePtr& slope) {
+NodePtr attention_node(const AttentionConfig& config, DType dtype, const Shape& shape,
+                       const AttentionArrays& arrays, const AttentionRules& rules,
+                       std::span<const NodePtr> inputs, const TileGrid& grid,
+                       const NodePtr& slope) {
+  using enum Port::Use;
+  Ported ports{
+      {{"q", read, &tma_row_reader}, arrays.q},
+      {{"k", read, &tma_row_reader}, arrays.k},
+      {{"v", read, &tma_row_reader}, arrays.v},
+      {{"d_out", read, &tma_row_reader}, arrays.d_out},
+      {{"statistics", read}, arrays.statistics},
+      {{.name = "sums", .use = updated, .result = 2}, arrays.sums},
+      {{"taken", updated}, arrays.counts_items ? constant(std::int64_t{0}, int32) : nullptr}};
+
+  // The rules are never stored. Some use a Parameter, which is the scores so far.
   const auto captured = inputs.subspan(rules.first_captured());
-  operands.resize(fused::operand_count);
   const Expr scores(make_node(kind::Parameter{}, float32, grid.space));
   RuleArguments at = every_position(grid.space);
   at[parameter::score] = scores.node();
   const auto applied = [&](const NodePtr& rule, const Expr& otherwise) {
     return rule ? apply_rule(rule, at, captured) : otherwise;
   };
-  const auto set = [&](int which, const Expr& value) {
-    operands[which] = broadcast(value.node(), grid.space);
+  const auto splice = [&](std::string_view name, const Expr& value, bool rare = false) {
+    ports.emplace_back(Port{.name = name, .use = spliced, .rare = rare},
+                       broadcast(value.node(), grid.space));
   };
 
   at[parameter::visible] = constant(std::int64_t{1}, bool_, {1, 1, 1, 1});
   const NodePtr score = with_scale_fused(rules.score);
-  set(fused::score, applied(score, scores));
-  set(fused::slope, applied(slope, 0));
+  const Expr whole_score = applied(score, scores), whole_slope = applied(slope, 0);
   const Expr visible = applied(rules.mask, Expr(at[parameter::visible]));
   at[parameter::visible] = visible.node();
-  set(fused::visible, visible);
-  set(fused::partial_score, applied(score, scores));
-  set(fused::partial_slope, applied(slope, 0));
-  set(fused::weight, rules.weight ? scores * applied(rules.weight, 1) : scores);
-  const TileGrid each_key{grid.space, grid.space[2], 1, !rules.paged, grid.lengths};
-  set(fused::key_is_seen, rules.mask ? tile_states(rules.mask, captured, each_key) > 0 : true);
-  set(fused::tile_state, rules.mask ? tile_states(rules.mask, captured, grid) : 2);
-  for (const int which : {fused::page, fused::length, fused::query_end}) set(which, 0);
-  set(fused::value_scale, 1);
-  if (!rules.paged) return;
+  splice("score", whole_score);
+  splice("partial_score", applied(score, scores));  // which looks nothing up for a hidden score
+  splice("slope", whole_slope);                     // by the product, or else by a lookup
+  splice("partial_slope", applied(slope, 0));
+  splice("weight", rules.weight ? scores * applied(rules.weight, 1) : scores);
+  splice("visible", visible);
 
-  const Expr b(at[parameter::batch]);
-  const Expr listed = Expr(inputs[3]).at(b, Expr(at[parameter::key])).get(IndexMode::clip);
-  set(fused::page, checked_below(inputs[1]->shape[0], listed, OutOfRange::page));
-  set(fused::length, Expr(inputs[4])[b]);
-  set(fused::query_end, Expr(inputs[5])[b]);
-  set(fused::value_scale,
-      scale_of_head(Expr(inputs[value_scale_operand]), Expr(at[parameter::head]), grid.space[1]));
+  // The rest are the producer's. An unseen key matters where it is multiplied into a result.
+  const TileGrid each_key{grid.space, grid.space[2], 1, !rules.paged, grid.lengths};
+  const bool hides = rules.mask && is_among(config.pass, {Pass::forward, Pass::dq, Pass::all});
+  splice("key_is_seen", hides ? tile_states(rules.mask, captured, each_key) > 0 : true, true);
+  // At tiles' numbers in place of positions, as the next is at pages'.
+  splice("tile_state", rules.mask ? tile_states(rules.mask, captured, grid) : 2, true);
+  if (rules.paged) {
+    const Expr b(at[parameter::batch]), h(at[parameter::head]);
+    const Expr listed = Expr(inputs[3]).at(b, Expr(at[parameter::key])).get(IndexMode::clip);
+    splice("page", checked_below(inputs[1]->shape[0], listed, OutOfRange::page), true);
+    splice("length", Expr(inputs[4])[b], true);
+    splice("query_end", Expr(inputs[5])[b], true);
+    splice("value_scale", scale_of_head(Expr(inputs[value_scale_operand]), h, grid.space[1]), true);
+  } else {
+    for (const char* name : {"page", "length", "query_end"}) splice(name, 0, true);
+    splice("value_scale", 1, true);
+  }
+  return kernel_node({.name = name_of(config.pass),
+                      .noun = "attention",
+                      .ends_group = "attention fuses only its mask and score",
+                      .can_write = can_write},
+                     config, dtype, shape, ports);
 }
 
 bool family_takes(const Sizes& sizes, const Expr& q, const Expr& k, const AttentionRules& rules,
@@ -93,11 +141,6 @@ bool family_takes(const Sizes& sizes, const Expr& q, const Expr& k, const Attent
   return gpu.fuses_products() && itemsize(q.dtype()) == 2 && sizes.widest <= max_head_size &&
          most < 1 << 28 && scores <= 0x1p62 &&
          std::ranges::all_of(std::array{rules.mask, rules.score, rules.weight}, fits_kernel);
-}
-
-NodePtr item_counter(bool is_needed) {
-  const NodePtr zero = constant(std::int64_t{0}, int32);
-  return is_needed ? make_node(kind::Map{Op::copy}, int32, {}, {zero}) : zero;
 }
 
 }  // namespace warpfuse

@@ -1,9 +1,10 @@
-// What the forward and the backward passes need to restate attention as FusedAttention.
+// What the forward and the backward passes need to restate attention as Kernels.
 #pragma once
 
-#include "graph/rules.hpp"
+#include "gradient/reverse.hpp"
 #include "kernels/attention/attention.hpp"
 #include "kernels/attention/tile_states.hpp"
+#include "math/rules.hpp"
 
 namespace warpfuse {
 
@@ -17,14 +18,24 @@ struct Sizes {
 bool family_takes(const Sizes& sizes, const Expr& q, const Expr& k, const AttentionRules& rules,
                   const Gpu& gpu);
 
-/// The operand `taken`.
-NodePtr item_counter(bool is_needed);
+/// Those that a pass has no use for are null.
+struct AttentionArrays {
+  NodePtr q, k, v;
+  bool counts_items = false;  // blocks take their items from a counter
+  NodePtr d_out = nullptr;
+  NodePtr statistics =
+      nullptr;             // float32 [batch, heads, queries / 8, 4, 8]: see gradient_producer.cuh
+  NodePtr sums = nullptr;  // float32 zeros to add to
+};
 
-/// Adds the operands from `first_rule` on. `inputs` are the Attention node's.
-void add_rules(const AttentionRules& rules, std::span<const NodePtr> inputs, const TileGrid& grid,
-               std::vector<NodePtr>& operands, const NodePtr& slope = nullptr);
+/// `inputs` are the Attention node's.
+NodePtr attention_node(const AttentionConfig& config, DType dtype, const Shape& shape,
+                       const AttentionArrays& arrays, const AttentionRules& rules,
+                       std::span<const NodePtr> inputs, const TileGrid& grid,
+                       const NodePtr& slope = nullptr);
 
-/// `fuse_attention` of an AttentionGradient node.
+/// The results of an AttentionGradient node: from Kernels as far as the family takes it, and else
+/// by definition.
 std::vector<Gradient> fuse_backward(const Node& node, const Gpu& gpu, bool deterministic);
 
 }  // namespace warpfuse

@@ -7,7 +7,7 @@
 #include <map>
 #include <numeric>
 
-#include "graph/promotion.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 
 namespace warpfuse {

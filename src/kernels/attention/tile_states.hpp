@@ -1,7 +1,7 @@
 // Tells from a mask which tiles of scores are empty, partial or full.
 #pragma once
 
-#include "graph/rules.hpp"
+#include "math/rules.hpp"
 
 namespace warpfuse {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "graph/node.hpp"
-#include "kernels/library/methods.hpp"
+#include "graph/row_methods.hpp"
 
 namespace warpfuse {
 

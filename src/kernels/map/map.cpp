@@ -21,15 +21,24 @@ KernelCall flat_kernel(const Body& body) {
   return call;
 }
 
+std::vector<Step> map_steps(const Body& body) {
+  Step step = step_of(body, "map");
+  note_accesses(body, step);
+  std::optional<KernelCall> tiled = transposing_kernel(body);
+  KernelCall call = tiled ? std::move(*tiled) : flat_kernel(body);
+  const bool batches = !tiled && call.launch.blocks < 1 << 24;
+  step.sharing = batches ? Step::Sharing::launch : Step::Sharing::order;
+  step.call = std::move(call);
+  return {std::move(step)};
+}
+
+std::vector<Choice> map_choices(const Task& task) {
+  if (!task.body || task.body->reduced_axes() != 0) return {};
+  return {{memory_clocks(task.body->bytes()), [&] { return map_steps(*task.body); }}};
+}
+
 }  // namespace
 
-Step map_step(const Body& body) {
-  std::optional<KernelCall> tiled = transposing_kernel(body);
-  return {.family = "map",
-          .bytes = body.bytes(),
-          .flops = body.flops(),
-          .demands = demands_of(body),
-          .call = tiled ? std::move(*tiled) : flat_kernel(body)};
-}
+extern const Family map_family{.choices = map_choices, .merge = batch_maps};
 
 }  // namespace warpfuse

@@ -3,17 +3,12 @@
 
 #include <optional>
 
-#include "lower/body.hpp"
+#include "kernels/family.hpp"
 
 namespace warpfuse {
 
-Step map_step(const Body& body);
-
-/// How many map steps with this call's source one launch can run. None if it is tiled, or huge.
-std::size_t batch_capacity(const KernelCall& call);
-
-/// That launch.
-Step batched_step(const std::vector<const Step*>& steps);
+std::vector<Step> batch_maps(std::vector<Step> steps, const Signature& signature,
+                             const Slots& slots);
 
 /// A kernel of tiles, if some of the body's arrays are contiguous along one axis and some along
 /// another.

@@ -4,22 +4,18 @@
 #include <bit>
 
 #include <fmt/ranges.h>
-#include "graph/blocks.hpp"
-#include "graph/products.hpp"
-#include "kernels/library/matmul.hpp"
+#include "kernels/matmul/cublas.hpp"
+#include "math/blocks.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
 namespace {
 
-using Viewer = std::function<Buffer(const NodePtr&)>;
-
-ScaleArray scales_of(const Node& product, int side, const Viewer& viewed) {
-  const auto lines_by_k = [&](int i) {
-    return side == 0 ? Expr(product.operands[i]) : Expr(product.operands[i]).mT();
-  };
-  const Expr values = lines_by_k(side), scales = lines_by_k(Product::first_scales + side);
-  const Matrix matrix = *as_matrix(viewed(scales.node()), scales.shape());
+ScaleArray scales_of(const Node& product, int side, const Task& task) {
+  const auto lines_by_k = [&](const NodePtr& x) { return side == 0 ? Expr(x) : Expr(x).mT(); };
+  const Expr values = lines_by_k(product.operands[side]);
+  const Expr scales = lines_by_k(MatmulOperands::of(product).scales[side]);
+  const Matrix matrix = *as_matrix(task.viewed(scales.node()), scales.shape());
   const auto blocks = [&](int from_end) { return scales.shape()[scales.ndim() - from_end]; };
   const auto shift = [&](int from_end) {
     return std::countr_zero<std::uint64_t>(
@@ -33,13 +29,12 @@ ScaleArray scales_of(const Node& product, int side, const Viewer& viewed) {
           along_k ? shift(1) - 7 : 0};
 }
 
-TiledFactor factor_of(const Node& product, int side, const Viewer& viewed) {
+TiledFactor factor_of(const Node& product, int side, const Task& task) {
   const bool turned = reads_transposed(product, side).value_or(false);
   const NodePtr read = turned ? Expr(product.operands[side]).mT().node() : product.operands[side];
-  TiledFactor factor{*as_tiled(viewed(read), read->shape), read->dtype};
+  TiledFactor factor{*as_tiled(task.viewed(read), read->shape), read->dtype};
   factor.row_major ^= turned;
-  if (Product::operand(product, Product::first_scales + side) != nullptr)
-    factor.scales = scales_of(product, side, viewed);
+  if (MatmulOperands::of(product).scales[side]) factor.scales = scales_of(product, side, task);
   return factor;
 }
 
@@ -56,20 +51,19 @@ std::string describe_scales(KernelArguments& arguments, const std::string& name,
 
 }  // namespace
 
-Factors::Factors(std::span<const Node* const> products, const Viewer& viewed) {
+Factors::Factors(const Task& task) {
+  const std::vector<const Node*>& products = task.group.kernels;
   const Node& first = *products[0];
   for (const Node* product : products) {
     for (const int side : {0, 1}) {
       if (product != &first && product->operands[side] == first.operands[side]) continue;
       const TiledFactor& factor =
-          (side == 0 ? left : right).emplace_back(factor_of(*product, side, viewed));
+          (side == 0 ? left : right).emplace_back(factor_of(*product, side, task));
       bytes += itemsize(factor.dtype) *
                element_count({factor.map.lengths.begin(), factor.map.lengths.end()});
     }
   }
-  if (Product::operand(first, Product::control_operand) != nullptr) {
-    control = viewed(first.operands[Product::control_operand]).start();
-  }
+  if (const NodePtr given = operand_at(first, "control")) control = task.viewed(given).start();
 }
 
 void Factors::transpose() {
@@ -138,9 +132,9 @@ void Factors::describe(Source& source, const ProductShape& shape, const Tile& ti
 
   source.flag("groups_rows", shape.groups_rows());
   source.flag("groups_k", shape.control == groups_k);
-  source.flag("gated", shape.control == gate);
+  source.flag("gated", shape.gated);
   if (control)
-    arguments.from_slot("control", shape.control == gate ? "const float*" : "const int*", *control);
+    arguments.from_slot("control", shape.gated ? "const float*" : "const int*", *control);
   if (shape.groups_rows()) arguments.number("groups", int32, shape.groups);
 }
 

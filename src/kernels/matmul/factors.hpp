@@ -1,10 +1,8 @@
 // The operands of a group's products, as their kernel finds them.
 #pragma once
 
-#include <functional>
-
 #include "kernels/matmul/product.hpp"
-#include "kernels/matmul/tiled.hpp"
+#include "kernels/tiled.hpp"
 #include "lower/source.hpp"
 
 namespace warpfuse {
@@ -27,9 +25,7 @@ struct Factors {
   std::vector<TiledFactor> right;
   std::optional<Address> control;
 
-  /// `viewed` gives the buffer of a node that lies in memory, or of a view of one.
-  Factors(std::span<const Node* const> products,
-          const std::function<Buffer(const NodePtr&)>& viewed);
+  explicit Factors(const Task& task);
 
   /// For (a b)^T = b^T a^T.
   void transpose();

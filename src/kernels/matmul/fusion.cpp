@@ -2,9 +2,8 @@
 
 #include <algorithm>
 
-#include "graph/products.hpp"
 #include "kernels/matmul/product.hpp"
-#include "kernels/matmul/tiled.hpp"
+#include "kernels/tiled.hpp"
 
 namespace warpfuse {
 namespace {
@@ -18,14 +17,12 @@ bool sides_agree(const Node& first, const Node& second, const Spread& space) {
          shape.fixed_columns.value_or(paired) == paired;
 }
 
-/// Whether they differ only in the values and scales of operand `own`.
-bool are_twins(const Node& first, const Node& second, int own) {
-  if (first.kind != second.kind || first.dtype != second.dtype ||
-      first.operands.size() != second.operands.size())
-    return false;
-  for (int i = 0; i < std::ssize(first.operands); ++i) {
+/// Whether they differ only in the values and scales of the operand `own`, a or b.
+bool are_twins(const Node& first, const Node& second, char own) {
+  if (first.kind != second.kind || first.dtype != second.dtype) return false;
+  for (std::size_t i = 0; i < first.operands.size(); ++i) {
     const Node &x = *first.operands[i], &y = *second.operands[i];
-    const bool may_differ = i == own || i == Product::first_scales + own || x.shape.empty();
+    const bool may_differ = kernel_info(first)->ports[i].name.starts_with(own);
     if (may_differ ? x.dtype != y.dtype || x.shape != y.shape : &x != &y) return false;
   }
   return true;
@@ -33,8 +30,13 @@ bool are_twins(const Node& first, const Node& second, int own) {
 
 }  // namespace
 
-std::string_view epilogue_refusal(const Group& group, const Spread& space, bool returns) {
-  const Node& product = *group.products[0];
+std::string_view epilogue_refusal(const Group& group, const Joiner& root, const Gpu&) {
+  if (group.kernels.empty() || !has_matmul_kernel(*group.kernels[0]) ||
+      root.node.is<kind::Kernel>())
+    return "";
+  if (root.needs_rows) return "the next step needs a whole row's result";
+  const Spread& space = root.space;
+  const Node& product = *group.kernels[0];
   const auto reduced = ProductShape(product).reduced_side(space);
   if (smaller_size(space) < larger_size(space)) {
     if (!reduced) return "the next step reduces more or less than one side of the product";
@@ -42,8 +44,8 @@ std::string_view epilogue_refusal(const Group& group, const Spread& space, bool 
       return "the next step reduces along grouped rows, or along 8-bit weights";
     }
     // The product must then be stored anyway, and one reduce kernel does the rest.
-    if (returns) return "the next step needs whole rows twice";
-    if (group.products.size() > 1 && !sides_agree(product, *group.products[1], space)) {
+    if (root.returns) return "the next step needs whole rows twice";
+    if (group.kernels.size() > 1 && !sides_agree(product, *group.kernels[1], space)) {
       return "the next step reduces along the operand that two products share";
     }
   }
@@ -56,17 +58,18 @@ std::string_view epilogue_refusal(const Group& group, const Spread& space, bool 
 }
 
 bool can_pair(const Group& group, const Node& product, const Spread& space,
-              const Storage& storage) {
-  const Node& first = *group.products[0];
+              const std::function<Buffer(const Node*)>& planned) {
+  const Node& first = *group.kernels[0];
+  if (!has_matmul_kernel(first) || !has_matmul_kernel(product)) return false;
   if (ProductShape(first).widens()) return false;  // its 16-bit tile is fetched as one box
   const bool same_left = first.operands[0] == product.operands[0];
   if (first.shape != product.shape || same_left == (first.operands[1] == product.operands[1]) ||
-      !are_twins(first, product, same_left ? 1 : 0)) {
+      !are_twins(first, product, same_left ? 'b' : 'a')) {
     return false;
   }
   const auto row_major = [&](const Node& of) {
     const Node* own = of.operands[same_left ? 1 : 0].get();
-    return as_tiled(*view_buffer(own, storage.planned(view_source(own))), own->shape)->row_major;
+    return as_tiled(*view_buffer(own, planned(view_source(own))), own->shape)->row_major;
   };
   return row_major(first) == row_major(product) && sides_agree(first, product, space) &&
          sides_agree(first, product, group.space);

@@ -1,7 +1,10 @@
-#include "kernels/matmul/matmul.hpp"
-
+// The matmul family: one or two GEMMs on Hopper's tensor cores with their epilogue, or cuBLASLt.
 #include <algorithm>
 
+#include "kernels/matmul/cublas.hpp"
+#include "kernels/matmul/factors.hpp"
+#include "kernels/matmul/fusion.hpp"
+#include "kernels/matmul/rewrites.hpp"
 #include "kernels/reduce/reduce.hpp"
 #include "kernels/reduce/rows.hpp"
 #include "support.hpp"
@@ -80,14 +83,13 @@ std::int64_t describe_order(KernelArguments& arguments, const ProductShape& shap
 
 /// For reports.
 std::string precision_of(const Node& product) {
-  const auto& how = *product.as<kind::Matmul>();
+  const auto& [how, gated, splits, pieces] = *config_of<MatmulConfig>(product);
   const DType a = product.operands[0]->dtype, b = product.operands[1]->dtype;
   if (how.method != kind::Matmul::Method::emulated) {
     return a == b ? std::string(name(a)) : fmt::format("{} by {}", name(a), name(b));
   }
   if (a == int8) return fmt::format("{} bits, from int8 residues", how.bits);
-  return fmt::format("{} bits, from {} bfloat16 piece{}", how.bits, how.pieces,
-                     how.pieces > 1 ? "s" : "");
+  return fmt::format("{} bits, from {} bfloat16 piece{}", how.bits, pieces, pieces > 1 ? "s" : "");
 }
 
 /// Makes the side that is paired or reduced the columns, using (a b)^T = b^T a^T.
@@ -103,15 +105,38 @@ void orient(Body& body, ProductShape& shape, Factors& factors) {
   factors.transpose();
 }
 
-}  // namespace
+std::vector<Body::Axis> axes_of(const ProductShape& shape, const Spread& space) {
+  std::vector<Body::Axis> axes;
+  if (shape.parts * shape.batch > 1) axes.push_back({shape.parts * shape.batch});
+  for (const Body::Side side : {Body::Side::rows, Body::Side::columns}) {
+    axes.push_back(
+        {side == Body::Side::rows ? shape.m : shape.n, shape.reduced_side(space) == side, side});
+  }
+  return axes;
+}
 
-std::vector<Step> matmul_steps(Body& body, const Node& product, Factors factors, const Gpu& gpu,
-                               Workspace& workspace) {
-  ProductShape shape(product);
-  orient(body, shape, factors);
-  const Packing packing = epilogue_packing(body, shape);
-  const EpilogueNeeds needs = needs_of(body, packing, factors);
-  const Tile tile = choose_tile(shape, needs, gpu);
+/// A group, lowered and oriented for the kernel.
+struct Gemm {
+  ProductShape shape;
+  Factors factors;
+  Body body;
+  Packing packing;
+  EpilogueNeeds needs;
+
+  explicit Gemm(const Task& task)
+      : shape(*task.group.kernels[0]),
+        factors(task),
+        body(*lower(task.group, task.around, axes_of(shape, task.group.space))) {
+    orient(body, shape, factors);
+    packing = epilogue_packing(body, shape);
+    needs = needs_of(body, packing, factors);
+  }
+};
+
+/// One step; or two if the epilogue reduces.
+std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& tile) {
+  const auto& [shape, factors, body, packing, needs] = gemm;
+  const Gpu& gpu = task.gpu;
   const int buffer_bytes = (tile.rows * shape.a_panels + tile.columns * shape.b_panels) * row_bytes;
   const int depth =
       std::min((gpu.shared_bytes_per_block - other_shared_bytes) / buffer_bytes, max_depth);
@@ -144,20 +169,17 @@ std::vector<Step> matmul_steps(Body& body, const Node& product, Factors factors,
   const std::int64_t clusters = describe_order(arguments, shape, tile, grid, gpu);
 
   std::vector<Step> steps(1);
-  steps[0] = {
-      .family = "matmul",
-      .bytes = factors.bytes + body.bytes(),
-      .flops = 2 * shape.batch * shape.m * shape.n * (shape.k / shape.a_panels) * needs.products +
-               body.flops(),
-      .demands = demands_of(body),
-      .tiles = shape.parts * shape.batch * grid.down * grid.across * tile.cluster,
-      .precision = precision_of(product)};
+  steps[0] = step_of(body, "matmul");
+  steps[0].bytes += factors.bytes;
+  steps[0].flops +=
+      2 * shape.batch * shape.m * shape.n * (shape.k / shape.a_panels) * needs.products;
+  steps[0].tiles = shape.parts * shape.batch * grid.down * grid.across * tile.cluster;
+  steps[0].precision = precision_of(*task.group.kernels[0]);
   steps[0].demands.tensor_cost = 64.0 * shape.a_panels * shape.panel_products() / shape.step_k;
-  if (shape.control == kind::Matmul::Control::gate)
-    steps[0].gate = {*factors.control, body.bytes()};
+  if (shape.gated) steps[0].gate = {*factors.control, body.bytes()};
   if (body.reduced_axes() != 0) {
     const std::int64_t bytes = across * shape.batch * shape.m * totals_bytes_per_row(body);
-    const Address partials = workspace.scratch(bytes);
+    const Address partials = task.workspace.scratch(bytes);
     arguments.from_slot("partials", "char*", partials);
     steps[0].bytes += bytes;
     steps[0].reason = "many tiles share each row, and leave partial totals";
@@ -170,7 +192,71 @@ std::vector<Step> matmul_steps(Body& body, const Node& product, Factors factors,
   call.launch = {clusters * tile.cluster, threads, tile.cluster,
                  depth * buffer_bytes + other_shared_bytes};
   steps[0].call = std::move(call);
+  note_accesses(body, steps.back());
   return steps;
 }
+
+/// cuBLASLt takes the products that have no kernel of ours, and those with no epilogue whose rows
+/// are aligned.
+std::optional<MatmulCall> as_library_call(const Task& task) {
+  const Node& product = *task.group.kernels[0];
+  const Node* result = task.group.writes[0];
+  const bool is_bare =
+      result == &product || (result->is<kind::Stage>() && result->operands[0].get() == &product);
+  const MatmulConfig& config = *config_of<MatmulConfig>(product);
+  const MatmulOperands operands = MatmulOperands::of(product);
+  if (task.group.writes.size() > 1 || !is_bare || operands.are_quantized(product.dtype) ||
+      (operands.control && !config.gated) || config.splits > 1) {
+    return {};
+  }
+  const auto a = as_matrix(task.viewed(operands.values[0]), operands.values[0]->shape);
+  const auto b = as_matrix(task.viewed(operands.values[1]), operands.values[1]->shape);
+  const auto c = as_result(task.around.buffer(result), product.shape);
+  if (!a || !b || !c) return {};
+  // Even with padded rows, an odd length gets a kernel of a sixth of the speed.
+  const ProductShape shape(product);
+  const bool aligned = c->alignment >= vector_bytes && shape.k % 8 == 0 && shape.n % 8 == 0 &&
+                       (a->column_stride == 1 || shape.m % 8 == 0);
+  if (has_matmul_kernel(product) && !aligned) return {};
+  return MatmulCall{product.dtype,
+                    shape.batch,
+                    shape.m,
+                    shape.n,
+                    shape.k,
+                    *a,
+                    *b,
+                    *c,
+                    {},
+                    0,
+                    config.how.method == kind::Matmul::Method::tf32};
+}
+
+std::vector<Choice> matmul_choices(const Task& task) {
+  const auto& kernels = task.group.kernels;
+  if (kernels.empty() || config_of<MatmulConfig>(*kernels[0]) == nullptr) return {};
+  if (const std::optional<MatmulCall> call = as_library_call(task)) {
+    const auto steps = [&task, call, gate = operand_at(*kernels[0], "control")] {
+      Step step = gate ? gated_native_step(*call, task.viewed(gate).start())
+                       : cublas_step(*call, task.workspace);
+      step.writes.push_back(call->c.address);
+      return std::vector{std::move(step)};
+    };
+    return {{memory_clocks(call->bytes()), steps}};
+  }
+  const auto gemm = std::make_shared<const Gemm>(task);
+  std::vector<Choice> choices;
+  for (const auto& [tile, clocks] : tiles_for(gemm->shape, gemm->needs, task.gpu))
+    choices.push_back(
+        {clocks, [&task, gemm, own = tile] { return matmul_steps(task, *gemm, own); }});
+  return choices;
+}
+
+}  // namespace
+
+extern const Family matmul_family{.expand = expand_products,
+                                  .rewrite = rewrite_for_epilogues,
+                                  .refusal = epilogue_refusal,
+                                  .pairs = can_pair,
+                                  .choices = matmul_choices};
 
 }  // namespace warpfuse

@@ -1,7 +1,6 @@
-#include "kernels/matmul/native.hpp"
-
 #include <algorithm>
 
+#include "kernels/matmul/cublas.hpp"
 #include "lower/arguments.hpp"
 #include "support.hpp"
 
@@ -27,15 +26,12 @@ Step gated_native_step(const MatmulCall& product, Address gate) {
   arguments.divider("matrix_tiles", int32, down * across);
   arguments.band_order("order", down, std::min<std::int64_t>(down, 12), across);
 
-  KernelCall call{.entry = "warpfuse_native_matmul",
-                  .launch = {product.batch * down * across, block_threads, 1, shared_bytes}};
-  call.source =
-      fmt::format(R"(#include "native_matmul.cuh"
-
-using Product = wf::NativeProduct<{}, {}, {}>;
-WF_RESIDENT_KERNEL({}, {}, 1, Product) {{ arguments.run(); }}
-)",
-                  device_type(product.dtype), a_along_k, b_along_k, call.entry, block_threads);
+  KernelCall call{
+      .body = fmt::format(
+          "#include \"native_matmul.cuh\"\n\nusing Product = wf::NativeProduct<{}, {}, {}>;\n",
+          device_type(product.dtype), a_along_k, b_along_k),
+      .entry = {"warpfuse_native_matmul", "arguments.run();", block_threads, 1, "Product"},
+      .launch = {product.batch * down * across, block_threads, 1, shared_bytes}};
   arguments.fill(call);
   return {.family = "matmul",
           .reason = "it runs only where the guard refuses the emulation",

@@ -1,11 +1,13 @@
 #include "kernels/matmul/product.hpp"
 
 #include <algorithm>
-#include <limits>
+#include <ranges>
 
-#include "graph/blocks.hpp"
-#include "graph/products.hpp"
-#include "plan/grouped.hpp"
+#include "graph/views.hpp"
+#include "kernels/matmul/cublas.hpp"
+#include "kernels/matmul/grouped.hpp"
+#include "kernels/tiled.hpp"
+#include "math/blocks.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -23,7 +25,6 @@ std::vector<Tile> menu_for(const ProductShape& shape) {
 // A Hopper in SM clocks, fitted to timings on an H200.
 constexpr double multiply_adds_per_clock = 2048;
 constexpr double sm_bytes_per_clock = 48;  // what L2 sustains while every SM reads
-constexpr double memory_bytes_per_clock = 2200;
 constexpr double turn_clocks = 400;
 constexpr double launch_clocks = 7000;
 
@@ -52,23 +53,11 @@ double clocks(const ProductShape& shape, const EpilogueNeeds& needs, const Tile&
                      : waves * std::max(loop, (loop + epilogue) / 2 + turn_clocks) + epilogue;
   const double operands = 128.0 / shape.step_k * shape.batch * shape.k *
                           (shape.m * shape.a_panels + shape.n * shape.b_panels * needs.products);
-  return std::max(computing, operands / memory_bytes_per_clock + computing / 16);
+  return std::max(computing, memory_clocks(operands) + computing / 16);
 }
 
-std::pair<Tile, double> best_tile(const ProductShape& shape, const EpilogueNeeds& needs,
-                                  const Gpu& gpu) {
-  const std::vector<Tile> menu = menu_for(shape);
-  std::pair best{menu.back(), std::numeric_limits<double>::infinity()};
-  for (Tile tile : menu) {
-    const int sums = tile.rows * tile.columns / (shape.promotes ? 256 : 128);
-    if (needs.whole_panels && tile.columns / needs.products % 64 != 0) continue;
-    if (sums > 64 && sums + needs.registers > 216) continue;  // it would spill
-    for (tile.cluster = 1; tile.cluster <= std::min(2, gpu.max_cluster()); ++tile.cluster) {
-      const double time = clocks(shape, needs, tile, gpu);
-      if (time < best.second) best = {tile, time};
-    }
-  }
-  return best;
+double best_clocks(const ProductShape& shape, const Gpu& gpu) {
+  return std::ranges::min(tiles_for(shape, {}, gpu) | std::views::values);
 }
 
 bool is_byte(const NodePtr& operand) { return itemsize(operand->dtype) == 1; }
@@ -76,11 +65,11 @@ bool is_byte(const NodePtr& operand) { return itemsize(operand->dtype) == 1; }
 /// Whether tensor cores take the operands as they are, with at most one scale in a step of k.
 bool takes_operands(const Node& node) {
   const NodePtr &a = node.operands[0], &b = node.operands[1];
-  const auto control = node.as<kind::Matmul>()->control;
+  const auto control = config_of<MatmulConfig>(node)->how.control;
   for (const int side : {0, 1}) {
     const DType dtype = node.operands[side]->dtype;
     if (itemsize(dtype) > 2 || (!is_float(dtype) && dtype != int8)) return false;
-    const Node* scales = Product::operand(node, Product::first_scales + side);
+    const NodePtr scales = MatmulOperands::of(node).scales[side];
     if (scales == nullptr) continue;
     const std::int64_t blocks = scales->shape[scales->shape.size() - 1 - side];
     if ((!is_byte(a) && !is_byte(b)) || (blocks > 1 && block_length(a->shape.back(), blocks) < 128))
@@ -90,21 +79,84 @@ bool takes_operands(const Node& node) {
   return is_byte(a) ? is_float(a->dtype) == is_float(b->dtype) : a->dtype == b->dtype;
 }
 
+bool fits_skeleton(const Node& node, const Gpu& gpu) {
+  if (!gpu.fuses_products() || !takes_operands(node)) return false;
+  const ProductShape shape(node);
+  // Coordinates and tile numbers are 32-bit, and a tile is never shared by several matrices.
+  const std::int64_t tiles = shape.batch * ceil_div(shape.m, 64) * ceil_div(shape.n, 32);
+  return std::max({shape.m, shape.n, node.operands[0]->shape.back(),
+                   tiles + shape.groups * ceil_div(shape.n, 32)}) < 1 << 30 &&
+         (shape.batch == 1 || shape.control == kind::Matmul::Control::groups_k ||
+          shape.m * shape.n >= 1024);
+}
+
 }  // namespace
 
+MatmulOperands MatmulOperands::of(const Node& kernel) {
+  const auto at = std::bind_front(operand_at, std::cref(kernel));
+  return {{at("a"), at("b")}, {at("a_scales"), at("b_scales")}, at("control")};
+}
+
+NodePtr matmul_node(const MatmulConfig& config, DType dtype, const Shape& shape,
+                    const MatmulOperands& operands, const Gpu& gpu) {
+  const auto& [values, scales, control] = operands;
+  Ported ports{{{"a"}, values[0]},
+               {{"b"}, values[1]},
+               {{"a_scales"}, scales[0]},
+               {{"b_scales"}, scales[1]},
+               {{"control"}, control}};
+  KernelInfo info{.name = "matmul", .noun = "a product"};
+  const NodePtr draft = kernel_node(info, config, dtype, shape, ports);
+  info.takes_epilogue = fits_skeleton(*draft, gpu);
+  if (config.splits > 1) info.ends_group = "k is cut into parts, to fill the GPU";
+  if (!info.takes_epilogue) {
+    info.ends_group = "a library call fuses with nothing";
+    info.can_write = [](const Node& node, const Buffer& to) {
+      return as_result(to, node.shape).has_value();
+    };
+  }
+  for (const int side : {0, 1}) {
+    const auto turned = info.takes_epilogue ? reads_transposed(*draft, side) : std::nullopt;
+    Port &own = ports[side].first, &of_scales = ports[2 + side].first;
+    own.reader = !info.takes_epilogue ? &matrix_reader : turned ? &tma_row_reader : &tma_reader;
+    own.transposed = turned.value_or(false);
+    if (!scales[side]) continue;
+    // A step reads one scale for each line. They should lie side by side where there are many,
+    // unless k is so short that all of a tile's stay in L1.
+    const bool many = scales[side]->shape.end()[side - 2] > 1024 && values[0]->shape.back() > 2048;
+    of_scales.reader = many ? &matrix_row_reader : &matrix_reader;
+    of_scales.transposed = side == 0;
+  }
+  return kernel_node(info, config, dtype, shape, ports);
+}
+
+Expr as_kernel(const Expr& product, const Gpu& gpu, const std::optional<Expr>& gate, int pieces) {
+  const NodePtr whole = product.node();
+  const Node& node = whole->is<kind::Reshape>() ? *whole->operands[0] : *whole;
+  if (!node.is<kind::Matmul>()) return product;  // it is empty
+  const Product parts = Product::of(node);
+  const auto of = [](const std::optional<Expr>& x) { return x ? x->node() : nullptr; };
+  const MatmulOperands operands{{node.operands[0], node.operands[1]},
+                                {of(parts.a.scales), of(parts.b.scales)},
+                                of(gate ? gate : parts.control)};
+  const MatmulConfig config{parts.how, gate.has_value(), 1, pieces};
+  return Expr(reshape(matmul_node(config, node.dtype, node.shape, operands, gpu), whole->shape));
+}
+
 ProductShape::ProductShape(const Node& product)
-    : parts(product.as<kind::Matmul>()->parts),
+    : parts(config_of<MatmulConfig>(product)->splits),
       m(product.shape[product.shape.size() - 2]),
       n(product.shape.back()),
       k(product.operands[0]->shape.back()) {
   batch = product.size() / parts / m / n;
-  const auto& how = *product.as<kind::Matmul>();
+  const MatmulConfig& config = *config_of<MatmulConfig>(product);
   const bool a_bytes = is_byte(product.operands[0]), b_bytes = is_byte(product.operands[1]);
-  control = how.control;
-  promotes = how.pieces > 1 || ((a_bytes || b_bytes) && is_float(product.dtype));
-  step_k = a_bytes || b_bytes ? 128 : 64 * how.pieces;
-  a_panels = how.pieces;
-  b_panels = a_bytes != b_bytes ? 2 : how.pieces;
+  control = config.how.control;
+  gated = config.gated;
+  promotes = config.pieces > 1 || ((a_bytes || b_bytes) && is_float(product.dtype));
+  step_k = a_bytes || b_bytes ? 128 : 64 * config.pieces;
+  a_panels = config.pieces;
+  b_panels = a_bytes != b_bytes ? 2 : config.pieces;
   if (widens()) fixed_columns = a_bytes ? Body::Side::columns : Body::Side::rows;
   if (control == kind::Matmul::Control::groups_k) k = ceil_div(k, batch);
   if (groups_rows()) {
@@ -122,22 +174,9 @@ std::optional<Body::Side> ProductShape::reduced_side(const Spread& space) const 
 
 std::int64_t ProductShape::k_steps() const { return ceil_div(ceil_div(k, step_k), parts); }
 
-bool has_matmul_kernel(const Node& node, const Gpu& gpu) {
-  if (!node.is<kind::Matmul>() || !gpu.fuses_products() || !takes_operands(node)) {
-    return false;
-  }
-  const ProductShape shape(node);
-  // Coordinates and tile numbers are 32-bit, and a tile is never shared by several matrices.
-  const std::int64_t tiles = shape.batch * ceil_div(shape.m, 64) * ceil_div(shape.n, 32);
-  return std::max({shape.m, shape.n, node.operands[0]->shape.back(),
-                   tiles + shape.groups * ceil_div(shape.n, 32)}) < 1 << 30 &&
-         (shape.batch == 1 || shape.control == kind::Matmul::Control::groups_k ||
-          shape.m * shape.n >= 1024);
-}
-
 std::optional<bool> reads_transposed(const Node& product, int operand) {
   using enum kind::Matmul::Control;
-  const auto control = product.as<kind::Matmul>()->control;
+  const auto control = config_of<MatmulConfig>(product)->how.control;
   // Tensor cores transpose only 16-bit tiles, and a copy starts anywhere only across its rows.
   if (is_byte(product.operands[0]) || is_byte(product.operands[1])) return operand == 1;
   if (control == groups_k) return operand == 0;
@@ -151,20 +190,30 @@ ClusterGrid grid_of(const ProductShape& shape, const Tile& tile, int products) {
   return {most_group_tiles(shape.m, shape.groups, tile.rows), ceil_div(across, tile.cluster)};
 }
 
-Tile choose_tile(const ProductShape& shape, const EpilogueNeeds& needs, const Gpu& gpu) {
-  return best_tile(shape, needs, gpu).first;
+std::vector<std::pair<Tile, double>> tiles_for(const ProductShape& shape,
+                                               const EpilogueNeeds& needs, const Gpu& gpu) {
+  const std::vector<Tile> menu = menu_for(shape);
+  std::vector<std::pair<Tile, double>> tiles;
+  for (Tile tile : menu) {
+    const int sums = tile.rows * tile.columns / (shape.promotes ? 256 : 128);
+    if (needs.whole_panels && tile.columns / needs.products % 64 != 0) continue;
+    if (sums > 64 && sums + needs.registers > 216) continue;  // it would spill
+    for (tile.cluster = 1; tile.cluster <= std::min(2, gpu.max_cluster()); ++tile.cluster)
+      tiles.emplace_back(tile, clocks(shape, needs, tile, gpu));
+  }
+  if (tiles.empty()) tiles.emplace_back(menu.back(), clocks(shape, needs, menu.back(), gpu));
+  return tiles;
 }
 
 int choose_parts(ProductShape shape, const Gpu& gpu) {
-  if (shape.control != kind::Matmul::Control::none) return 1;
+  if (shape.control != kind::Matmul::Control::none || shape.gated) return 1;
   if (shape.fixed_columns == Body::Side::rows) std::swap(shape.m, shape.n);
-  std::pair best{1, best_tile(shape, {}, gpu).second};
+  std::pair best{1, best_clocks(shape, gpu)};
   const std::int64_t steps = shape.k_steps();
   const std::int64_t tiles = shape.batch * ceil_div(shape.m, 128) * ceil_div(shape.n, 192);
   for (shape.parts = 2; shape.parts <= std::min(steps / 4, gpu.sm_count / tiles); ++shape.parts) {
     const double partial_bytes = 8.0 * shape.parts * shape.batch * shape.m * shape.n;
-    const double time =
-        best_tile(shape, {}, gpu).second + launch_clocks + partial_bytes / memory_bytes_per_clock;
+    const double time = best_clocks(shape, gpu) + launch_clocks + memory_clocks(partial_bytes);
     if (time < best.second) best = {static_cast<int>(shape.parts), time};
   }
   return best.first;

@@ -1,18 +1,53 @@
-// What the planner needs to know of the matmul family: which products it takes, and in what tiles.
+// The matmul family's Kernel: which products it takes, and in what tiles.
 #pragma once
 
 #include <optional>
 
-#include "lower/body.hpp"
-#include "plan/spread.hpp"
+#include "kernels/family.hpp"
+#include "math/products.hpp"
 
 namespace warpfuse {
+
+struct MatmulConfig {
+  kind::Matmul how;
+  bool gated = false;  // `control` is one float; if that is zero, the work is skipped
+  /// Split-K: k is cut into this many parts, whose wide sums lie along a new first axis.
+  int splits = 1;
+  /// bfloat16 splitting. With 3, k holds 64 values rounded to bfloat16, then 64 of what that left
+  /// of them, then 64 of what the second rounding left, and then the next 64 values.
+  int pieces = 1;
+  bool operator==(const MatmulConfig&) const = default;
+};
+
+/// By side: a's, then b's. All but the values may be null.
+struct MatmulOperands {
+  std::array<NodePtr, 2> values;
+  std::array<NodePtr, 2> scales;
+  NodePtr control;
+
+  static MatmulOperands of(const Node& kernel);
+  bool are_quantized(DType result) const {
+    return scales[0] || scales[1] || values[0]->dtype != result || values[1]->dtype != result;
+  }
+};
+
+NodePtr matmul_node(const MatmulConfig& config, DType dtype, const Shape& shape,
+                    const MatmulOperands& operands, const Gpu& gpu);
+/// A Matmul node, or a reshape of one, as that Kernel.
+Expr as_kernel(const Expr& product, const Gpu& gpu, const std::optional<Expr>& gate = std::nullopt,
+               int pieces = 1);
+
+/// Whether the node is such a Kernel, and one that our skeletons compute. Others go to cuBLASLt.
+inline bool has_matmul_kernel(const Node& node) {
+  return config_of<MatmulConfig>(node) != nullptr && kernel_info(node)->takes_epilogue;
+}
 
 struct ProductShape {
   std::int64_t parts = 1;  // of k
   std::int64_t batch = 1;
   std::int64_t m = 0, n = 0, k = 0;  // if k is grouped, the mean of the groups'
   kind::Matmul::Control control{};
+  bool gated = false;
   std::int64_t groups = 1;  // of rows
 
   bool promotes = false;  // it takes promoting_matmul.cuh
@@ -32,9 +67,6 @@ struct ProductShape {
   /// The products of whole panels that a step takes.
   int panel_products() const { return widens() ? 2 : a_panels * (a_panels + 1) / 2; }
 };
-
-/// Whether the node is a product that the matmul family can compute.
-bool has_matmul_kernel(const Node& node, const Gpu& gpu);
 
 /// Whether the kernel reads operand 0 or 1 as the rows of its transpose; none if either way will
 /// do.
@@ -63,7 +95,9 @@ struct ClusterGrid {
 };
 ClusterGrid grid_of(const ProductShape& shape, const Tile& tile, int products);
 
-Tile choose_tile(const ProductShape& shape, const EpilogueNeeds& needs, const Gpu& gpu);
+/// Each tile that would not spill, with its predicted clocks.
+std::vector<std::pair<Tile, double>> tiles_for(const ProductShape& shape,
+                                               const EpilogueNeeds& needs, const Gpu& gpu);
 /// Into how many parts k should be cut, so that a product with few tiles still fills the GPU.
 int choose_parts(ProductShape shape, const Gpu& gpu);
 

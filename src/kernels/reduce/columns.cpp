@@ -5,11 +5,11 @@
 #include <set>
 #include <unordered_map>
 
-#include "graph/promotion.hpp"
+#include "graph/spread.hpp"
 #include "graph/transform.hpp"
 #include "kernels/reduce/rows.hpp"
 #include "lower/code.hpp"
-#include "plan/spread.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -82,7 +82,8 @@ std::optional<std::int64_t> summed_columns(const Node& node, const Gpu& gpu) {
 
 }  // namespace
 
-std::vector<NodePtr> share_column_sums(const std::vector<NodePtr>& outputs, const Gpu& gpu) {
+std::vector<NodePtr> share_column_sums(const std::vector<NodePtr>& outputs, const Signature&,
+                                       const Gpu& gpu) {
   const std::vector<NodePtr> order = topological_order(outputs);
   if (std::ranges::none_of(
           order, [&](const NodePtr& node) { return summed_columns(*node, gpu).has_value(); })) {
@@ -99,8 +100,10 @@ std::vector<NodePtr> share_column_sums(const std::vector<NodePtr>& outputs, cons
     const auto columns = summed_columns(old, gpu);
     if (!columns || !reduced_rows.contains({chains.of(old.operands[0].get()), *columns}))
       return node;
-    const Expr partial(make_node(kind::PartialSums{}, float32,
-                                 {ColumnTeams(*columns, gpu).count(), *columns}, node->operands));
+    const Expr partial(
+        kernel_node({.name = "sum", .ends_group = "the teams' sums are added up next"},
+                    PartialSums{}, float32, {ColumnTeams(*columns, gpu).count(), *columns},
+                    {{{"terms", Port::Use::summed}, node->operands[0]}}));
     return converted(reshape(sum(partial, 0), old.shape), old.dtype).node();
   });
 }
@@ -160,11 +163,9 @@ Step rows_and_columns_step(const Body& body, const Gpu& gpu) {
   KernelCall call = source.finish("columns", fmt::format("run_rows_and_columns<{}>", packs),
                                   teams.resident_threads);
   call.launch = {teams.blocks, teams.threads, 1, static_cast<int>(shared_bytes())};
-  return {.family = "reduce",
-          .bytes = body.bytes(),
-          .flops = body.flops(),
-          .demands = demands_of(body),
-          .call = std::move(call)};
+  Step step = step_of(body, "reduce");
+  step.call = std::move(call);
+  return step;
 }
 
 }  // namespace warpfuse

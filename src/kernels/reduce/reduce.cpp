@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/reduce/columns.hpp"
 #include "kernels/reduce/rows.hpp"
 #include "support.hpp"
 
@@ -192,8 +193,7 @@ Step merging_step(const Body& body, const Work& work, std::int64_t columns, Part
           .call = kernel(body, work, team, partials)};
 }
 
-}  // namespace
-
+/// Whether a row of this space can stay on chip from one pass to the next.
 bool keeps_rows(const Spread& space, int bytes_per_point, const Gpu& gpu) {
   const std::int64_t length = larger_size(space) / smaller_size(space);
   const std::int64_t side_by_side =
@@ -202,16 +202,14 @@ bool keeps_rows(const Spread& space, int bytes_per_point, const Gpu& gpu) {
   return length <= room / (side_by_side * std::max(bytes_per_point, 2));
 }
 
+/// One step; or two, when unrelated blocks share a row and leave partial totals.
 std::vector<Step> reduce_steps(const Body& body, const Gpu& gpu, Workspace& workspace) {
   Work work(body);
   const Team team = choose_team(work, gpu);
   // Grouping only estimates what a row needs. If it needs more, each pass reads it again.
   if (team.shared_bytes(work) > gpu.shared_bytes_per_block) work.kept = {};
 
-  Step step{.family = "reduce",
-            .bytes = body.bytes(),
-            .flops = body.flops(),
-            .demands = demands_of(body)};
+  Step step = step_of(body, "reduce");
   if (team.blocks == 1 || team.clustered) {
     step.call = kernel(body, work, team, {});
     return {std::move(step)};
@@ -224,6 +222,37 @@ std::vector<Step> reduce_steps(const Body& body, const Gpu& gpu, Workspace& work
 
   return {std::move(step), merging_step(body, work, team.columns, {partials, team.blocks})};
 }
+
+std::string_view reduce_refusal(const Group& group, const Joiner& root, const Gpu& gpu) {
+  if (sums_columns(&root.node) &&
+      (!group.kernels.empty() ||
+       std::ranges::count_if(group.writes, sums_columns) == max_partial_sums)) {
+    return "the next step sums down its columns";
+  }
+  if (!root.needs_rows) return "";
+  int bytes = 0;
+  for (const Node* node : group.reads) {
+    if (node->size() >= larger_size(root.space)) bytes += itemsize(node->dtype);
+  }
+  return keeps_rows(group.space, bytes, gpu) ? "" : "a row does not fit on chip";
+}
+
+std::vector<Choice> reduce_choices(const Task& task) {
+  if (!task.body || task.body->reduced_axes() == 0) return {};
+  const auto steps = [&, &body = *task.body] {
+    std::vector<Step> made = body.column_sums.empty()
+                                 ? reduce_steps(body, task.gpu, task.workspace)
+                                 : std::vector{rows_and_columns_step(body, task.gpu)};
+    note_accesses(body, made.back());
+    return made;
+  };
+  return {{memory_clocks(task.body->bytes()), steps}};
+}
+
+}  // namespace
+
+extern const Family reduce_family{
+    .rewrite = share_column_sums, .refusal = reduce_refusal, .choices = reduce_choices};
 
 Step merging_step(const Body& body, Address partials, std::int64_t count) {
   return merging_step(body, Work(body, 1), 1, {partials, count});

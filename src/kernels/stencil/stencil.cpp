@@ -1,13 +1,13 @@
-#include "kernels/stencil/stencil.hpp"
-
+// The stencil family: maps that read an array at several places near each point.
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <set>
 
+#include "graph/pads.hpp"
+#include "kernels/family.hpp"
 #include "kernels/stencil/tiling.hpp"
 #include "lower/code.hpp"
-#include "plan/pads.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -150,33 +150,44 @@ KernelCall stencil_kernel(const Body& body, const StencilTiling& tiling) {
   return call;
 }
 
-}  // namespace
-
+/// A quick test of a body with no windows, which most maps fail.
 bool may_be_stencil(const Body& plain) {
-  if (std::ranges::any_of(plain.axes, &Body::Axis::reduced)) return false;
+  if (plain.reduced_axes() != 0) return false;
   std::set<Address> arrays;
   return std::ranges::any_of(plain.all<value::Load>(), [&](ValueId id) {
     return !arrays.insert(plain.values[id].access()->array).second;
   });
 }
 
-std::optional<Step> stencil_step(const Body& body, int time_steps, const Gpu& gpu) {
+/// None if the plain map kernel suits the body better. If the body turns input 0 into a result of
+/// the same shape, the step may apply it several times (temporal blocking).
+std::vector<Choice> stencil_choices(const Task& task) {
+  if (!task.body || !may_be_stencil(*task.body)) return {};
+  std::optional<Body> lowered = lower_stencil(task.group, task.around);
+  if (!lowered) return {};
+  Body& body = *lowered;
+  arrange_stencil(body);
   const auto streams = [&](ValueId id) { return body.streams(id); };
   if (body.windows.size() > max_windows ||
       std::ranges::count_if(body.all<value::Load>(), streams) > max_other_streams) {
     return {};
   }
-  const auto tiling = tile_stencil(body, time_steps > 1 && can_repeat(body) ? time_steps : 1, gpu);
+  const bool repeats = task.time_steps > 1 && can_repeat(body);
+  const auto tiling = tile_stencil(body, repeats ? task.time_steps : 1, task.gpu);
   if (!tiling) return {};
-  Demands demands = demands_of(body);
-  demands.instructions *= tiling->levels;
-  demands.unaligned |= !std::ranges::all_of(body.windows, &Window::aligned);
-  return Step{.family = "map",
-              .bytes = body.bytes(),
-              .flops = body.flops() * tiling->levels,
-              .demands = demands,
-              .time_steps = tiling->levels,
-              .call = stencil_kernel(body, *tiling)};
+  Step step = step_of(body, "map");
+  note_accesses(body, step);
+  step.flops *= tiling->levels;
+  step.demands.instructions *= tiling->levels;
+  step.demands.unaligned |= !std::ranges::all_of(body.windows, &Window::aligned);
+  step.time_steps = tiling->levels;
+  step.call = stencil_kernel(body, *tiling);
+  return {
+      {memory_clocks(task.body->bytes()) / tiling->levels, [step] { return std::vector{step}; }}};
 }
+
+}  // namespace
+
+extern const Family stencil_family{.choices = stencil_choices};
 
 }  // namespace warpfuse

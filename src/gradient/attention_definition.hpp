@@ -1,0 +1,40 @@
+// Attention as plain array math, a chunk of queries at a time. It is what the CPU runs, and what a
+// GPU runs where the attention family does not apply.
+#pragma once
+
+#include <functional>
+
+#include "gradient/reverse.hpp"
+#include "gradient/softmax_statistics.hpp"
+#include "graph/node.hpp"
+#include "warpfuse/attention.hpp"
+
+namespace warpfuse {
+
+/// A paged Attention node has its values' scale here, as the first of what it captures.
+constexpr int value_scale_operand = 6;
+
+/// Of query head `h` among `heads`. `scale` is a scalar, or has an element for each key head.
+Expr scale_of_head(const Expr& scale, const Expr& h, std::int64_t heads);
+
+/// Over all the keys, or over a part of them.
+struct AttentionResults {
+  Expr values;
+  SoftmaxStatistics statistics;
+};
+
+/// The `wanted` results of an AttentionGradient node.
+std::vector<Gradient> attention_gradient_by_definition(const Node& node,
+                                                       const std::vector<bool>& wanted);
+
+/// The results of an Attention or AttentionGradient node, by their index.
+using Expansion = std::function<std::vector<Gradient>(const Node&)>;
+/// Its memory grows with the number of keys, and not with its square. If `differentiable`, nothing
+/// that the mask hides can spoil a gradient either.
+std::vector<Gradient> results_by_definition(const Node& node, bool differentiable = false);
+
+/// A traced graph as it can run: with those nodes replaced, and `without_marks`.
+std::vector<NodePtr> expand_attention(const std::vector<NodePtr>& traced,
+                                      const Expansion& expansion);
+
+}  // namespace warpfuse

@@ -1,0 +1,73 @@
+// What the planner asks of a family of kernels. docs/extending.md shows a whole one.
+#pragma once
+
+#include <functional>
+
+#include "graph/kernel.hpp"
+#include "lower/lower.hpp"
+#include "step/workspace.hpp"
+
+namespace warpfuse {
+
+/// From a graph's outputs to those of an equal graph.
+using Rewrite = std::vector<NodePtr> (*)(const std::vector<NodePtr>&, const Signature&, const Gpu&);
+
+/// A root that asks to join a group.
+struct Joiner {
+  const Node& node;
+  const Spread& space;
+  bool needs_rows = false;  // at every point, it reads a reduction of the group's
+  bool returns = false;     // its result is broadcast over the points again
+};
+
+/// A group that is to become steps.
+struct Task {
+  const Group& group;
+  const Surroundings& around;
+  const Gpu& gpu;
+  Workspace& workspace;
+  bool deterministic = false;
+  int time_steps = 1;  // that a stencil may take
+  /// Its arranged body, unless a Kernel or an opaque node leads it.
+  std::optional<Body> body;
+
+  /// The buffer of a node that lies in memory, or of a view of one.
+  Buffer viewed(const NodePtr& node) const {
+    return *view_buffer(node.get(), around.buffer(view_source(node.get())));
+  }
+  /// Where the group writes this Result, if anything reads it.
+  std::optional<Buffer> result(int index) const;
+  /// Where its opaque node's operands and results lie: row-major, aligned, and none on another.
+  std::pair<std::vector<Address>, std::vector<Address>> opaque_arrays() const;
+};
+
+/// One way to do a task. The planner takes the cheapest, and of equals the first.
+struct Choice {
+  double clocks = 0;  // predicted
+  std::function<std::vector<Step>()> steps;
+};
+
+/// What a Hopper takes to move so many bytes.
+constexpr double memory_clocks(double bytes) { return bytes / 2200; }
+
+/// Only `choices` is needed.
+struct Family {
+  /// Turns traced nodes into Kernels or array math, before the graph is simplified.
+  Rewrite expand = nullptr;
+  /// Brings more of the simplified graph within its reach.
+  Rewrite rewrite = nullptr;
+  /// Why a root cannot join a group; empty if this family has nothing against that.
+  std::string_view (*refusal)(const Group&, const Joiner&, const Gpu&) = nullptr;
+  /// Whether a group that one Kernel leads can take a second, for a root over this space.
+  bool (*pairs)(const Group&, const Node& second, const Spread&,
+                const std::function<Buffer(const Node*)>& planned) = nullptr;
+  /// None if the task is not for this family.
+  std::vector<Choice> (*choices)(const Task&) = nullptr;
+  /// Gives several of a finished plan's steps one launch.
+  std::vector<Step> (*merge)(std::vector<Step>, const Signature&, const Slots&) = nullptr;
+};
+
+using Families = std::span<const Family* const>;
+Families all_families();
+
+}  // namespace warpfuse

@@ -1,0 +1,31 @@
+// The library family: scans and sorts in CUB, and collectives in NCCL.
+#include "kernels/family.hpp"
+#include "kernels/library/cub.hpp"
+
+namespace warpfuse {
+namespace {
+
+std::vector<Choice> library_choices(const Task& task) {
+  const Node* node = task.group.opaque();
+  if (node == nullptr) return {};
+  const auto [operands, results] = task.opaque_arrays();
+  OpaqueCall call{.kind = node->kind,
+                  .scratch_bytes = node->is<kind::Collective>() ? 0 : cub_scratch_bytes(*node),
+                  .deterministic = task.deterministic};
+  if (call.scratch_bytes > 0) call.scratch = task.workspace.scratch(call.scratch_bytes);
+  std::int64_t bytes = 0;
+  const auto add = [&](auto& list, const Spec& spec, const std::vector<Address>& addresses) {
+    list.push_back({spec, addresses[list.size()]});
+    bytes += list.back().bytes();
+  };
+  for (const NodePtr& x : node->operands) add(call.operands, {x->shape, x->dtype}, operands);
+  for (const Spec& result : result_specs(*node)) add(call.results, result, results);
+  const Step step{.family = "library", .bytes = bytes, .call = std::move(call)};
+  return {{memory_clocks(bytes), [step] { return std::vector{step}; }}};
+}
+
+}  // namespace
+
+extern const Family library_family{.choices = library_choices};
+
+}  // namespace warpfuse

@@ -1,0 +1,55 @@
+// Turns each traced product into Kernels, and array math around them where it needs that.
+#include <algorithm>
+
+#include "graph/order.hpp"
+#include "graph/transform.hpp"
+#include "kernels/matmul/emulation.hpp"
+#include "kernels/matmul/grouped.hpp"
+#include "kernels/matmul/product.hpp"
+#include "kernels/matmul/rewrites.hpp"
+#include "math/products.hpp"
+#include "math/promotion.hpp"
+
+namespace warpfuse {
+namespace {
+
+/// Below this, a sum of products of int8 values cannot overflow an int32.
+constexpr std::int64_t max_exact_k = 1 << 17;
+
+Expr restated(const Expr& traced, const Signature& signature, const Gpu& gpu) {
+  const Expr kernel = as_kernel(traced, gpu);
+  if (!traced.node()->is<kind::Matmul>()) return kernel;
+  Product product = Product::of(*traced.node());
+  if (!has_matmul_kernel(*kernel.node())) {
+    if (product.is_quantized()) return restated(product.dequantized().result(), signature, gpu);
+    if (product.control) return as_batch(product, gpu);
+    return emulated(product, signature, gpu).value_or(kernel);
+  }
+  const bool is_exact = product.a.values.dtype() == int8 && product.b.values.dtype() == int8 &&
+                        !product.a.scales && !product.b.scales &&
+                        product.a.values.shape().back() < max_exact_k;
+  if (!is_exact && !product.control) return kernel;
+  if (is_exact) product.dtype = int32;
+  if (product.control) product.control = kernel_table(product);
+  return converted(as_kernel(product.result(), gpu), traced.dtype());
+}
+
+}  // namespace
+
+std::vector<NodePtr> expand_products(const std::vector<NodePtr>& outputs,
+                                     const Signature& signature, const Gpu& gpu) {
+  std::vector<NodePtr> order = topological_order(outputs);
+  if (std::ranges::none_of(order, &Node::is<kind::Matmul>)) return outputs;
+  // An emulation has Stages. The others are numbered anew, so that all keep their turns.
+  const bool renumbers = std::ranges::any_of(order, [](const NodePtr& node) {
+    return node->is<kind::Matmul>() && (itemsize(node->dtype) > 2 || node->operands.size() > 2 ||
+                                        Product::of(*node).is_quantized());
+  });
+  if (renumbers) order = running_order(outputs);
+  return transform(outputs, order, [&](const Node&, const NodePtr& node) {
+    if (renumbers && node->is<kind::Stage>()) return staged(node->operands[0]);
+    return node->is<kind::Matmul>() ? restated(Expr(node), signature, gpu).node() : node;
+  });
+}
+
+}  // namespace warpfuse

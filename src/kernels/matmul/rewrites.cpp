@@ -1,0 +1,167 @@
+#include "kernels/matmul/rewrites.hpp"
+
+#include <algorithm>
+
+#include "graph/rounding.hpp"
+#include "graph/transform.hpp"
+#include "graph/views.hpp"
+#include "kernels/epilogues.hpp"
+#include "kernels/matmul/product.hpp"
+#include "math/internal_math.hpp"
+#include "math/products.hpp"
+#include "step/layout.hpp"
+#include "warpfuse/math.hpp"
+
+namespace warpfuse {
+namespace {
+
+/// How many operations a pick is moved past. Each may triple the work of looking.
+constexpr int max_pick_depth = 6;
+
+const Node* under_reshape(const NodePtr& node) {
+  return node->is<kind::Reshape>() ? node->operands[0].get() : node.get();
+}
+
+/// Whether a view takes half of a product's columns, as when two weights are stored as one.
+bool halves_a_product(const Node& node) {
+  const auto* view = node.as<kind::View>();
+  if (view == nullptr) return false;
+  const Node& whole = *node.operands[0];
+  const Node& product = *under_reshape(node.operands[0]);
+  return has_matmul_kernel(product) && !operand_at(product, "b_scales") &&
+         node.shape.size() == whole.shape.size() && whole.shape.back() == product.shape.back() &&
+         keeps_rows(view->axes, whole.shape) && 2 * node.size() == whole.size() &&
+         2 * node.shape.back() == whole.shape.back() &&
+         view->axes.back().axis == std::ssize(node.shape) - 1 && view->axes.back().step > 0;
+}
+
+NodePtr product_of_half(const Node& half, const Gpu& gpu) {
+  const Node& product = *under_reshape(half.operands[0]);
+  const AxisSource& columns = half.as<kind::View>()->axes.back();
+  Shape shape = product.shape;
+  shape.back() = half.shape.back();
+  MatmulOperands operands = MatmulOperands::of(product);
+  NodePtr& b = operands.values[1];
+  b = slice(b, static_cast<int>(b->shape.size()) - 1, columns.start, shape.back(), columns.step);
+  const MatmulConfig& config = *config_of<MatmulConfig>(product);
+  return reshape(matmul_node(config, product.dtype, shape, operands, gpu), half.shape);
+}
+
+/// The wide sums of the parts of k are added in a fixed order, by the kernel that follows.
+NodePtr in_parts(const Node& product, int parts, const Gpu& gpu) {
+  Shape shape = product.shape;
+  shape.insert(shape.begin(), parts);
+  MatmulConfig config = *config_of<MatmulConfig>(product);
+  config.splits = parts;
+  const Expr total = sum(Expr(matmul_node(config, compute_type(product.dtype), shape,
+                                          MatmulOperands::of(product), gpu)),
+                         0);
+  return make_node(kind::Map{Op::convert}, product.dtype, product.shape, {total.node()});
+}
+
+/// `f(permuted(x), y)` as `permuted(f(x, unpermuted(y)))`.
+NodePtr under_permutation(const Node& map, const Node& permuted) {
+  const Shape& shape = permuted.operands[0]->shape;
+  const AxisMap& axes = permuted.as<kind::View>()->axes;
+  AxisMap inverse(map.shape.size());
+  for (int axis = 0; axis < std::ssize(axes); ++axis) {
+    if (axes[axis].axis >= 0) inverse[axes[axis].axis] = {.step = 1, .axis = axis};
+  }
+  std::vector<NodePtr> operands = map.operands;
+  for (NodePtr& operand : operands) operand = view(operand, shape, inverse);
+  return view(make_node(map.kind, map.dtype, shape, operands), map.shape, axes);
+}
+
+/// The pick as a sum along the row, of zeros and that element.
+NodePtr picked_by_sum(const Expr& source, const NodePtr& indices, OutOfRange out_of_range) {
+  return sum(only_picked(source, indices, out_of_range), -1, true).node();
+}
+
+bool same_along_rows(const NodePtr& node) {
+  const auto* view = node->as<kind::View>();
+  if (view == nullptr) return node->is<kind::Constant>();
+  return std::ranges::count(view->axes, std::ssize(node->shape) - 1, &AxisSource::axis) == 0;
+}
+
+/// One element of each row of `source`, in a form that an epilogue can compute; or null. From
+/// `f(product, statistic)`, as in a log-softmax, it picks first and applies `f` afterwards.
+NodePtr picked(const NodePtr& source, const NodePtr& indices, OutOfRange out_of_range,
+               const Epilogues& epilogues, int depth = 0) {
+  if (!is_float(source->dtype) || !epilogues.depends_on_one(source)) return nullptr;
+  if (const Node* product = epilogues.kernel_of(source)) {
+    const bool along_rows =
+        product->shape.back() > 1 && product->shape.back() == source->shape.back();
+    return along_rows ? picked_by_sum(Expr(source), indices, out_of_range) : nullptr;
+  }
+  // An ignored index gives zero, not f of zero.
+  if (!source->is<kind::Map>() || out_of_range == OutOfRange::ignore || depth == max_pick_depth ||
+      std::ranges::all_of(source->operands, same_along_rows)) {
+    return nullptr;
+  }
+  std::vector<NodePtr> operands = source->operands;
+  for (NodePtr& operand : operands) {
+    operand = same_along_rows(operand)
+                  ? slice(operand, static_cast<int>(operand->shape.size()) - 1, 0, 1)
+                  : picked(operand, indices, out_of_range, epilogues, depth + 1);
+    if (!operand) return nullptr;
+  }
+  return make_node(source->kind, source->dtype, operands[0]->shape, operands);
+}
+
+}  // namespace
+
+std::vector<NodePtr> rewrite_for_epilogues(const std::vector<NodePtr>& outputs, const Signature&,
+                                           const Gpu& gpu) {
+  if (!gpu.fuses_products()) return outputs;
+  const std::vector<NodePtr> order = topological_order(outputs);
+
+  NodeSet has_epilogue;  // products that some arithmetic reads
+  NodeSet needed_whole;
+  const auto need = [&](const NodePtr& node) {
+    if (has_matmul_kernel(*under_reshape(node))) needed_whole.insert(under_reshape(node));
+  };
+  std::ranges::for_each(outputs, need);
+  for (const NodePtr& node : order) {
+    if (node->is<kind::Reshape>() || halves_a_product(*node)) continue;
+    for (const NodePtr& operand : node->operands) {
+      need(operand);
+      const Node* source = view_source(operand.get());
+      if (node->is<kind::Map>() && has_matmul_kernel(*source)) has_epilogue.insert(source);
+    }
+  }
+
+  Epilogues epilogues;
+  const auto rule = [&](const Node& old, const NodePtr& node) {
+    if (has_matmul_kernel(old) &&
+        (has_epilogue.contains(&old) || MatmulOperands::of(old).are_quantized(old.dtype))) {
+      const int parts = choose_parts(ProductShape(old), gpu);
+      if (parts > 1 && node->shape.size() < max_rank) return in_parts(*node, parts, gpu);
+    } else if (halves_a_product(*node)) {
+      if (!needed_whole.contains(under_reshape(old.operands[0])))
+        return product_of_half(*node, gpu);
+    } else if (node->is<kind::Map>()) {
+      const auto permuted = std::ranges::find_if(
+          node->operands, [&](const NodePtr& operand) { return epilogues.permutes_one(*operand); });
+      const auto in_step = [&](const NodePtr& operand) {
+        return !epilogues.depends_on_one(operand) || operand->kind == (*permuted)->kind;
+      };
+      if (permuted != node->operands.end() && std::ranges::all_of(node->operands, in_step)) {
+        return under_permutation(*node, **permuted);
+      }
+    } else if (const auto* gather = node->as<kind::Gather>()) {
+      const NodePtr indices = picks(*node);
+      const NodePtr found =
+          indices ? picked(node->operands[0], indices, gather->out_of_range, epilogues) : nullptr;
+      if (found) return reshape(found, node->shape);
+    }
+    return node;
+  };
+  return transform(outputs, order, [&](const Node& old, const NodePtr& node) {
+    NodePtr result = rule(old, node);
+    if (result != node && !result->operands.empty()) epilogues.add(*result->operands[0]);
+    epilogues.add(*result);
+    return result;
+  });
+}
+
+}  // namespace warpfuse

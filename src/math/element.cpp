@@ -1,0 +1,93 @@
+#include "math/element.hpp"
+
+#include "graph/node.hpp"
+#include "graph/views.hpp"
+#include "warpfuse/math.hpp"
+
+namespace warpfuse {
+namespace {
+
+class ElementFinder {
+ public:
+  NodePtr find(const NodePtr& node, const std::vector<Expr>& at) {
+    if (node->shape.empty()) return node;
+    if (node->is<kind::Constant>()) return make_node(node->kind, node->dtype, {});
+    // A copy of a float might be rounded otherwise than the array is, and may be costly.
+    if (is_float(node->dtype) || --budget_ < 0) return looked_up(node, at);
+    if (node->is<kind::Map>()) {
+      std::vector<NodePtr> operands = node->operands;
+      for (NodePtr& operand : operands) operand = find(operand, at);
+      // An offset of zero would hide from the kernel that a lookup follows the keys.
+      const Kind nothing = kind::Constant{std::int64_t{0}};
+      if (is_map(*node, Op::add) && operands[1]->kind == nothing) return operands[0];
+      return make_node(node->kind, node->dtype, {}, std::move(operands));
+    }
+    if (const auto* view = node->as<kind::View>()) {
+      return find(node->operands[0], followed(view->axes, *node, at));
+    }
+    if (const auto* gather = node->as<kind::Gather>()) {
+      return looked_up(node->operands[0], followed(gather->axes, *node, at), gather->out_of_range);
+    }
+    const std::vector<Expr> along = without_units(node->shape, at);
+    if (node->is<kind::Iota>() && along.size() == 1) return along[0].node();
+    if (!node->is<kind::Reshape>()) return looked_up(node, at);
+    const NodePtr& source = node->operands[0];
+    if (without_units(source->shape, source->shape) != without_units(node->shape, node->shape)) {
+      return looked_up(node, at);
+    }
+    std::vector<Expr> inner;
+    for (auto next = along.begin(); const std::int64_t length : source->shape) {
+      inner.push_back(length == 1 ? zero() : *next++);
+    }
+    return find(source, inner);
+  }
+
+ private:
+  static Expr zero() { return Expr(constant(std::int64_t{0}, int64)); }
+
+  template <class T>
+  static std::vector<T> without_units(const Shape& shape, const std::vector<T>& items) {
+    std::vector<T> kept;
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+      if (shape[axis] != 1) kept.push_back(items[axis]);
+    }
+    return kept;
+  }
+
+  static NodePtr looked_up(const NodePtr& node, const std::vector<Expr>& at,
+                           OutOfRange out_of_range = OutOfRange::raise) {
+    kind::Gather gather{.out_of_range = out_of_range};
+    std::vector operands{node};
+    for (const Expr& coordinate : at) {
+      gather.axes.push_back({.index = static_cast<int>(operands.size())});
+      operands.push_back(coordinate.node());
+    }
+    return make_node(std::move(gather), node->dtype, {}, std::move(operands));
+  }
+
+  /// Where a view or a gather reads its source.
+  std::vector<Expr> followed(const AxisMap& axes, const Node& node, const std::vector<Expr>& at) {
+    std::vector<Expr> inner;
+    for (const AxisSource& from : axes) {
+      if (from.index >= 0) {
+        inner.emplace_back(find(node.operands[from.index], at));
+      } else if (from.axis < 0) {
+        inner.emplace_back(constant(from.start, int64));
+      } else {
+        const Expr scaled = from.step == 1 ? at[from.axis] : at[from.axis] * from.step;
+        inner.push_back(from.start == 0 ? scaled : scaled + from.start);
+      }
+    }
+    return inner;
+  }
+
+  int budget_ = 64;  // nodes; it also bounds the recursion
+};
+
+}  // namespace
+
+Expr element_of(const Expr& array, const std::vector<Expr>& at) {
+  return Expr(ElementFinder().find(array.node(), at));
+}
+
+}  // namespace warpfuse
