@@ -203,7 +203,13 @@ TEST_P(Hopper, ArriveHereAndInAnotherBlock) {
       [](int i) { return i ^ 63; }, one_cluster);
 }
 
-// ---- Tensor copies and products
+// ---- TMA and wgmma
+
+constexpr const char* expect_a_box = R"(
+    char* box = shared_memory() + 1024;
+    if (t == 0) { initialize(barrier, 1); publish_barriers(); }
+    cluster_arrive(); cluster_wait();
+    if (t == 0) arrive_expecting(barrier, 8192);)";
 
 class TensorUnits : public Hardware {
   void SetUp() override {
@@ -217,18 +223,23 @@ class TensorUnits : public Hardware {
   static int half(int row, int column) {
     return row < 24 && column < 80 && column % 2 == 0 ? 40 * row + column / 2 : 0;
   }
+
+  /// `start` declares `sums`, and starts a matmul of `tile`, which has `arguments.halves`.
+  void expect_matmul(const std::string& start, const char* result, auto expected) {
+    expect(fmt::format(R"({} if (t == 0) tma_load(box, arguments.halves, {{}}, barrier, true);
+                          wait_for_phase(barrier, 0);
+                          using Tile = SharedTile<float16, 64, 64>;
+                          const auto tile = ((Tile*)box)->address();
+                          {} Mma::commit(); Mma::wait(sums); write(out + i, {});)",
+                       expect_a_box, start, result),
+           expected, {.threads = 128, .shared_bytes = 9216});
+  }
 };
 WARPFUSE_ON_BACKEND(emulator, TensorUnits);
 WARPFUSE_ON_BACKEND(gpu, TensorUnits);
 
-constexpr const char* expect_a_box = R"(
-    char* box = shared_memory() + 1024;
-    if (t == 0) { initialize(barrier, 1); publish_barriers(); }
-    cluster_arrive(); cluster_wait();
-    if (t == 0) arrive_expecting(barrier, 8192);)";
-
 TEST_P(TensorUnits, BoxesAreSwizzledAndFilledWithZeros) {
-  for (const char* copy : {"if (t == 0) copy_box", "if (i == 0) copy_box_to_pair"}) {
+  for (const char* copy : {"if (t == 0) tma_load", "if (i == 0) tma_load_multicast"}) {
     expect(fmt::format(R"({} {}(box, arguments.halves, {{24, 18, 0, 0}}, barrier);
                           wait_for_phase(barrier, 0);
                           write(out + i, read((int*)box + t));
@@ -242,100 +253,64 @@ TEST_P(TensorUnits, BoxesAreSwizzledAndFilledWithZeros) {
   }
 }
 
-TEST_P(TensorUnits, ProductsOfTilesEitherWayRound) {
-  for (const bool transposed : {false, true}) {
+TEST_P(TensorUnits, MatmulsOfTilesEitherWayRound) {
+  for (const bool turned : {false, true}) {
     // Small integers are float16's subnormals, so every sum is exact.
-    expect(fmt::format(R"({0} if (t == 0) copy_box(box, arguments.halves, {{}}, barrier);
-                          wait_for_phase(barrier, 0);
-                          const Factor<{1}> a{{shared_address(box)}};
-                          const Factor<!{1}> b_tile{{shared_address(box)}};
-                          float sums[32];
-                          begin_products();
-                          for (int k = 0; k < 2; ++k) {{
-                            multiply_tiles<false, {1}, !{1}>(sums, a.at(k), b_tile.at(k), k);
-                          }}
-                          commit_products(); wait_for_products<0>(); pin(sums);
-                          write(out + i, int(sums[0] * 0x1p48F) + int(sums[6] * 0x1p48F) / 2);)",
-                       expect_a_box, transposed),
-           [&](int t) {
-             const auto product = [&](int row, int column) {
-               int sum = 0;
-               for (int k = 0; k < 32; ++k) {
-                 sum +=
-                     transposed ? half(k, row) * half(column, k) : half(row, k) * half(k, column);
-               }
-               return sum;
-             };
-             const int row = t / 32 * 16 + t % 32 / 4;
-             return product(row, t % 4 * 2) + product(row + 8, 8 + t % 4 * 2) / 2;
-           },
-           {.threads = 128, .shared_bytes = 9216});
+    const auto sum = [&](int t, int down, int across) {
+      const int row = t / 32 * 16 + t % 32 / 4 + down, column = t % 4 * 2 + across;
+      int total = 0;
+      for (int k = 0; k < 64; ++k) {
+        total += turned ? half(k, row) * half(column, k) : half(row, k) * half(k, column);
+      }
+      return total;
+    };
+    expect_matmul(fmt::format(R"(Accumulator<64> sums; Mma::fence();
+                                 Mma::multiply(sums, SharedOperand<Tile, {0}>::of(tile),
+                                               SharedOperand<Tile, !{0}>::of(tile));)",
+                              turned),
+                  "int(sums[{0}] * 0x1p48F) + int(sums[{6}] * 0x1p48F) / 2",
+                  [&](int t) { return sum(t, 0, 0) + sum(t, 8, 8) / 2; });
   }
 }
 
-TEST_P(TensorUnits, ProductsFromRegisters) {
+TEST_P(TensorUnits, MatmulsFromRegisters) {
   // The upper rows are ones, which sum the tile's columns, and the lower rows zeros.
-  expect(fmt::format(R"({} if (t == 0) copy_box(box, arguments.halves, {{}}, barrier, true);
-                        wait_for_phase(barrier, 0);
-                        const unsigned ones[4] = {{0x3c003c00, 0, 0x3c003c00, 0}};
-                        float sums[32];
-                        begin_products();
-                        multiply_registers<false>(sums, ones, Factor<true>{{shared_address(box)}}.at(0), 0);
-                        commit_products(); wait_for_products<0>(); pin(sums);
-                        write(out + i, int(sums[4] * 0x1p24F) + int(sums[6] * 0x1p24F));)",
-                     expect_a_box),
-         [](int t) {
-           int sum = 0;
-           for (int k = 0; k < 16; ++k) sum += half(k, 8 + t % 4 * 2);
-           return sum;
-         },
-         {.threads = 128, .shared_bytes = 9216});
+  expect_matmul(R"(Accumulator<64> sums; RegisterOperand<float16, 64> ones;
+                   for (auto pair : ones.pairs()) ones[pair] = pair.own_row() ? 0 : 0x3c003c00;
+                   Mma::fence(ones); Mma::multiply(sums, ones, transposed(tile));)",
+                "int(sums[{4}] * 0x1p24F) + int(sums[{6}] * 0x1p24F)", [](int t) {
+                  int sum = 0;
+                  for (int k = 0; k < 64; ++k) sum += half(k, 8 + t % 4 * 2);
+                  return sum;
+                });
 }
 
-TEST_P(TensorUnits, ProductsOfATileThatThreadsWrote) {
-  // Every element is one, so every sum is the 16 values of k.
-  expect(fmt::format(R"({} if (t == 0) copy_box(box, arguments.halves, {{}}, barrier);
-                        wait_for_phase(barrier, 0);
-                        for (int n = t; n < 2048; n += 128) write((unsigned*)box + n, 0x3c003c00U);
-                        fence_tensor_units();
-                        sync_block();
-                        const Factor<true> tile{{shared_address(box)}};
-                        float sums[24];
-                        begin_products();
-                        multiply_tiles<false, true, true>(sums, tile.at(0), tile.at(1), 0);
-                        commit_products(); wait_for_products<0>(); pin(sums);
-                        write(out + i, int(sums[0] + sums[23]));)",
-                     expect_a_box),
-         [](int) { return 32; }, {.threads = 128, .shared_bytes = 9216});
+TEST_P(TensorUnits, MatmulsOfATileThatThreadsWrote) {
+  // Every element is one, so every sum is the 64 values of k.
+  expect_matmul(R"(for (int n = t; n < 2048; n += 128) write((unsigned*)box + n, 0x3c003c00U);
+                   fence_async_proxy(); sync_block(); Accumulator<48> sums; Mma::fence();
+                   Mma::multiply(sums, transposed(tile), transposed(tile).slice<48>(0));)",
+                "int(sums[{0}] + sums[{23}])", [](int) { return 128; });
 }
 
 // ---- Numbers
 
-TEST_P(Hardware, BitCast) {
+TEST_P(Hardware, BitCastAndMultiplyHigh) {
   expect_true({"bit_cast<unsigned>(opaque(-1.0F)) == 0xbf800000",
-               "bit_cast<double>(opaque(0x4008000000000000LL)) == 3"});
+               "bit_cast<double>(opaque(0x4008000000000000LL)) == 3",
+               "multiply_high(opaque(~0U), ~0U) == ~1U",
+               "multiply_high(opaque(~0ULL), 5ULL) == 4"});
 }
 
-TEST_P(Hardware, ToBfloat16Pair) {
+TEST_P(Hardware, Converts16BitFloats) {
   expect_true({"to_bfloat16_pair(opaque(1 + 0x1p-8F), opaque(1 + 0x3p-8F)) == 0x3f823f80",
                "to_bfloat16_pair(opaque(-0x1.ffp127F), opaque(0x3p-134F)) == 0x0002ff80",
-               "to_bfloat16_pair(bit_cast<float>(opaque(-1)), opaque(-0.0F)) == 0x80007fff"});
-}
-
-TEST_P(Hardware, ToFloat16Pair) {
-  expect_true({"to_float16_pair(opaque(1 + 0x1p-11F), opaque(1 + 0x3p-11F)) == 0x3c023c00",
+               "to_bfloat16_pair(bit_cast<float>(opaque(-1)), opaque(-0.0F)) == 0x80007fff",
+               "to_float16_pair(opaque(1 + 0x1p-11F), opaque(1 + 0x3p-11F)) == 0x3c023c00",
                "to_float16_pair(opaque(65520.0F), opaque(0x3p-25F)) == 0x00027c00",
-               "to_float16_pair(bit_cast<float>(opaque(-1)), opaque(-0.0F)) == 0x80007fff"});
-}
-
-TEST_P(Hardware, FromFloat16) {
-  expect_true({"from_float16(opaque(0xfbff)) == -65504", "from_float16(opaque(1)) == 0x1p-24F",
+               "to_float16_pair(bit_cast<float>(opaque(-1)), opaque(-0.0F)) == 0x80007fff",
+               "from_float16(opaque(0xfbff)) == -65504", "from_float16(opaque(1)) == 0x1p-24F",
                "isinf(from_float16(opaque(0x7c00)))", "isnan(from_float16(opaque(0x7c01)))"});
-}
-
-TEST_P(Hardware, MultiplyHigh) {
-  expect_true(
-      {"multiply_high(opaque(~0U), ~0U) == ~1U", "multiply_high(opaque(~0ULL), 5ULL) == 4"});
 }
 
 TEST_P(Hardware, MaxAndMinKeepNan) {
@@ -346,25 +321,16 @@ TEST_P(Hardware, MaxAndMinKeepNan) {
                "signbit(min_nan(opaque(0.0F), opaque(-0.0F)))"});
 }
 
-TEST_P(Hardware, ReciprocalSqrt) {
+TEST_P(Hardware, ApproximateInstructions) {
   expect_true({"fabs(reciprocal_sqrt(opaque(9.0F)) * 3.0 - 1) < 0x1p-22",
                "fabs(reciprocal_sqrt(opaque(0x1p-140F)) * 0x1p-70 - 1) < 0x1p-22",
                "fabs(reciprocal_sqrt(opaque(9.0)) * 3 - 1) < 0x1p-51",
-               "isinf(reciprocal_sqrt(opaque(0.0F)))", "isnan(reciprocal_sqrt(opaque(-1.0)))"});
-}
-
-TEST_P(Hardware, FastExp2) {
-  expect_true({"fabs(fast_exp2(opaque(10.5F)) / 1448.1546878700494 - 1) < 0x1p-22",
+               "isinf(reciprocal_sqrt(opaque(0.0F)))", "isnan(reciprocal_sqrt(opaque(-1.0)))",
+               "fabs(fast_exp2(opaque(10.5F)) / 1448.1546878700494 - 1) < 0x1p-22",
                "fast_exp2(opaque(0.0F)) == 1", "fast_exp2(opaque(-130.0F)) == 0",
-               "isinf(fast_exp2(opaque(129.0F)))"});
-}
-
-TEST_P(Hardware, FastLog2) {
-  expect_true({"fabs(fast_log2(opaque(10.0F)) - 3.321928094887362) < 0x1p-20"});
-}
-
-TEST_P(Hardware, FastReciprocal) {
-  expect_true({"fabs(fast_reciprocal(opaque(7.0F)) * 7.0 - 1) < 0x1p-23",
+               "isinf(fast_exp2(opaque(129.0F)))",
+               "fabs(fast_log2(opaque(10.0F)) - 3.321928094887362) < 0x1p-20",
+               "fabs(fast_reciprocal(opaque(7.0F)) * 7.0 - 1) < 0x1p-23",
                "fast_reciprocal(opaque(0x1p127F)) == 0",
                "isinf(fast_reciprocal(opaque(0x1p-127F)))"});
 }

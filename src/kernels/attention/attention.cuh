@@ -1,13 +1,10 @@
-// The attention skeleton. Each block stays on its SM. A few warps find and fetch the tiles that
-// matter (attention_producer.cuh), and each further warpgroup takes 64 queries of them.
+// The attention skeleton, after FlashAttention-3 (Shah and others, 2024). Blocks are persistent and
+// warp-specialised: producer warps find and load the tiles that matter (attention_producer.cuh),
+// and each consumer warpgroup takes 64 queries of them.
 //
-// A step multiplies the queries by one tile's keys, and the tile before's weights by its values.
-// The softmax of the first product runs during the second, and during those of the other
-// warpgroups, which take turns at the tensor cores. Steps run on from one item into the next with
-// no gap.
-//
-// The body supplies the user's functions: `score` for tiles that are wholly visible, `visible` and
-// `partial_score` for the others, and `weight`.
+// Step i starts two matmuls: scores = q keys[i], and output += weights[i - 1] values[i - 1]. The
+// softmax of the first runs during the second, and during those of the other consumers, which take
+// turns at the tensor cores (ping-pong). Steps run on from one item into the next with no gap.
 #pragma once
 
 #include "attention_producer.cuh"
@@ -17,13 +14,19 @@
 namespace wf {
 
 template <class Body>
+concept AttentionBody = ScoresBody<Body> && requires(const Body& body, typename Body::At at,
+                                                     Staged<Body, 1> staged) {
+  needs(body.score(at, staged, nullptr), body.partial_score(at, staged, nullptr),
+        body.visible(at, staged), body.value_scale(at), body.page(at), body.length(at),
+        body.query_end(at), body.q, body.k, body.v, body.tile_rows, body.tile_keys, body.head_steps,
+        body.value_columns, body.paged, body.packed, body.widens, body.stages, body.parts);
+};
+
+template <class Body>
 struct Consumer {
   using Shared = AttentionShared<Body>;
-  using Element = typename Body::Element;
-  using Weight = typename Body::Weight;  // and the values, as the tensor cores take them
   using At = typename Body::At;
   using Pair = PerLane<float, 2>;
-  static constexpr bool brain_float = is_same<Element, bfloat16>;
   static constexpr int warpgroups = Body::tile_rows / 64;
   static constexpr int keys = Body::tile_keys;
 
@@ -31,9 +34,9 @@ struct Consumer {
   Shared& shared;
   const unsigned warp;  // among the consumers
   // Were these members, the compiler would put the whole struct in local memory.
-  float (&scores)[keys / 2];
-  unsigned (&weights)[keys / 16][4];  // the last tile's terms, as the tensor cores take them
-  float (&sums)[Body::value_columns / 2];
+  Accumulator<keys>& scores;
+  RegisterOperand<typename Body::Weight, keys>& weights;  // the last tile's terms
+  Accumulator<Body::value_columns>& output;
 
   Cursor<Body::query_depth> next_queries;
   Cursor<Body::depth> next_keys;
@@ -42,17 +45,18 @@ struct Consumer {
   unsigned items_begun = 0;
 
   // Of the current item, and of this thread's two rows.
-  int batch, length, heads[2], positions[2];
+  int batch, length;
+  RowVector<int> heads, positions;
   Softmax softmax;
 
   WF_DEVICE Item item(unsigned number) const {
     return read(shared.items + number % Shared::remembered_items);
   }
-  WF_DEVICE int row_of(int r) const { return warp * 16 + lane_index() / 4 + 8 * r; }
+  WF_DEVICE int row(int r) const { return row_of(warp, r); }
   WF_DEVICE int token_of(int r) const {
-    return Body::packed ? body.group.quotient(row_of(r)) : row_of(r);
+    return Body::packed ? body.group.quotient(row(r)) : row(r);
   }
-  WF_DEVICE int head_of(int r) const { return Body::packed ? body.group.remainder(row_of(r)) : 0; }
+  WF_DEVICE int head_of(int r) const { return Body::packed ? body.group.remainder(row(r)) : 0; }
 
   /// Returns false when there are no more.
   WF_DEVICE bool begin_item() {
@@ -68,7 +72,7 @@ struct Consumer {
     return from_first_lane(next.tokens) > 0;
   }
 
-  // ---- Products
+  // ---- Matmuls
 
   /// Returns what the producer says of the tile.
   WF_DEVICE int wait_for_keys() {
@@ -77,108 +81,76 @@ struct Consumer {
   }
 
   WF_DEVICE void start_scores() {
-    const unsigned q =
-        shared_address(shared.queries[next_queries.slot]) + warp / 4 * 64 * panel_row_bytes;
-    const unsigned k = shared_address(shared.keys[next_keys.slot]);
-    // Any register that a product touches must be settled before the first of them starts.
-    pin(scores);
-    pin(sums);
-    WF_UNROLL for (auto& pairs : weights) pin(pairs);
-    begin_products();
-    WF_UNROLL for (int step = 0; step < Body::head_steps; ++step) {
-      multiply_tiles<brain_float, false, false>(
-          scores, Factor<false>{q}.at(step % 4, step / 4 * Body::tile_rows),
-          Factor<false>{k}.at(step % 4, step / 4 * keys), step > 0);
-    }
-    commit_products();
+    const auto q = shared.queries[next_queries.slot].address().after_rows(warp / 4 * 64);
+    const auto k = shared.keys[next_keys.slot].address();
+    Mma::fence(scores, output, weights);  // those of both matmuls, before the first starts
+    Mma::multiply_rows(scores, q, k);
+    Mma::commit();
   }
 
-  WF_DEVICE void start_sums(bool keep) {
+  WF_DEVICE void start_output(bool accumulate) {
     shared.value_ring.wait_until_full(next_values);
-    const Factor<true, keys> v{shared_address(shared.values[next_values.slot])};
-    begin_products();
+    const auto v = transposed(shared.values[next_values.slot].address());
+    Mma::fence();
     // An instruction must fit the registers that a thread starts with: 128, if others widen.
     constexpr int columns = Body::value_columns;
     constexpr int width = !Body::widens ? columns : columns % 128 == 0 ? 128 : 64;
     WF_UNROLL for (int step = 0; step < keys / 16; ++step) {
       WF_UNROLL for (int first = 0; first < columns; first += width) {
-        multiply_registers<is_same<Weight, bfloat16>>(
-            reinterpret_cast<float (&)[width / 2]>(sums[first / 2]), weights[step],
-            v.at(step, first), keep || step > 0);
+        Mma::multiply_step(output.template slice<width>(first), weights,
+                           v.template slice<width>(first), step, accumulate);
       }
     }
-    commit_products();
+    Mma::commit();
   }
 
-  WF_DEVICE void end_sums() {
-    wait_for_products<0>();
-    pin(sums);
-    WF_UNROLL for (auto& pairs : weights) pin(pairs);
+  WF_DEVICE void end_output() {
+    Mma::wait(output, weights);
     shared.value_ring.release(next_values.slot);
     next_values.advance();
   }
 
   // ---- From scores to weights
 
-  /// Of score `i`, in a tile that starts at `first`.
-  static WF_DEVICE int key_of(int first, int i) {
-    return first + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-  }
-
   template <int Count>
-  WF_DEVICE Staged<Body, Count> staged(int i) const {
-    return {shared.staged[next_staged.slot], row_of(i / 2 % 2), key_of(0, i)};
+  WF_DEVICE Staged<Body, Count> staged(Cell<keys> cell) const {
+    return {shared.staged[next_staged.slot], cell.row(warp), cell.column()};
   }
 
-  /// Replaces each pair of scores with `change(at, staged, pair)`.
+  /// Replaces each pair of scores with `change(at, staged, pair)`. The tile starts at key `first`.
   WF_DEVICE void change_pairs(int first, auto change) {
-    WF_UNROLL for (int i = 0; i < keys / 2; i += 2) {
-      const int r = i / 2 % 2;
+    WF_UNROLL for (const auto pair : scores.pairs()) {
+      const int r = pair.own_row();
       const Pair changed =
-          change(score_at<Body>(batch, heads[r], positions[r], key_of(first, i), all_lanes<2>),
-                 staged<2>(i), Pair{scores[i], scores[i + 1]});
-      scores[i] = changed[0];
-      scores[i + 1] = changed[1];
+          change(score_at<Body>(batch, heads[r], positions[r], pair.column(first), all_lanes<2>),
+                 staged<2>(pair), Pair{scores[pair], scores[pair.right()]});
+      scores[pair] = changed[0];
+      scores[pair.right()] = changed[1];
     }
   }
 
-  /// Of score `i`. Keys past the end pretend to be the last, so that the user's loads need no
-  /// branch.
-  WF_DEVICE At clamped(int first, int i) const {
-    const int key = minimum(key_of(first, i), maximum(length - 1, 0));
-    return score_at<Body>(batch, heads[i / 2 % 2], positions[i / 2 % 2], key);
+  /// Keys past the end pretend to be the last, so that the user's loads need no branch.
+  WF_DEVICE At clamped(int first, Cell<keys> cell) const {
+    const int key = minimum(cell.column(first), maximum(length - 1, 0));
+    return score_at<Body>(batch, heads[cell.own_row()], positions[cell.own_row()], key);
   }
-
-  /// Bit i says that score i is visible.
-  struct Visible {
-    unsigned words[(keys / 2 + 31) / 32] = {};
-  };
 
   /// The mask needs no scores, so it runs while the tensor cores make them.
-  WF_DEVICE Visible find_visible(int first) const {
-    Visible visible;
-    WF_UNROLL for (int i = 0; i < keys / 2; ++i) {
-      if (body.visible(clamped(first, i), staged<1>(i))[0]) visible.words[i / 32] |= 1U << i % 32;
+  WF_DEVICE CellMask<keys> find_visible(int first) const {
+    CellMask<keys> visible;
+    WF_UNROLL for (const auto cell : scores.cells()) {
+      if (body.visible(clamped(first, cell), staged<1>(cell))[0]) visible.set(cell);
     }
-    // Scores come in fours, of two rows by two keys, and each four is eight keys after the last.
-    const int room = length - key_of(first, 0);
-    WF_UNROLL for (int word = 0; word < (keys / 2 + 31) / 32; ++word) {
-      const auto before = [&](int end) {
-        const int bits = 4 * ((end - 64 * word + 7) >> 3);
-        return bits >= 32 ? ~0U : (1U << maximum(bits, 0)) - 1;
-      };
-      visible.words[word] &= (before(room) & 0x55555555U) | (before(room - 1) & 0xaaaaaaaaU);
-    }
+    visible.keep_columns_before(length, first);
     return visible;
   }
 
-  /// `Later` groups of products were started after the scores.
+  /// `Later` matmuls were started after the scores.
   template <int Later>
-  WF_DEVICE void end_scores(int tile, float (&rescale)[2]) {
+  WF_DEVICE void end_scores(int tile, RowVector<float>& rescale) {
     if (is_staged<Body>(tile)) shared.staged_ring.wait_until_full(next_staged);
-    const Visible visible = (tile & partly_hidden) != 0 ? find_visible(tile / 4) : Visible{};
-    wait_for_products<Later>();
-    pin(scores);
+    const auto visible = (tile & partly_hidden) != 0 ? find_visible(tile / 4) : CellMask<keys>{};
+    Mma::wait<Later>(scores);
     shared.key_ring.release(next_keys.slot);
     next_keys.advance();
     if ((tile & ends_item) != 0) {
@@ -186,10 +158,10 @@ struct Consumer {
       next_queries.advance();
     }
     if ((tile & partly_hidden) != 0) {
-      WF_UNROLL for (int i = 0; i < keys / 2; ++i) {
-        const Pair one{scores[i]};
-        const float score = body.partial_score(clamped(tile / 4, i), staged<1>(i), &one)[0];
-        scores[i] = has_lane(visible.words[i / 32], i % 32) ? score : extreme<float, false>();
+      WF_UNROLL for (const auto cell : scores.cells()) {
+        const Pair one{scores[cell]};
+        const float score = body.partial_score(clamped(tile / 4, cell), staged<1>(cell), &one)[0];
+        scores[cell] = visible.has(cell) ? score : extreme<float, false>();
       }
     } else {
       change_pairs(tile / 4,
@@ -203,25 +175,16 @@ struct Consumer {
     change_pairs(tile / 4, [&](const At& at, auto, Pair pair) { return body.weight(at, &pair); });
   }
 
-  WF_DEVICE void keep_weights() {
-    WF_UNROLL for (int i = 0; i < keys / 2; i += 2) {
-      weights[i / 8][i / 2 % 4] = Format<Weight>::encode_pair(scores[i], scores[i + 1]);
-    }
-  }
-
   // ---- Results
 
   WF_DEVICE void write_results(const Item& of, const Softmax& finished) const {
-    const int quad = lane_index() % 4;
+    const int quad = quad_lane();
     WF_UNROLL for (int r = 0; r < 2; ++r) {
       const bool exists = token_of(r) < of.tokens;
       const float total = finished.total(r);
       const bool blind = total == 0 || (Body::paged && of.position + token_of(r) < 0);
       const At at = score_at<Body>(of.batch, of.head + head_of(r), 0, 0);
       const float factor = fast_reciprocal(total) * body.value_scale(at)[0];
-      const auto result = [&](int column_group, int e) {
-        return blind ? 0 : sums[4 * column_group + 2 * r + e] * factor;
-      };
       const auto place = [&](const long long (&strides)[4]) {
         return of.part * strides[0] + of.batch * strides[1] +
                (of.token + token_of(r)) * strides[2] + (of.head + head_of(r)) * strides[3];
@@ -235,8 +198,8 @@ struct Consumer {
         const long long array = quad * body.parts.divisor * body.softmax_strides[0];
         write(body.softmax + array + place(body.softmax_strides), quad == 0 ? peak : log_total);
       }
-      write_row<Body::value_columns>(body.out + place(body.out_strides),
-                                     exists ? body.value_size : 0, result);
+      output.store_row(r, body.out + place(body.out_strides), exists ? body.value_size : 0,
+                       [&](float sum) { return blind ? 0 : sum * factor; });
     }
   }
 
@@ -253,13 +216,13 @@ struct Consumer {
     if (warp / 4 == warpgroups - 1) pass_turn();
     if (!begin_item()) return;
     // The first step has no weights yet. Folding it into the loop costs 4 to 12% on an H200.
-    float rescale[2];
+    RowVector<float> rescale;
     int tile = wait_for_keys();
     start_scores();
     end_scores<0>(tile, rescale);
-    keep_weights();
+    weights.convert(scores);
 
-    bool keep = false;  // whether `sums` belongs to the item of `weights`
+    bool accumulate = false;  // whether `output` belongs to the item of `weights`
     Softmax finished;
     while (true) {
       const bool ended = (tile & ends_item) != 0;
@@ -270,48 +233,44 @@ struct Consumer {
       tile = wait_for_keys();
       wait_for_turn();
       start_scores();
-      start_sums(keep);
+      start_output(accumulate);
       pass_turn();
       end_scores<1>(tile, rescale);
-      end_sums();
-      keep_weights();
+      end_output();
+      weights.convert(scores);
 
-      keep = !ended;
+      accumulate = !ended;
       if (ended) {
         write_results(item(items_begun - 2), finished);
       } else if (vote(rescale[0] != 1 || rescale[1] != 1) != 0) {
-        WF_UNROLL for (int i = 0; i < Body::value_columns / 2; ++i) sums[i] *= rescale[i / 2 % 2];
+        output.scale_rows(rescale);
       }
     }
-    start_sums(keep);
-    end_sums();
+    start_output(accumulate);
+    end_output();
     write_results(item(items_begun - 2), finished);
   }
 };
 
 template <class Body>
 WF_DEVICE void consume(const Body& body, AttentionShared<Body>& shared, unsigned warp) {
-  float scores[Body::tile_keys / 2];
-  unsigned weights[Body::tile_keys / 16][4];
-  float sums[Body::value_columns / 2];
-  Consumer<Body>{body, shared, warp, scores, weights, sums}.run();
+  Accumulator<Body::tile_keys> scores;
+  RegisterOperand<typename Body::Weight, Body::tile_keys> weights;
+  Accumulator<Body::value_columns> output;
+  Consumer<Body>{body, shared, warp, scores, weights, output}.run();
 }
 
-template <class Body>
+template <AttentionBody Body>
 WF_DEVICE void run_attention(const Body& body) {
   constexpr int warpgroups = Consumer<Body>::warpgroups;
   auto& shared = *reinterpret_cast<AttentionShared<Body>*>(shared_memory());
-  if (thread_index() == 0) {
+  set_up_barriers([&] {
     shared.query_ring.initialize(128 * warpgroups);
     shared.key_ring.initialize(4 * warpgroups);
     shared.value_ring.initialize(4 * warpgroups);
     shared.staged_ring.initialize(128 * warpgroups, 2 * warp_size);
-    publish_barriers();
-  }
-  sync_block();
-
-  const unsigned warp = warp_index();
-  if (warp < 4) {
+  });
+  if (const unsigned warp = warp_index(); warp < 4) {
     if constexpr (warpgroups > 1) give_up_registers<warpgroups == 2 ? 24 : 32>();
     using Fetcher = Producer<Body, AttentionShared<Body>>;
     if (warp < Fetcher::warps) Fetcher{body, shared, shared, warp}.run();
@@ -322,23 +281,17 @@ WF_DEVICE void run_attention(const Body& body) {
 }
 
 /// The same for FP8 keys and values, with 64 queries: the last two warpgroups widen.
-template <class Body>
+template <AttentionBody Body>
 WF_DEVICE void run_widening_attention(const Body& body) {
   static_assert(Body::tile_rows == 64 && !Body::stages);
   auto& narrow = *reinterpret_cast<NarrowShared<Body>*>(shared_memory());
   auto& shared = narrow.wide;
-  if (thread_index() == 0) {
+  set_up_barriers([&] {
     shared.query_ring.initialize(128);
-    shared.key_ring.initialize(4, 4);
-    shared.value_ring.initialize(4, 4);
-    narrow.key_ring.initialize(4);
-    narrow.value_ring.initialize(4);
-    publish_barriers();
-  }
-  sync_block();
-
-  const unsigned warp = warp_index();
-  if (warp < 4) {
+    shared.key_ring.initialize(4, 4), shared.value_ring.initialize(4, 4);
+    narrow.key_ring.initialize(4), narrow.value_ring.initialize(4);
+  });
+  if (const unsigned warp = warp_index(); warp < 4) {
     give_up_registers<48>();
     using Fetcher = Producer<Body, NarrowShared<Body>>;
     if (warp < Fetcher::warps) Fetcher{body, shared, narrow, warp}.run();
@@ -346,14 +299,9 @@ WF_DEVICE void run_widening_attention(const Body& body) {
     take_registers<256>();
     consume(body, shared, warp - 4);
   } else if (warp < 12) {
-    give_up_registers<104>();
-    Widener<Body, typename Body::Element, typename Body::StoredKey, Body::head_steps>{}.run(
-        narrow.key_ring, narrow.keys, narrow.tiles, shared.key_ring, shared.keys, shared.tiles);
+    widen(narrow.key_ring, narrow.keys, narrow.tiles, shared.key_ring, shared.keys, shared.tiles);
   } else {
-    give_up_registers<104>();
-    constexpr int chunks = Body::value_columns / 16;
-    Widener<Body, typename Body::Weight, typename Body::StoredValue, chunks>{}.run(
-        narrow.value_ring, narrow.values, narrow.value_tiles, shared.value_ring, shared.values);
+    widen(narrow.value_ring, narrow.values, narrow.value_tiles, shared.value_ring, shared.values);
   }
 }
 

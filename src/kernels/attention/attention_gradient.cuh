@@ -1,4 +1,4 @@
-// The skeleton of attention's backward pass.
+// The skeleton of FlashAttention's backward pass, with persistent, warp-specialised blocks.
 //
 // A block keeps 128 rows of one side in shared memory and their gradients in registers, while tiles
 // of the other side stream past (gradient_producer.cuh). Each step makes the scores again, and the
@@ -8,34 +8,41 @@
 //   ds = p (dp - delta) slope              dq or dk += ds . other         dv += p . other_outer
 //
 // With keys as the rows, the scores come out transposed, which is how dk and dv need them, so they
-// go from one product to the next without leaving the registers. dq needs them the other way round.
+// go from one matmul to the next without leaving the registers. dq needs them the other way round.
 // Either it gets a pass of its own, with queries as the rows; or, if the body `adds_dq`, ds goes
-// through shared memory to a fifth product, which is added to dq atomically. A pass that
-// `sums_scores` makes no further product, and its slope is by a lookup (score_sums.cuh).
+// through shared memory to a fifth matmul, which is added to dq atomically. A pass that
+// `sums_scores` makes no further matmul, and its slope is by a lookup (score_sums.cuh).
 //
 // The two warpgroups drift apart, and one's arithmetic runs while the other has the tensor cores.
 #pragma once
 
-#include "gradient_producer.cuh"
 #include "score_sums.cuh"
 
 namespace wf {
 
 template <class Body>
+concept GradientBody = ScoresBody<Body> && requires(const Body& body, typename Body::At at) {
+  needs(body.score(at, nullptr), body.partial_score(at, nullptr), body.slope(at, nullptr),
+        body.partial_slope(at, nullptr), body.visible(at), body.own, body.own_outer, body.other,
+        body.other_outer, body.statistics, body.rows, body.columns, body.inner_steps,
+        body.outer_steps, body.by_keys, body.makes_inner, body.makes_dv, body.adds_dq,
+        body.sums_scores);
+};
+
+template <class Body>
 struct GradientConsumer {
   using Shared = GradientShared<Body>;
   using Own = typename Shared::Own;
-  using Other = typename Shared::Other;
   using Element = typename Body::Element;
   using One = PerLane<float, 1>;
-  static constexpr bool brain_float = is_same<Element, bfloat16>;
   static constexpr bool makes_ds = Body::makes_inner || Body::sums_scores;
   static constexpr int columns = Body::columns;
-  static constexpr int inner_width = Own::inner_panels * panel_width;
-  static constexpr int outer_width = Own::outer_panels * panel_width;
+  static constexpr int inner_width = Own::Inner::panels * panel_width;
+  static constexpr int outer_width = Own::Outer::panels * panel_width;
 
-  using Scores = float[columns / 2];
-  using Packed = unsigned[columns / 16][4];
+  using Scores = Accumulator<columns>;
+  using Operand = RegisterOperand<Element, columns>;
+  using DsTile = SharedTile<Element, Body::rows, columns>;
 
   const Body& body;
   Shared& shared;
@@ -46,8 +53,8 @@ struct GradientConsumer {
 
   // Of the current item, and of this thread's two rows.
   RowItem item;
-  int positions[2];
-  float row_statistics[2][3];
+  RowVector<int> positions;
+  RowVector<float[3]> row_statistics;
 
   /// Returns false when there are no more.
   WF_DEVICE bool begin_item() {
@@ -58,143 +65,118 @@ struct GradientConsumer {
       positions[r] = minimum(item.first + row_of(warp, r), body.row_count - 1);
       if constexpr (!Body::by_keys) {
         WF_UNROLL for (int which = 0; which < 3; ++which) {
-          row_statistics[r][which] =
-              shared.own[next_item.slot].statistic_of(row_of(warp, r), Statistic{which});
+          row_statistics[r][which] = own().statistic(row_of(warp, r), Statistic{which});
         }
       }
     }
     return true;
   }
 
-  // ---- Products
+  WF_DEVICE auto& own() const { return shared.own[next_item.slot]; }
+  WF_DEVICE auto& other() const { return shared.other[next_tile.slot]; }
 
-  template <int Steps>
-  WF_DEVICE void start_scores(Scores& scores, int own_offset, int other_offset) const {
-    const unsigned own = shared_address(shared.own[next_item.slot].bytes) + own_offset +
-                         warp / 4 * 64 * panel_row_bytes;
-    const unsigned other = shared_address(shared.other[next_tile.slot].bytes) + other_offset;
-    WF_UNROLL for (int step = 0; step < Steps; ++step) {
-      multiply_tiles<brain_float, false, false>(
-          scores, Factor<false>{own}.at(step % 4, step / 4 * Body::rows),
-          Factor<false>{other}.at(step % 4, step / 4 * columns), step > 0);
-    }
-    commit_products();
+  // ---- Matmuls
+
+  WF_DEVICE void start_scores(Scores& scores, auto own, auto other) const {
+    Mma::multiply_rows(scores, own.after_rows(warp / 4 * 64), other);
+    Mma::commit();
   }
 
-  WF_DEVICE void start_sums(auto& sums, const Packed& factors, int offset, bool keep) const {
-    const Factor<true, columns> other{shared_address(shared.other[next_tile.slot].bytes) + offset};
-    WF_UNROLL for (int step = 0; step < columns / 16; ++step) {
-      multiply_registers<brain_float>(sums, factors[step], other.at(step), keep || step > 0);
-    }
-    commit_products();
+  WF_DEVICE void start_gradient(auto& gradient, Operand& left, auto other, bool accumulate) const {
+    Mma::multiply(gradient, left, transposed(other), accumulate);
+    Mma::commit();
   }
 
   // ---- From scores to their cotangents
 
-  /// Of score `i`'s query.
-  WF_DEVICE float statistic(int i, Statistic which) const {
-    if constexpr (Body::by_keys) {
-      return shared.other[next_tile.slot].statistics_of(i / 4, lane_index() % 4, which)[i % 2];
-    }
-    return row_statistics[i / 2 % 2][static_cast<int>(which)];
+  /// Of a score's query.
+  WF_DEVICE float statistic(Cell<columns> cell, Statistic which) const {
+    if constexpr (Body::by_keys) return other().statistic(cell, which);
+    return row_statistics[cell.own_row()][static_cast<int>(which)];
   }
 
-  static WF_DEVICE void keep_pair(Packed& packed, int i, const float (&pair)[2]) {
-    packed[i / 8][i / 2 % 4] = Format<Element>::encode_pair(pair[0], pair[1]);
-  }
-
-  /// Waits for the two products, and leaves the factors of the next two. In a `Partial` tile,
+  /// Waits for the two matmuls, and leaves the operands of the next two. In a `Partial` tile,
   /// nothing that is hidden may get through, not even NaN, and queries may have shifts.
   template <bool Partial>
-  WF_DEVICE void differentiate(ColumnTile tile, Scores& scores, Scores& dp, Packed& weights,
-                               Packed& ds) const {
-    const auto column = [&](int i) { return tile.first / 4 + column_of(i); };
-    const auto at = [&](int i) {
-      return crossing<Body>(item.batch, tile.head, positions[i / 2 % 2],
-                            Partial ? minimum(column(i), body.column_count - 1) : column(i));
+  WF_DEVICE void differentiate(ColumnTile tile, Scores& scores, Scores& dp, Operand& weights,
+                               Operand& ds) const {
+    const auto column = [&](Cell<columns> cell) { return tile.first / 4 + cell.column(); };
+    const auto at = [&](Cell<columns> cell) {
+      return crossing<Body>(item.batch, tile.head, positions[cell.own_row()],
+                            Partial ? minimum(column(cell), body.column_count - 1) : column(cell));
     };
-    unsigned visible[(columns / 2 + 31) / 32] = {};
-    WF_UNROLL for (int i = 0; Partial && i < columns / 2; ++i) {
-      if (body.visible(at(i))[0] & (column(i) < body.column_count)) visible[i / 32] |= 1U << i % 32;
+    CellMask<columns> visible;
+    if constexpr (Partial) {
+      WF_UNROLL for (const auto cell : scores.cells()) {
+        if (body.visible(at(cell))[0] & (column(cell) < body.column_count)) visible.set(cell);
+      }
+      WF_UNROLL for (int r = 0; Body::adds_dq && r < 2; ++r) {
+        visible.keep_row_if(r, item.first + row_of(warp, r) < body.row_count);
+      }
     }
-    WF_UNROLL for (int r = 0; Partial && Body::adds_dq && r < 2; ++r) {
-      const unsigned others =
-          item.first + row_of(warp, r) < body.row_count ? ~0U : 0xccccccccU >> 2 * r;
-      WF_UNROLL for (unsigned& word : visible) word &= others;
-    }
-    const auto shown = [&](int i, float x) {
-      return !Partial || has_lane(visible[i / 32], i % 32) ? x : 0;
-    };
-    const auto dropped = [&](int i, float x) {
-      const One one{x};
-      return body.weight(at(i), &one)[0];
-    };
+    const auto shown = [&](auto cell, float x) { return !Partial || visible.has(cell) ? x : 0; };
+    const auto dropped = [&](Cell<columns> cell, One x) { return body.weight(at(cell), &x)[0]; };
 
-    wait_for_products<makes_ds ? 1 : 0>();
-    pin(scores);
-    WF_UNROLL for (int first = 0; first < columns / 2; first += 2) {
-      float pair[2];
-      WF_UNROLL for (int i = first; i < first + 2; ++i) {
-        const One product{scores[i]};
+    Mma::wait<makes_ds ? 1 : 0>(scores);
+    WF_UNROLL for (const auto pair : scores.pairs()) {
+      float sides[2];
+      WF_UNROLL for (const auto cell : scores.both(pair)) {
+        const One raw{scores[cell]};
         const float score =
-            (Partial ? body.partial_score(at(i), &product) : body.score(at(i), &product))[0];
+            (Partial ? body.partial_score(at(cell), &raw) : body.score(at(cell), &raw))[0];
         const float slope =
-            (Partial ? body.partial_slope(at(i), &product) : body.slope(at(i), &product))[0];
-        const float gap = Partial ? score - statistic(i, Statistic::shift) : score;
-        const float exponent = fmaf(gap, body.scale, -statistic(i, Statistic::offset));
+            (Partial ? body.partial_slope(at(cell), &raw) : body.slope(at(cell), &raw))[0];
+        const float gap = Partial ? score - statistic(cell, Statistic::shift) : score;
+        const float exponent = fmaf(gap, body.scale, -statistic(cell, Statistic::offset));
         // The bound is for statistics that come from a log-sum-exp alone.
         const float p = fast_exp2(Partial ? min_nan(exponent, 0) : exponent);
-        scores[i] = p * slope;
-        pair[i - first] = shown(i, dropped(i, p));
+        scores[cell] = p * slope;
+        sides[cell.side()] = shown(cell, dropped(cell, {p}));
       }
-      if constexpr (Body::makes_dv) keep_pair(weights, first, pair);
+      if constexpr (Body::makes_dv) weights.set(pair, sides[0], sides[1]);
     }
     if constexpr (!makes_ds) return;
 
-    wait_for_products<0>();
-    pin(dp);
-    WF_UNROLL for (int first = 0; first < columns / 2; first += 2) {
-      float pair[2];
-      WF_UNROLL for (int i = first; i < first + 2; ++i) {
-        pair[i - first] =
-            shown(i, scores[i] * (dropped(i, dp[i]) - statistic(i, Statistic::delta)));
-        if constexpr (Body::sums_scores) scores[i] = pair[i - first];
+    Mma::wait(dp);
+    WF_UNROLL for (const auto pair : scores.pairs()) {
+      float sides[2];
+      WF_UNROLL for (const auto cell : scores.both(pair)) {
+        sides[cell.side()] = shown(
+            cell, scores[cell] * (dropped(cell, {dp[cell]}) - statistic(cell, Statistic::delta)));
+        if constexpr (Body::sums_scores) scores[cell] = sides[cell.side()];
       }
-      keep_pair(ds, first, pair);
+      ds.set(pair, sides[0], sides[1]);
     }
   }
 
   // ---- dq, atomically
 
-  /// Holds a step's ds, keys by queries, where dq's product finds both warpgroups' shares.
-  WF_DEVICE char* ds_buffer() const {
-    return shared.exchange + next_ds.slot * (Body::exchange_bytes / 2);
+  /// Holds a step's ds, keys by queries, where dq's matmul finds both warpgroups' shares.
+  WF_DEVICE DsTile& ds_tile() const {
+    return *reinterpret_cast<DsTile*>(shared.exchange + next_ds.slot * int{sizeof(DsTile)});
   }
 
-  WF_DEVICE void share(const Packed& ds) {
-    WF_UNROLL for (int i = 0; i < columns / 2; i += 2) {
-      char* panel = ds_buffer() + i / 32 * Own::panel_bytes;
-      write(reinterpret_cast<unsigned*>(panel +
-                                        swizzled(row_of(warp, i / 2 % 2), 2 * column_of(i % 32))),
-            ds[i / 8][i / 2 % 4]);
+  WF_DEVICE void share(Operand& ds) {
+    WF_UNROLL for (const auto pair : ds.pairs()) {
+      write(ds_tile().template at<unsigned>(pair.row(warp), 8 * pair.block(), 2 * quad_lane()),
+            ds[pair]);
     }
-    fence_tensor_units();
+    fence_async_proxy();
     arrive(shared.ds_written + next_ds.slot);
   }
 
   /// Each warpgroup takes 64 queries by 64 columns of the tile's dq. A buffer of ds needs no
   /// release: whoever has seen the next one written knows that all are done with this one.
-  WF_DEVICE void start_dq(float (&dq)[32]) {
+  WF_DEVICE void start_dq(Accumulator<64>& dq) {
     wait_for_phase(shared.ds_written + next_ds.slot, next_ds.lap);
-    const Factor<true, Body::rows> ds{shared_address(ds_buffer()) +
-                                      dq_row() / 64 * Own::panel_bytes};
-    const Factor<true, Body::rows> keys{shared_address(shared.own[next_item.slot].bytes) +
-                                        dq_column() / 64 * Own::panel_bytes};
-    begin_products();
-    WF_UNROLL for (int step = 0; step < Body::rows / 16; ++step) {
-      multiply_tiles<brain_float, true, true>(dq, ds.at(step), keys.at(step), step > 0);
-    }
-    commit_products();
+    const auto panel = [](auto tile, unsigned first) {
+      return transposed(tile.after_rows(first / 64 * Body::rows)).template slice<64>(0);
+    };
+    const auto ds = panel(ds_tile().address(), dq_row());
+    const auto keys = panel(own().inner.address(), dq_column());
+    Mma::fence();
+    Mma::multiply(dq, ds, keys);
+    Mma::commit();
     next_ds.advance();
   }
 
@@ -202,30 +184,31 @@ struct GradientConsumer {
   WF_DEVICE unsigned dq_column() const { return inner_width > 64 ? warp / 4 * 64 : 0; }
 
   /// The sums lie in blocks of 8 by 8, so that a warp adds to 256 bytes in a row.
-  WF_DEVICE void add_dq(ColumnTile tile, const float (&dq)[32]) const {
+  WF_DEVICE void add_dq(ColumnTile tile, const Accumulator<64>& dq) const {
     const bool repeats_the_first = columns * inner_width == 64 * 64 && warp >= 4;
     if (repeats_the_first || tile.first / 4 >= body.column_count) return;
     const long long query = tile.first / 4 + dq_row() + warp % 4 * 16;
     float* sums = sums_of(body, item.batch, tile.head) + query * inner_width + 8 * dq_column() +
                   2 * lane_index();
-    WF_UNROLL for (int i = 0; i < 32; i += 2) {
-      atomic_add_pair(sums + i / 2 % 2 * 8 * inner_width + i / 4 * 64, dq[i], dq[i + 1]);
+    WF_UNROLL for (const auto pair : dq.pairs()) {
+      atomic_add_pair(sums + pair.own_row() * 8 * inner_width + pair.block() * 64, dq[pair],
+                      dq[pair.right()]);
     }
   }
 
   // ---- The loop
 
-  /// Returns whether the item has more tiles. `keep` is false for its first.
-  WF_DEVICE bool step(auto& inner_sums, auto& outer_sums, bool keep) {
+  /// Returns whether the item has more tiles. `accumulate` is false for its first.
+  WF_DEVICE bool step(auto& d_inner, auto& dv, bool accumulate) {
     shared.other_ring.wait_until_full(next_tile);
     ColumnTile tile = read(shared.tiles + next_tile.slot);
     tile.first = from_first_lane(tile.first);
 
     Scores scores, dp;
-    Packed weights, ds;
-    begin_products();
-    start_scores<Body::inner_steps>(scores, 0, 0);
-    if constexpr (makes_ds) start_scores<Body::outer_steps>(dp, Own::outer, Other::outer);
+    Operand weights, ds;
+    Mma::fence();
+    start_scores(scores, own().inner.address(), other().inner.address());
+    if constexpr (makes_ds) start_scores(dp, own().outer_address(), other().outer_address());
     if ((tile.first & partly_hidden) != 0) {
       differentiate<true>(tile, scores, dp, weights, ds);
     } else {
@@ -236,72 +219,62 @@ struct GradientConsumer {
     if constexpr (Body::adds_dq) share(ds);
     if constexpr (Body::sums_scores) sum_scores(body, shared.exchange, item, tile, warp, scores);
 
-    const auto settle = [&] {
-      if constexpr (Body::makes_inner) pin(inner_sums);
-      if constexpr (Body::makes_dv) pin(outer_sums);
-      WF_UNROLL for (int i = 0; i < columns / 16; ++i) {
-        if constexpr (Body::makes_inner) pin(ds[i]);
-        if constexpr (Body::makes_dv) pin(weights[i]);
-      }
+    const auto fence_operands = [&] {
+      if constexpr (Body::makes_inner) fence_registers(d_inner), fence_registers(ds);
+      if constexpr (Body::makes_dv) fence_registers(dv), fence_registers(weights);
     };
-    settle();
-    begin_products();
-    if constexpr (Body::makes_dv) start_sums(outer_sums, weights, Other::outer, keep);
+    fence_operands();
+    Mma::fence();
+    if constexpr (Body::makes_dv) start_gradient(dv, weights, other().outer_address(), accumulate);
     // dq goes in the middle, so that its atomics run during dk.
-    float dq[32];
+    Accumulator<64> dq;
     if constexpr (Body::adds_dq) start_dq(dq);
-    if constexpr (Body::makes_inner) start_sums(inner_sums, ds, 0, keep);
+    if constexpr (Body::makes_inner)
+      start_gradient(d_inner, ds, other().inner.address(), accumulate);
     if constexpr (Body::adds_dq) {
-      wait_for_products<1>();
-      pin(dq);
+      Mma::wait<1>(dq);
       if (ends) shared.own_ring.release_by_thread(next_item.slot);
       add_dq(tile, dq);
     }
-    wait_for_products<0>();
-    settle();
+    Mma::wait();
+    fence_operands();
     shared.other_ring.release_by_thread(next_tile.slot);
     next_tile.advance();
     return !ends;
   }
 
-  template <int Count>
-  WF_DEVICE void write_sums(const float (&sums)[Count], float factor, Element* to,
-                            const long long (&strides)[4], int size) const {
+  WF_DEVICE void store(const auto& gradient, float factor, Element* to,
+                       const long long (&strides)[4], int size) const {
     WF_UNROLL for (int r = 0; r < 2; ++r) {
       const int row = item.first + row_of(warp, r);
-      write_row<2 * Count>(to + item.batch * strides[1] + row * strides[2] + item.head * strides[3],
-                           row < body.row_count ? size : 0,
-                           [&](int n, int e) { return sums[4 * n + 2 * r + e] * factor; });
+      gradient.store_row(r,
+                         to + item.batch * strides[1] + row * strides[2] + item.head * strides[3],
+                         row < body.row_count ? size : 0, [&](float sum) { return sum * factor; });
     }
   }
 
   WF_DEVICE void run() {
-    float inner_sums[inner_width / 2];
-    float outer_sums[outer_width / 2];
+    Accumulator<inner_width> d_inner;  // dq or dk
+    Accumulator<outer_width> dv;
     for (; begin_item(); next_item.advance()) {
-      WF_NO_UNROLL for (bool keep = false; step(inner_sums, outer_sums, keep);) keep = true;
+      WF_NO_UNROLL for (bool accumulate = false; step(d_inner, dv, accumulate);) accumulate = true;
       if constexpr (Body::makes_inner) {
-        write_sums(inner_sums, body.natural_scale, body.out, body.out_strides, body.out_size);
+        store(d_inner, body.natural_scale, body.out, body.out_strides, body.out_size);
       }
-      if constexpr (Body::makes_dv)
-        write_sums(outer_sums, 1, body.dv, body.dv_strides, body.dv_size);
+      if constexpr (Body::makes_dv) store(dv, 1, body.dv, body.dv_strides, body.dv_size);
     }
   }
 };
 
-template <class Body>
+template <GradientBody Body>
 WF_DEVICE void run_attention_gradient(const Body& body) {
   auto& shared = *reinterpret_cast<GradientShared<Body>*>(shared_memory());
-  if (thread_index() == 0) {
+  set_up_barriers([&] {
     shared.own_ring.initialize(2 * Body::rows);
     shared.other_ring.initialize(2 * Body::rows);
     for (Barrier& written : shared.ds_written) initialize(&written, 2 * Body::rows);
-    publish_barriers();
-  }
-  sync_block();
-
-  const unsigned warp = warp_index();
-  if (warp < 4) {
+  });
+  if (const unsigned warp = warp_index(); warp < 4) {
     give_up_registers<24>();
     if (warp == 0) GradientProducer<Body>{body, shared}.run();
   } else {

@@ -1,6 +1,6 @@
-// The attention kernel's first warps. All take each item, and find the tiles that its queries can
-// see. One fetches the queries and keys, one the values, and two whatever is staged. Their lanes
-// judge 32 tiles at a time, and share the copies of small pages.
+// Attention's producer warps. All take each item, and find the tiles that its queries can see. One
+// loads the queries and keys, one the values, and two whatever is staged. Their lanes judge 32
+// tiles at a time, and share the loads of small pages.
 #pragma once
 
 #include "staged.cuh"
@@ -12,7 +12,7 @@ template <class Body, class Landing>
 struct Producer {
   using Shared = AttentionShared<Body>;
   static constexpr int keys = Body::tile_keys;
-  static constexpr int producers_barrier = 4;  // after those of the warpgroups' turns
+  static constexpr int producers_barrier = 4;  // after those of the consumers' ping-pong
   static constexpr int warps = Body::stages ? 4 : 2;
   enum : unsigned { for_keys, for_values, first_stager };
 
@@ -69,8 +69,7 @@ struct Producer {
   }
 
   /// Waits for a buffer, and has lane 0 say what it will hold.
-  template <int Depth>
-  WF_DEVICE Barrier* begin(Ring<Depth>& ring, Cursor<Depth> at, int bytes, auto describe) const {
+  WF_DEVICE Barrier* begin(auto& ring, auto at, int bytes, auto describe) const {
     ring.wait_until_free(at);
     sync_warp();
     if (lane == 0) {
@@ -85,14 +84,16 @@ struct Producer {
     if (warp != for_keys) return;
     constexpr int box_rows = Body::packed ? 1 : Body::tile_rows;
     const int boxes = Body::packed ? item.tokens * body.group.divisor : minimum(item.tokens, 1);
-    Barrier* landed = begin(
-        shared.query_ring, next_queries, boxes * box_rows * Shared::key_panels * panel_row_bytes,
-        [&] { write(shared.items + items_sent % Shared::remembered_items, item); });
+    const int bytes = boxes * box_rows * Shared::Queries::panels * panel_row_bytes;
+    const auto describe = [&] {
+      write(shared.items + items_sent % Shared::remembered_items, item);
+    };
+    Barrier* landed = begin(shared.query_ring, next_queries, bytes, describe);
     WF_NO_UNROLL for (int row = lane; row < boxes; row += warp_size) {
       const int matrix = (Body::paged ? 0 : item.batch * body.heads) + item.head;
-      fetch_panels<Shared::key_panels>(shared.queries[next_queries.slot], Shared::query_panel_bytes,
-                                       row, body.q, item.token + body.group.quotient(row),
-                                       matrix + body.group.remainder(row), landed);
+      Loader::load(shared.queries[next_queries.slot], row, body.q,
+                   item.token + body.group.quotient(row), matrix + body.group.remainder(row),
+                   landed);
     }
     next_queries.advance();
     ++items_sent;
@@ -101,8 +102,7 @@ struct Producer {
   // ---- Keys and values
 
   /// Fetches a tile in boxes of `box_rows` keys. One that is not `wanted` becomes zeros.
-  template <int Panels>
-  WF_DEVICE void fetch_keys(char* tile, const Tiled& from, int box_rows, const Item& item,
+  WF_DEVICE void fetch_keys(auto& tile, const Tiled& from, int box_rows, const Item& item,
                             int first, Barrier* landed, auto wanted) const {
     WF_NO_UNROLL for (int row = lane * box_rows; row < keys; row += warp_size * box_rows) {
       int y = first + row;
@@ -114,9 +114,8 @@ struct Producer {
         outer = maximum(body.page(score_at<Body>(item.batch, 0, 0, body.slots.quotient(y)))[0], 0);
         y = body.slots.remainder(y);
       }
-      fetch_panels<Panels, panel_row_bytes / sizeof(typename Body::StoredKey)>(
-          tile, Shared::key_panel_bytes, row, from, y,
-          outer * body.key_heads + body.heads_per_key.quotient(item.head), landed);
+      Loader::load(tile, row, from, y,
+                   outer * body.key_heads + body.heads_per_key.quotient(item.head), landed);
     }
   }
 
@@ -124,8 +123,8 @@ struct Producer {
     const int slot = next_tile.slot;
     Barrier* landed = begin(landing.key_ring, next_tile, sizeof(landing.keys[0]),
                             [&] { write(landing.tiles + slot, 4 * first + flags); });
-    fetch_keys<Landing::key_panels>(landing.keys[slot], body.k, body.box_rows, item, first, landed,
-                                    [&](int key) { return key < item.length; });
+    fetch_keys(landing.keys[slot], body.k, body.box_rows, item, first, landed,
+               [&](int key) { return key < item.length; });
   }
 
   /// A value that no query sees may be NaN, which a weight of zero would not stop. A tile that has
@@ -143,9 +142,9 @@ struct Producer {
     Barrier* landed = begin(landing.value_ring, next_tile, sizeof(landing.values[0]), [&] {
       if constexpr (Body::widens) write(landing.value_tiles + next_tile.slot, flags);
     });
-    fetch_keys<Landing::value_panels>(
-        landing.values[next_tile.slot], by_rows ? body.v_rows : body.v, by_rows ? 1 : body.box_rows,
-        item, first, landed, [&](int key) { return by_rows ? seen(key) : key < item.length; });
+    fetch_keys(landing.values[next_tile.slot], by_rows ? body.v_rows : body.v,
+               by_rows ? 1 : body.box_rows, item, first, landed,
+               [&](int key) { return by_rows ? seen(key) : key < item.length; });
   }
 
   WF_DEVICE void stage(const Item& item, int first) {
@@ -225,7 +224,7 @@ struct Producer {
     if constexpr (Body::widens) {
       int* notes = warp == for_keys ? landing.tiles : landing.value_tiles;
       begin(warp == for_keys ? landing.key_ring : landing.value_ring, next_tile, 0,
-            [&] { write(notes + next_tile.slot, +Landing::no_more); });
+            [&] { write(notes + next_tile.slot, +no_more_tiles); });
     }
   }
 };

@@ -1,12 +1,12 @@
-// What the two sides of the attention kernel tell each other, through shared memory.
+// What attention's producers and consumers tell each other, through shared memory.
 #pragma once
 
 #include "scores.cuh"
 
 namespace wf {
 
-/// One tile of queries, against all the keys or one part of them. Its rows are `tokens` tokens of
-/// `group` heads each.
+/// One tile of queries, against all the keys or one part of them (split-KV). Its rows are `tokens`
+/// tokens of `group` heads each, where those share their keys (GQA packing).
 struct Item {
   int batch;
   int head;      // the first
@@ -19,26 +19,27 @@ struct Item {
 
 template <class Body>
 struct AttentionShared {
-  static constexpr int key_panels = (Body::head_steps + 3) / 4;
-  static constexpr int value_panels = Body::value_columns / panel_width;
-  static constexpr int query_panel_bytes = Body::tile_rows * panel_row_bytes;
-  static constexpr int key_panel_bytes = Body::tile_keys * panel_row_bytes;
+  using Queries = SharedTile<typename Body::Element, Body::tile_rows, 16 * Body::head_steps>;
+  using Keys = SharedTile<typename Body::Element, Body::tile_keys, Queries::columns>;
+  using Values = SharedTile<typename Body::Weight, Body::tile_keys, Body::value_columns>;
   static constexpr int depth = Body::depth;
   /// An item is read until its results are written, after its queries have been released.
   static constexpr int remembered_items = 4;
 
-  char queries[Body::query_depth][key_panels * query_panel_bytes];
-  char keys[Body::depth][key_panels * key_panel_bytes];
-  char values[Body::depth][value_panels * key_panel_bytes];
+  Queries queries[Body::query_depth];
+  Keys keys[Body::depth];
+  Values values[Body::depth];
   char staged[Body::staged_depth][Body::staged_bytes];
   Ring<Body::query_depth> query_ring;
   Ring<Body::staged_depth> staged_ring;
   Ring<Body::depth> key_ring;
   Ring<Body::depth> value_ring;
   Item items[remembered_items];
-  int tiles[Body::depth];  // the first key's position, times four, plus flags
+  int tiles[Body::depth];  // 4 × the first key + flags: 513 is key 128, partly hidden
   int taken;
 };
+
+constexpr int no_more_tiles = -1;  // in place of a position and flags
 
 /// Whether a tile with these flags has data in `staged`.
 template <class Body>

@@ -1,7 +1,6 @@
-// The first warp of attention's backward kernel. It takes items, and fetches the tiles that matter.
+// The backward kernel's producer warp. It takes items, and loads the tiles that matter.
 #pragma once
 
-#include "reductions.cuh"
 #include "scores.cuh"
 
 namespace wf {
@@ -25,33 +24,40 @@ enum class Statistic { offset, delta, shift };
 
 /// Some rows of q and d_out, or of k and v. The *inner* arrays make the scores, and the *outer*
 /// ones the cotangents of their weights.
-template <class Body, int Rows, bool Queries>
-struct GradientTile {
-  static constexpr int inner_panels = (Body::inner_steps + 3) / 4;
-  static constexpr int outer_panels = (Body::outer_steps + 3) / 4;
-  static constexpr int panel_bytes = Rows * panel_row_bytes;
-  static constexpr int outer = inner_panels * panel_bytes;
-  static constexpr int statistics = outer + outer_panels * panel_bytes;
+template <class Body, int Rows>
+struct KeyTile {
+  using Inner = SharedTile<typename Body::Element, Rows, 16 * Body::inner_steps>;
+  using Outer = SharedTile<typename Body::Element, Rows, 16 * Body::outer_steps>;
+  Inner inner;
+  Outer outer;
 
-  char bytes[statistics + (!Queries ? 0 : Rows > 64 ? 2048 : 1024)];
+  WF_DEVICE auto outer_address() const { return inner.address().template then<Outer>(); }
+};
 
-  /// Of one pair among the `n`th eight queries.
-  WF_DEVICE Pack<float, 2> statistics_of(unsigned n, unsigned pair, Statistic which) const {
+template <class Body, int Rows>
+struct QueryTile : KeyTile<Body, Rows> {
+  SharedTile<float, (Rows > 64 ? 16 : 8), 32> statistics;  // a row has eight queries' of each kind
+
+  /// Where queries are an accumulator's columns.
+  WF_DEVICE float statistic(Cell<Rows> cell, Statistic which) const {
     // In two terms, so that the first can be a constant in the instruction.
-    const unsigned start = swizzled(n, 32 * static_cast<int>(which));
-    return read(reinterpret_cast<const Pack<float, 2>*>(bytes + statistics + (start & ~16U) +
-                                                        (8 * pair ^ (start & 16))));
+    const unsigned start = swizzled(cell.block(), 32 * static_cast<int>(which));
+    const char* pair = statistics_start() + (start & ~16U) + (8 * quad_lane() ^ (start & 16));
+    return read(reinterpret_cast<const Pack<float, 2>*>(pair))[cell.side()];
   }
-  WF_DEVICE float statistic_of(unsigned query, Statistic which) const {
+  WF_DEVICE float statistic(unsigned query, Statistic which) const {
     const unsigned at = swizzled(query / 8, 32 * static_cast<int>(which) + query % 8 * 4);
-    return read(reinterpret_cast<const float*>(bytes + statistics + at));
+    return read(reinterpret_cast<const float*>(statistics_start() + at));
+  }
+  WF_DEVICE auto statistics_start() const {
+    return reinterpret_cast<const char*>(this) + sizeof(KeyTile<Body, Rows>);
   }
 };
 
 template <class Body>
 struct GradientShared {
-  using Own = GradientTile<Body, Body::rows, !Body::by_keys>;
-  using Other = GradientTile<Body, Body::columns, Body::by_keys>;
+  using Own = Select<Body::by_keys, KeyTile<Body, Body::rows>, QueryTile<Body, Body::rows>>;
+  using Other = Select<Body::by_keys, QueryTile<Body, Body::columns>, KeyTile<Body, Body::columns>>;
 
   Own own[Body::own_depth];
   Other other[Body::depth];
@@ -62,10 +68,6 @@ struct GradientShared {
   RowItem items[Body::own_depth];
   ColumnTile tiles[Body::depth];
 };
-
-/// Of this thread's `r`th row, and of its score `i`, within their tiles.
-WF_DEVICE int row_of(unsigned warp, int r) { return warp * 16 + lane_index() / 4 + 8 * r; }
-WF_DEVICE int column_of(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 
 /// Of a row and a column, whichever is the query.
 template <class Body>
@@ -93,8 +95,7 @@ struct GradientProducer {
             (Body::by_keys ? across : body.row_tiles - 1 - across) * Body::rows};
   }
 
-  /// A key that no query sees may be NaN, which a cotangent of zero would not stop on its way to
-  /// dq.
+  /// A key that no query sees may be NaN, which a cotangent of zero would not keep out of dq.
   WF_DEVICE bool is_unseen(int batch, int first_head, int key) const {
     bool unseen = key < (Body::by_keys ? body.row_count : body.column_count);
     WF_NO_UNROLL for (int head = first_head; unseen && head < first_head + heads_of_item();
@@ -110,57 +111,49 @@ struct GradientProducer {
                 8 * static_cast<int>(Statistic::shift) + query % 8);
   }
 
-  /// Keys meet the queries of all the heads that share them.
+  /// Keys meet the queries of all the heads that share them (GQA).
   WF_DEVICE int heads_of_item() const { return Body::by_keys ? body.heads_per_key.divisor : 1; }
 
   /// Fills a buffer, and has lane 0 say what it will hold. A key that is `unseen`, or a query that
   /// sees nothing, becomes zeros, for which the tile is fetched row by row.
-  template <int Depth, int Rows, bool Queries>
-  WF_DEVICE void fetch(Ring<Depth>& ring, Cursor<Depth>& at, GradientTile<Body, Rows, Queries>& to,
-                       const Tiled& inner, const Tiled& outer, int first, int matrix, auto unseen,
-                       auto describe) {
-    using Tile = GradientTile<Body, Rows, Queries>;
+  template <class Tile>
+  WF_DEVICE void fetch(auto& ring, auto& at, Tile& to, const Tiled& inner, const Tiled& outer,
+                       int first, int matrix, auto unseen, auto describe) {
+    constexpr int rows = Tile::Inner::rows;
+    constexpr bool queries = is_same<Tile, QueryTile<Body, rows>>;
     const auto is_zeroed = [&](int row) {
-      return Queries ? shift_of(matrix, first + row) == extreme<float, true>()
+      return queries ? shift_of(matrix, first + row) == extreme<float, true>()
                      : unseen(first + row);
     };
-    if constexpr (Queries) {
+    if constexpr (queries) {
       bool shifted = false;
-      WF_UNROLL for (int row = 0; row < Rows; row += warp_size) {
+      WF_UNROLL for (int row = 0; row < rows; row += warp_size) {
         shifted |= shift_of(matrix, first + row + lane) != 0;
       }
       has_shifts = vote(shifted) != 0;
     }
     bool by_rows = false;
-    if (Queries ? has_shifts : Body::hides_keys) {
-      WF_NO_UNROLL for (int row = lane; row < Rows; row += warp_size) by_rows |= is_zeroed(row);
+    if (queries ? has_shifts : Body::hides_keys) {
+      WF_NO_UNROLL for (int row = lane; row < rows; row += warp_size) by_rows |= is_zeroed(row);
       by_rows = vote(by_rows) != 0;
     }
     ring.wait_until_free(at);
-    if constexpr (Queries) acquire_for_refill();  // the consumers read the statistics themselves
+    if constexpr (queries) acquire_for_refill();  // the consumers read the statistics themselves
     sync_warp();
     Barrier* landed = ring.full + at.slot;
-    const auto fetch_inner = [&](const Tiled& from, int row, int y) {
-      fetch_panels<Tile::inner_panels>(to.bytes, Tile::panel_bytes, row, from, y, matrix, landed);
-    };
-    const auto fetch_outer = [&](const Tiled& from, int row, int y) {
-      fetch_panels<Tile::outer_panels>(to.bytes + Tile::outer, Tile::panel_bytes, row, from, y,
-                                       matrix, landed);
-    };
     if (lane == 0) {
       describe();
       arrive_expecting(landed, sizeof(Tile));
-      if (!by_rows) fetch_inner(inner, 0, first);
-      if (!by_rows || !Queries) fetch_outer(outer, 0, first);
-      if (Queries)
-        fetch_panels<1>(to.bytes + Tile::statistics, 0, 0, body.statistics, first / 8, matrix,
-                        landed);
+      if (!by_rows) Loader::load(to.inner, 0, inner, first, matrix, landed);
+      if (!by_rows || !queries) Loader::load(to.outer, 0, outer, first, matrix, landed);
+      if constexpr (queries)
+        Loader::load(to.statistics, 0, body.statistics, first / 8, matrix, landed);
     }
     sync_warp();
-    WF_NO_UNROLL for (int row = lane; by_rows && row < Rows; row += warp_size) {
+    WF_NO_UNROLL for (int row = lane; by_rows && row < rows; row += warp_size) {
       const int y = is_zeroed(row) ? -1 : first + row;
-      fetch_inner(Queries ? body.query_rows : body.key_rows, row, y);
-      if (Queries) fetch_outer(body.d_out_rows, row, y);
+      Loader::load(to.inner, row, queries ? body.query_rows : body.key_rows, y, matrix, landed);
+      if (queries) Loader::load(to.outer, row, body.d_out_rows, y, matrix, landed);
     }
     at.advance();
   }

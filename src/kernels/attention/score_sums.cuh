@@ -1,14 +1,11 @@
-// Sums a tile of the cotangents of what a score looks up, as far as they share a place in its
-// array.
+// A score may look up an array, as in bias[i - j]. This sums a tile's cotangents for each element.
 #pragma once
 
 #include "gradient_producer.cuh"
-#include "softmax.cuh"
 
 namespace wf {
 
-template <class Body>
-WF_DEVICE float* sums_of(const Body& body, int batch, int head) {
+WF_DEVICE float* sums_of(const auto& body, int batch, int head) {
   return body.sums + batch * body.sums_strides[0] + head * body.sums_strides[1];
 }
 
@@ -18,8 +15,8 @@ WF_DEVICE void sum_diagonals(const Body& body, float* sums, char* exchange, int 
                              int first_column, unsigned warp, const auto& terms) {
   constexpr int pitch = Body::columns + 1;
   float* tile = reinterpret_cast<float*>(exchange) + warp / 4 * 64 * pitch;
-  WF_UNROLL for (int i = 0; i < Body::columns / 2; ++i) {
-    write(tile + row_of(warp % 4, i / 2 % 2) * pitch + column_of(i), terms[i]);
+  WF_UNROLL for (const auto cell : terms.cells()) {
+    write(tile + cell.row(warp % 4) * pitch + cell.column(), terms[cell]);
   }
   sync_named(1 + warp / 4, 128);
   first_row += warp / 4 * 64;
@@ -37,7 +34,7 @@ WF_DEVICE void sum_diagonals(const Body& body, float* sums, char* exchange, int 
 /// `terms` are zero in the columns past the end.
 template <class Body>
 WF_DEVICE void sum_scores(const Body& body, char* exchange, const RowItem& item, ColumnTile tile,
-                          unsigned warp, const float (&terms)[Body::columns / 2]) {
+                          unsigned warp, const Accumulator<Body::columns>& terms) {
   float* sums = sums_of(body, item.batch, tile.head);
   const int first = tile.first / 4;
   if constexpr (Body::by_distance)
@@ -45,17 +42,17 @@ WF_DEVICE void sum_scores(const Body& body, char* exchange, const RowItem& item,
   WF_UNROLL for (int r = 0; r < 2; ++r) {
     const int row = item.first + row_of(warp, r);
     float total = 0;
-    WF_UNROLL for (int i = 2 * r; i < Body::columns / 2; i += 4) {
-      total += terms[i] + terms[i + 1];
-      if (Body::by_score && row < body.row_count && first + column_of(i) < body.column_count) {
-        atomic_add_pair(sums + row * body.sums_strides[2] + first + column_of(i), terms[i],
-                        terms[i + 1]);
+    WF_UNROLL for (const auto pair : terms.pairs_in_row(r)) {
+      const float left = terms[pair], right = terms[pair.right()];
+      total += left + right;
+      if (Body::by_score && row < body.row_count && first + pair.column() < body.column_count) {
+        atomic_add_pair(sums + row * body.sums_strides[2] + first + pair.column(), left, right);
       }
     }
     if constexpr (!Body::by_score) {
       // One thread makes all the additions to a row, so their order is fixed.
-      total = Softmax::across_row(total, [](float a, float b) { return a + b; });
-      if (row < body.row_count && lane_index() % 4 == 0) atomic_add(sums + row, total);
+      total = reduce_quad(total, add<float>);
+      if (row < body.row_count && quad_lane() == 0) atomic_add(sums + row, total);
     }
   }
 }

@@ -1,28 +1,20 @@
-// The online softmax of a thread's two rows of scores, in the tensor cores' layout: element 4n + e
-// is in row e / 2, and four neighbouring threads share each row.
+// FlashAttention's online softmax, of a thread's two rows of scores.
 #pragma once
 
-#include "reductions.cuh"
+#include "scores.cuh"
 
 namespace wf {
 
 struct Softmax {
-  float peak[2] = {extreme<float, false>(), extreme<float, false>()};
-  float sum[2] = {};  // of this thread's terms, relative to `peak`
+  RowVector<float> peak = {extreme<float, false>(), extreme<float, false>()};
+  RowVector<float> sum = {};  // of this thread's terms, relative to `peak`
 
   /// Turns scores into terms, 2^(scale (score - peak)). `rescale` is then what the earlier terms
   /// must be multiplied by.
-  template <int Count>
-  WF_DEVICE void add(float (&scores)[Count], float scale, float (&rescale)[2]) {
-    float offset[2];
-    float huge[2];
+  WF_DEVICE void add(auto& scores, float scale, RowVector<float>& rescale) {
+    RowVector<float> offset, huge;
     WF_UNROLL for (int row = 0; row < 2; ++row) {
-      float tops[2] = {scores[2 * row], scores[2 * row + 1]};
-      WF_UNROLL for (int i = 4 + 2 * row; i < Count; i += 4) {
-        WF_UNROLL for (int e = 0; e < 2; ++e) tops[e] = fmaxf(tops[e], scores[i + e]);
-      }
-      const float top =
-          across_row(fmaxf(tops[0], tops[1]), [](float a, float b) { return fmaxf(a, b); });
+      const float top = scores.reduce_row(row, [](float a, float b) { return fmaxf(a, b); });
       // The peak may lag until terms would pass 2^6. After the first tile, it then rarely moves.
       const float rise = (top - peak[row]) * scale;
       rescale[row] = rise > 6 ? fast_exp2(-rise) : 1;
@@ -35,24 +27,15 @@ struct Softmax {
       offset[row] = (huge[row] - base) * scale;
     }
     if (vote(huge[0] != 0 || huge[1] != 0) != 0) {
-      WF_UNROLL for (int i = 0; i < Count; ++i) scores[i] -= huge[i / 2 % 2];
+      WF_UNROLL for (const auto cell : scores.cells()) scores[cell] -= huge[cell.own_row()];
     }
-    WF_UNROLL for (int i = 0; i < Count; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], scale, offset[i / 2 % 2]));
-      sum[i / 2 % 2] += scores[i];
+    WF_UNROLL for (const auto cell : scores.cells()) {
+      scores[cell] = fast_exp2(fmaf(scores[cell], scale, offset[cell.own_row()]));
+      sum[cell.own_row()] += scores[cell];
     }
   }
 
-  WF_DEVICE float total(int row) const {
-    return across_row(sum[row], [](float a, float b) { return a + b; });
-  }
-
-  static WF_DEVICE float across_row(float value, auto combine) {
-    WF_UNROLL for (int distance = 1; distance < 4; distance *= 2) {
-      value = combine(value, bit_cast<float>(shuffle_xor(bit_cast<unsigned>(value), distance)));
-    }
-    return value;
-  }
+  WF_DEVICE float total(int row) const { return reduce_quad(sum[row], wf::add<float>); }
 };
 
 }  // namespace wf

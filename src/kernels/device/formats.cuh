@@ -5,30 +5,36 @@
 
 namespace wf {
 
+template <class To, class From>
+WF_DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+template <bool First, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+/// As `std::conditional_t`, since kernels include no standard header.
+template <bool First, class A, class B>
+using Select = typename Choice<First, A, B>::Type;
+
 template <int Bytes>
-struct UnsignedOf;
-template <>
-struct UnsignedOf<1> {
-  using Type = unsigned char;
-};
-template <>
-struct UnsignedOf<2> {
-  using Type = unsigned short;
-};
-template <>
-struct UnsignedOf<4> {
-  using Type = unsigned;
-};
-template <>
-struct UnsignedOf<8> {
-  using Type = unsigned long long;
-};
+using UnsignedOf = Select<Bytes <= 2, Select<Bytes == 1, unsigned char, unsigned short>,
+                          Select<Bytes == 4, unsigned, unsigned long long>>;
 template <class T>
-using Bits = typename UnsignedOf<sizeof(T)>::Type;
+using Bits = UnsignedOf<sizeof(T)>;
 
 template <class T>
 struct Format {
   using Value = T;
+  static constexpr MmaType mma_type = MmaType::int8;  // the one plain type that wgmma takes
   static WF_DEVICE T decode(Bits<T> bits) { return bit_cast<T>(bits); }
   static WF_DEVICE Bits<T> encode(T value) { return bit_cast<Bits<T>>(value); }
 };
@@ -40,28 +46,22 @@ struct Format<bool> {
   static WF_DEVICE unsigned char encode(bool value) { return value ? 1 : 0; }
 };
 
-struct bfloat16 {
+template <bool IsBf16>
+struct Half {
   unsigned short bits;
 };
-template <>
-struct Format<bfloat16> {
-  using Value = float;
-  static WF_DEVICE float decode(unsigned bits) { return bit_cast<float>(bits << 16); }
-  static WF_DEVICE unsigned encode_pair(float low, float high) {
-    return to_bfloat16_pair(low, high);
-  }
-  static WF_DEVICE unsigned short encode(float value) { return encode_pair(value, 0); }
-};
+using bfloat16 = Half<true>;
+using float16 = Half<false>;
 
-struct float16 {
-  unsigned short bits;
-};
-template <>
-struct Format<float16> {
+template <bool IsBf16>
+struct Format<Half<IsBf16>> {
   using Value = float;
-  static WF_DEVICE float decode(unsigned short bits) { return from_float16(bits); }
+  static constexpr MmaType mma_type = IsBf16 ? MmaType::bfloat16 : MmaType::float16;
+  static WF_DEVICE float decode(Select<IsBf16, unsigned, unsigned short> bits) {
+    return IsBf16 ? bit_cast<float>(unsigned{bits} << 16) : from_float16(bits);
+  }
   static WF_DEVICE unsigned encode_pair(float low, float high) {
-    return to_float16_pair(low, high);
+    return IsBf16 ? to_bfloat16_pair(low, high) : to_float16_pair(low, high);
   }
   static WF_DEVICE unsigned short encode(float value) { return encode_pair(value, 0); }
 };
@@ -78,7 +78,7 @@ using float8_e5m2 = float8<2>;
 template <int MantissaBits>
 struct Format<float8<MantissaBits>> {
   using Value = float;
-  static constexpr int mantissa_bits = MantissaBits;
+  static constexpr MmaType mma_type = MantissaBits == 3 ? MmaType::e4m3 : MmaType::e5m2;
   static constexpr bool has_infinity = MantissaBits == 2;
   static constexpr int shift = 23 - MantissaBits;
   static constexpr unsigned largest = has_infinity ? 0x7b : 0x7e;

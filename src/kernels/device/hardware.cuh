@@ -19,7 +19,7 @@
 
 namespace wf {
 
-// ---- Threads
+// ---- Threads. A block is what PTX calls a CTA.
 
 constexpr int warp_size = 32;
 
@@ -47,7 +47,7 @@ WF_DEVICE unsigned vote(bool condition) { return __ballot_sync(0xffffffffU, cond
 /// The compiler then knows that the result is the same in every lane.
 WF_DEVICE int from_first_lane(int word) { return __shfl_sync(0xffffffffU, word, 0); }
 
-/// The value of one of the four neighbouring lanes that hold the same rows of a product.
+/// The value of one of the four neighbouring lanes that hold the same rows of an accumulator.
 WF_DEVICE float from_quad_lane(float value, int lane) {
   return __shfl_sync(0xffffffffU, value, lane, 4);
 }
@@ -103,11 +103,11 @@ WF_DEVICE void copy_async(void* to, const void* from) {
 /// Waits for this thread's own copies.
 WF_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-/// Ends a batch of this thread's copies, which may be empty.
-WF_DEVICE void end_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-/// Waits for all but the latest few batches.
+/// Ends a group of this thread's copies, which may be empty.
+WF_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+/// Waits for all but the latest few groups.
 template <int Pending>
-WF_DEVICE void wait_for_batches() {
+WF_DEVICE void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
@@ -174,8 +174,7 @@ WF_DEVICE void wait_for_phase_in_cluster(Barrier* barrier, int parity) {
       "r"(parity) : "memory");
 }
 
-/// Says that this thread has started. It orders no memory: that would cost a fence for the whole
-/// GPU.
+/// Says that this thread has started. It orders no memory, which would cost a GPU-wide fence.
 WF_DEVICE void cluster_arrive() { WF_HOPPER_ASM("barrier.cluster.arrive.relaxed;"); }
 WF_DEVICE void cluster_wait() { WF_HOPPER_ASM("barrier.cluster.wait;" :: : "memory"); }
 
@@ -207,9 +206,9 @@ WF_DEVICE void atomic_add_pair(float* address, float first, float second) {
   WF_HOPPER_ASM("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(first), "f"(second));
 }
 
-// ---- Tensor copies (TMA)
+// ---- TMA, the tensor memory accelerator
 
-/// Describes an array of four axes, and the box that one copy moves. The host fills it in.
+/// Describes an array of four axes, and the box that one load moves. The host fills it in.
 struct alignas(128) TensorMap {
   unsigned long long opaque[16];
 };
@@ -217,10 +216,10 @@ struct Corner {
   int x, y, z, w;  // the innermost axis first
 };
 
-/// Starts copying a box, with zeros where it passes the array's edges. In shared memory, its rows
+/// Starts loading a box, with zeros where it passes the array's edges. In shared memory, its rows
 /// are 128 bytes, and the 16-byte chunk c of row r lies at chunk c ^ (r % 8).
 /// What is read only `once` leaves L2 first.
-WF_DEVICE void copy_box(void* to, const TensorMap& map, Corner at, Barrier* landed,
+WF_DEVICE void tma_load(void* to, const TensorMap& map, Corner at, Barrier* landed,
                         bool once = false) {
   const unsigned long long policy = once ? 0x12f0000000000000 : 0x1000000000000000;
   WF_HOPPER_ASM(
@@ -230,7 +229,7 @@ WF_DEVICE void copy_box(void* to, const TensorMap& map, Corner at, Barrier* land
       "l"(policy) : "memory");
 }
 /// The same, into both blocks of a cluster of two.
-WF_DEVICE void copy_box_to_pair(void* to, const TensorMap& map, Corner at, Barrier* landed) {
+WF_DEVICE void tma_load_multicast(void* to, const TensorMap& map, Corner at, Barrier* landed) {
   WF_HOPPER_ASM(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
@@ -249,10 +248,10 @@ WF_DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
-/// Products and tensor copies reach shared memory by another path than threads do (the async
-/// proxy). This goes between a thread's access and theirs, on either side of the barrier: before a
-/// product reads what a thread wrote, and before a copy refills what a thread read.
-WF_DEVICE void fence_tensor_units() {
+/// wgmma and TMA reach shared memory by another path than threads do (the async proxy). This goes
+/// between a thread's access and theirs, on either side of the barrier: before a wgmma reads
+/// what a thread wrote, and before TMA refills what a thread read.
+WF_DEVICE void fence_async_proxy() {
   WF_HOPPER_ASM("fence.proxy.async.shared::cta;" :: : "memory");
 }
 
@@ -262,30 +261,23 @@ WF_DEVICE void acquire_for_refill() {
       "fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" :: : "memory");
 }
 
-/// Comes before a group of products, and after ordinary code has touched their registers.
-WF_DEVICE void begin_products() { WF_HOPPER_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
-WF_DEVICE void commit_products() {
-  WF_HOPPER_ASM("wgmma.commit_group.sync.aligned;" :: : "memory");
-}
+/// Comes before a group of wgmmas, and after ordinary code has touched their registers.
+WF_DEVICE void wgmma_fence() { WF_HOPPER_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
+WF_DEVICE void wgmma_commit() { WF_HOPPER_ASM("wgmma.commit_group.sync.aligned;" :: : "memory"); }
 /// Waits until at most `Pending` groups are unfinished.
 template <int Pending>
-WF_DEVICE void wait_for_products() {
+WF_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
-/// Keeps the compiler from moving a use of these sums across this point.
-template <int Count>
-WF_DEVICE void pin(float (&sums)[Count]) {
-  WF_UNROLL for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
-}
-template <int Count>
-WF_DEVICE void pin(int (&sums)[Count]) {
-  WF_UNROLL for (int& sum : sums) asm volatile("" : "+r"(sum)::"memory");
-}
-WF_DEVICE void pin(unsigned (&pairs)[4]) {
-  WF_UNROLL for (unsigned& pair : pairs) asm volatile("" : "+r"(pair)::"memory");
-}
+/// An operand fence: it keeps the compiler from moving a use of a register across this point.
+WF_DEVICE void fence_operand(float& word) { asm volatile("" : "+f"(word)::"memory"); }
+WF_DEVICE void fence_operand(int& word) { asm volatile("" : "+r"(word)::"memory"); }
+WF_DEVICE void fence_operand(unsigned& word) { asm volatile("" : "+r"(word)::"memory"); }
 
-// The instruction names each of its sums, which have the constraint c. They are operands 3 and up.
+using Descriptor = unsigned long long;  // of a tile in shared memory
+enum class MmaType { float16, bfloat16, e4m3, e5m2, int8 };
+
+// The instruction names each accumulator register, with the constraint c, as operands 3 and up.
 #define WF_SUMS_8(c, i)                                                                       \
   c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3]), c(sums[i + 4]), c(sums[i + 5]), \
       c(sums[i + 6]), c(sums[i + 7])
@@ -308,77 +300,60 @@ WF_DEVICE void pin(unsigned (&pairs)[4]) {
 #define WF_NAMES_OF_176 WF_NAMES_OF_128 ",%67,%68,%69," WF_TEN(7) WF_TEN(8) "%90"
 #define WF_NAMES_OF_192 WF_NAMES_OF_176 ",%91,%92,%93,%94,%95,%96,%97,%98"
 #define WF_NAMES_OF_256 WF_NAMES_OF_192 ",%99," WF_TEN(10) WF_TEN(11) WF_TEN(12) "%130"
-#define WF_MULTIPLY(n, c, types, factors, ...)                                                \
-  asm volatile(                                                                               \
-      "{ .reg .pred keep; setp.ne.b32 keep, %2, 0;"                                           \
-      "  wgmma.mma_async.sync.aligned.m64n" #n types " {" WF_NAMES_OF_##n "}, " factors "; }" \
-      : "+l"(a), "+l"(b), "+r"(keep), WF_SUMS_OF_##n(c)                                       \
+#define WF_WGMMA(n, a_type, b_type, c, types, inputs, ...)                                   \
+  if constexpr (2 * Count == n && A == MmaType::a_type && B == MmaType::b_type)              \
+  asm volatile(                                                                              \
+      "{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"                                          \
+      "  wgmma.mma_async.sync.aligned.m64n" #n types " {" WF_NAMES_OF_##n "}, " inputs "; }" \
+      : "+l"(a), "+l"(b), "+r"(accumulate), WF_SUMS_OF_##n(c)                                \
       : __VA_ARGS__)
-#define WF_MULTIPLY_IF(n, ...)                                                                   \
-  if constexpr (2 * Count == n && Brain) WF_MULTIPLY(n, "+f", "k16.f32.bf16.bf16", __VA_ARGS__); \
-  if constexpr (2 * Count == n && !Brain) WF_MULTIPLY(n, "+f", "k16.f32.f16.f16", __VA_ARGS__)
-#define WF_FROM_TILES(n, flags) \
-  WF_MULTIPLY_IF(n, "%0, %1, keep, 1, 1, " flags, "n"(+ATransposed), "n"(+BTransposed))
-#define WF_FROM_REGISTERS(n, names, flag)                                               \
-  WF_MULTIPLY_IF(n, "{" names "}, %1, keep, 1, 1, " flag, "r"(pairs[0]), "r"(pairs[1]), \
-                 "r"(pairs[2]), "r"(pairs[3]), "n"(+BTransposed))
-#define WF_FLOAT8_IF(a_bits, b_bits, types)         \
-  if constexpr (ABits == a_bits && BBits == b_bits) \
-  WF_MULTIPLY(128, "+f", "k32.f32." types, "%0, %1, keep, 1, 1", )
+#define WF_16_BITS(n, ...)                                                 \
+  WF_WGMMA(n, bfloat16, bfloat16, "+f", "k16.f32.bf16.bf16", __VA_ARGS__); \
+  WF_WGMMA(n, float16, float16, "+f", "k16.f32.f16.f16", __VA_ARGS__)
+#define WF_FROM_SHARED(n, flags) \
+  WF_16_BITS(n, "%0, %1, adds, 1, 1, " flags, "n"(+ATransposed), "n"(+BTransposed))
+#define WF_FROM_REGISTERS(n, names, flag)                                                          \
+  WF_16_BITS(n, "{" names "}, %1, adds, 1, 1, " flag, "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), \
+             "r"(pairs[3]), "n"(+BTransposed))
 
-/// Starts adding a [64, 16] tile times a [16, 2 Count] one, both in shared memory, to `sums`; or,
-/// unless `keep`, replacing them. Sum 4n + e of the warpgroup's thread t is in row
-/// 16 (t / 32) + t % 32 / 4 + 8 (e / 2), and in column 8n + 2 (t % 4) + e % 2.
-/// A tile is transposed if k runs down its rows in memory, and not along them.
-template <bool Brain, bool ATransposed, bool BTransposed, int Count>
-WF_DEVICE void multiply_tiles(float (&sums)[Count], unsigned long long a, unsigned long long b,
-                              int keep) {
-  static_assert(Count == 24 || Count == 32 || Count == 40 || Count == 64 || Count == 88 ||
-                Count == 96);
-  WF_FROM_TILES(48, "%27, %28");
-  WF_FROM_TILES(64, "%35, %36");
-  WF_FROM_TILES(80, "%43, %44");
-  WF_FROM_TILES(128, "%67, %68");
-  WF_FROM_TILES(176, "%91, %92");
-  WF_FROM_TILES(192, "%99, %100");
+/// Starts adding A, of 64 rows, times B, of 2 Count columns, to `sums`; or, unless `accumulate`,
+/// replacing them. It takes 32 bytes of k, and a 16-bit tile may be transposed: k then runs down
+/// its rows. FP8 sums keep only about 14 bits.
+template <MmaType A, MmaType B, bool ATransposed, bool BTransposed, class Sum, int Count>
+WF_DEVICE void wgmma(Sum (&sums)[Count], Descriptor a, Descriptor b, int accumulate) {
+  constexpr bool halves = A <= MmaType::bfloat16, fp8 = !halves && A != MmaType::int8;
+  static_assert(fp8 ? B == MmaType::e4m3 || B == MmaType::e5m2 : A == B);
+  static_assert(Count == 64 || (!fp8 && Count == 96) ||
+                (halves && (Count == 24 || Count == 32 || Count == 40 || Count == 88)));
+  WF_FROM_SHARED(48, "%27, %28");
+  WF_FROM_SHARED(64, "%35, %36");
+  WF_FROM_SHARED(80, "%43, %44");
+  WF_FROM_SHARED(128, "%67, %68");
+  WF_FROM_SHARED(176, "%91, %92");
+  WF_FROM_SHARED(192, "%99, %100");
+  WF_WGMMA(128, e4m3, e4m3, "+f", "k32.f32.e4m3.e4m3", "%0, %1, adds, 1, 1", );
+  WF_WGMMA(128, e4m3, e5m2, "+f", "k32.f32.e4m3.e5m2", "%0, %1, adds, 1, 1", );
+  WF_WGMMA(128, e5m2, e4m3, "+f", "k32.f32.e5m2.e4m3", "%0, %1, adds, 1, 1", );
+  WF_WGMMA(128, e5m2, e5m2, "+f", "k32.f32.e5m2.e5m2", "%0, %1, adds, 1, 1", );
+  WF_WGMMA(128, int8, int8, "+r", "k32.s32.s8.s8", "%0, %1, adds", );
+  WF_WGMMA(192, int8, int8, "+r", "k32.s32.s8.s8", "%0, %1, adds", );
 }
 
-/// The same with the first tile in registers: pair p holds what sums 2p and 2p + 1 would. So one
-/// product's results are the next one's operand.
-template <bool Brain, bool BTransposed = true, int Count>
-WF_DEVICE void multiply_registers(float (&sums)[Count], const unsigned (&pairs)[4],
-                                  unsigned long long b, int keep) {
-  static_assert(Count % 32 == 0 && Count <= 128);
-  unsigned long long a = 0;  // keeps the operands' numbers
+/// The same with A in registers: pair p holds what sums 2p and 2p + 1 would.
+template <MmaType A, MmaType B, bool, bool BTransposed, int Count>
+WF_DEVICE void wgmma(float (&sums)[Count], const unsigned (&pairs)[4], Descriptor b,
+                     int accumulate) {
+  static_assert(A == B && A <= MmaType::bfloat16 && Count % 32 == 0 && Count <= 128);
+  Descriptor a = 0;  // keeps the operands' numbers
   WF_FROM_REGISTERS(64, "%35, %36, %37, %38", "%39");
   WF_FROM_REGISTERS(128, "%67, %68, %69, %70", "%71");
   WF_FROM_REGISTERS(192, "%99, %100, %101, %102", "%103");
   WF_FROM_REGISTERS(256, "%131, %132, %133, %134", "%135");
 }
 
-/// The same for 32 values of k in FP8, with so many mantissa bits. Neither tile may be transposed.
-/// These sums keep only about 14 bits.
-template <int ABits, int BBits>
-WF_DEVICE void multiply_float8(float (&sums)[64], unsigned long long a, unsigned long long b,
-                               int keep) {
-  WF_FLOAT8_IF(3, 3, "e4m3.e4m3");
-  WF_FLOAT8_IF(3, 2, "e4m3.e5m2");
-  WF_FLOAT8_IF(2, 3, "e5m2.e4m3");
-  WF_FLOAT8_IF(2, 2, "e5m2.e5m2");
-}
-
-/// And in int8, whose sums are exact.
-template <int Count>
-WF_DEVICE void multiply_int8(int (&sums)[Count], unsigned long long a, unsigned long long b,
-                             int keep) {
-  static_assert(Count == 64 || Count == 96);
-  if constexpr (Count == 64) WF_MULTIPLY(128, "+r", "k32.s32.s8.s8", "%0, %1, keep", );
-  if constexpr (Count == 96) WF_MULTIPLY(192, "+r", "k32.s32.s8.s8", "%0, %1, keep", );
-}
-
-/// One warp adds a [16, 4] tile times a [4, 8] one to `sums`, which lie as above. Lane l holds k =
-/// l % 4 of rows l / 4 and l / 4 + 8, and of column l / 4.
-WF_DEVICE void multiply_doubles(double (&sums)[4], double upper, double lower, double column) {
+/// mma.sync: one warp adds a [16, 4] tile times a [4, 8] one to `sums`. Lane l holds k = l % 4 of
+/// rows l / 4 and l / 4 + 8, and of column l / 4.
+WF_DEVICE void mma_float64(double (&sums)[4], double upper, double lower, double column) {
   WF_HOPPER_ASM(
       "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, "
       "%2, %3};" : "+d"(sums[0]),
@@ -387,47 +362,35 @@ WF_DEVICE void multiply_doubles(double (&sums)[4], double upper, double lower, d
 
 // ---- Numbers
 
-template <class To, class From>
-WF_DEVICE To bit_cast(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof(To));
-  return to;
-}
-
 /// Toward zero, and saturating. `x` is not NaN.
 WF_DEVICE int truncate_to_int(double x) { return __double2int_rz(x); }
 
 WF_DEVICE int count_bits(unsigned word) { return __popc(word); }
 
+#define WF_RETURN_ASM(Type, constraint, text, ...) \
+  Type result;                                     \
+  asm(text : constraint(result) : __VA_ARGS__);    \
+  return result
+
 /// Two values rounded to nearest, in one instruction.
 WF_DEVICE unsigned to_bfloat16_pair(float low, float high) {
-  unsigned pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
+  WF_RETURN_ASM(unsigned, "=r", "cvt.rn.bf16x2.f32 %0, %1, %2;", "f"(high), "f"(low));
 }
 WF_DEVICE unsigned to_float16_pair(float low, float high) {
-  unsigned pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
+  WF_RETURN_ASM(unsigned, "=r", "cvt.rn.f16x2.f32 %0, %1, %2;", "f"(high), "f"(low));
 }
 WF_DEVICE float from_float16(unsigned short bits) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
+  WF_RETURN_ASM(float, "=f", "cvt.f32.f16 %0, %1;", "h"(bits));
 }
 
 constexpr bool converts_e4m3 = __CUDA_ARCH__ >= 890;
 /// Even an infinity saturates.
 WF_DEVICE unsigned short to_e4m3_pair(float low, float high) {
-  unsigned short pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  return pair;
+  WF_RETURN_ASM(unsigned short, "=h", "cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;", "f"(high),
+                "f"(low));
 }
 WF_DEVICE unsigned float16_pair_from_e4m3(unsigned short pair) {
-  unsigned wide;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
-  return wide;
+  WF_RETURN_ASM(unsigned, "=r", "cvt.rn.f16x2.e4m3x2 %0, %1;", "h"(pair));
 }
 
 WF_DEVICE unsigned multiply_high(unsigned a, unsigned b) { return __umulhi(a, b); }
@@ -437,14 +400,10 @@ WF_DEVICE unsigned long long multiply_high(unsigned long long a, unsigned long l
 
 /// Unlike fmaxf and fminf, these keep a NaN.
 WF_DEVICE float max_nan(float a, float b) {
-  float result;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
-  return result;
+  WF_RETURN_ASM(float, "=f", "max.NaN.f32 %0, %1, %2;", "f"(a), "f"(b));
 }
 WF_DEVICE float min_nan(float a, float b) {
-  float result;
-  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
-  return result;
+  WF_RETURN_ASM(float, "=f", "min.NaN.f32 %0, %1, %2;", "f"(a), "f"(b));
 }
 
 WF_DEVICE float reciprocal_sqrt(float x) { return rsqrtf(x); }
@@ -452,9 +411,7 @@ WF_DEVICE double reciprocal_sqrt(double x) { return rsqrt(x); }
 
 /// One instruction, within 2 units in the last place; a subnormal result becomes zero.
 WF_DEVICE float fast_exp2(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
+  WF_RETURN_ASM(float, "=f", "ex2.approx.ftz.f32 %0, %1;", "f"(x));
 }
 
 /// One instruction, within 2^-22 of the result's size, or of 1.
@@ -462,9 +419,7 @@ WF_DEVICE float fast_log2(float x) { return __log2f(x); }
 
 /// One instruction, within 1 unit in the last place; subnormals count as zero.
 WF_DEVICE float fast_reciprocal(float x) {
-  float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
+  WF_RETURN_ASM(float, "=f", "rcp.approx.ftz.f32 %0, %1;", "f"(x));
 }
 
 }  // namespace wf

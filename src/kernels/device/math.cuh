@@ -65,23 +65,15 @@ WF_DEVICE T sign(T x) {
 
 template <class T>
 WF_DEVICE T maximum(T a, T b) {
-  if constexpr (is_same<T, float>) {
-    return max_nan(a, b);
-  } else if constexpr (is_same<T, double>) {
-    return a != a || b != b ? a + b : fmax(a, b);
-  } else {
-    return a > b ? a : b;
-  }
+  if constexpr (is_same<T, float>) return max_nan(a, b);
+  if constexpr (is_same<T, double>) return a != a || b != b ? a + b : fmax(a, b);
+  return a > b ? a : b;
 }
 template <class T>
 WF_DEVICE T minimum(T a, T b) {
-  if constexpr (is_same<T, float>) {
-    return min_nan(a, b);
-  } else if constexpr (is_same<T, double>) {
-    return a != a || b != b ? a + b : fmin(a, b);
-  } else {
-    return a < b ? a : b;
-  }
+  if constexpr (is_same<T, float>) return min_nan(a, b);
+  if constexpr (is_same<T, double>) return a != a || b != b ? a + b : fmin(a, b);
+  return a < b ? a : b;
 }
 
 /// Whether truncating division, which left `rest`, rounded up and not down.

@@ -25,7 +25,7 @@ struct alignas(sizeof(T) * Lanes < 16 ? sizeof(T) * Lanes : 16) Pack {
   static constexpr int bytes = sizeof(T) * Lanes;
   static constexpr int word_bytes = sizeof(T) == 8 ? 8 : bytes < 4 ? bytes : 4;
   static constexpr int lanes_per_word = word_bytes / sizeof(T);
-  using Word = typename UnsignedOf<word_bytes>::Type;
+  using Word = UnsignedOf<word_bytes>;
 
   Word words[bytes / word_bytes];
 
@@ -71,17 +71,10 @@ struct Adjacent {
 struct Aligned : Adjacent {};
 
 /// Whether one vector access can move the pack.
-template <class P>
-WF_DEVICE bool is_vector(const void*, Aligned) {
-  return true;
-}
-template <class P>
-WF_DEVICE bool is_vector(const void* address, Adjacent) {
+template <class P, class Step>
+WF_DEVICE bool is_vector(const void* address, Step) {
+  if constexpr (!is_same<Step, Adjacent>) return is_same<Step, Aligned>;
   return reinterpret_cast<unsigned long long>(address) % alignof(P) == 0;
-}
-template <class P>
-WF_DEVICE bool is_vector(const void*, long long) {
-  return false;
 }
 
 template <class T>

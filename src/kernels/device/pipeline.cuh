@@ -1,4 +1,4 @@
-// A ring of buffers in shared memory, which one thread fills by tensor copies and warpgroups drain.
+// An mbarrier pipeline: a ring of buffers in shared memory, between a producer and its consumers.
 #pragma once
 
 #include "hardware.cuh"
@@ -36,7 +36,7 @@ struct Ring {
   /// A new barrier counts as having ended an odd phase, so the first lap does not wait.
   WF_DEVICE void wait_until_free(Cursor<Depth> at) { wait_for_phase(empty + at.slot, at.lap ^ 1); }
   /// The same where another block of the cluster may release it too. Returns the barrier on which
-  /// copies of so many bytes must land.
+  /// loads of so many bytes must land.
   WF_DEVICE Barrier* begin_filling(Cursor<Depth> at, int bytes) {
     wait_for_phase_in_cluster(empty + at.slot, at.lap ^ 1);
     arrive_expecting(full + at.slot, bytes);
@@ -46,7 +46,7 @@ struct Ring {
   WF_DEVICE void wait_until_full(Cursor<Depth> at) { wait_for_phase(full + at.slot, at.lap); }
   /// Each thread calls this when it has finished reading.
   WF_DEVICE void release_by_thread(int slot) { arrive(empty + slot); }
-  /// The same once for a warp, where only its products and its first lane have read.
+  /// The same once for a warp, where only its wgmmas and its first lane have read.
   WF_DEVICE void release(int slot) {
     if (lane_index() == 0) arrive(empty + slot);
   }
@@ -55,5 +55,11 @@ struct Ring {
     if (lane_index() < blocks) arrive_in_block(empty + slot, lane_index());
   }
 };
+
+/// One thread initializes the block's barriers, and all wait for that.
+WF_DEVICE void set_up_barriers(auto initialize_all) {
+  if (thread_index() == 0) initialize_all(), publish_barriers();
+  sync_block();
+}
 
 }  // namespace wf

@@ -75,13 +75,8 @@ struct SumExp {
 
   /// Flushing a subnormal term cannot show in a sum of at least 1.
   static WF_DEVICE T weight(T gap) {
-    if constexpr (Fast) {
-      return fast_exp2(gap * 1.44269504F);
-    } else if constexpr (sizeof(T) == 4) {
-      return expf(gap);
-    } else {
-      return exp(gap);
-    }
+    if constexpr (Fast) return fast_exp2(gap * 1.44269504F);
+    return exp(gap);
   }
   WF_DEVICE void merge(SumExp other) {
     const bool higher = other.peak > peak;
@@ -146,16 +141,13 @@ WF_DEVICE void accumulate(State (&totals)[Lanes], const State (&lanes)[Lanes], M
 /// A base for the states of several reductions, which travel together as 32-bit words.
 struct alignas(4) WholeWords {};
 template <class Totals>
-struct Words {
-  static constexpr int count = sizeof(Totals) / 4;
-  unsigned word[count];
-};
+using Words = PerLane<unsigned, sizeof(Totals) / 4>;
 
 /// Merges the totals of two lanes `distance` apart. Both get the result.
 template <class Totals>
 WF_DEVICE void merge_lanes(Totals& totals, int distance) {
   auto words = bit_cast<Words<Totals>>(totals);
-  WF_UNROLL for (unsigned& word : words.word) word = shuffle_xor(word, distance);
+  WF_UNROLL for (unsigned& word : words.values) word = shuffle_xor(word, distance);
   totals.merge(bit_cast<Totals>(words));
 }
 
@@ -171,8 +163,8 @@ WF_DEVICE void merge_lanes(Totals& totals, int first, int end) {
 template <class Totals>
 WF_DEVICE void send(Totals* to, const Totals& totals, Barrier* arrived, int rank) {
   const auto words = bit_cast<Words<Totals>>(totals);
-  WF_UNROLL for (int i = 0; i < words.count; ++i) {
-    send_word(reinterpret_cast<unsigned*>(to) + i, words.word[i], arrived, rank);
+  WF_UNROLL for (int i = 0; i < sizeof(Totals) / 4; ++i) {
+    send_word(reinterpret_cast<unsigned*>(to) + i, words[i], arrived, rank);
   }
 }
 

@@ -94,4 +94,12 @@ WF_DEVICE long long index_or_fault(long long index, long long length, bool live,
 template <int Number>
 struct Stage {};
 
+/// For concepts: these must exist. Members that only some bodies have are left out.
+void needs(const auto&...);
+
+template <class Body>
+concept PackedBody = requires(const Body& body, typename Body::Index index, typename Body::At at) {
+  needs(body.rank, body.inner, body.lanes, body.ragged, body.steps, at[index]);
+};
+
 }  // namespace wf

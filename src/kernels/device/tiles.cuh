@@ -1,7 +1,7 @@
-// Tiles of 8- and 16-bit matrices: where tensor copies find them, and how tensor cores read them.
+// Tiles in shared memory, the `Loader` that fills them, and the `Mma` that multiplies them.
 #pragma once
 
-#include "space.cuh"
+#include "accumulator.cuh"
 
 namespace wf {
 
@@ -10,10 +10,117 @@ namespace wf {
 constexpr int panel_width = 64;
 constexpr int panel_row_bytes = 128;
 
-/// Where a byte of a row lies in its panel. See `copy_box`.
+/// Where a byte of a row lies in its panel. See `tma_load`.
 WF_DEVICE unsigned swizzled(unsigned row, unsigned byte) {
   return row * panel_row_bytes + (byte ^ row % 8 * 16);
 }
+
+/// Where a tile lies, in the 32 bits by which tensor cores address shared memory.
+template <class Tile>
+struct TileAddress {
+  unsigned value;
+  /// Each panel's rows follow those of the one before.
+  WF_DEVICE TileAddress after_rows(unsigned rows) const { return {value + rows * panel_row_bytes}; }
+  /// The tile that follows so many of these.
+  template <class Next>
+  WF_DEVICE TileAddress<Next> then(int count = 1) const {
+    return {value + count * int{sizeof(Tile)}};
+  }
+};
+
+template <class T, int Rows, int Columns>
+struct SharedTile {
+  using Element = T;
+  static constexpr int rows = Rows, columns = Columns;
+  static constexpr int panel_columns = panel_row_bytes / sizeof(T);
+  static constexpr int panels = (Columns + panel_columns - 1) / panel_columns;
+  static constexpr int panel_bytes = Rows * panel_row_bytes;
+  char bytes[panels * panel_bytes];
+
+  WF_DEVICE TileAddress<SharedTile> address() const { return {shared_address(bytes)}; }
+  /// The place of `column + further`. The constant `column` alone picks the panel.
+  template <class As>
+  WF_DEVICE As* at(unsigned row, unsigned column, unsigned further) {
+    const unsigned byte = (further + column % panel_columns) * int{sizeof(T)};
+    char* panel = bytes + column / panel_columns * panel_bytes;
+    return reinterpret_cast<As*>(panel + swizzled(row, byte));
+  }
+};
+
+/// A `SharedTile` as a matmul's operand. Its *lines* are the rows of A, or the columns of B. They
+/// are the tile's rows (K-major) or, if `Transposed`, its columns (MN-major).
+template <class Tile, bool Transposed = false,
+          int Lines = Transposed ? Tile::panels * Tile::panel_columns : Tile::rows>
+struct SharedOperand {
+  using Element = typename Tile::Element;
+  static constexpr int lines = Lines, k = Transposed ? Tile::rows : Tile::columns;
+  static constexpr bool transposed = Transposed;
+  static_assert(sizeof(Element) == 2 || (sizeof(Element) == 1 && !Transposed));
+  unsigned start;  // in units of 16 bytes
+
+  static WF_DEVICE SharedOperand of(TileAddress<Tile> tile) { return {tile.value >> 4 & 0x3fff}; }
+  /// So many lines from `first` on, which is a multiple of 64.
+  template <int Count>
+  WF_DEVICE SharedOperand<Tile, Transposed, Count> slice(int first) const {
+    return {after(first * (Transposed ? Tile::panel_bytes / 64 : panel_row_bytes)).start};
+  }
+  /// The like tile that lies so many bytes further on.
+  WF_DEVICE SharedOperand after(int bytes) const { return {start + (bytes >> 4)}; }
+
+  /// wgmma's descriptor for the `step`th 32 bytes of k.
+  WF_DEVICE Descriptor at(int step) const {
+    const int offset =
+        Transposed ? step * 16 * panel_row_bytes : step / 4 * Tile::panel_bytes + step % 4 * 32;
+    // In units of 16 bytes: the start, the distance between panels, and that between eight rows.
+    const unsigned low = after(offset).start + (Transposed ? Tile::panel_bytes << 12 : 1 << 16);
+    constexpr Descriptor swizzled_rows = 1U << 30 | 8 * panel_row_bytes >> 4;
+    return swizzled_rows << 32 | low;
+  }
+};
+
+template <class Tile>
+WF_DEVICE auto transposed(TileAddress<Tile> tile) {
+  return SharedOperand<Tile, true>::of(tile);
+}
+
+/// The matrix instruction, here wgmma: four warps multiply 64 rows together, and do not wait.
+/// Skeletons reach it only by `fence`, `multiply`, `commit` and `wait`, in that order. The first
+/// and the last take the tiles of registers that the instructions touch.
+struct Mma {
+  template <class Operand>
+  static constexpr int steps = Operand::k * sizeof(typename Operand::Element) / 32;
+
+  static WF_DEVICE void fence(auto&... tiles) { (fence_registers(tiles), ...), wgmma_fence(); }
+  static WF_DEVICE void commit() { wgmma_commit(); }
+  /// Until at most `Pending` of the committed groups are unfinished.
+  template <int Pending = 0>
+  static WF_DEVICE void wait(auto&... tiles) {
+    wgmma_wait<Pending>(), (fence_registers(tiles), ...);
+  }
+
+  /// One of the instructions of `multiply`, for a skeleton that puts others between them.
+  template <int Columns, class Sum, class A, class B>
+  static WF_DEVICE void multiply_step(Accumulator<Columns, Sum>& result, const A& a, const B& b,
+                                      int step, bool accumulate) {
+    constexpr MmaType a_type = Format<typename A::Element>::mma_type;
+    constexpr MmaType b_type = Format<typename B::Element>::mma_type;
+    static_assert(A::lines == 64 && A::k == B::k && B::lines == Columns, "the shapes differ");
+    wgmma<a_type, b_type, A::transposed, B::transposed>(result.values, a.at(step), b.at(step),
+                                                        accumulate || step > 0);
+  }
+  /// Starts `result = a b`, or `result += a b`.
+  template <class B>
+  static WF_DEVICE void multiply(auto& result, const auto& a, const B& b, bool accumulate = false) {
+    WF_UNROLL for (int i = 0; i < steps<B>; ++i) multiply_step(result, a, b, i, accumulate);
+  }
+  /// Starts `result = a b^T`, for the first 64 rows of `a`.
+  template <class A, class B>
+  static WF_DEVICE void multiply_rows(auto& result, TileAddress<A> a, TileAddress<B> b) {
+    WF_UNROLL for (int i = 0; i < steps<SharedOperand<B>>; ++i) {
+      multiply_step(result, SharedOperand<A, false, 64>::of(a), SharedOperand<B>::of(b), i, false);
+    }
+  }
+};
 
 /// A batch of matrices in global memory. Its batch has two axes, and either may be broadcast.
 struct Tiled {
@@ -22,16 +129,38 @@ struct Tiled {
   int last_inner;  // zero if broadcast
   int last_outer;
 
-  /// The corner of a box in matrix `batch`, at `x` along its contiguous axis and `y` along the
-  /// other.
+  /// Of a box in matrix `batch`, at `x` along its contiguous axis and `y` along the other.
   WF_DEVICE Corner corner(int x, int y, int batch) const {
     return {x, y, minimum(inner_batch.remainder(batch), last_inner),
             minimum(inner_batch.quotient(batch), last_outer)};
   }
 };
 
-/// Numbers the cells of a grid down a band a few rows high, then across it, then down the next.
-/// Those in flight at any time then lie close together, and share what they read in L2.
+/// The loader, here TMA. One thread starts a load, whose bytes are counted on the barrier `landed`.
+struct Loader {
+  /// One box, to a tile's rows from `row` on, where each panel's follow the last one's.
+  static WF_DEVICE void load_box(auto& tile, int row, const Tiled& from, Corner at, Barrier* landed,
+                                 bool once = false) {
+    tma_load(tile.bytes + row * panel_row_bytes, from.map, at, landed, once);
+  }
+  static WF_DEVICE void multicast(auto& tile, int row, const Tiled& from, Corner at,
+                                  Barrier* landed) {
+    tma_load_multicast(tile.bytes + row * panel_row_bytes, from.map, at, landed);
+  }
+  /// A box for each panel, from row `y` of a matrix to row `row` of the tile.
+  template <class Tile>
+  static WF_DEVICE void load(Tile& tile, int row, const Tiled& from, int y, int matrix,
+                             Barrier* landed) {
+    Corner at = from.corner(0, y, matrix);
+    WF_UNROLL for (int panel = 0; panel < Tile::panels; ++panel, at.x += Tile::panel_columns) {
+      tma_load(tile.bytes + panel * Tile::panel_bytes + row * panel_row_bytes, from.map, at,
+               landed);
+    }
+  }
+};
+
+/// Grouped rasterisation: it numbers a grid's tiles down a band a few rows high, then across it,
+/// then down the next. Those in flight together then share what they read in L2.
 struct BandOrder {
   Divider<int> band_cells;
   Divider<int> height;
@@ -39,42 +168,13 @@ struct BandOrder {
   int whole_bands;
 
   struct Place {
-    int down;
-    int across;
+    int down, across;
   };
   WF_DEVICE Place place(int number) const {
     const int band = band_cells.quotient(number);
     const int in_band = band_cells.remainder(number);
     const Divider<int>& rows = band < whole_bands ? height : last_height;
     return {band * height.divisor + rows.remainder(in_band), rows.quotient(in_band)};
-  }
-};
-
-/// A tile in shared memory, as a factor of products that each take 32 bytes of k.
-///
-/// If k runs along the rows, it is one panel with a row for each row or column of the product. If
-/// `Transposed`, k runs down `Depth` rows, and there is a panel for every 64 rows or columns.
-template <bool Transposed, int Depth = panel_width>
-struct Factor {
-  unsigned start;  // in units of 16 bytes
-
-  WF_DEVICE explicit Factor(unsigned address) : start(address >> 4 & 0x3fff) {}
-  /// The tile that lies so many bytes further on.
-  WF_DEVICE Factor after(int bytes) const {
-    Factor moved = *this;
-    moved.start += bytes >> 4;
-    return moved;
-  }
-
-  /// The descriptor for the `step`th of those, from the product's row or column `first` on.
-  WF_DEVICE unsigned long long at(int step, int first = 0) const {
-    const int panel_bytes = Depth * panel_row_bytes;
-    const int offset = Transposed ? first / panel_width * panel_bytes + step * 16 * panel_row_bytes
-                                  : first * panel_row_bytes + step * 32;
-    // In units of 16 bytes: the start, the distance between panels, and that between eight rows.
-    const unsigned low = start + (offset >> 4) + (Transposed ? panel_bytes << 12 : 1 << 16);
-    constexpr unsigned long long swizzled_rows = 1U << 30 | 8 * panel_row_bytes >> 4;
-    return swizzled_rows << 32 | low;
   }
 };
 

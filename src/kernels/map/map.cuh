@@ -1,14 +1,16 @@
-// The map skeleton: each thread loads a few packs, then computes and stores them.
-//
-// The body supplies `load` and `apply`, and the argument `packs`.
+// The map skeleton, for elementwise code: each thread loads a few packs, then computes and stores.
 #pragma once
 
-#include "math.cuh"
 #include "space.cuh"
 
 namespace wf {
 
-template <int Threads, int Unroll, class Body>
+template <class Body>
+concept MapBody = PackedBody<Body> && requires(const Body& body, typename Body::At at) {
+  needs(body.packs), body.apply(Stage<0>{}, at, body.load(Stage<0>{}, at));
+};
+
+template <int Threads, int Unroll, MapBody Body>
 WF_DEVICE void run_map(const Body& body, int block = block_index()) {
   using Index = typename Body::Index;
   const Index first = static_cast<Index>(block) * (Threads * Unroll) + thread_index();

@@ -1,11 +1,8 @@
-// The transposing map skeleton. Some of the body's arrays are contiguous along its inner axis and
+// The tiled transpose skeleton. Some of the body's arrays are contiguous along its inner axis and
 // others along the axis `Across`. A block takes a tile of both axes and passes the second kind
 // through shared memory, so that every access to global memory is a vector.
-//
-// The body supplies `fetch`, `load`, `apply` and `flush`, and the tile's arguments.
 #pragma once
 
-#include "math.cuh"
 #include "space.cuh"
 
 namespace wf {
@@ -14,7 +11,7 @@ namespace wf {
 /// rows of `tile_width` elements. Every `lanes` rows are padded to an odd number of packs, so that
 /// neighbouring threads, which read rows that far apart, use different banks.
 template <int Threads, class Body>
-struct Tile {
+struct StagedTile {
   static constexpr int lanes = Body::lanes;
   const Body& body;
   int rows;  // what is left of the tile at the array's edges
@@ -30,8 +27,8 @@ struct Tile {
   }
 
   /// Calls move(shared pack, row, column, mask) for this thread's share of the tile.
-  template <class T, class Move>
-  WF_DEVICE void for_each_pack(int slot, Move move) const {
+  template <class T>
+  WF_DEVICE void for_each_pack(int slot, auto move) const {
     // Rows that follow each other in memory (three channels, say) are copied as one long row.
     const int width = body.tile_width.divisor;
     const int copy_rows = body.rows_adjoin ? 1 : rows;
@@ -70,7 +67,15 @@ struct Tile {
   }
 };
 
-template <int Threads, int Unroll, int Across, class Body>
+template <class Body>
+concept TransposeBody = requires(const Body& body, typename Body::At at, StagedTile<1, Body> tile) {
+  needs(body.inner_length, body.across_length, body.tile_length, body.tile_width, body.tile_packs,
+        body.copy_width, body.rows_adjoin, body.stages_stores);
+  body.fetch(at, tile), body.flush(at, tile);
+  body.apply(Stage<0>{}, at, body.load(Stage<0>{}, at, tile), tile);
+} && PackedBody<Body>;
+
+template <int Threads, int Unroll, int Across, TransposeBody Body>
 WF_DEVICE void run_transpose(const Body& body) {
   using Index = typename Body::Index;
   constexpr int lanes = Body::lanes;
@@ -79,11 +84,11 @@ WF_DEVICE void run_transpose(const Body& body) {
   unravel<0, Body::rank>(body, block_index(), corner);
   corner.coordinates[Body::inner] *= body.tile_length.divisor * lanes;
   corner.coordinates[Across] *= body.tile_width.divisor;
-  Tile<Threads, Body> tile{body,
-                           static_cast<int>(minimum<Index>(body.inner_length - corner[Body::inner],
-                                                           body.tile_length.divisor * lanes)),
-                           static_cast<int>(minimum<Index>(body.across_length - corner[Across],
-                                                           body.tile_width.divisor))};
+  const Index rows = body.inner_length - corner[Body::inner];
+  const Index columns = body.across_length - corner[Across];
+  StagedTile<Threads, Body> tile{
+      body, static_cast<int>(minimum<Index>(rows, body.tile_length.divisor * lanes)),
+      static_cast<int>(minimum<Index>(columns, body.tile_width.divisor))};
 
   body.fetch(corner, tile);
   wait_for_copies();

@@ -1,14 +1,14 @@
-// Runs the user's code on a tile of a product.
+// Runs the user's code on a tile of a matmul's result.
 //
-// Tensor cores leave each thread pairs of columns. A warp passes them through shared memory, a
-// chunk at a time, and takes them back as packs of neighbours. So an epilogue is an ordinary body,
-// with 16-byte accesses to any array.
+// An accumulator gives each thread pairs of columns. A warp passes them through shared memory, a
+// subtile at a time, and takes them back as packs of neighbours. So an epilogue is an ordinary
+// body, with 16-byte accesses to any array.
 //
 // A reduction runs along the columns, and leaves each tile's totals for a later launch to merge.
 #pragma once
 
 #include "reductions.cuh"
-#include "space.cuh"
+#include "tiles.cuh"
 
 namespace wf {
 
@@ -19,7 +19,7 @@ struct TilePlace {
   int end_row;  // of the matrix, or of the group
 };
 
-struct alignas(16) Chunk {
+struct alignas(16) Subtile {
   static constexpr int rows = 16;
   static constexpr int columns = 32;
   float values[592];
@@ -30,20 +30,20 @@ struct alignas(16) Chunk {
     return column / 4 % 2 * 296 + row / 2 * 36 + row % 2 * 16 + column / 8 * 4 + column % 4;
   }
 
-  /// Writes chunk `number`, which is among First..End-1. Registers cannot be indexed as a kernel
+  /// Writes subtile `number`, which is among First..End-1. Registers cannot be indexed as a kernel
   /// runs, so unless `number` is a constant, this branches to code that names them.
   template <int First, int End>
-  WF_DEVICE void fill(const auto* sums, int number) {
+  WF_DEVICE void fill(auto& results, int number) {
     if constexpr (End - First > 1) {
       constexpr int middle = (First + End) / 2;
-      number < middle ? fill<First, middle>(sums, number) : fill<middle, End>(sums, number);
+      number < middle ? fill<First, middle>(results, number) : fill<middle, End>(results, number);
     } else {
-      float* first = values + offset(lane_index() / 4, lane_index() % 4 * 2);
-      WF_UNROLL for (int i = 0; i < 16; i += 2) {
-        const auto* pair = sums + First * 16 + i;
-        float* to = first + offset(i % 4 * 4, i / 4 * 8);
+      const auto& part = results.template slice<columns>(First * columns);
+      float* first = values + offset(row_of(0, 0), quad_lane() * 2);
+      WF_UNROLL for (const auto pair : part.pairs()) {
+        float* to = first + offset(8 * pair.own_row(), 8 * pair.block());
         write(reinterpret_cast<Pack<float, 2>*>(to),
-              pack<float, 2>({bit_cast<float>(pair[0]), bit_cast<float>(pair[1])}));
+              pack<float, 2>({bit_cast<float>(part[pair]), bit_cast<float>(part[pair.right()])}));
       }
     }
   }
@@ -61,16 +61,27 @@ struct alignas(16) Chunk {
   }
 };
 
+template <class Body>
+concept EpilogueBody = requires(const Body& body, typename Body::At at, typename Body::Row row,
+                                typename Body::Totals0 totals,
+                                PerLane<float, Body::lanes>* results) {
+  needs(body.kept_rank, body.first_row_axis, body.first_column_axis, body.products, body.light,
+        body.tile_columns, body.batch, body.m, body.n, body.enter(at));
+  body.apply(Stage<0>{}, at, body.load(Stage<0>{}, at, nullptr, row), row, totals, results);
+} && PackedBody<Body>;
+
 /// One warp's 16 rows of a tile.
 template <class Body>
 struct Strip {
   using At = typename Body::At;
   static constexpr int lanes = Body::lanes;
+  static constexpr int width = Body::tile_columns / Body::products;
+  static constexpr int subtiles = width / Subtile::columns;
   static constexpr bool down = Body::inner < Body::first_column_axis;  // packs lie down the columns
   static constexpr bool reduces = Body::kept_rank < Body::rank;
-  static constexpr int line = (down ? Chunk::rows : Chunk::columns) / lanes;      // in packs
-  static constexpr int packs = Chunk::rows * Chunk::columns / lanes / warp_size;  // for a thread
-  /// How many are loaded together. A thread's nth pack of every chunk lies in the same row.
+  static constexpr int line = (down ? Subtile::rows : Subtile::columns) / lanes;      // in packs
+  static constexpr int packs = Subtile::rows * Subtile::columns / lanes / warp_size;  // per thread
+  /// How many are loaded together. A thread's nth pack of every subtile lies in the same row.
   static constexpr int group =
       reduces || packs < 4 || sizeof(typename Body::Loaded0) == 1 ? packs : 4;
 
@@ -79,7 +90,7 @@ struct Strip {
   typename Body::Row rows[group];
   typename Body::Totals0 totals[group];
 
-  /// Where the thread's nth pack starts in a chunk.
+  /// Where the thread's nth pack starts in a subtile.
   static WF_DEVICE int along() { return lane_index() % line * lanes; }
   static WF_DEVICE int across(int n) { return lane_index() / line + n * (warp_size / line); }
   static WF_DEVICE int row_of(int n) { return down ? along() : across(n); }
@@ -91,7 +102,7 @@ struct Strip {
     unravel<Body::first_row_axis, Body::first_column_axis>(body, row, at);
     unravel<Body::first_column_axis, Body::rank>(body, column, at);
     at.mask = row < corner.end_row ? all_lanes<lanes> : 0;
-    if constexpr (Body::ragged) {  // otherwise, every chunk is whole across
+    if constexpr (Body::ragged) {  // otherwise, every subtile is whole across
       at.mask &= down ? (column < body.n ? lanes_within<lanes>(row, corner.end_row) : 0)
                       : lanes_within<lanes>(column, body.n);
     }
@@ -111,12 +122,11 @@ struct Strip {
     PerLane<float, lanes> products[group][Body::products];
   };
 
-  /// `sums` holds `Chunks` chunks of each product, one product after the other.
-  template <int Chunks>
-  WF_DEVICE Inputs gather(const auto* sums, Chunk& chunk, int number, int first) const {
+  /// `results` has each matmul's columns, one after the other.
+  WF_DEVICE Inputs gather(auto& results, Subtile& subtile, int number, int first) const {
     Inputs in;
     // Past the last column, it loads what is never used from where it can.
-    const int left = corner.column + number * Chunk::columns;
+    const int left = corner.column + number * Subtile::columns;
     WF_UNROLL for (int n = 0; n < group; ++n) {
       in.at[n] =
           point(corner.row + row_of(first + n), (left < body.n ? left : 0) + column_of(first + n));
@@ -125,37 +135,35 @@ struct Strip {
     WF_UNROLL for (int product = 0; product < Body::products; ++product) {
       if (first == 0 || Body::products > 1) {
         sync_warp();
-        chunk.fill<0, Chunks>(sums + product * Chunks * 16, number);
+        subtile.fill<0, subtiles>(results.template slice<width>(product * width), number);
         sync_warp();
       }
       WF_UNROLL for (int n = 0; n < group; ++n) {
-        in.products[n][product] = chunk.get<lanes, down>(row_of(first + n), column_of(first + n));
+        in.products[n][product] = subtile.get<lanes, down>(row_of(first + n), column_of(first + n));
       }
     }
     return in;
   }
 
-  template <int Chunks>
-  WF_DEVICE void run(const auto* sums, Chunk& chunk) {
+  WF_DEVICE void run(auto& results, Subtile& subtile) {
     // With one warp to a scheduler, nothing else hides a wait. So a light epilogue is unrolled, and
-    // gathers each chunk's inputs during the one before, into the registers that its sums leave.
+    // gathers each subtile's inputs during the one before, into the registers that its sums leave.
     constexpr bool unrolled = Body::light && packs == group;
-    // Two products in the widest tile leave too few for that until one chunk has ended. Single
+    // Two matmuls in the widest tile leave too few for that until one subtile has ended. Single
     // lanes need an address each, and never have enough.
     constexpr bool crowded = Body::products > 1 && Body::tile_columns > 128;
-    constexpr int first_ahead = lanes == 1 ? Chunks : crowded ? 2 : 1;
+    constexpr int first_ahead = lanes == 1 ? subtiles : crowded ? 2 : 1;
     Inputs next;
-    WF_UNROLL_BY(unrolled ? Chunks : 1) for (int i = 0; i < Chunks; ++i) {
+    WF_UNROLL_BY(unrolled ? subtiles : 1) for (int i = 0; i < subtiles; ++i) {
       WF_NO_UNROLL for (int first = 0; first < packs; first += group) {
-        const Inputs in =
-            unrolled && i >= first_ahead ? next : gather<Chunks>(sums, chunk, i, first);
-        if (unrolled && i + 1 >= first_ahead && i + 1 < Chunks)
-          next = gather<Chunks>(sums, chunk, i + 1, 0);
+        const Inputs in = unrolled && i >= first_ahead ? next : gather(results, subtile, i, first);
+        if (unrolled && i + 1 >= first_ahead && i + 1 < subtiles)
+          next = gather(results, subtile, i + 1, 0);
         WF_UNROLL for (int n = 0; n < group; ++n) {
           body.apply(Stage<0>{}, in.at[n], in.loaded[n], rows[n], totals[n], in.products[n]);
         }
       }
-      if (corner.column + (i + 1) * Chunk::columns >= body.n) break;
+      if (corner.column + (i + 1) * Subtile::columns >= body.n) break;
     }
   }
 
@@ -176,19 +184,18 @@ struct Strip {
   }
 };
 
-template <class Body, class Sum, int Slabs, int Count>
-WF_DEVICE void run_epilogue(const Body& body, TilePlace tile, Sum (&sums)[Slabs][Count],
-                            Chunk& chunk) {
-  constexpr int chunks = Count / 16 / Body::products;
-  tile.row += warp_index() % 4 * Chunk::rows;
+template <class Body, class Slab, int Slabs>
+WF_DEVICE void run_epilogue(const Body& body, TilePlace tile, Slab (&slabs)[Slabs],
+                            Subtile& subtile) {
+  tile.row += warp_index() % 4 * Subtile::rows;
   WF_NO_UNROLL for (int slab = 0; slab < Slabs && tile.row < tile.end_row; ++slab, tile.row += 64) {
     Strip<Body> strip{body, tile};
     strip.enter();
-    strip.template run<chunks>(sums[0], chunk);
-    if constexpr (Strip<Body>::reduces) strip.leave(tile.column / (chunks * Chunk::columns));
+    strip.run(slabs[0], subtile);
+    if constexpr (Strip<Body>::reduces) strip.leave(tile.column / strip.width);
     if (slab == Slabs - 1) break;
     // Moving the second slab to the first one's registers lets one copy of the code serve both.
-    WF_UNROLL for (int i = 0; i < Count; ++i) sums[0][i] = sums[Slabs - 1][i];
+    WF_UNROLL for (const auto cell : slabs[0].cells()) slabs[0][cell] = slabs[Slabs - 1][cell];
   }
 }
 

@@ -1,6 +1,6 @@
-// What runs where a guard refuses an emulation: a plain product on the float64 tensor cores. They
-// are as fast as float32 arithmetic, so they serve that too. Unlike a library's kernel, this one
-// can be skipped by a value on the GPU.
+// What runs where a guard refuses an emulation: a double-buffered GEMM on the float64 tensor cores,
+// by mma.sync. They are as fast as float32 arithmetic, so they serve that too. Unlike a library's
+// kernel, this one can be skipped by a value on the GPU.
 #pragma once
 
 #include "tiles.cuh"
@@ -10,14 +10,14 @@ namespace wf {
 /// 128 lines (rows of A or columns of B) by 16 values of k, on their way to shared memory.
 template <class T, bool AlongK>
 struct NativeTile {
-  static constexpr int lines = 128, depth = 16, threads = 256;
-  static constexpr int capacity = lines * (depth + 4);
+  static constexpr int lines = 128, step_k = 16, threads = 256;
+  static constexpr int capacity = lines * (step_k + 4);
 
-  static constexpr int count = lines * depth / threads;
+  static constexpr int count = lines * step_k / threads;
   /// A thread's elements lie so many lines, or values of k, apart.
-  static constexpr int apart = threads / (AlongK ? depth : lines);
-  const int line = AlongK ? thread_index() / depth : thread_index() % lines;
-  const int k = AlongK ? thread_index() % depth : thread_index() / lines;
+  static constexpr int apart = threads / (AlongK ? step_k : lines);
+  const int line = AlongK ? thread_index() / step_k : thread_index() % lines;
+  const int k = AlongK ? thread_index() % step_k : thread_index() / lines;
 
   const T* next;
   long long stride;  // of the axis that is not contiguous
@@ -33,7 +33,7 @@ struct NativeTile {
 
   /// With this padding, the 16 doubles that half a warp reads are in different banks.
   static WF_DEVICE int place(int line, int k) {
-    return AlongK ? line * (depth + 4) + k : k * (lines + 4) + line;
+    return AlongK ? line * (step_k + 4) + k : k * (lines + 4) + line;
   }
 
   WF_DEVICE void load() {
@@ -41,8 +41,8 @@ struct NativeTile {
     const T* from = next;
     WF_UNROLL for (int i = 0; i < count; ++i, from += apart * stride) held[i] =
         i * apart < room ? read(from) : 0;
-    next += AlongK ? depth : depth * stride;
-    k_left -= depth;
+    next += AlongK ? step_k : step_k * stride;
+    k_left -= step_k;
   }
   WF_DEVICE void store(double* tile) const {
     WF_UNROLL for (int i = 0; i < count; ++i) {
@@ -76,39 +76,42 @@ struct NativeProduct {
     A rows(a + matrix * batch_strides[0], strides[0], top, m, k);
     B columns(b + matrix * batch_strides[1], strides[1], left, n, k);
     const int first_row = warp_index() / 4 * 64, first_column = warp_index() % 4 * 32;
-    const int line = lane_index() / 4, part = lane_index() % 4;
+    const int line = row_of(0, 0), part = quad_lane();
 
-    double sums[4][4][4] = {};
+    Accumulator<32, double> results[4] = {};
     const bool has_work = top + first_row < m && left + first_column < n;
     const auto buffer = [](int step) {
       return reinterpret_cast<double*>(shared_memory()) + step % 2 * 2 * A::capacity;
     };
     rows.load(), columns.load();
     rows.store(buffer(0)), columns.store(buffer(0) + A::capacity);
-    WF_NO_UNROLL for (int step = 0; step * A::depth < k; ++step) {
+    WF_NO_UNROLL for (int step = 0; step * A::step_k < k; ++step) {
       const double *of_a = buffer(step), *of_b = of_a + A::capacity;
       sync_block();
-      WF_UNROLL for (int at = 0; at < A::depth; at += 4) {
+      WF_UNROLL for (int at = 0; at < A::step_k; at += 4) {
         // Half of the warps go first, so that each scheduler always has one that multiplies.
         if (at == (first_row == 0 ? 0 : 4)) rows.load(), columns.load();
         if (at == 12) rows.store(buffer(step + 1)), columns.store(buffer(step + 1) + A::capacity);
         if (!has_work) continue;
-        double x[8], y[4];
+        double x[8], y[4];  // for each eight rows, and each eight columns
         WF_UNROLL for (int i = 0; i < 8; ++i) x[i] =
             read(of_a + A::place(first_row + 8 * i + line, at + part));
         WF_UNROLL for (int j = 0; j < 4; ++j) y[j] =
             read(of_b + B::place(first_column + 8 * j + line, at + part));
-        WF_UNROLL for (int i = 0; i < 16; ++i)
-            multiply_doubles(sums[i / 4][i % 4], x[i / 4 * 2], x[i / 4 * 2 + 1], y[i % 4]);
+        WF_UNROLL for (int i = 0; i < 4; ++i) {
+          WF_UNROLL for (int j = 0; j < 4; ++j) {
+            mma_float64(results[i].template slice<8>(8 * j).values, x[2 * i], x[2 * i + 1], y[j]);
+          }
+        }
       }
     }
 
-    WF_UNROLL for (int i = 0; i < 64; ++i) {
-      const int row = top + first_row + i / 16 * 16 + i % 4 / 2 * 8 + line;
-      const int column = left + first_column + i / 4 % 4 * 8 + 2 * part + i % 2;
-      if (row < m && column < n)
-        write<T>(c + matrix * batch_strides[2] + row * strides[2] + column,
-                 sums[i / 16][i / 4 % 4][i % 4]);
+    WF_UNROLL for (int i = 0; i < 4; ++i) {
+      WF_UNROLL for (const auto cell : results[i].cells()) {
+        const int row = top + first_row + cell.row(i), column = cell.column(left + first_column);
+        if (row < m && column < n)
+          write<T>(c + matrix * batch_strides[2] + row * strides[2] + column, results[i][cell]);
+      }
     }
   }
 };

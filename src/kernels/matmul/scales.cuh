@@ -1,5 +1,5 @@
-// The scales of a product's operands, which each warp reads for itself, a step ahead. Every
-// instruction here delays the next product, so a lane loads only one row's scale, through a pointer
+// The scales of a matmul's operands, which each warp reads for itself, a step ahead. Every
+// instruction here delays the next wgmma, so a lane loads only one row's scale, through a pointer
 // that it keeps. Passing them through shared memory measured at least 7% slower.
 #pragma once
 
@@ -20,20 +20,20 @@ struct Scales {
   WF_DEVICE bool changes_at(int step) const { return (step & ((1 << step_shift) - 1)) == 0; }
 };
 
-/// The first of a thread's two rows in a slab of 64. The other lies 8 below.
-WF_DEVICE int own_row() { return thread_index() / warp_size % 4 * 16 + lane_index() / 4; }
+/// This thread's row `r` among its warpgroup's 64.
+WF_DEVICE int row_in_slab(int r) { return row_of(thread_index() / warp_size % 4, r); }
 
 template <class Body, int Slabs>
 struct TileScales {
   static constexpr int width = Body::tile_columns / Body::products;
-  /// Unless a product's columns in the tile share one scale, each lane reads some for its warp.
+  /// Unless a matmul's columns in the tile share one scale, each lane reads some for its warp.
   static constexpr bool by_column = Body::b_scaled && !Body::b_scales_alike;
   static constexpr int spacing = by_column ? warp_size : width;
   static constexpr int columns = Body::tile_columns / spacing;
 
   template <class T>
   struct Each {
-    T of_row;  // the four lanes that share rows take one each
+    T of_row;  // the lanes of a quad take one each
     T of_columns[columns];
   };
 
@@ -47,7 +47,7 @@ struct TileScales {
     step = job.first_k / Body::step_k;
     if constexpr (Body::a_scaled) {
       const int i = lane_index() % (2 * Slabs);
-      const int row = job.row + i / 2 * 64 + i % 2 * 8 + own_row();
+      const int row = job.row + i / 2 * 64 + i % 2 * 8 + row_in_slab(0);
       places.of_row = body.a_scales().at(job.a_matrix, minimum(row, body.m - 1), step);
     }
     if constexpr (Body::b_scaled) {
@@ -85,32 +85,32 @@ struct TileScales {
 
   /// A step's scales, in other registers than those that the next loads land in.
   struct Ready {
-    float of_rows[Body::products][Slabs * 2];  // times the columns', unless `by_column`
+    RowVector<float> of_rows[Body::products][Slabs];  // times the columns', unless `by_column`
     const float* of_columns;
 
     /// Columns' scales reach the whole warp through memory that only its epilogue uses.
-    WF_DEVICE void take(const Each<float>& loaded, Chunk& chunk) {
+    WF_DEVICE void take(const Each<float>& loaded, Subtile& subtile) {
       WF_UNROLL for (int j = 0; j < Body::products; ++j) {
         const float own = fmaf(loaded.of_row, by_column ? 1 : loaded.of_columns[j], 0);
         WF_UNROLL for (int i = 0; i < Slabs * 2; ++i) {
-          of_rows[j][i] = Body::a_scaled ? from_quad_lane(own, i) : own;
+          of_rows[j][i / 2][i % 2] = Body::a_scaled ? from_quad_lane(own, i) : own;
         }
-        if constexpr (Body::b_scaled && !Body::a_scaled) pin(of_rows[j]);
+        if constexpr (Body::b_scaled && !Body::a_scaled) fence_registers(of_rows[j]);
       }
       if constexpr (by_column) {
         sync_warp();
         WF_UNROLL for (int i = 0; i < columns; ++i)
-            write(chunk.values + i * warp_size + lane_index(), loaded.of_columns[i]);
+            write(subtile.values + i * warp_size + lane_index(), loaded.of_columns[i]);
         sync_warp();
-        of_columns = chunk.values + lane_index() % 4 * 2;
+        of_columns = subtile.values + quad_lane() * 2;
       }
     }
 
-    /// Of the thread's sum `i` in a slab.
-    WF_DEVICE float of_sum(int slab, int i) const {
-      const float scale = of_rows[i * 2 / width][slab * 2 + i % 4 / 2];
+    WF_DEVICE float of(int slab, Cell<Body::tile_columns> cell) const {
+      const int left = 8 * cell.block();
+      const float scale = of_rows[left / width][slab][cell.own_row()];
       if constexpr (!by_column) return scale;
-      return scale * read(reinterpret_cast<const Pack<float, 2>*>(of_columns + i / 4 * 8))[i % 2];
+      return scale * read(reinterpret_cast<const Pack<float, 2>*>(of_columns + left))[cell.side()];
     }
   };
 };

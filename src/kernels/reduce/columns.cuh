@@ -1,9 +1,9 @@
 // The reduce skeleton for a body that also sums down its columns.
 //
-// Blocks stay on their SMs. Each team takes one row after another, with the next already on its way
-// to shared memory. A block's rows are neighbours, so what it reads for each row is mostly in L1.
-// A thread meets the same columns in every row, and keeps their sums in
-// registers. A small kernel then adds up the teams' sums.
+// Blocks are persistent. Each team takes one row after another, with the next already on its way to
+// shared memory. A block's rows are neighbours, so what it reads for each row is mostly in L1. A
+// thread meets the same columns in every row, and keeps their sums in registers. A small kernel
+// then adds up the teams' sums.
 #pragma once
 
 #include "reduce.cuh"
@@ -42,8 +42,13 @@ WF_DEVICE void run_row(Team<1, Body>& team, typename Body::Row& row,
   if constexpr (S + 1 < Body::stages) run_row<S + 1>(team, row, columns);
 }
 
+template <class Body>
+concept ColumnsBody = RowBody<Body> && requires(const Body& body) {
+  needs(body.column_sums, body.kept_bytes, body.groups_each, body.longer_runs, &Body::write_sums);
+};
+
 /// A thread has up to `Packs` packs of each row.
-template <int Packs, class Body>
+template <int Packs, ColumnsBody Body>
 WF_DEVICE void run_rows_and_columns(const Body& body) {
   const auto team_for = [&](typename Body::Index group, int buffer) {
     Team<1, Body> team(body, group);

@@ -1,5 +1,5 @@
-// The reduce skeleton. A row is whatever reduces to one result, on any axes. A team of threads
-// walks it once for each of the body's stages, and merges its totals in between.
+// The row reduction skeleton. A row is whatever reduces to one result, on any axes. A team of
+// threads walks it once for each of the body's stages, and merges its totals in between.
 //
 // A team is `members` threads in each of `blocks` blocks: part of a warp, a block, a cluster, or
 // unrelated blocks that leave partial totals for a finishing launch. Those are arguments, not
@@ -7,8 +7,6 @@
 //
 // When memory runs across the rows (a column sum), `columns` teams are interleaved thread by
 // thread, and each lane of a pack belongs to a different row.
-//
-// The body supplies `enter`, `fetch`, and for each stage `load`, `apply` and `finish`.
 #pragma once
 
 #include "reductions.cuh"
@@ -45,6 +43,15 @@ struct NotKept {
     return load_pack<Lanes>(address, step, mask);
   }
 };
+
+/// Each stage has a `load` and an `apply` too, unless the kernel only merges partial totals.
+template <class Body>
+concept RowBody = requires(const Body& body, typename Body::At at, typename Body::Row row) {
+  needs(body.kept_rank, body.stages, body.stages_loads, body.rows, body.row_packs, body.member_bits,
+        body.column_bits, body.blocks, body.clustered, body.barrier_bytes, body.exchange_bytes,
+        body.kept_packs, body.enter(at));
+  body.finish(Stage<0>{}, at, row, body.identity(Stage<0>{}), true);
+} && PackedBody<Body>;
 
 template <int Unroll, class Body>
 struct Team {
@@ -145,8 +152,8 @@ struct Team {
     }
   }
 
-  template <int S, class Totals>
-  WF_DEVICE void walk(const Row& row, Totals& totals) {
+  template <int S>
+  WF_DEVICE void walk(const Row& row, auto& totals) {
     if constexpr (Body::ragged && !across_rows) {
       WF_NO_UNROLL for (Index i = member; length > 0 && i < body.row_edges; i += size) {
         const At at = edge_at(i);
@@ -233,7 +240,10 @@ struct Team {
   }
 };
 
-template <int Unroll, class Body>
+template <class Body>
+concept ReduceBody = RowBody<Body> && requires(Body body) { needs(body.walks, body.partials); };
+
+template <int Unroll, ReduceBody Body>
 WF_DEVICE void run_reduce(const Body& body) {
   if (body.clustered) {
     if (thread_index() < Body::stages) {

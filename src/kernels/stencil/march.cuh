@@ -1,13 +1,12 @@
-// A stencil skeleton for long reaches and for several time steps: a block takes a tile of (y, x),
-// and marches along z.
+// A stencil with 2.5D blocking, for long reaches and for several time steps: a block takes a tile
+// of (y, x), and marches along z.
 //
 // Planes stream through a ring in shared memory. A thread has a few rows of one pack each, and
 // keeps their values in the latest planes in registers. Only its neighbours' come from the ring.
 //
-// To take several time steps in one pass, each *level* feeds the next as memory feeds the first,
-// and trails it by the reach along z. The tile's border goes stale by one reach with each level.
-//
-// The body supplies `load` and `apply` for the last level, and `next` for the others.
+// With temporal blocking, each time step is a *level*, whose `next` feeds the one after as memory
+// feeds the first. With a reach of 1, level 1 makes plane 9 once plane 10 has come, and level 2
+// then makes plane 8. The tile's border goes stale by one reach with each level.
 #pragma once
 
 #include "planes.cuh"
@@ -68,7 +67,7 @@ class March {
         fetchers_[w].fetch(windows_[w], start + number, shared().fetched[number % depth][w],
                            number < depth);
       }
-      end_batch();
+      commit_copies();
     };
     WF_NO_UNROLL for (int number = 0; number < Body::ahead; ++number) fetch(number);
 
@@ -80,7 +79,7 @@ class March {
         if (z >= first && gives(row)) loaded[row] = body_.load(Stage<0>{}, at(z, row));
       }
 
-      wait_for_batches<Body::ahead - 1>();
+      wait_for_copy_groups<Body::ahead - 1>();
       sync_block();
       fetch(turn_ + Body::ahead);
       WF_UNROLL for (int w = 0; w < windows; ++w) {
@@ -230,6 +229,12 @@ class March {
 };
 
 template <class Body>
+concept MarchBody = StencilBody<Body> && requires(const Body& body) {
+  needs(body.levels, body.ahead, body.unroll, body.first_shared, body.last_shared, body.mirrors,
+        body.stale_rows, body.stale_packs, body.tile_rows, body.tile_packs, body.segment);
+};
+
+template <MarchBody Body>
 WF_DEVICE void run_march(const Body& body) {
   using P = Plane<Body>;
   const auto tile = tile_of(body);

@@ -1,5 +1,5 @@
-// A stencil skeleton for one step of a short reach: each thread loads a small patch and the values
-// around it, all at once, and computes the patch. Neighbouring threads meet in the caches.
+// A register-blocked stencil, for one step of a short reach: each thread loads a small patch and
+// its halo, all at once, and computes the patch. Neighbouring threads meet in the caches.
 //
 // Blocks are short-lived and start in the order of memory, so the GPU works on a few planes at a
 // time. That keeps halos in L2, which blocks that march at their own pace do not.
@@ -65,6 +65,9 @@ struct Neighbourhood {
 };
 
 template <class Body>
+concept PatchBody = StencilBody<Body> && requires { needs(Body::planes, Body::whole_packs); };
+
+template <PatchBody Body>
 WF_DEVICE void run_patch(const Body& body) {
   constexpr int lanes = Body::lanes;
   const auto tile = tile_of(body);

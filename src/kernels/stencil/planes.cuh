@@ -1,5 +1,4 @@
-// Brings a stencil's arrays into shared memory, a plane of a tile at a time, with the halo around
-// it.
+// Brings a stencil's arrays into shared memory: one plane of a tile at a time, with its halo.
 #pragma once
 
 #include "windows.cuh"

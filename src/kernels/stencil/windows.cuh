@@ -1,6 +1,4 @@
 // What both stencil skeletons know of the arrays that they tap. They see three axes: z, y and x.
-//
-// A body gives its windows through `open`. Its `apply` calls `taps(window, offsets, lane)`.
 #pragma once
 
 #include "space.cuh"
@@ -38,9 +36,20 @@ struct Window {
   }
 };
 
+/// `apply` reads its neighbours by calling `taps(window, offsets, lane)`.
+template <class Body>
+concept StencilBody = PackedBody<Body> && requires(const Body& body, typename Body::At at,
+                                                   Window<typename Body::Element>* windows,
+                                                   float taps(int, const int*, int)) {
+  needs(body.z_axis, body.z_before, body.z_after, body.z_length, body.y_axis, body.y_before,
+        body.y_after, body.y_length, body.x_before, body.x_after, body.x_length, body.windows,
+        body.across, body.down, body.rows, body.aligned, body.fills, body.is_interior(0, 0));
+  body.open(at, windows), body.apply(Stage<0>{}, at, body.load(Stage<0>{}, at), taps);
+};
+
 /// A body of fewer axes lacks y, and then z.
-template <int Axis, class Index>
-WF_DEVICE int along(const Index* coordinates) {
+template <int Axis>
+WF_DEVICE int along(const auto* coordinates) {
   return Axis < 0 ? 0 : static_cast<int>(coordinates[Axis < 0 ? 0 : Axis]);
 }
 

@@ -22,7 +22,8 @@
 namespace wf {
 
 using warpfuse::emulator::Access;
-using warpfuse::emulator::Element;
+using Descriptor = unsigned long long;
+using MmaType = warpfuse::emulator::Element;
 static warpfuse::emulator::Machine* machine;
 
 // The compiler calls these where a GPU would give an answer that the host does not.
@@ -84,14 +85,14 @@ WF_DEVICE void copy_async(void* to, const void* from) {
   static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
   machine->copy_async(to, from, Bytes);
 }
-WF_DEVICE void end_batch() { machine->end_batch(); }
+WF_DEVICE void commit_copies() { machine->end_batch(); }
 template <int Pending>
-WF_DEVICE void wait_for_batches() {
+WF_DEVICE void wait_for_copy_groups() {
   machine->wait_for_batches(Pending);
 }
 WF_DEVICE void wait_for_copies() {
-  end_batch();
-  wait_for_batches<0>();
+  commit_copies();
+  wait_for_copy_groups<0>();
 }
 
 // Only one thread runs at a time, so plain arithmetic is atomic.
@@ -147,7 +148,7 @@ WF_DEVICE void send_word(unsigned* to, unsigned word, Barrier* barrier, int rank
   machine->send_word(to, word, barrier, rank);
 }
 
-// ---- Tensor copies
+// ---- TMA
 
 struct alignas(128) TensorMap {
   unsigned long long opaque[16];
@@ -156,10 +157,10 @@ struct Corner {
   int x, y, z, w;
 };
 
-WF_DEVICE void copy_box(void* to, const TensorMap& map, Corner at, Barrier* landed, bool = false) {
+WF_DEVICE void tma_load(void* to, const TensorMap& map, Corner at, Barrier* landed, bool = false) {
   machine->copy_box(to, &map, &at.x, landed, 1 << machine->block_rank);
 }
-WF_DEVICE void copy_box_to_pair(void* to, const TensorMap& map, Corner at, Barrier* landed) {
+WF_DEVICE void tma_load_multicast(void* to, const TensorMap& map, Corner at, Barrier* landed) {
   machine->copy_box(to, &map, &at.x, landed, 3);
 }
 
@@ -170,76 +171,42 @@ WF_DEVICE void give_up_registers() {}
 template <int Count>
 WF_DEVICE void take_registers() {}
 
-WF_DEVICE void fence_tensor_units() {}  // products here read memory as threads do
+WF_DEVICE void fence_async_proxy() {}  // wgmma here reads memory as threads do
 WF_DEVICE void acquire_for_refill() {}
-WF_DEVICE void begin_products() { machine->begin_products(); }
-WF_DEVICE void commit_products() { machine->commit_products(); }
+WF_DEVICE void wgmma_fence() { machine->begin_products(); }
+WF_DEVICE void wgmma_commit() { machine->commit_products(); }
 template <int Pending>
-WF_DEVICE void wait_for_products() {
+WF_DEVICE void wgmma_wait() {
   machine->wait_for_products(Pending);
 }
-WF_DEVICE void pin(const void*) {}
+WF_DEVICE void fence_operand(float) {}
 
-constexpr Element sixteen_bits(bool brain) { return brain ? Element::bfloat16 : Element::float16; }
-constexpr Element eight_bits(int mantissa) { return mantissa == 3 ? Element::e4m3 : Element::e5m2; }
-
-template <bool Brain, bool ATransposed, bool BTransposed, int Count>
-WF_DEVICE void multiply_tiles(float (&sums)[Count], unsigned long long a, unsigned long long b,
-                              int keep) {
-  machine->multiply({sums,
-                     2 * Count,
-                     {a, sixteen_bits(Brain), ATransposed},
-                     {b, sixteen_bits(Brain), BTransposed},
-                     keep != 0});
+template <MmaType A, MmaType B, bool ATransposed, bool BTransposed, class Sum, int Count>
+WF_DEVICE void wgmma(Sum (&sums)[Count], Descriptor a, Descriptor b, int accumulate) {
+  machine->multiply({sums, 2 * Count, {a, A, ATransposed}, {b, B, BTransposed}, accumulate != 0});
+}
+template <MmaType A, MmaType B, bool, bool BTransposed, int Count>
+WF_DEVICE void wgmma(float (&sums)[Count], const unsigned (&pairs)[4], Descriptor b,
+                     int accumulate) {
+  machine->multiply({sums, 2 * Count, {0, A}, {b, B, BTransposed}, accumulate != 0, pairs});
 }
 
-template <bool Brain, bool BTransposed = true, int Count>
-WF_DEVICE void multiply_registers(float (&sums)[Count], const unsigned (&pairs)[4],
-                                  unsigned long long b, int keep) {
-  machine->multiply({sums,
-                     2 * Count,
-                     {0, sixteen_bits(Brain)},
-                     {b, sixteen_bits(Brain), BTransposed},
-                     keep != 0,
-                     pairs});
-}
-
-template <int ABits, int BBits>
-WF_DEVICE void multiply_float8(float (&sums)[64], unsigned long long a, unsigned long long b,
-                               int keep) {
-  machine->multiply({sums, 128, {a, eight_bits(ABits)}, {b, eight_bits(BBits)}, keep != 0});
-}
-
-template <int Count>
-WF_DEVICE void multiply_int8(int (&sums)[Count], unsigned long long a, unsigned long long b,
-                             int keep) {
-  machine->multiply({sums, 2 * Count, {a, Element::int8}, {b, Element::int8}, keep != 0});
-}
-
-WF_DEVICE void multiply_doubles(double (&sums)[4], double upper, double lower, double column) {
+WF_DEVICE void mma_float64(double (&sums)[4], double upper, double lower, double column) {
   machine->multiply_doubles(sums, upper, lower, column);
 }
 
 // ---- Numbers
-
-template <class To, class From>
-WF_DEVICE To bit_cast(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  __builtin_memcpy(&to, &from, sizeof(To));
-  return to;
-}
 
 WF_DEVICE int truncate_to_int(double x) {
   return static_cast<int>(fmin(fmax(x, -0x1p31), 0x1p31 - 1));
 }
 
 WF_DEVICE unsigned nearest_bfloat16(float value) {
-  const auto bits = bit_cast<unsigned>(value);
+  const auto bits = __builtin_bit_cast(unsigned, value);
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 WF_DEVICE unsigned nearest_float16(float value) {
-  return value != value ? 0x7fff : bit_cast<unsigned short>(static_cast<_Float16>(value));
+  return value != value ? 0x7fff : __builtin_bit_cast(unsigned short, static_cast<_Float16>(value));
 }
 WF_DEVICE unsigned to_bfloat16_pair(float low, float high) {
   return nearest_bfloat16(high) << 16 | nearest_bfloat16(low);
@@ -247,7 +214,7 @@ WF_DEVICE unsigned to_bfloat16_pair(float low, float high) {
 WF_DEVICE unsigned to_float16_pair(float low, float high) {
   return nearest_float16(high) << 16 | nearest_float16(low);
 }
-WF_DEVICE float from_float16(unsigned short bits) { return bit_cast<_Float16>(bits); }
+WF_DEVICE float from_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 
 // So the plain arithmetic for older GPUs is tested here.
 constexpr bool converts_e4m3 = false;
@@ -263,11 +230,11 @@ WF_DEVICE unsigned long long multiply_high(unsigned long long a, unsigned long l
 
 /// In PTX, +0 is above -0.
 WF_DEVICE float max_nan(float a, float b) {
-  if (a != a || b != b) return bit_cast<float>(0x7fffffffU);
+  if (a != a || b != b) return __builtin_bit_cast(float, 0x7fffffffU);
   return a > b || (a == b && signbit(b)) ? a : b;
 }
 WF_DEVICE float min_nan(float a, float b) {
-  if (a != a || b != b) return bit_cast<float>(0x7fffffffU);
+  if (a != a || b != b) return __builtin_bit_cast(float, 0x7fffffffU);
   return a < b || (a == b && signbit(a)) ? a : b;
 }
 
