@@ -12,12 +12,14 @@ target_link_libraries(warpfuse_tests PRIVATE
 target_compile_options(warpfuse_tests PRIVATE -O0)
 target_precompile_headers(warpfuse_tests PRIVATE ${common_headers} <random> <gmock/gmock.h>)
 
-# docs_test.cpp runs the C++ manual: its prose becomes comments around its examples.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ../docs/cpp.md)
-file(READ ../docs/cpp.md manual)
-string(REPLACE "```cpp" "*/" manual "${manual}")
-string(REPLACE "```" "/*" manual "${manual}")
-file(CONFIGURE OUTPUT cpp_examples.inc CONTENT "/* @manual@ */\n" @ONLY)
+# Tests build these pages: their prose becomes comments around their examples.
+foreach(page cpp extending)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ../docs/${page}.md)
+  file(READ ../docs/${page}.md manual)
+  string(REPLACE "```cpp" "*/" manual "${manual}")
+  string(REPLACE "```" "/*" manual "${manual}")
+  file(CONFIGURE OUTPUT ${page}_examples.inc CONTENT "/* @manual@ */\n" @ONLY)
+endforeach()
 target_include_directories(warpfuse_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 # A test's label is the start of its instance name; other tests run on the CPU.

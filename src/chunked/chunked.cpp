@@ -51,7 +51,7 @@ void check_overlaps(const Cuts& cuts, const Schedule& schedule, const Call& call
         if (const std::int64_t landed = chunk - chunks_read_ahead - 1; landed >= 0) {
           written = std::max(written, sweep.range(landed, schedule.slices).end);
         }
-        for (const Window& read : schedule.chunks[chunk].binding.reads) {
+        for (const Region& read : schedule.chunks[chunk].binding.reads) {
           if (read.is_total || read.array != input || !schedule.streams(read)) continue;
           if (identical && read.box[sweep.cut.axis].begin >= written) continue;
           fail(
@@ -147,7 +147,7 @@ Chunks Chunker::explain(const Program& program, const Call& call) const {
   }
   for (const auto& chunk : schedule.chunks) {
     std::int64_t slices = 0;
-    for (const chunks::Window& read : chunk.binding.reads) {
+    for (const chunks::Region& read : chunk.binding.reads) {
       if (!schedule.streams(read)) continue;
       report.uploaded_bytes += read.bytes();
       if (read.array == 0) slices = std::max(slices, read.box[cuts.axis].length());

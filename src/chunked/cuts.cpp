@@ -105,7 +105,7 @@ class AxisFollower {
 
   /// What becomes of an operand's cut. None if the node reads only one slice of it.
   std::optional<Cut> through(const Node& node, int operand, const Cut& cut) const {
-    if (node.is<kind::Map, kind::Stage, kind::Concat>()) return cut;
+    if (node.is<kind::Map, kind::Materialize, kind::Concat>()) return cut;
     if (node.is<kind::Reshape>()) return through_reshape(node, cut);
     if (const auto* view = node.as<kind::View>()) return through_read(view->axes[cut.axis], cut);
     if (const auto* gather = node.as<kind::Gather>()) {

@@ -85,7 +85,7 @@ class Pipeline {
     std::byte* results = slots_on_device();
     compute(schedule_.ending, nullptr, results);
     wait_for_compute();
-    for (const Window& write : schedule_.ending.binding.writes) {
+    for (const Region& write : schedule_.ending.binding.writes) {
       copy_now(Direction::unpack, write, take(results, write));
     }
   }
@@ -126,11 +126,11 @@ class Pipeline {
   }
 
   /// Windows lie one after another.
-  static std::byte* take(std::byte*& next, const Window& window) {
+  static std::byte* take(std::byte*& next, const Region& window) {
     return std::exchange(next, next + room_for(window));
   }
 
-  HostRegion region(Direction direction, const Window& window) const {
+  HostRegion region(Direction direction, const Region& window) const {
     return {(direction == Direction::pack ? call_.inputs : call_.outputs)[window.array],
             window.box};
   }
@@ -142,7 +142,7 @@ class Pipeline {
   }
 
   /// For what crosses only once.
-  void copy_now(Direction direction, const Window& window, std::byte* there) {
+  void copy_now(Direction direction, const Region& window, std::byte* there) {
     const HostRegion host = region(direction, window);
     const auto copy_on_host = [&](std::byte* packed) {
       copier_.start(direction, host, packed);
@@ -158,7 +158,7 @@ class Pipeline {
 
   void start_packing(std::int64_t chunk) {
     std::byte* next = host_slot(chunk);
-    for (const Window& read : schedule_.chunks[chunk].binding.reads) {
+    for (const Region& read : schedule_.chunks[chunk].binding.reads) {
       if (!schedule_.streams(read)) continue;
       copier_.start(Direction::pack, region(Direction::pack, read), take(next, read));
     }
@@ -189,7 +189,7 @@ class Pipeline {
       raise_fault(*device_, staging_->compute);
     }
     std::byte* next = host_slot(chunk) + schedule_.upload_bytes;
-    for (const Window& write : schedule_.chunks[chunk].binding.writes) {
+    for (const Region& write : schedule_.chunks[chunk].binding.writes) {
       if (write.is_total) continue;
       copier_.start(Direction::unpack, region(Direction::unpack, write), take(next, write));
     }
@@ -200,15 +200,15 @@ class Pipeline {
     const Graph& graph = schedule_.routines[task.routine].graph;
     const auto& [reads, writes, offsets] = task.binding;
     if (writes.empty()) return;
-    const auto kept = [&](const Window& window) {
+    const auto kept = [&](const Region& window) {
       return on_device(schedule_.resident.at(window));
     };
     std::vector<ArrayView> inputs, outputs;
-    for (const Window& read : reads) {
+    for (const Region& read : reads) {
       std::byte* data = schedule_.streams(read) ? take(uploaded, read) : kept(read);
       inputs.push_back({data, read.dtype, graph.inputs[inputs.size()].shape, {}, location_});
     }
-    for (const Window& write : writes) {
+    for (const Region& write : writes) {
       std::byte* data = write.is_total ? kept(write) : take(results, write);
       outputs.push_back({data, write.dtype, graph.outputs[outputs.size()]->shape, {}, location_});
     }

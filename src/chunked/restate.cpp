@@ -166,7 +166,7 @@ class Restater {
     return first;
   }
 
-  NodePtr read(Window window) {
+  NodePtr read(Region window) {
     Graph& graph = result_.graph;
     const kind::Input input{static_cast<int>(graph.inputs.size())};
     const Spec& spec = graph.inputs.emplace_back(shape_of(window.box), window.dtype);
@@ -174,7 +174,7 @@ class Restater {
     return make_node(input, spec.dtype, spec.shape);
   }
 
-  void write(Window window, const NodePtr& value) {
+  void write(Region window, const NodePtr& value) {
     result_.binding.writes.push_back(std::move(window));
     result_.graph.outputs.push_back(value);
   }
@@ -221,7 +221,7 @@ class Restater {
     if (const auto* input = node.as<kind::Input>()) {
       return read({false, input->index, node.dtype, box});
     }
-    if (node.is<kind::Map, kind::Stage>()) {
+    if (node.is<kind::Map, kind::Materialize>()) {
       return make_node(node.kind, node.dtype, shape, with_rest({}, node, box));
     }
     if (const auto* how = node.as<kind::View>()) {
@@ -340,7 +340,7 @@ class Restater {
 
   // Totals. An argmax or argmin keeps a second one, of the values at its positions.
 
-  Window total_of(const Sweep& sweep) const {
+  Region total_of(const Sweep& sweep) const {
     const auto number = static_cast<int>(&sweep - cuts_.sweeps.data());
     return {true, 2 * number, total_type(*sweep.node), whole(sweep.node->shape)};
   }
@@ -379,7 +379,7 @@ class Restater {
       return Expr(scatter_onto(constant(0.0, dtype, node.shape), whole(node.shape), node,
                                slab(node.operands[1]->shape, sweep.cut.axis, range)));
     };
-    const Window window = total_of(sweep);
+    const Region window = total_of(sweep);
     NodePtr total = converted(partial(), window.dtype).node();
     if (range.begin > 0) {
       const Op op = joining_op(how).value();
@@ -405,8 +405,8 @@ class Restater {
     Expr position = local + floor_divide(local, run) * (sweep.length * inner - run) +
                     offset(range.begin * inner);
 
-    const Window positions = total_of(sweep);
-    const Window values{true, positions.array + 1, terms.dtype(), positions.box};
+    const Region positions = total_of(sweep);
+    const Region values{true, positions.array + 1, terms.dtype(), positions.box};
     if (range.begin > 0) {
       const Expr old_position(read(positions)), old(read(values));
       const Expr ties = (value == old) | (isnan(value) & isnan(old));

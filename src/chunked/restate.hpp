@@ -10,20 +10,20 @@
 namespace warpfuse::chunks {
 
 /// Part of an input or output on the host, or else a whole total, which stays on the device.
-struct Window {
+struct Region {
   bool is_total = false;
   int array = 0;
   DType dtype{};
   Box box;
 
   std::int64_t bytes() const { return volume(box) * itemsize(dtype); }
-  auto operator<=>(const Window&) const = default;
+  auto operator<=>(const Region&) const = default;
 };
 
 /// The arguments of one chunk's graph.
 struct Binding {
-  std::vector<Window> reads;
-  std::vector<Window> writes;
+  std::vector<Region> reads;
+  std::vector<Region> writes;
   std::vector<double> offsets;  // positions in whole arrays; they follow the function's own floats
 };
 

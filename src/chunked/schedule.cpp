@@ -59,8 +59,8 @@ class Scheduler {
     for (const std::int64_t chunk : {std::int64_t{0}, count / 2}) {
       if (chunk + 1 < count) keep_what_stays(schedule, chunk);
     }
-    for (const Window& read : ending_.binding.reads) keep(schedule, read);
-    for (const Window& write : ending_.binding.writes) schedule.ending_bytes += room_for(write);
+    for (const Region& read : ending_.binding.reads) keep(schedule, read);
+    for (const Region& write : ending_.binding.writes) schedule.ending_bytes += room_for(write);
 
     if (sample) {
       for (const auto chunk : std::set<std::int64_t>{0, 1, count / 2, count - 2, count - 1}) {
@@ -90,7 +90,7 @@ class Scheduler {
   }
 
  private:
-  static void keep(Schedule& schedule, const Window& window) {
+  static void keep(Schedule& schedule, const Region& window) {
     if (schedule.resident.try_emplace(window, schedule.resident_bytes).second) {
       schedule.resident_bytes += room_for(window);
     }
@@ -100,7 +100,7 @@ class Scheduler {
   void keep_what_stays(Schedule& schedule, std::int64_t chunk) const {
     const Restated first = restate_chunk(cuts_, chunk, schedule.slices);
     const Restated next = restate_chunk(cuts_, chunk + 1, schedule.slices);
-    for (const Window& read : first.binding.reads) {
+    for (const Region& read : first.binding.reads) {
       if (std::ranges::count(next.binding.reads, read) > 0) keep(schedule, read);
     }
   }
@@ -120,11 +120,11 @@ class Scheduler {
   void add_chunk(Schedule& schedule, std::int64_t chunk) const {
     auto& [routine, binding, up, down] = schedule.chunks.emplace_back(
         task_for(schedule, restate_chunk(cuts_, chunk, schedule.slices)));
-    for (const Window& write : binding.writes) {
+    for (const Region& write : binding.writes) {
       if (write.is_total) keep(schedule, write);
       if (!write.is_total) down += room_for(write);
     }
-    for (const Window& read : binding.reads) {
+    for (const Region& read : binding.reads) {
       if (!read.is_total && schedule.streams(read)) up += room_for(read);
     }
     schedule.upload_bytes = std::max(schedule.upload_bytes, up);

@@ -14,7 +14,7 @@ namespace warpfuse::chunks {
 constexpr int chunks_in_flight = 4;
 
 /// What a window takes of a buffer that holds several.
-inline std::int64_t room_for(const Window& window) {
+inline std::int64_t room_for(const Region& window) {
   return round_up(window.bytes(), workspace_alignment);
 }
 
@@ -39,7 +39,7 @@ struct Schedule {
 
   // The device's memory holds the resident windows, the workspace, and then a slot for each chunk
   // in flight: what it uploads, and what it downloads. The ending writes over the slots.
-  std::map<Window, std::int64_t> resident;  // their offsets
+  std::map<Region, std::int64_t> resident;  // their offsets
   std::int64_t resident_bytes = 0;
   std::int64_t workspace_bytes = 0;
   std::int64_t upload_bytes = 0;
@@ -52,7 +52,7 @@ struct Schedule {
     return resident_bytes + workspace_bytes + std::max(slots * slot_bytes(), ending_bytes);
   }
   /// Whether a chunk uploads what it reads there.
-  bool streams(const Window& read) const { return !resident.contains(read); }
+  bool streams(const Region& read) const { return !resident.contains(read); }
 };
 
 /// With no `gpu`, it is for the reference evaluator. Throws if nothing fits under the cap.

@@ -65,7 +65,7 @@ Array compute(const Node& node, DType dtype, Operands x, const Call& call) {
           [&](kind::Draw) { return filled(dtype, shape, std::atomic_ref(call.random_state)++); },
           [&](kind::Map how) { return fresh(map, how.op, x); },
           [&](const kind::View& view) { return x[0].view(shape, view.axes); },
-          [&](kind::Stage) { return x[0]; },
+          [&](kind::Materialize) { return x[0]; },
           [&](kind::Result result) { return x[result.index]; },
           [&](kind::Reshape) { return reshaped(x[0], shape); },
           [&](kind::Concat how) { return fresh(concat, how.axis, x); },

@@ -65,9 +65,9 @@ bool rows_are_dense(const Matrix& matrix, std::int64_t columns) {
 
 /// A product of one size, with its algorithm. cuBLAS is column-major, and a row-major matrix is its
 /// own transpose there, so it is asked for c' = b' a'.
-class Product {
+class LoadedMatmul {
  public:
-  Product(cublasLtHandle_t handle, const MatmulCall& call)
+  LoadedMatmul(cublasLtHandle_t handle, const MatmulCall& call)
       : handle_(handle),
         call_(call),
         a_(layout(call.a, call.m, call.k)),
@@ -163,20 +163,20 @@ class Product {
 };
 
 struct Piece {
-  std::shared_ptr<const Product> product;
+  std::shared_ptr<const LoadedMatmul> product;
   Address a, b, c;
 };
 
 std::vector<Piece> pieces_of(cublasLtHandle_t handle, const MatmulCall& call) {
   std::vector<Piece> pieces;
-  std::map<std::pair<std::int64_t, std::int64_t>, std::shared_ptr<const Product>> products;
+  std::map<std::pair<std::int64_t, std::int64_t>, std::shared_ptr<const LoadedMatmul>> products;
   for (std::int64_t batch = 0; batch < call.batch; batch += max_batch) {
     for (std::int64_t row = 0; row < call.m; row += max_rows) {
       MatmulCall part = call;
       part.batch = std::min(max_batch, call.batch - batch);
       part.m = std::min(max_rows, call.m - row);
       auto& product = products[{part.batch, part.m}];
-      if (!product) product = std::make_shared<Product>(handle, part);
+      if (!product) product = std::make_shared<LoadedMatmul>(handle, part);
       const auto start = [&](const Matrix& matrix, std::int64_t first_row) {
         const std::int64_t elements = batch * matrix.batch_stride + first_row * matrix.row_stride;
         return Address{matrix.address.slot,

@@ -96,7 +96,7 @@ AttentionResults merged(const AttentionResults& a, const AttentionResults& b, do
 }
 
 /// Its work is then done before any later collective starts, and beside the earlier ones.
-Expr in_turn(const Expr& x) { return Expr(staged(x.node())); }
+Expr in_turn(const Expr& x) { return Expr(materialized(x.node())); }
 
 /// `parts` are the forward pass's Attention nodes. Given the statistics and the values of the
 /// whole, each one's gradient is its share of the whole's. The gradients of q, k and v are followed

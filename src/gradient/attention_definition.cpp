@@ -19,7 +19,7 @@ namespace {
 constexpr std::int64_t chunk_elements = 1 << 25;
 
 /// Some queries, [batch, heads, queries, size], with all the keys and values that they might see.
-struct Chunk {
+struct QueryChunk {
   Expr q, k, v;
   RuleArguments at;
   Expr present = true;  // the keys that exist
@@ -40,7 +40,7 @@ NodePtr shielded(const NodePtr& score) {
 /// A chunk's scores, and what becomes of their weights.
 class ChunkScores {
  public:
-  ChunkScores(const AttentionRules& rules, std::span<const NodePtr> operands, Chunk chunk,
+  ChunkScores(const AttentionRules& rules, std::span<const NodePtr> operands, QueryChunk chunk,
               bool differentiable)
       : rules_(rules),
         captured_(operands.subspan(rules.first_captured())),
@@ -90,7 +90,7 @@ class ChunkScores {
 
   const AttentionRules& rules_;
   std::span<const NodePtr> captured_;
-  Chunk chunk_;
+  QueryChunk chunk_;
   Shape space_;
   Expr visible_ = true;
   Expr scores_ = 0;
@@ -116,7 +116,7 @@ std::int64_t paged_step(const Node& node) {
   return std::max(chunk_elements / per_token, ceil_div(node.shape[0], max_chunks));
 }
 
-Chunk dense_chunk(const Node& node, std::int64_t first, std::int64_t count) {
+QueryChunk dense_chunk(const Node& node, std::int64_t first, std::int64_t count) {
   const Shape& keys = node.operands[1]->shape;
   return {
       Expr(slice(node.operands[0], 2, first, count)),
@@ -127,7 +127,7 @@ Chunk dense_chunk(const Node& node, std::int64_t first, std::int64_t count) {
 }
 
 /// Each token is a batch entry with one query, and with a copy of its sequence's keys.
-Chunk paged_chunk(const Node& node, std::int64_t first, std::int64_t count) {
+QueryChunk paged_chunk(const Node& node, std::int64_t first, std::int64_t count) {
   const Expr table(node.operands[3]), lengths(node.operands[4]), ends(node.operands[5]);
   const std::int64_t slots = node.operands[1]->shape[1];
   const Expr token = coordinates(0, count) + first;
@@ -187,7 +187,9 @@ std::vector<Gradient> attention_gradient_by_definition(const Node& node,
   const AttentionGradientParts parts(node);
   const std::int64_t queries = parts.d_out.shape()[2];
   const std::int64_t step = dense_step(node);
-  const auto in_turn = [&](const Expr& x) { return queries > step ? Expr(staged(x.node())) : x; };
+  const auto in_turn = [&](const Expr& x) {
+    return queries > step ? Expr(materialized(x.node())) : x;
+  };
   // Wide, so that the chunks' shares are summed unrounded.
   Exprs variables;
   for (std::size_t i = 0; i < wanted.size(); ++i) {
@@ -204,7 +206,7 @@ std::vector<Gradient> attention_gradient_by_definition(const Node& node,
     const std::int64_t count = std::min(step, queries - first);
     const auto rows = [&](const Expr& x) { return Expr(slice(x.node(), 2, first, count)); };
     // A copy of its own also keeps these scores from being merged with the forward pass's.
-    Chunk chunk = dense_chunk(node, first, count);
+    QueryChunk chunk = dense_chunk(node, first, count);
     chunk.q = variables[0] = variable(widened(in_turn(chunk.q)));
     chunk.k = variables[1];
     chunk.v = variables[2];

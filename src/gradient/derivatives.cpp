@@ -184,7 +184,7 @@ Gradient operand_gradient(const NodePtr& node, int i, const Expr& cotangent) {
   return std::visit(
       Overloaded{
           [&](const kind::Map&) -> Gradient { return map_gradient(node, i, g); },
-          [&](const kind::Stage&) -> Gradient { return g; },
+          [&](const kind::Materialize&) -> Gradient { return g; },
           [&](const kind::Reshape&) -> Gradient { return reshape(g, shape); },
           part,
           [&](const kind::Gather&) -> Gradient { return gather_gradient(*node, g); },

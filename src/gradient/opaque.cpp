@@ -40,7 +40,7 @@ std::vector<Gradient> loop_gradients(const Node& node, const ResultCotangents& c
       outputs.emplace_back(results[index]);
       flows.push_back(index < states ? cotangent : cotangent[number]);
     }
-    for (int i = 0; i < states; ++i) inputs[i] = staged(results[i]);
+    for (int i = 0; i < states; ++i) inputs[i] = materialized(results[i]);
   }
   return gradients(outputs, flows, variables);
 }

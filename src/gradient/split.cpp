@@ -50,7 +50,7 @@ NodeSet worth_keeping(const std::vector<NodePtr>& order, const std::vector<NodeP
     if (node->is<kind::Custom>()) stored = CustomParts(*node).residuals;
     for (const NodePtr& operand : stored) worth.insert(origin_of(operand.get()));
     if (node->is<kind::Input, kind::Draw, kind::Matmul, kind::Attention, kind::Reduce,
-                 kind::Scatter, kind::Stage>() ||
+                 kind::Scatter, kind::Materialize>() ||
         is_opaque_result(*node)) {
       worth.insert(node.get());
     }

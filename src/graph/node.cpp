@@ -51,7 +51,7 @@ Typing typing_from_operands(const Node& node) {
                           node.operands.size() == 2 && node.operands[0]->dtype == float32;
     if (!is_usual) return Typing::fixed;
   } else if (!node.is<kind::View, kind::Reshape, kind::Concat, kind::Gather, kind::Scatter,
-                      kind::Reduce, kind::Stage, kind::Scan, kind::Argsort, kind::Result>()) {
+                      kind::Reduce, kind::Materialize, kind::Scan, kind::Argsort, kind::Result>()) {
     return Typing::fixed;
   }
   std::optional<Typing> of_floats;
@@ -152,7 +152,7 @@ std::int64_t serial_of(const Node& node) {
   if (const auto* scatter = node.as<kind::Scatter>()) return scatter->serial;
   if (const auto* collective = node.as<kind::Collective>()) return collective->serial;
   if (const auto* loop = node.as<kind::Loop>()) return loop->serial;
-  return node.is<kind::Stage>() ? node.as<kind::Stage>()->serial : -1;
+  return node.is<kind::Materialize>() ? node.as<kind::Materialize>()->serial : -1;
 }
 
 NodePtr with_serial(const Node& node, std::int64_t serial) {
@@ -165,8 +165,8 @@ NodePtr with_serial(const Node& node, std::int64_t serial) {
   return make_node(kind, node.dtype, node.shape, node.operands);
 }
 
-NodePtr staged(const NodePtr& x) {
-  return make_node(kind::Stage{next_serial()}, x->dtype, x->shape, {x});
+NodePtr materialized(const NodePtr& x) {
+  return make_node(kind::Materialize{next_serial()}, x->dtype, x->shape, {x});
 }
 
 NodePtr in_next_turn(const NodePtr& x) {

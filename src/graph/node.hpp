@@ -144,9 +144,10 @@ struct Scatter {
   std::vector<AxisSource> axes;
   OutOfRange out_of_range{};
   Update update{};
-  bool unique = false;       // no two elements go to one place
-  bool masked = false;       // the planner's: a last, bool operand says which elements are written
-  std::int64_t serial = -1;  // the planner's: if it has one, it takes a turn among the Stages
+  bool unique = false;  // no two elements go to one place
+  bool masked = false;  // the planner's: a last, bool operand says which elements are written
+  std::int64_t serial =
+      -1;  // the planner's: if it has one, it takes a turn among the Materialize nodes
   bool operator==(const Scatter&) const = default;
 };
 /// Reduces the axes that have length 1 in the node and more in its operand, of the same rank.
@@ -218,7 +219,8 @@ struct Argsort {
   bool operator==(const Argsort&) const = default;
 };
 
-/// Opaque. Collectives take turns with Stages, so that every rank runs them in the same order.
+/// Opaque. Collectives take turns with Materialize nodes, so that every rank runs them in the same
+/// order.
 struct Collective {
   std::shared_ptr<const dist::Ranks> ranks;
   int size = 1;  // of the group
@@ -238,9 +240,9 @@ struct Result {
 
 /// A copy in memory. A plan makes these in the order of their serials, each as early as it can, so
 /// a composition that works in chunks holds one chunk at a time.
-struct Stage {
+struct Materialize {
   std::int64_t serial = 0;
-  bool operator==(const Stage&) const = default;
+  bool operator==(const Materialize&) const = default;
 };
 
 /// An argument of a rule.
@@ -260,8 +262,8 @@ using Kind =
     std::variant<kind::Input, kind::Scalar, kind::Constant, kind::Iota, kind::Draw, kind::Map,
                  kind::View, kind::Reshape, kind::Concat, kind::Pad, kind::Gather, kind::Scatter,
                  kind::Reduce, kind::Matmul, kind::Attention, kind::AttentionGradient, kind::Custom,
-                 kind::Result, kind::Stage, kind::Parameter, kind::Kernel, kind::Loop, kind::Scan,
-                 kind::Argsort, kind::Collective>;
+                 kind::Result, kind::Materialize, kind::Parameter, kind::Kernel, kind::Loop,
+                 kind::Scan, kind::Argsort, kind::Collective>;
 
 struct Node;
 using NodePtr = std::shared_ptr<const Node>;
@@ -340,9 +342,10 @@ inline bool communicates(const NodePtr& node) {
 }
 /// The most chunks that a composition may work in, since each is traced and planned.
 constexpr std::int64_t max_chunks = 4096;
-/// `x` as the next Stage.
-NodePtr staged(const NodePtr& x);
-/// `x` with the next serial, if it is a Scatter. That gives it a turn, without a Stage's copy.
+/// `x` as the next Materialize.
+NodePtr materialized(const NodePtr& x);
+/// `x` with the next serial, if it is a Scatter. That gives it a turn, without a Materialize's
+/// copy.
 NodePtr in_next_turn(const NodePtr& x);
 
 using NodeSet = std::unordered_set<const Node*>;

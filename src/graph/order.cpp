@@ -19,8 +19,8 @@ struct OwnNodes {
   std::size_t unbroken = 0;
 };
 
-/// Stages, partial sums, and the outputs. Whatever reads partial sums comes last, since that would
-/// end the kernel that makes them before it has done its work along the rows.
+/// Materialize nodes, partial sums, and the outputs. Whatever reads partial sums comes last, since
+/// that would end the kernel that makes them before it has done its work along the rows.
 std::vector<NodePtr> in_their_turns(std::vector<NodePtr> outputs) {
   std::vector<NodePtr> stages, partial_sums;
   NodeSet after_sums;
@@ -61,7 +61,7 @@ std::vector<NodePtr> running_order(const std::vector<NodePtr>& outputs) {
     }
     std::vector<std::size_t> needed;
     bool gains = false;
-    bool may_move = !root->is<kind::Stage>();
+    bool may_move = !root->is<kind::Materialize>();
     for (std::size_t place = own.next; place < own.end; ++place) {
       // A scatter that runs last may update an argument in place.
       may_move &= !depth_first[place]->is<kind::Scatter>() && serial_of(*depth_first[place]) < 0;
@@ -69,7 +69,7 @@ std::vector<NodePtr> running_order(const std::vector<NodePtr>& outputs) {
         if (places[operand.get()] >= own.next) continue;
         needed.push_back(places[operand.get()]);
         gains |= operand->size() > 1;
-        may_move &= !operand->is<kind::Stage>() && !makes_partial_sums(operand);
+        may_move &= !operand->is<kind::Materialize>() && !makes_partial_sums(operand);
       }
     }
     shares.push_back(own);

@@ -25,7 +25,8 @@ bool only_selects(const Node& node) {
     return is_among(reduce->reduction, {Reduction::max, Reduction::min});
   }
   if (const auto* scatter = node.as<kind::Scatter>()) return scatter->update != Update::add;
-  return node.is<kind::View, kind::Reshape, kind::Concat, kind::Pad, kind::Gather, kind::Stage>();
+  return node
+      .is<kind::View, kind::Reshape, kind::Concat, kind::Pad, kind::Gather, kind::Materialize>();
 }
 
 }  // namespace
@@ -38,7 +39,8 @@ NodeSet rounded_nodes(const std::vector<NodePtr>& order, NodeSet stored) {
   };
   for (const NodePtr& next : std::views::reverse(order)) {
     const Node& node = *next;
-    if (is_map(node, Op::cast) || node.is<kind::Stage>() || is_opaque_result(node)) mark(next);
+    if (is_map(node, Op::cast) || node.is<kind::Materialize>() || is_opaque_result(node))
+      mark(next);
     for (const std::size_t i : ports_for(node, Port::Use::read)) mark(node.operands[i]);
     if (is_opaque(node)) {
       const auto* loop = node.as<kind::Loop>();

@@ -15,7 +15,7 @@ using Rewrite = std::vector<NodePtr> (*)(const std::vector<NodePtr>&, const Sign
 /// A root that asks to join a group.
 struct Joiner {
   const Node& node;
-  const Spread& space;
+  const Broadcast& space;
   bool needs_rows = false;  // at every point, it reads a reduction of the group's
   bool returns = false;     // its result is broadcast over the points again
 };
@@ -59,7 +59,7 @@ struct Family {
   /// Why a root cannot join a group; empty if this family has nothing against that.
   std::string_view (*refusal)(const Group&, const Joiner&, const Gpu&) = nullptr;
   /// Whether a group that one Kernel leads can take a second, for a root over this space.
-  bool (*pairs)(const Group&, const Node& second, const Spread&,
+  bool (*pairs)(const Group&, const Node& second, const Broadcast&,
                 const std::function<Buffer(const Node*)>& planned) = nullptr;
   /// None if the task is not for this family.
   std::vector<Choice> (*choices)(const Task&) = nullptr;

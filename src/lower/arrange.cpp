@@ -42,7 +42,7 @@ AxisSet axes_of(const Affine& index) {
 void tag_axes(Body& body) {
   for (Value& value : body.values) {
     value.axes = value.index() != nullptr ? axes_of(*value.index()) : 0;
-    if (value.is<value::Product, value::Tap, value::Interior>()) value.axes = body.all_axes();
+    if (value.is<value::Accumulator, value::Tap, value::Interior>()) value.axes = body.all_axes();
     for (const ValueId operand : value.operands) value.axes |= body.values[operand].axes;
     if (!value.is<value::Reduced>()) continue;
     for (int axis = 0; axis < body.rank(); ++axis) {

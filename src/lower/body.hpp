@@ -108,9 +108,9 @@ struct Load {
   auto operator<=>(const Load&) const = default;
 };
 /// The point's element of the group's first or second matrix product.
-struct Product {
+struct Accumulator {
   int number = 0;
-  auto operator<=>(const Product&) const = default;
+  auto operator<=>(const Accumulator&) const = default;
 };
 /// The element of a window that lies so far from the point.
 struct Tap {
@@ -146,7 +146,7 @@ struct Store {
 struct Value {
   using Kind =
       std::variant<value::Constant, value::Scalar, value::Position, value::Apply, value::Round,
-                   value::Divide, value::CheckedIndex, value::Load, value::Product, value::Tap,
+                   value::Divide, value::CheckedIndex, value::Load, value::Accumulator, value::Tap,
                    value::Interior, value::Draw, value::Reduced, value::Store>;
   Kind kind;
   DType dtype{};                  // a compute type; int32 for an int64 that is known to fit

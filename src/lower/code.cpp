@@ -143,7 +143,7 @@ std::string Code::expression(ValueId id) {
     return fmt::format("index_or_fault<{}>({}, {}, {}, {})",
                        check.out_of_range == OutOfRange::raise, index, length, live, fault);
   };
-  const auto product = [&](const value::Product& product) {
+  const auto product = [&](const value::Accumulator& product) {
     const std::string sum = fmt::format("sums[{}][lane]", product.number);
     return value.dtype == int32 ? fmt::format("bit_cast<int>({})", sum) : sum;
   };
@@ -234,7 +234,7 @@ std::vector<ValueId> Code::first_loads(const std::vector<ValueId>& targets) cons
   std::vector<bool> waits;
   waits.reserve(body_.values.size());
   for (const Value& value : body_.values) {
-    waits.push_back(value.is<value::Product, value::Tap>() ||
+    waits.push_back(value.is<value::Accumulator, value::Tap>() ||
                     std::ranges::any_of(value.operands, [&](ValueId id) { return waits[id]; }));
   }
   const auto is_load = [&](ValueId id) { return body_.values[id].is<value::Load>() && !waits[id]; };

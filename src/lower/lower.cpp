@@ -164,13 +164,13 @@ class Lowering {
 
   /// Grouping has made sure that its result is wanted only at the point itself.
   ValueId compute(const Node& node, const kind::Kernel&, At) {
-    return builder_.add(value::Product{&node == group_.kernels[0] ? 0 : 1},
+    return builder_.add(value::Accumulator{&node == group_.kernels[0] ? 0 : 1},
                         compute_type(node.dtype));
   }
 
   /// What the skeleton passes to a spliced function, such as attention's scores.
   ValueId compute(const Node&, const kind::Parameter&, At) {
-    return builder_.add(value::Product{}, float32);
+    return builder_.add(value::Accumulator{}, float32);
   }
 
   ValueId compute(const Node&, const kind::Scalar& scalar, At) {
@@ -213,7 +213,7 @@ class Lowering {
     return builder_.apply(map.op, dtype, std::move(operands), around_.approximate.contains(&node));
   }
 
-  ValueId compute(const Node& node, const kind::Stage&, At at) {
+  ValueId compute(const Node& node, const kind::Materialize&, At at) {
     return evaluate(*node.operands[0], at);
   }
 
@@ -386,7 +386,7 @@ class Lowering {
 std::optional<Body> lower(const Group& group, const Surroundings& surroundings,
                           std::vector<Body::Axis> axes) {
   if (axes.empty()) {
-    for (const Band& band : group.space) axes.push_back({band.length, band.repeats});
+    for (const AxisRun& run : group.space) axes.push_back({run.length, run.repeats});
     if (axes.empty()) axes.emplace_back();
   }
   // Start from the fewest axes, and split one whenever a view needs it.

@@ -9,18 +9,20 @@ namespace {
 
 class ElementFinder {
  public:
+  ElementFinder(Shape shape, int budget, bool repeats_floats)
+      : shape_(std::move(shape)), budget_(budget), repeats_floats_(repeats_floats) {}
+
   NodePtr find(const NodePtr& node, const std::vector<Expr>& at) {
-    if (node->shape.empty()) return node;
-    if (node->is<kind::Constant>()) return make_node(node->kind, node->dtype, {});
-    // A copy of a float might be rounded otherwise than the array is, and may be costly.
-    if (is_float(node->dtype) || --budget_ < 0) return looked_up(node, at);
+    if (node->shape.empty()) return broadcast(node, shape_);
+    if (node->is<kind::Constant>()) return make_node(node->kind, node->dtype, shape_);
+    if ((is_float(node->dtype) && !repeats_floats_) || --budget_ < 0) return looked_up(node, at);
     if (node->is<kind::Map>()) {
       std::vector<NodePtr> operands = node->operands;
       for (NodePtr& operand : operands) operand = find(operand, at);
       // An offset of zero would hide from the kernel that a lookup follows the keys.
       const Kind nothing = kind::Constant{std::int64_t{0}};
       if (is_map(*node, Op::add) && operands[1]->kind == nothing) return operands[0];
-      return make_node(node->kind, node->dtype, {}, std::move(operands));
+      return make_node(node->kind, node->dtype, shape_, std::move(operands));
     }
     if (const auto* view = node->as<kind::View>()) {
       return find(node->operands[0], followed(view->axes, *node, at));
@@ -43,7 +45,7 @@ class ElementFinder {
   }
 
  private:
-  static Expr zero() { return Expr(constant(std::int64_t{0}, int64)); }
+  Expr zero() const { return Expr(constant(std::int64_t{0}, int64, shape_)); }
 
   template <class T>
   static std::vector<T> without_units(const Shape& shape, const std::vector<T>& items) {
@@ -54,15 +56,15 @@ class ElementFinder {
     return kept;
   }
 
-  static NodePtr looked_up(const NodePtr& node, const std::vector<Expr>& at,
-                           OutOfRange out_of_range = OutOfRange::raise) {
+  NodePtr looked_up(const NodePtr& node, const std::vector<Expr>& at,
+                    OutOfRange out_of_range = OutOfRange::raise) const {
     kind::Gather gather{.out_of_range = out_of_range};
     std::vector operands{node};
     for (const Expr& coordinate : at) {
       gather.axes.push_back({.index = static_cast<int>(operands.size())});
       operands.push_back(coordinate.node());
     }
-    return make_node(std::move(gather), node->dtype, {}, std::move(operands));
+    return make_node(std::move(gather), node->dtype, shape_, std::move(operands));
   }
 
   /// Where a view or a gather reads its source.
@@ -72,7 +74,7 @@ class ElementFinder {
       if (from.index >= 0) {
         inner.emplace_back(find(node.operands[from.index], at));
       } else if (from.axis < 0) {
-        inner.emplace_back(constant(from.start, int64));
+        inner.emplace_back(constant(from.start, int64, shape_));
       } else {
         const Expr scaled = from.step == 1 ? at[from.axis] : at[from.axis] * from.step;
         inner.push_back(from.start == 0 ? scaled : scaled + from.start);
@@ -81,13 +83,20 @@ class ElementFinder {
     return inner;
   }
 
-  int budget_ = 64;  // nodes; it also bounds the recursion
+  Shape shape_;  // of the coordinates
+  int budget_;   // nodes; it also bounds the recursion
+  bool repeats_floats_;
 };
 
 }  // namespace
 
 Expr element_of(const Expr& array, const std::vector<Expr>& at) {
-  return Expr(ElementFinder().find(array.node(), at));
+  // A copy of a float might be rounded otherwise than the array is, and may be costly.
+  return Expr(ElementFinder({}, 64, false).find(array.node(), at));
+}
+
+Expr sample_of(const Expr& array, const std::vector<Expr>& at) {
+  return Expr(ElementFinder(at[0].shape(), 1024, true).find(array.node(), at));
 }
 
 }  // namespace warpfuse

@@ -11,5 +11,7 @@ namespace warpfuse {
 /// `arange(n)[:, None] >= arange(n)` becomes `i >= j`, which tells empty tiles from full ones and
 /// reads no memory.
 Expr element_of(const Expr& array, const std::vector<Expr>& at);
+/// The same at many places, by repeating all its math. The coordinates are int64, of one shape.
+Expr sample_of(const Expr& array, const std::vector<Expr>& at);
 
 }  // namespace warpfuse

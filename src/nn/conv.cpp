@@ -116,7 +116,7 @@ struct Convolution {
     if (depthwise) return finished(sum_of_taps(x, weight), bias);
     if (is_pointwise()) return finished(pointwise(x, weight), bias);
     std::optional<Expr> y;
-    for (const Chunk& chunk : chunks(x.dtype())) {
+    for (const PixelChunk& chunk : chunks(x.dtype())) {
       const Convolution part = within(chunk);
       const Expr values = part.finished(part.product(x.at(chunk.reads).get(), weight), bias);
       if (!y) y = filled_like(values, result_shape(), 0);
@@ -168,10 +168,10 @@ struct Convolution {
     const auto [axes, filters] = layout("ji");
     const std::string formula = fmt::format("{},{}->{}", image('o'), axes, filters);
     std::optional<Expr> total;
-    for (const Chunk& chunk : chunks(x.dtype())) {
+    for (const PixelChunk& chunk : chunks(x.dtype())) {
       const Expr seen = within(chunk).stored_patches(x.at(chunk.reads).get(), axes);
       const Expr share = widened(einsum(formula, {cotangent.at(chunk.writes).get(), seen}));
-      total = Expr(staged((total ? *total + share : share).node()));
+      total = Expr(materialized((total ? *total + share : share).node()));
     }
     return spread(*total, filters, "gocij");
   }
@@ -197,7 +197,7 @@ struct Convolution {
   }
 
  private:
-  struct Chunk {
+  struct PixelChunk {
     std::int64_t images = 0;
     Slide rows, columns;
     std::vector<Index> writes, reads = {};  // where it lies in the output and in the input
@@ -246,7 +246,7 @@ struct Convolution {
 
   Expr stored_patches(const Expr& x, std::string_view axes) const {
     if (channels_last || !axes.ends_with('c')) return patches(x, image('c'), axes);
-    return patches(Expr(staged(einsum("ngchw->nhwgc", {x}).node())), "nhwgc", axes);
+    return patches(Expr(materialized(einsum("ngchw->nhwgc", {x}).node())), "nhwgc", axes);
   }
 
   /// The product's columns are what lies last in the result.
@@ -261,8 +261,9 @@ struct Convolution {
     const std::string all = image('o') + "cij";
     // Neighbouring channels then find their weights side by side.
     const Expr filters =
-        channels_last ? spread(Expr(staged(spread(weight, "gocij", "cijgo").node())), "cijgo", all)
-                      : spread(weight, "gocij", all);
+        channels_last
+            ? spread(Expr(materialized(spread(weight, "gocij", "cijgo").node())), "cijgo", all)
+            : spread(weight, "gocij", all);
     const Expr terms = widened(patches(x, image('c'), all)) * widened(filters);
     return converted(sum(terms, {-3, -2, -1}), x.dtype());
   }
@@ -286,7 +287,7 @@ struct Convolution {
   }
 
   /// Whole images if one fits, or else whole rows, or else parts of a row.
-  std::vector<Chunk> chunks(DType dtype) const {
+  std::vector<PixelChunk> chunks(DType dtype) const {
     const std::int64_t pixels = chunk_pixels(dtype);
     if (const std::int64_t count = chunk_count(pixels); count > max_chunks) {
       fail(
@@ -297,11 +298,12 @@ struct Convolution {
     const auto at = [&](const Slice& n, const Slice& h, const Slice& w) {
       return channels_last ? std::vector<Index>{n, h, w} : std::vector<Index>{n, ellipsis, h, w};
     };
-    std::vector<Chunk> all;
+    std::vector<PixelChunk> all;
     for (const Slice& n : even_parts(images, pixels / columns.outputs / rows.outputs)) {
       for (const Slice& h : even_parts(rows.outputs, pixels / columns.outputs)) {
         for (const Slice& w : even_parts(columns.outputs, pixels)) {
-          Chunk& chunk = all.emplace_back(Chunk{*n.stop - *n.start, rows, columns, at(n, h, w)});
+          PixelChunk& chunk =
+              all.emplace_back(PixelChunk{*n.stop - *n.start, rows, columns, at(n, h, w)});
           chunk.reads = at(n, chunk.rows.narrow_to(h), chunk.columns.narrow_to(w));
         }
       }
@@ -310,7 +312,7 @@ struct Convolution {
   }
 
   /// The smaller convolution that makes one chunk.
-  Convolution within(const Chunk& chunk) const {
+  Convolution within(const PixelChunk& chunk) const {
     Convolution part = *this;
     std::tie(part.images, part.rows, part.columns) =
         std::tie(chunk.images, chunk.rows, chunk.columns);

@@ -64,7 +64,7 @@ class ChunkedLoss {
   /// Each token's loss (0) or log-sum-exp (1).
   Expr result(int which) const {
     Exprs parts;
-    for (const Chunk& chunk : chunks_) parts.push_back(chunk.results[which]);
+    for (const TokenChunk& chunk : chunks_) parts.push_back(chunk.results[which]);
     return concat(parts);
   }
 
@@ -74,8 +74,8 @@ class ChunkedLoss {
     Exprs variables = arguments;
     std::vector<Gradient> totals(arguments.size());
     Exprs dx;
-    for (Chunk& chunk : chunks_) {
-      Chunk used = recomputes ? copy_of(chunk) : chunk;
+    for (TokenChunk& chunk : chunks_) {
+      TokenChunk used = recomputes ? copy_of(chunk) : chunk;
       variables[0] = used.rows;
       used.results.erase(used.results.begin() + std::ssize(cotangents), used.results.end());
       Exprs flows;
@@ -96,7 +96,7 @@ class ChunkedLoss {
   }
 
  private:
-  struct Chunk {
+  struct TokenChunk {
     Expr rows;
     Exprs results;
   };
@@ -111,10 +111,12 @@ class ChunkedLoss {
   }
 
   Expr rows_of(const Expr& x, std::int64_t first) const { return x[Slice{first, first + step_}]; }
-  Expr in_turn(const Expr& x) const { return chunks_.size() > 1 ? Expr(staged(x.node())) : x; }
+  Expr in_turn(const Expr& x) const {
+    return chunks_.size() > 1 ? Expr(materialized(x.node())) : x;
+  }
 
   /// From a copy of its rows, so that the planner does not keep the first logits for it instead.
-  Chunk copy_of(const Chunk& chunk) const {
+  TokenChunk copy_of(const TokenChunk& chunk) const {
     const Expr rows = variable(in_turn(chunk.rows));
     NodeSet ends = set_of(arguments);
     ends.insert(chunk.rows.raw_node().get());
@@ -128,7 +130,7 @@ class ChunkedLoss {
   }
 
   std::int64_t step_;
-  std::vector<Chunk> chunks_;
+  std::vector<TokenChunk> chunks_;
 };
 
 void check_loss(const Expr& x, const Expr& weight, const Expr& target,

@@ -1,4 +1,4 @@
-#include "plan/cone.hpp"
+#include "plan/group.hpp"
 
 #include <algorithm>
 #include <functional>
@@ -16,9 +16,9 @@ constexpr double spare_work = 32;
 /// Numbers the different ways in which the root's points lead to a node's elements.
 class Routes {
  public:
-  explicit Routes(std::int64_t points) { named(identity_spread(points)); }
+  explicit Routes(std::int64_t points) { named(identity_pattern(points)); }
 
-  const std::optional<Spread>& spread(int route) const { return routes_[route].spread; }
+  const std::optional<Broadcast>& pattern(int route) const { return routes_[route].pattern; }
   /// The share of the points at which a value on this route is computed.
   double share(int route) const { return routes_[route].share; }
 
@@ -34,9 +34,9 @@ class Routes {
     const bool moves =
         node.is<kind::View, kind::Concat>() || (node.is<kind::Gather, kind::Pad>() && operand == 0);
     if (!moves) return route;
-    if (node.is<kind::View>() && spread(route)) {
-      const auto broadcast = broadcast_spread(node);
-      const auto composed = broadcast ? compose(*spread(route), *broadcast) : std::nullopt;
+    if (node.is<kind::View>() && pattern(route)) {
+      const auto broadcast = broadcast_pattern(node);
+      const auto composed = broadcast ? compose(*pattern(route), *broadcast) : std::nullopt;
       if (composed) return named(*composed);
     }
     routes_.push_back({std::nullopt, share(route)});
@@ -45,20 +45,20 @@ class Routes {
 
  private:
   struct Route {
-    std::optional<Spread> spread;
+    std::optional<Broadcast> pattern;
     double share = 1;
   };
 
-  int named(const Spread& spread) {
-    const auto [place, fresh] = by_spread_.try_emplace(spread, routes_.size());
+  int named(const Broadcast& pattern) {
+    const auto [place, fresh] = by_pattern_.try_emplace(pattern, routes_.size());
     // What is the same along the innermost axis is computed once for a whole pack.
-    const double run = !spread.empty() && spread.back().repeats ? spread.back().length : 1;
-    if (fresh) routes_.push_back({spread, 1 / std::min(run, 8.0)});
+    const double run = !pattern.empty() && pattern.back().repeats ? pattern.back().length : 1;
+    if (fresh) routes_.push_back({pattern, 1 / std::min(run, 8.0)});
     return place->second;
   }
 
   std::vector<Route> routes_;
-  std::map<Spread, int> by_spread_;
+  std::map<Broadcast, int> by_pattern_;
 };
 
 }  // namespace
@@ -96,7 +96,7 @@ Cone find_cone(const std::vector<Vertex>& vertices, int root, const std::vector<
     const std::set<int>& ways = entry.mapped();
     const Vertex& vertex = vertices[id];
     const Node& node = *vertex.node;
-    const Cone::Member member{id, ways.size() == 1 ? routes.spread(*ways.begin()) : std::nullopt};
+    const Cone::Member member{id, ways.size() == 1 ? routes.pattern(*ways.begin()) : std::nullopt};
 
     if (id != root) {
       // Picking a few elements of a costly node is cheaper than storing all of them.

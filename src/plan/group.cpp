@@ -10,7 +10,6 @@
 #include <unordered_map>
 #include <utility>
 
-#include "plan/cone.hpp"
 #include "step/layout.hpp"
 #include "support.hpp"
 
@@ -23,7 +22,7 @@ constexpr int max_group_reductions = 8;
 /// Enough that a launch of its own costs little.
 constexpr std::int64_t large_points = 1 << 22;
 
-bool reduces(const Spread& space) { return std::ranges::any_of(space, &Band::repeats); }
+bool reduces(const Broadcast& space) { return std::ranges::any_of(space, &AxisRun::repeats); }
 
 class Grouper {
  public:
@@ -101,7 +100,7 @@ class Grouper {
   struct Candidate {
     int id = 0;
     Shape shape;  // of its points
-    Spread space;
+    Broadcast space;
     Cone cone;
   };
 
@@ -131,7 +130,7 @@ class Grouper {
     if (std::exchange(home.open, false) && home.reason.empty()) home.reason = reason;
   }
 
-  int start_group(Spread space, Shape shape) {
+  int start_group(Broadcast space, Shape shape) {
     groups_.push_back({{std::move(space)}, std::move(shape)});
     return static_cast<int>(groups_.size()) - 1;
   }
@@ -151,7 +150,7 @@ class Grouper {
 
   void place_kernel(int id) {
     const Node& node = *vertices_[id].node;
-    lead(id, start_group(identity_spread(node.size()), node.shape));
+    lead(id, start_group(identity_pattern(node.size()), node.shape));
   }
 
   /// Nothing inside what it splices gets a home, since each would be as large as all its points.
@@ -170,7 +169,7 @@ class Grouper {
   }
 
   void place_opaque(int id) {
-    const int group = start_group(identity_spread(1), {});
+    const int group = start_group(identity_pattern(1), {});
     for (const NodePtr& operand : vertices_[id].node->operands) {
       read(group, id_of(view_source(operand.get())), "the next step reads whole arrays");
     }
@@ -179,7 +178,7 @@ class Grouper {
     groups_[group].reason = "a library call fuses with nothing";
   }
 
-  bool can_pair(int first, int second, const Spread& space) const {
+  bool can_pair(int first, int second, const Broadcast& space) const {
     return std::ranges::any_of(families_, [&](const Family* family) {
       return family->pairs != nullptr &&
              family->pairs(groups_[first], *groups_[second].kernels[0], space,
@@ -240,11 +239,11 @@ class Grouper {
       for (const std::size_t i : spliced) tops.push_back(vertex.operands[i]);
     }
     const Node& top = *vertices_[tops[0]].node;
-    Spread space = identity_spread(top.size());
-    if (vertex.node->is<kind::Reduce>()) space = reduce_spread(*vertex.node);
+    Broadcast space = identity_pattern(top.size());
+    if (vertex.node->is<kind::Reduce>()) space = reduce_pattern(*vertex.node);
     if (sums_columns) {  // it is made a row at a time
       const std::int64_t columns = vertex.node->shape[1];
-      space = spread_of({{top.size() / columns, false}, {columns, true}});
+      space = pattern_of({{top.size() / columns, false}, {columns, true}});
     }
     return {id, top.shape, std::move(space), find_cone(vertices_, id, tops, top.size())};
   }
@@ -261,13 +260,13 @@ class Grouper {
       return "the next step reduces other axes";
     }
     bool late = false;
-    for (const auto& [id, spread] : root.cone.leaves) {
+    for (const auto& [id, pattern] : root.cone.leaves) {
       if (vertices_[id].home != group_id) continue;
-      if (vertices_[id].node->is<kind::Stage>()) return "the next step is of a later chunk";
+      if (vertices_[id].node->is<kind::Materialize>()) return "the next step is of a later chunk";
       const KernelInfo* kernel = kernel_info(*vertices_[id].node);
       if (kernel != nullptr && !kernel->ends_group.empty()) return kernel->ends_group;
       const bool same_size = vertices_[id].node->size() == points;
-      if (spread != (same_size ? identity_spread(points) : group.space)) {
+      if (pattern != (same_size ? identity_pattern(points) : group.space)) {
         return "the next step reads its result at other positions";
       }
       late = late || vertices_[id].late;
@@ -306,10 +305,10 @@ class Grouper {
     for (const Cone::Member& leaf : root.cone.leaves) {
       if (accepts(vertices_[leaf.vertex].home)) return vertices_[leaf.vertex].home;
     }
-    for (const auto& [id, spread] : root.cone.leaves) {
+    for (const auto& [id, pattern] : root.cone.leaves) {
       const int group = last_reader_[id];
       if (group >= 0 && groups_[group].kernels.empty() && groups_[group].shape == root.shape &&
-          spread == identity_spread(larger_size(root.space)) && accepts(group)) {
+          pattern == identity_pattern(larger_size(root.space)) && accepts(group)) {
         return group;
       }
     }
@@ -336,12 +335,12 @@ class Grouper {
     if (!alone && group.space == root.space && group.kernels.empty())
       latest_[{root.shape, root.space}] = id;
 
-    for (const auto& [leaf, spread] : root.cone.leaves) {
+    for (const auto& [leaf, pattern] : root.cone.leaves) {
       const int home = vertices_[leaf].home;
       if (home != id) {
         read(id, leaf, refusals.contains(home) ? refusals[home] : "the next step cannot join it");
       }
-      if (spread == identity_spread(larger_size(root.space))) last_reader_[leaf] = id;
+      if (pattern == identity_pattern(larger_size(root.space))) last_reader_[leaf] = id;
     }
     const Vertex& vertex = vertices_[root.id];
     if (vertex.node->is<kind::Scatter>()) read(id, vertex.operands[0], "a scatter updates it next");
@@ -365,11 +364,11 @@ class Grouper {
     };
     const std::int64_t points = larger_size(root.space);
     std::unordered_map<int, Needs> needs;
-    for (const auto& [id, spread] : root.cone.leaves) {
+    for (const auto& [id, pattern] : root.cone.leaves) {
       needs[id] = {vertices_[id].home == group && vertices_[id].late,
                    vertices_[id].node->size() >= points ? id : -1};
     }
-    for (const auto& [id, spread] : root.cone.inside | std::views::reverse) {
+    for (const auto& [id, pattern] : root.cone.inside | std::views::reverse) {
       Vertex& vertex = vertices_[id];
       Needs mine;
       for (const int operand : vertex.operands) {
@@ -382,7 +381,7 @@ class Grouper {
       needs[id] = mine;
       const bool costly = mine.several_arrays || vertex.work > costly_work;
       if (id == root.id || (costly && vertex.home < 0 && worth_storing(*vertex.node) &&
-                            spread == identity_spread(points))) {
+                            pattern == identity_pattern(points))) {
         vertex.home = group;
         vertex.late = mine.late;
       }
@@ -401,8 +400,8 @@ class Grouper {
   std::vector<Vertex> vertices_;
   std::unordered_map<const Node*, int> ids_;
   std::vector<Growing> groups_;
-  std::vector<int> last_reader_;                    // by vertex
-  std::map<std::pair<Shape, Spread>, int> latest_;  // the last group that such a root joined
+  std::vector<int> last_reader_;                       // by vertex
+  std::map<std::pair<Shape, Broadcast>, int> latest_;  // the last group that such a root joined
   int turns_ = 0;
 };
 

@@ -1,4 +1,6 @@
-#include "plan/loop.hpp"
+// A loop's step is planned as a function of its own, whose launches are then given the addresses
+// of one pass after another.
+#include "plan/rewrite.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -7,7 +9,7 @@
 #include "gradient/reverse.hpp"
 #include "graph/subgraph.hpp"
 #include "graph/views.hpp"
-#include "plan/cone.hpp"
+#include "plan/group.hpp"
 #include "plan/plan.hpp"
 #include "support.hpp"
 

@@ -4,7 +4,6 @@
 #include <ranges>
 
 #include "plan/group.hpp"
-#include "plan/loop.hpp"
 #include "plan/overlap.hpp"
 #include "plan/precision.hpp"
 #include "plan/rewrite.hpp"
@@ -21,7 +20,7 @@ std::vector<std::string> operations_of(const Group& group) {
     if (group.reads.contains(node) || !seen.insert(node).second) return;
     for (const NodePtr& operand : node->operands) self(self, operand.get());
     const bool plumbing = node->is<kind::Constant, kind::Scalar, kind::View, kind::Reshape>() ||
-                          is_map(*node, Op::convert) || node->is<kind::Stage>() ||
+                          is_map(*node, Op::convert) || node->is<kind::Materialize>() ||
                           (node->is<kind::Result>() && node->shape.size() > 4);
     if (!plumbing && std::ranges::count(names, name(*node)) == 0) names.emplace_back(name(*node));
   };
@@ -38,7 +37,7 @@ std::vector<const Node*> read_in_place(const Group& group) {
     if (!seen[at_point ? 1 : 0].insert(node).second) return;
     if (group.reads.contains(node)) return in_place.push_back(node);
     const bool stays = node->is<kind::Reduce>() || has_port_for(*node, Port::Use::summed) ||
-                       (at_point && node->is<kind::Map, kind::Reshape, kind::Stage>());
+                       (at_point && node->is<kind::Map, kind::Reshape, kind::Materialize>());
     for (const NodePtr& operand : node->operands) self(self, operand.get(), stays);
   };
   for (const Node* node : group.writes) visit(visit, node, true);
@@ -125,7 +124,7 @@ class Planner {
   /// An intermediate whose room the group can write `node` over, as it reads it for the last time.
   /// Passes over a row cannot get in the way, since a body stores only in its last.
   Intermediate* replaceable(const Group& group, const Node& node, const Buffer& buffer) {
-    if (node.size() != larger_size(group.space) || !node.is<kind::Map, kind::Stage>())
+    if (node.size() != larger_size(group.space) || !node.is<kind::Map, kind::Materialize>())
       return nullptr;
     for (const Node* read : read_in_place(group)) {
       Intermediate* found = intermediate(read);

@@ -8,4 +8,7 @@ namespace warpfuse {
 Plan make_plan(const Graph& graph, const Signature& signature, Gpu gpu,
                Families families = all_families());
 
+/// For a task whose opaque node is a Loop.
+Step loop_step(const Task& task, Families families);
+
 }  // namespace warpfuse

@@ -18,7 +18,7 @@ namespace {
 constexpr int float_bits = std::numeric_limits<float>::digits;
 
 bool moves_values(const Node& node) {
-  return node.is<kind::View, kind::Reshape, kind::Stage, kind::Gather>() ||
+  return node.is<kind::View, kind::Reshape, kind::Materialize, kind::Gather>() ||
          is_map(node, Op::copy) || is_map(node, Op::convert) || is_map(node, Op::cast);
 }
 

@@ -6,11 +6,10 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "graph/broadcasts.hpp"
 #include "graph/kernel.hpp"
 #include "graph/pads.hpp"
 #include "graph/rounding.hpp"
-#include "graph/spread.hpp"
-#include "plan/loop.hpp"
 #include "warpfuse/math.hpp"
 
 namespace warpfuse {
@@ -38,7 +37,7 @@ struct Alike {
     }
     if (const auto* input = node->as<kind::Input>()) mix(input->index);
     if (const auto* scalar = node->as<kind::Scalar>()) mix(scalar->index);
-    if (const auto* stage = node->as<kind::Stage>()) mix(stage->serial);
+    if (const auto* stage = node->as<kind::Materialize>()) mix(stage->serial);
     if (const auto* view = node->as<kind::View>()) {
       for (const AxisSource& axis : view->axes) mix(axis.start);
     }
@@ -66,7 +65,7 @@ NodePtr find_sum_exp(const NodePtr& sum, const Node& old, const NodeSet& rounded
   if (!is_map(gap, Op::subtract) || !gap.operands[1]->is<kind::View>()) return sum;
   const Node& peak = *under_reshapes(gap.operands[1]->operands[0]);
   if (!is_reduce(peak, Reduction::max) || peak.operands[0] != gap.operands[0] ||
-      peak.shape != sum->shape || broadcast_spread(*gap.operands[1]) != reduce_spread(peak)) {
+      peak.shape != sum->shape || broadcast_pattern(*gap.operands[1]) != reduce_pattern(peak)) {
     return sum;
   }
   return make_node(kind::Reduce{Reduction::sum_exp}, sum->dtype, sum->shape, peak.operands);

@@ -14,4 +14,8 @@ std::vector<NodePtr> simplify(const std::vector<NodePtr>& outputs, const Signatu
 /// writes to distinct places, and atomic updates of 32 or 64 bits.
 NodePtr settle_scatter(const NodePtr& scatter, bool deterministic);
 
+/// The loop, whose step makes for itself the operands that cost less to make than to read: views,
+/// and cheap maps of numbers, positions and smaller arrays.
+NodePtr with_fewer_operands(const Node& loop);
+
 }  // namespace warpfuse

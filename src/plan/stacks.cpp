@@ -1,4 +1,4 @@
-#include "plan/stacks.hpp"
+#include "plan/storage.hpp"
 
 #include <algorithm>
 

@@ -9,7 +9,6 @@
 #include "graph/views.hpp"
 #include "kernels/epilogues.hpp"
 #include "plan/rewrite.hpp"
-#include "plan/stacks.hpp"
 #include "plan/target_reads.hpp"
 #include "warpfuse/expr.hpp"
 
@@ -119,11 +118,11 @@ class OperandCopies {
   std::map<std::tuple<NodePtr, bool, const Reader*>, NodePtr> oriented_;
 };
 
-/// For each Stage that adds to an earlier one, which has no other use, that earlier one. A total
-/// then lies where it will end from its first chunk on.
+/// For each Materialize that adds to an earlier one, which has no other use, that earlier one. A
+/// total then lies where it will end from its first chunk on.
 std::unordered_map<const Node*, const Node*> running_totals(const Storage& storage) {
   std::unordered_map<const Node*, const Node*> earlier;
-  if (std::ranges::none_of(storage.order, &Node::is<kind::Stage>)) return earlier;
+  if (std::ranges::none_of(storage.order, &Node::is<kind::Materialize>)) return earlier;
   std::unordered_map<const Node*, int> uses;
   for (const NodePtr& node : storage.order) {
     for (const NodePtr& operand : node->operands) ++uses[operand.get()];
@@ -132,9 +131,9 @@ std::unordered_map<const Node*, const Node*> running_totals(const Storage& stora
     return uses[node] == 1 && !storage.arguments.contains(node);
   };
   for (const NodePtr& node : storage.order) {
-    if (!node->is<kind::Stage>() || !is_map(*node->operands[0], Op::add)) continue;
+    if (!node->is<kind::Materialize>() || !is_map(*node->operands[0], Op::add)) continue;
     const Node *sum = node->operands[0].get(), *total = sum->operands[0].get();
-    if (total->is<kind::Stage>() && is_private(sum) && is_private(total))
+    if (total->is<kind::Materialize>() && is_private(sum) && is_private(total))
       earlier[node.get()] = total;
   }
   return earlier;
@@ -213,7 +212,7 @@ Storage assign_storage(const std::vector<NodePtr>& outputs, const Signature& sig
       std::vector<NodePtr> operands = node->operands;
       for (NodePtr& operand : operands) operand = copies.dense(operand);
       node = make_node(node->kind, node->dtype, node->shape, operands);
-    } else if (node->is<kind::Stage, kind::Result>()) {
+    } else if (node->is<kind::Materialize, kind::Result>()) {
       storage.stored.insert(node.get());
     } else if (const auto* input = node->as<kind::Input>()) {
       storage.arguments[node.get()] =

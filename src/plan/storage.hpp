@@ -29,4 +29,8 @@ struct Storage {
 Storage assign_storage(const std::vector<NodePtr>& outputs, const Signature& signature,
                        const Slots& slots, const std::vector<bool>& delayed);
 
+/// An output as the arrays to write. That is the output itself, unless it is a stack of a few slabs
+/// that share work, as a lattice's populations do. One thread then makes a point of every slab.
+std::vector<std::pair<NodePtr, Buffer>> slabs_of(const NodePtr& output, const Buffer& buffer);
+
 }  // namespace warpfuse

@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <numbers>
-#include <unordered_map>
 
 #include "cpu/evaluator.hpp"
 #include "graph/pads.hpp"
 #include "graph/transform.hpp"
-#include "graph/views.hpp"
 #include "kernels/attention/attention.hpp"
+#include "math/element.hpp"
 #include "runtime/layout.hpp"
 #include "support.hpp"
 #include "warpfuse/math.hpp"
@@ -19,62 +18,6 @@ namespace {
 
 constexpr std::int64_t sample_count = 1 << 15;
 constexpr std::int64_t queries_per_key = 16;
-constexpr int max_sampled_nodes = 1024;
-
-/// A node's elements at some places, without making the others where that can be helped.
-class Sample {
- public:
-  /// A coordinate for each axis. All have one `shape`.
-  Sample(std::vector<Expr> at, const Shape& shape, int& nodes_left)
-      : at_(std::move(at)), shape_(shape), nodes_left_(nodes_left) {}
-
-  NodePtr of(const NodePtr& node) {
-    if (!known_.contains(node.get())) known_[node.get()] = make(node);
-    return known_[node.get()];
-  }
-
- private:
-  NodePtr make(const NodePtr& node) {
-    if (--nodes_left_ < 0) fail("the mask is too large to sample");
-    if (node->is<kind::Constant>()) return make_node(node->kind, node->dtype, shape_);
-    if (const auto* view = node->as<kind::View>()) {
-      return Sample(source_places(*node, view->axes), shape_, nodes_left_).of(node->operands[0]);
-    }
-    if (const auto* gather = node->as<kind::Gather>()) {
-      return look_up(node->operands[0], source_places(*node, gather->axes), gather->out_of_range);
-    }
-    if (!node->is<kind::Map>()) return look_up(node, at_, OutOfRange::ignore);
-    std::vector<NodePtr> operands = node->operands;
-    for (NodePtr& operand : operands) operand = of(operand);
-    return make_node(node->kind, node->dtype, shape_, std::move(operands));
-  }
-
-  std::vector<Expr> source_places(const Node& node, const AxisMap& axes) {
-    std::vector<Expr> places;
-    for (const auto& [start, step, axis, index] : axes) {
-      places.push_back(index >= 0  ? Expr(of(node.operands[index]))
-                       : axis >= 0 ? start + step * at_[axis]
-                                   : Expr(constant(start, int64, shape_)));
-    }
-    return places;
-  }
-
-  NodePtr look_up(const NodePtr& source, const std::vector<Expr>& places,
-                  OutOfRange out_of_range) const {
-    kind::Gather gather{.out_of_range = out_of_range};
-    std::vector<NodePtr> operands{source};
-    for (const Expr& place : places) {
-      gather.axes.push_back({.index = static_cast<int>(operands.size())});
-      operands.push_back(place.node());
-    }
-    return make_node(std::move(gather), source->dtype, shape_, std::move(operands));
-  }
-
-  std::vector<Expr> at_;
-  const Shape& shape_;
-  int& nodes_left_;
-  std::unordered_map<const Node*, NodePtr> known_;
-};
 
 /// The two shares of `Visible`, as array math. Each row of the sample is one key, and holds queries
 /// at equal distances.
@@ -83,10 +26,9 @@ std::vector<NodePtr> visible_shares(const Node& node) {
   const bool paged = config_of<AttentionConfig>(node)->paged;
   const std::int64_t columns = std::min(queries_per_key, space[2]);
   const Shape shape{sample_count / columns, columns};
-  int nodes_left = max_sampled_nodes;
   const auto sample = [&](const char* operand, std::vector<Expr> at) {
     for (Expr& place : at) place = broadcast_to(astype(place, int64), shape);
-    return Expr(Sample(std::move(at), shape, nodes_left).of(operand_at(node, operand)));
+    return sample_of(Expr(operand_at(node, operand)), at);
   };
   // The fractions of an irrational number's multiples spread evenly, and in step with no mask.
   const Expr row = reshape(astype(arange(shape[0]), float64), {-1, 1}) + 0.5;

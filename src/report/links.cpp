@@ -1,4 +1,4 @@
-#include "report/links.hpp"
+#include "report/roofline.hpp"
 
 namespace warpfuse {
 namespace {

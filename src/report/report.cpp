@@ -6,7 +6,6 @@
 
 #include "cuda/kernel_cache.hpp"
 #include "report/attention_work.hpp"
-#include "report/links.hpp"
 #include "report/roofline.hpp"
 
 namespace warpfuse {

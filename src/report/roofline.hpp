@@ -20,4 +20,8 @@ struct Tiling {
 void place_on_roofline(StepReport& row, const Step& step, const Tiling& tiling, const Gpu& gpu,
                        std::optional<double> seconds);
 
+/// Fills in a collective's row, as `place_on_roofline` does for other steps.
+void place_on_links(StepReport& row, const Step& step, const Gpu& gpu,
+                    std::optional<double> seconds);
+
 }  // namespace warpfuse

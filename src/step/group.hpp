@@ -3,14 +3,14 @@
 #include <string>
 #include <vector>
 
-#include "graph/spread.hpp"
+#include "graph/broadcasts.hpp"
 
 namespace warpfuse {
 
 /// Computes `writes` from `reads`, and all that lies between them in registers. A cheap node may
 /// lie in several groups.
 struct Group {
-  Spread space;                     // the points it visits; it reduces over the bands that repeat
+  Broadcast space;                  // the points it visits; it reduces over the runs that repeat
   std::vector<const Node*> writes;  // each has an element for every point, or for every row
   NodeSet reads;
   std::vector<const Node*> kernels;  // that lead it: at most two, and the rest is their epilogue

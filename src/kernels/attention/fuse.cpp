@@ -7,7 +7,6 @@
 #include "graph/views.hpp"
 #include "kernels/attention/attention.hpp"
 #include "kernels/attention/operands.hpp"
-#include "kernels/attention/tile_states.hpp"
 #include "math/checks.hpp"
 #include "math/promotion.hpp"
 #include "support.hpp"
@@ -46,22 +45,22 @@ AttentionConfig choose_tiles(const Sizes& sizes, const AttentionRules& rules, bo
   return tiles;
 }
 
-/// Each of the `parts`' arrays holds the results for each part of the keys, along its first axis.
-AttentionResults combine_parts(const AttentionResults& parts, double scale, DType dtype) {
+/// Each of the `splits`' arrays holds the results for each part of the keys, along its first axis.
+AttentionResults combine_splits(const AttentionResults& splits, double scale, DType dtype) {
   const auto shares = [&](const SoftmaxStatistics& part) {
     const SoftmaxStatistics top{max(part.peak, 0, true), 0};
     return std::pair(exp(top.gap(part.peak, scale) + part.log_total), top);
   };
-  // Spread over the values first, so that one kernel does all the reductions.
+  // Broadcast over the values first, so that one kernel does all the reductions.
   const auto spread = [&](const Expr& x) {
-    return broadcast_to(expand_dims(x, -1), parts.values.shape());
+    return broadcast_to(expand_dims(x, -1), splits.values.shape());
   };
   const Expr share =
-      shares({spread(parts.statistics.peak), spread(parts.statistics.log_total)}).first;
+      shares({spread(splits.statistics.peak), spread(splits.statistics.log_total)}).first;
   const Expr total = sum(share, 0);
-  const auto [terms, top] = shares(parts.statistics);
+  const auto [terms, top] = shares(splits.statistics);
   const Expr all = sum(terms, 0);
-  return {converted(where(total == 0, 0, sum(share * parts.values, 0) / total), dtype),
+  return {converted(where(total == 0, 0, sum(share * splits.values, 0) / total), dtype),
           {squeeze(top.peak, 0), log(where(all == 0, 1, all))}};
 }
 
@@ -87,15 +86,15 @@ std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Gpu& g
                              (paged ? std::max(sizes.space[0], sizes.tokens / tile_tokens)
                                     : sizes.space[0] * ceil_div(sizes.tokens, tile_tokens));
   // Too few items for the GPU each take a part of the keys, of a few tiles at least.
-  const std::int64_t parts =
+  const std::int64_t splits =
       std::max<std::int64_t>(std::min(gpu.sm_count / items, keys / (4 * tiles.tile_keys)), 1);
 
   // Heads lie within tokens, as the product that usually follows wants them.
-  const Shape rows{parts, q.shape()[0], sizes.tokens, q.shape()[1]};
+  const Shape rows{splits, q.shape()[0], sizes.tokens, q.shape()[1]};
   Shape shape = rows;
   shape.push_back(round_up(v.shape()[3], 8));
   const NodePtr fused =
-      attention_node(tiles, parts > 1 ? float32 : node.dtype, shape,
+      attention_node(tiles, splits > 1 ? float32 : node.dtype, shape,
                      {q.node(), k.node(), v.node(), items > gpu.sm_count && (rules.mask || paged)},
                      rules, node.operands,
                      {sizes.space, tile_tokens, tiles.tile_keys, !tiles.packed,
@@ -103,11 +102,11 @@ std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Gpu& g
   const Expr out(slice(fused, 4, 0, v.shape()[3]));
   Expr values = squeeze(Expr(slice(out.node(), 0, 0, 1)), 0);
   Expr lse = squeeze(Expr(slice(result_of(fused, 1, float32, rows), 0, 0, 1)), 0);
-  Expr statistics(result_of(fused, 3, float32, {2 * parts, rows[1], rows[2], rows[3]}));
-  if (parts > 1) {
+  Expr statistics(result_of(fused, 3, float32, {2 * splits, rows[1], rows[2], rows[3]}));
+  if (splits > 1) {
     const AttentionResults all =
-        combine_parts({out, {statistics[Slice{0, parts}], statistics[Slice{parts, 2 * parts}]}},
-                      rules.scale, node.dtype);
+        combine_splits({out, {statistics[Slice{0, splits}], statistics[Slice{splits, 2 * splits}]}},
+                       rules.scale, node.dtype);
     values = all.values;
     lse = all.statistics.lse(rules.scale);
     statistics = all.statistics.stacked();

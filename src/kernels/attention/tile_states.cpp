@@ -1,7 +1,8 @@
+// Tells from a mask which tiles of scores are empty, partial or full.
 // Interval arithmetic on the mask, written out as array math. Positions are bounded by a tile's
 // corners. What depends on data, such as `doc[b, i]`, is bounded by reductions over each tile,
 // which are ordinary steps of the plan, and so are shared by all layers with that mask.
-#include "kernels/attention/tile_states.hpp"
+#include "kernels/attention/operands.hpp"
 
 #include <algorithm>
 #include <map>

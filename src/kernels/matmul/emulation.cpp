@@ -1,11 +1,14 @@
-#include "kernels/matmul/emulation.hpp"
+// float32 and float64 products on 16- and 8-bit tensor cores, as array math.
+//
+// Each is emulated only where a guard finds that as accurate as asked. The guard is more array
+// math, and gates the products: either the emulation's are skipped, or the native one.
+#include "kernels/matmul/rewrites.hpp"
 
 #include <algorithm>
 
 #include "graph/views.hpp"
 #include "kernels/matmul/cublas.hpp"
-#include "kernels/matmul/product.hpp"
-#include "kernels/matmul/residues.hpp"
+#include "kernels/matmul/kernel.hpp"
 #include "math/internal_math.hpp"
 #include "math/promotion.hpp"
 #include "support.hpp"
@@ -99,7 +102,7 @@ Expr along_k(const Expr& x, const Signature& signature) {
       x.node().get(), {.dtype = x.dtype(), .layout = Layout::of(source->shape, strides)});
   const std::int64_t lacking = round_up(x.shape()[2], vector_bytes) - x.shape()[2];
   if (lacking == 0 && buffer && as_result(*buffer, x.shape())) return x;
-  return Expr(staged(pad(x, {{0, 0}, {0, 0}, {0, lacking}}).node()));
+  return Expr(materialized(pad(x, {{0, 0}, {0, 0}, {0, lacking}}).node()));
 }
 
 /// `a` is [batch, m, k] and `b` is [batch, n, k].
@@ -130,7 +133,7 @@ Expr in_blocks(const Expr& a, const Expr& b, const Extents& block, const auto& m
       for (const Slice& columns : ranges(b.shape()[1], block.n)) {
         std::optional<Expr> total;
         for (const Slice& k : ranges(a.shape()[2], block.k)) {
-          if (total) total = Expr(staged(total->node()));
+          if (total) total = Expr(materialized(total->node()));
           const Expr part = multiply(a(batch, rows, k), b(batch, columns, k));
           total = total ? *total + part : part;
         }

@@ -1,18 +1,18 @@
-#include "kernels/matmul/fusion.hpp"
+#include "kernels/matmul/rewrites.hpp"
 
 #include <algorithm>
 
-#include "kernels/matmul/product.hpp"
+#include "kernels/matmul/kernel.hpp"
 #include "kernels/tiled.hpp"
 
 namespace warpfuse {
 namespace {
 
 /// The side that has two operands, and the side that is reduced, both become the kernel's columns.
-bool sides_agree(const Node& first, const Node& second, const Spread& space) {
+bool sides_agree(const Node& first, const Node& second, const Broadcast& space) {
   const auto paired =
       first.operands[0] == second.operands[0] ? Body::Side::columns : Body::Side::rows;
-  const ProductShape shape(first);
+  const MatmulShape shape(first);
   return shape.reduced_side(space).value_or(paired) == paired &&
          shape.fixed_columns.value_or(paired) == paired;
 }
@@ -35,12 +35,12 @@ std::string_view epilogue_refusal(const Group& group, const Joiner& root, const 
       root.node.is<kind::Kernel>())
     return "";
   if (root.needs_rows) return "the next step needs a whole row's result";
-  const Spread& space = root.space;
+  const Broadcast& space = root.space;
   const Node& product = *group.kernels[0];
-  const auto reduced = ProductShape(product).reduced_side(space);
+  const auto reduced = MatmulShape(product).reduced_side(space);
   if (smaller_size(space) < larger_size(space)) {
     if (!reduced) return "the next step reduces more or less than one side of the product";
-    if (ProductShape(product).fixed_columns.value_or(*reduced) != *reduced) {
+    if (MatmulShape(product).fixed_columns.value_or(*reduced) != *reduced) {
       return "the next step reduces along grouped rows, or along 8-bit weights";
     }
     // The product must then be stored anyway, and one reduce kernel does the rest.
@@ -53,15 +53,15 @@ std::string_view epilogue_refusal(const Group& group, const Joiner& root, const 
   const auto is_whole = [&](const Node* node) { return node->size() == product.size(); };
   const bool stores_whole =
       reduced ? std::ranges::any_of(group.writes, is_whole) : larger_size(space) == product.size();
-  const auto side = reduced ? reduced : ProductShape(product).reduced_side(group.space);
+  const auto side = reduced ? reduced : MatmulShape(product).reduced_side(group.space);
   return stores_whole && side == Body::Side::rows ? "its columns are both reduced and stored" : "";
 }
 
-bool can_pair(const Group& group, const Node& product, const Spread& space,
+bool can_pair(const Group& group, const Node& product, const Broadcast& space,
               const std::function<Buffer(const Node*)>& planned) {
   const Node& first = *group.kernels[0];
   if (!has_matmul_kernel(first) || !has_matmul_kernel(product)) return false;
-  if (ProductShape(first).widens()) return false;  // its 16-bit tile is fetched as one box
+  if (MatmulShape(first).widens()) return false;  // its 16-bit tile is fetched as one box
   const bool same_left = first.operands[0] == product.operands[0];
   if (first.shape != product.shape || same_left == (first.operands[1] == product.operands[1]) ||
       !are_twins(first, product, same_left ? 'b' : 'a')) {

@@ -1,8 +1,9 @@
-#include "kernels/matmul/grouped.hpp"
+// Grouped GEMMs, whose groups only the GPU knows, as array math and tables.
+#include "kernels/matmul/rewrites.hpp"
 
 #include <algorithm>
 
-#include "kernels/matmul/product.hpp"
+#include "kernels/matmul/kernel.hpp"
 #include "math/internal_math.hpp"
 #include "support.hpp"
 

@@ -2,8 +2,7 @@
 #include <algorithm>
 
 #include "kernels/matmul/cublas.hpp"
-#include "kernels/matmul/factors.hpp"
-#include "kernels/matmul/fusion.hpp"
+#include "kernels/matmul/operands.hpp"
 #include "kernels/matmul/rewrites.hpp"
 #include "kernels/reduce/reduce.hpp"
 #include "kernels/reduce/rows.hpp"
@@ -29,7 +28,7 @@ int first_axis(const Body& body, Body::Side side) {
                           body.axes.begin());
 }
 
-Packing epilogue_packing(const Body& body, const ProductShape& shape) {
+Packing epilogue_packing(const Body& body, const MatmulShape& shape) {
   const bool reduces = body.reduced_axes() != 0;
   const bool streams = body.streams(body.main);
   Packing packing{.lanes = streams ? std::min(vector_lanes(body), 8) : 8,
@@ -48,10 +47,10 @@ Packing epilogue_packing(const Body& body, const ProductShape& shape) {
   return packing;
 }
 
-EpilogueNeeds needs_of(const Body& body, const Packing& packing, const Factors& factors) {
-  const int products = static_cast<int>(factors.right.size());
+EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOperands& operands) {
+  const int products = static_cast<int>(operands.right.size());
   EpilogueNeeds needs{.products = products,
-                      .whole_panels = products > 1 && factors.right[0].row_major,
+                      .whole_panels = products > 1 && operands.right[0].row_major,
                       .work = work_per_point(body) + (packing.lanes == 1 ? 12 : 0),
                       .registers = 16 * (products - 1) + (packing.index == int64 ? 8 : 0)};
   for (const ValueId id : body.all<value::Load>()) {
@@ -66,12 +65,12 @@ EpilogueNeeds needs_of(const Body& body, const Packing& packing, const Factors& 
 }
 
 /// Returns the number of clusters to launch.
-std::int64_t describe_order(KernelArguments& arguments, const ProductShape& shape, const Tile& tile,
+std::int64_t describe_order(KernelArguments& arguments, const MatmulShape& shape, const Tile& tile,
                             const ClusterGrid& grid, const Gpu& gpu) {
   const auto [down, across] = grid;
   const std::int64_t height = std::min<std::int64_t>(
       band_rows * 128 / std::max(tile.rows, 128) / (shape.groups_rows() ? 1 : tile.cluster), down);
-  const std::int64_t tiles = shape.parts * shape.batch * down * across;
+  const std::int64_t tiles = shape.splits * shape.batch * down * across;
   const std::int64_t clusters = std::min<std::int64_t>(tiles, gpu.sm_count / tile.cluster);
   arguments.number("cluster", int32, tile.cluster);
   arguments.number("clusters", int32, clusters);
@@ -93,21 +92,21 @@ std::string precision_of(const Node& product) {
 }
 
 /// Makes the side that is paired or reduced the columns, using (a b)^T = b^T a^T.
-void orient(Body& body, ProductShape& shape, Factors& factors) {
+void orient(Body& body, MatmulShape& shape, TiledOperands& operands) {
   std::optional<bool> swap;
   if (shape.fixed_columns) swap = shape.fixed_columns == Body::Side::rows;
-  if (factors.left.size() + factors.right.size() > 2) swap = factors.left.size() > 1;
+  if (operands.left.size() + operands.right.size() > 2) swap = operands.left.size() > 1;
   for (const Body::Axis& axis : body.axes) {
     if (axis.reduced) swap = axis.side == Body::Side::rows;
   }
   if (!arrange_epilogue(body, swap)) return;
   std::swap(shape.m, shape.n);
-  factors.transpose();
+  operands.transpose();
 }
 
-std::vector<Body::Axis> axes_of(const ProductShape& shape, const Spread& space) {
+std::vector<Body::Axis> axes_of(const MatmulShape& shape, const Broadcast& space) {
   std::vector<Body::Axis> axes;
-  if (shape.parts * shape.batch > 1) axes.push_back({shape.parts * shape.batch});
+  if (shape.splits * shape.batch > 1) axes.push_back({shape.splits * shape.batch});
   for (const Body::Side side : {Body::Side::rows, Body::Side::columns}) {
     axes.push_back(
         {side == Body::Side::rows ? shape.m : shape.n, shape.reduced_side(space) == side, side});
@@ -117,25 +116,25 @@ std::vector<Body::Axis> axes_of(const ProductShape& shape, const Spread& space) 
 
 /// A group, lowered and oriented for the kernel.
 struct Gemm {
-  ProductShape shape;
-  Factors factors;
+  MatmulShape shape;
+  TiledOperands operands;
   Body body;
   Packing packing;
   EpilogueNeeds needs;
 
   explicit Gemm(const Task& task)
       : shape(*task.group.kernels[0]),
-        factors(task),
+        operands(task),
         body(*lower(task.group, task.around, axes_of(shape, task.group.space))) {
-    orient(body, shape, factors);
+    orient(body, shape, operands);
     packing = epilogue_packing(body, shape);
-    needs = needs_of(body, packing, factors);
+    needs = needs_of(body, packing, operands);
   }
 };
 
 /// One step; or two if the epilogue reduces.
 std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& tile) {
-  const auto& [shape, factors, body, packing, needs] = gemm;
+  const auto& [shape, operands, body, packing, needs] = gemm;
   const Gpu& gpu = task.gpu;
   const int buffer_bytes = (tile.rows * shape.a_panels + tile.columns * shape.b_panels) * row_bytes;
   const int depth =
@@ -159,7 +158,7 @@ std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& t
   source.constant("step_k", shape.step_k);
   source.constant("a_panels", shape.a_panels);
   source.constant("b_panels", shape.b_panels);
-  factors.describe(source, shape, tile);
+  operands.describe(source, shape, tile);
   KernelArguments& arguments = source.arguments;
   arguments.divider("batch", int32, shape.batch);
   arguments.number("m", int32, shape.m);
@@ -170,13 +169,13 @@ std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& t
 
   std::vector<Step> steps(1);
   steps[0] = step_of(body, "matmul");
-  steps[0].bytes += factors.bytes;
+  steps[0].bytes += operands.bytes;
   steps[0].flops +=
       2 * shape.batch * shape.m * shape.n * (shape.k / shape.a_panels) * needs.products;
-  steps[0].tiles = shape.parts * shape.batch * grid.down * grid.across * tile.cluster;
+  steps[0].tiles = shape.splits * shape.batch * grid.down * grid.across * tile.cluster;
   steps[0].precision = precision_of(*task.group.kernels[0]);
-  steps[0].demands.tensor_cost = 64.0 * shape.a_panels * shape.panel_products() / shape.step_k;
-  if (shape.gated) steps[0].gate = {*factors.control, body.bytes()};
+  steps[0].demands.tensor_cost = 64.0 * shape.a_panels * shape.panel_matmuls() / shape.step_k;
+  if (shape.gated) steps[0].gate = {*operands.control, body.bytes()};
   if (body.reduced_axes() != 0) {
     const std::int64_t bytes = across * shape.batch * shape.m * totals_bytes_per_row(body);
     const Address partials = task.workspace.scratch(bytes);
@@ -201,8 +200,8 @@ std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& t
 std::optional<MatmulCall> as_library_call(const Task& task) {
   const Node& product = *task.group.kernels[0];
   const Node* result = task.group.writes[0];
-  const bool is_bare =
-      result == &product || (result->is<kind::Stage>() && result->operands[0].get() == &product);
+  const bool is_bare = result == &product ||
+                       (result->is<kind::Materialize>() && result->operands[0].get() == &product);
   const MatmulConfig& config = *config_of<MatmulConfig>(product);
   const MatmulOperands operands = MatmulOperands::of(product);
   if (task.group.writes.size() > 1 || !is_bare || operands.are_quantized(product.dtype) ||
@@ -214,7 +213,7 @@ std::optional<MatmulCall> as_library_call(const Task& task) {
   const auto c = as_result(task.around.buffer(result), product.shape);
   if (!a || !b || !c) return {};
   // Even with padded rows, an odd length gets a kernel of a sixth of the speed.
-  const ProductShape shape(product);
+  const MatmulShape shape(product);
   const bool aligned = c->alignment >= vector_bytes && shape.k % 8 == 0 && shape.n % 8 == 0 &&
                        (a->column_stride == 1 || shape.m % 8 == 0);
   if (has_matmul_kernel(product) && !aligned) return {};
@@ -253,7 +252,7 @@ std::vector<Choice> matmul_choices(const Task& task) {
 
 }  // namespace
 
-extern const Family matmul_family{.expand = expand_products,
+extern const Family matmul_family{.expand = expand_matmuls,
                                   .rewrite = rewrite_for_epilogues,
                                   .refusal = epilogue_refusal,
                                   .pairs = can_pair,

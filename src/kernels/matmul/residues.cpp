@@ -1,16 +1,17 @@
+// float64 products from exact int8 ones, by the Chinese remainder theorem: Ozaki's second scheme.
 // Each row is scaled to a norm of at most 2^width, and rounded to integers. Their product is then
 // below half the product of some coprime moduli, so it follows from its residues, and each residue
 // is an int8 product of the operands' residues. Only the first rounding loses anything.
 //
 // That loss is about 2^-width of the two rows' norms, however small the result's own terms are. So
 // the guard bounds every result's terms from below, with one more product, and picks the width.
-#include "kernels/matmul/residues.hpp"
+#include "kernels/matmul/rewrites.hpp"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 
-#include "kernels/matmul/product.hpp"
+#include "kernels/matmul/kernel.hpp"
 #include "math/blocks.hpp"
 #include "math/internal_math.hpp"
 #include "math/products.hpp"
@@ -50,7 +51,7 @@ struct Basis {
   }
 };
 
-Expr in_its_turn(const Expr& x) { return Expr(staged(x.node())); }
+Expr in_its_turn(const Expr& x) { return Expr(materialized(x.node())); }
 
 /// Adding this to a number below 2^51 rounds it to an integer.
 constexpr double rounder = 0x1.8p52;

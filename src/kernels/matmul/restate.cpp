@@ -3,9 +3,7 @@
 
 #include "graph/order.hpp"
 #include "graph/transform.hpp"
-#include "kernels/matmul/emulation.hpp"
-#include "kernels/matmul/grouped.hpp"
-#include "kernels/matmul/product.hpp"
+#include "kernels/matmul/kernel.hpp"
 #include "kernels/matmul/rewrites.hpp"
 #include "math/products.hpp"
 #include "math/promotion.hpp"
@@ -36,18 +34,18 @@ Expr restated(const Expr& traced, const Signature& signature, const Gpu& gpu) {
 
 }  // namespace
 
-std::vector<NodePtr> expand_products(const std::vector<NodePtr>& outputs,
-                                     const Signature& signature, const Gpu& gpu) {
+std::vector<NodePtr> expand_matmuls(const std::vector<NodePtr>& outputs, const Signature& signature,
+                                    const Gpu& gpu) {
   std::vector<NodePtr> order = topological_order(outputs);
   if (std::ranges::none_of(order, &Node::is<kind::Matmul>)) return outputs;
-  // An emulation has Stages. The others are numbered anew, so that all keep their turns.
+  // An emulation has Materialize nodes. The others are numbered anew, so that all keep their turns.
   const bool renumbers = std::ranges::any_of(order, [](const NodePtr& node) {
     return node->is<kind::Matmul>() && (itemsize(node->dtype) > 2 || node->operands.size() > 2 ||
                                         Product::of(*node).is_quantized());
   });
   if (renumbers) order = running_order(outputs);
   return transform(outputs, order, [&](const Node&, const NodePtr& node) {
-    if (renumbers && node->is<kind::Stage>()) return staged(node->operands[0]);
+    if (renumbers && node->is<kind::Materialize>()) return materialized(node->operands[0]);
     return node->is<kind::Matmul>() ? restated(Expr(node), signature, gpu).node() : node;
   });
 }

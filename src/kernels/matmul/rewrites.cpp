@@ -6,7 +6,7 @@
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
 #include "kernels/epilogues.hpp"
-#include "kernels/matmul/product.hpp"
+#include "kernels/matmul/kernel.hpp"
 #include "math/internal_math.hpp"
 #include "math/products.hpp"
 #include "step/layout.hpp"
@@ -23,7 +23,7 @@ const Node* under_reshape(const NodePtr& node) {
 }
 
 /// Whether a view takes half of a product's columns, as when two weights are stored as one.
-bool halves_a_product(const Node& node) {
+bool halves_a_matmul(const Node& node) {
   const auto* view = node.as<kind::View>();
   if (view == nullptr) return false;
   const Node& whole = *node.operands[0];
@@ -35,7 +35,7 @@ bool halves_a_product(const Node& node) {
          view->axes.back().axis == std::ssize(node.shape) - 1 && view->axes.back().step > 0;
 }
 
-NodePtr product_of_half(const Node& half, const Gpu& gpu) {
+NodePtr matmul_of_half(const Node& half, const Gpu& gpu) {
   const Node& product = *under_reshape(half.operands[0]);
   const AxisSource& columns = half.as<kind::View>()->axes.back();
   Shape shape = product.shape;
@@ -47,12 +47,12 @@ NodePtr product_of_half(const Node& half, const Gpu& gpu) {
   return reshape(matmul_node(config, product.dtype, shape, operands, gpu), half.shape);
 }
 
-/// The wide sums of the parts of k are added in a fixed order, by the kernel that follows.
-NodePtr in_parts(const Node& product, int parts, const Gpu& gpu) {
+/// The wide sums of the splits of k are added in a fixed order, by the kernel that follows.
+NodePtr split_k(const Node& product, int splits, const Gpu& gpu) {
   Shape shape = product.shape;
-  shape.insert(shape.begin(), parts);
+  shape.insert(shape.begin(), splits);
   MatmulConfig config = *config_of<MatmulConfig>(product);
-  config.splits = parts;
+  config.splits = splits;
   const Expr total = sum(Expr(matmul_node(config, compute_type(product.dtype), shape,
                                           MatmulOperands::of(product), gpu)),
                          0);
@@ -122,7 +122,7 @@ std::vector<NodePtr> rewrite_for_epilogues(const std::vector<NodePtr>& outputs, 
   };
   std::ranges::for_each(outputs, need);
   for (const NodePtr& node : order) {
-    if (node->is<kind::Reshape>() || halves_a_product(*node)) continue;
+    if (node->is<kind::Reshape>() || halves_a_matmul(*node)) continue;
     for (const NodePtr& operand : node->operands) {
       need(operand);
       const Node* source = view_source(operand.get());
@@ -134,11 +134,10 @@ std::vector<NodePtr> rewrite_for_epilogues(const std::vector<NodePtr>& outputs, 
   const auto rule = [&](const Node& old, const NodePtr& node) {
     if (has_matmul_kernel(old) &&
         (has_epilogue.contains(&old) || MatmulOperands::of(old).are_quantized(old.dtype))) {
-      const int parts = choose_parts(ProductShape(old), gpu);
-      if (parts > 1 && node->shape.size() < max_rank) return in_parts(*node, parts, gpu);
-    } else if (halves_a_product(*node)) {
-      if (!needed_whole.contains(under_reshape(old.operands[0])))
-        return product_of_half(*node, gpu);
+      const int splits = choose_splits(MatmulShape(old), gpu);
+      if (splits > 1 && node->shape.size() < max_rank) return split_k(*node, splits, gpu);
+    } else if (halves_a_matmul(*node)) {
+      if (!needed_whole.contains(under_reshape(old.operands[0]))) return matmul_of_half(*node, gpu);
     } else if (node->is<kind::Map>()) {
       const auto permuted = std::ranges::find_if(
           node->operands, [&](const NodePtr& operand) { return epilogues.permutes_one(*operand); });

@@ -1,14 +1,51 @@
-// The matmul family's passes over a graph.
+// What the matmul family does to a graph, and what may join its groups.
 #pragma once
 
+#include "kernels/family.hpp"
+#include "math/products.hpp"
+#include "step/gpu.hpp"
 #include "step/step.hpp"
+#include "warpfuse/math.hpp"
 
 namespace warpfuse {
 
-std::vector<NodePtr> expand_products(const std::vector<NodePtr>& outputs,
-                                     const Signature& signature, const Gpu& gpu);
+std::vector<NodePtr> expand_matmuls(const std::vector<NodePtr>& outputs, const Signature& signature,
+                                    const Gpu& gpu);
 /// Brings more of the graph within reach of an epilogue.
 std::vector<NodePtr> rewrite_for_epilogues(const std::vector<NodePtr>& outputs,
                                            const Signature& signature, const Gpu& gpu);
+
+std::string_view epilogue_refusal(const Group& group, const Joiner& root, const Gpu& gpu);
+bool can_pair(const Group& group, const Node& product, const Broadcast& space,
+              const std::function<Buffer(const Node*)>& planned);
+
+/// None if the product is to be native, whatever its operands hold.
+std::optional<Expr> emulated(const Product& product, const Signature& signature, const Gpu& gpu);
+
+/// The most tiles of `height` that it can take to cover `rows`, if no tile crosses a group's end.
+std::int64_t most_group_tiles(std::int64_t rows, std::int64_t groups, std::int64_t height);
+
+/// What matmul_block.cuh reads in place of the ends. For grouped rows, each tile's group, first row
+/// and end row; for a grouped k, each group's start and length.
+Expr kernel_table(const Product& product);
+
+/// The product as a batch of plain ones, which any GPU runs.
+Expr as_batch(const Product& product, const Gpu& gpu);
+
+struct Emulation {
+  Expr values;
+  Expr safe;  // if not, its products were skipped and `values` mean nothing
+};
+
+/// The operand that gates a product, for each element of `runs`.
+inline Expr gates_for(const Expr& runs) { return astype(expand_dims(runs, -1), float32); }
+
+inline Expr is_zero_or_within(const Expr& x, double low, double high) {
+  return (x == 0) | ((abs(x) >= low) & (abs(x) <= high));
+}
+
+/// [batch, m, k] by the transpose of [batch, n, k], both best dense along k. Each result's typical
+/// error is below 2^-bits of the sum of its terms' sizes.
+Emulation by_residues(const Expr& a, const Expr& b, int bits, const Gpu& gpu);
 
 }  // namespace warpfuse

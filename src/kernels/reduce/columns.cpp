@@ -1,11 +1,12 @@
-#include "kernels/reduce/columns.hpp"
+// Sums down the columns, made by a kernel that works along the rows, as a norm's gradient needs.
+#include "kernels/reduce/reduce.hpp"
 
 #include <algorithm>
 #include <bit>
 #include <set>
 #include <unordered_map>
 
-#include "graph/spread.hpp"
+#include "graph/broadcasts.hpp"
 #include "graph/transform.hpp"
 #include "kernels/reduce/rows.hpp"
 #include "lower/code.hpp"
@@ -72,12 +73,12 @@ class Chains {
 std::optional<std::int64_t> summed_columns(const Node& node, const Gpu& gpu) {
   if (node.kind != Kind(kind::Reduce{Reduction::sum}) || compute_type(node.dtype) != float32)
     return {};
-  const Spread spread = reduce_spread(node);
-  if (spread.size() != 2 || !spread[0].repeats) return {};
-  const std::int64_t columns = spread[1].length;
+  const Broadcast pattern = reduce_pattern(node);
+  if (pattern.size() != 2 || !pattern[0].repeats) return {};
+  const std::int64_t columns = pattern[1].length;
   const bool fits = columns >= min_summed_columns && columns <= max_summed_columns;
-  return fits && spread[0].length >= 8 * ColumnTeams(columns, gpu).count() ? std::optional(columns)
-                                                                           : std::nullopt;
+  return fits && pattern[0].length >= 8 * ColumnTeams(columns, gpu).count() ? std::optional(columns)
+                                                                            : std::nullopt;
 }
 
 }  // namespace
@@ -92,9 +93,9 @@ std::vector<NodePtr> share_column_sums(const std::vector<NodePtr>& outputs, cons
   Chains chains(order);
   std::set<std::pair<const Node*, std::int64_t>> reduced_rows;  // a chain, and their length
   for (const NodePtr& node : order) {
-    const Spread spread = node->is<kind::Reduce>() ? reduce_spread(*node) : Spread();
-    if (spread.size() != 2 || !spread[1].repeats) continue;
-    reduced_rows.emplace(chains.of(node->operands[0].get()), spread[1].length);
+    const Broadcast pattern = node->is<kind::Reduce>() ? reduce_pattern(*node) : Broadcast();
+    if (pattern.size() != 2 || !pattern[1].repeats) continue;
+    reduced_rows.emplace(chains.of(node->operands[0].get()), pattern[1].length);
   }
   return transform(outputs, order, [&](const Node& old, const NodePtr& node) {
     const auto columns = summed_columns(old, gpu);

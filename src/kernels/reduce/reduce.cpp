@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/reduce/columns.hpp"
 #include "kernels/reduce/rows.hpp"
 #include "support.hpp"
 
@@ -168,7 +167,7 @@ KernelCall kernel(const Body& body, const Work& work, const Team& team, const Pa
   arguments.from_slot("partials", "char*", partials.address);
   arguments.number("partial_count", int32, partials.count);
   // The points of a product's epilogue are not this kernel's to walk.
-  const bool walks = body.all<value::Product>().empty();
+  const bool walks = body.all<value::Accumulator>().empty();
   source.flag("walks", walks);
   print_rows(source);
   if (walks) print_passes(source);
@@ -194,7 +193,7 @@ Step merging_step(const Body& body, const Work& work, std::int64_t columns, Part
 }
 
 /// Whether a row of this space can stay on chip from one pass to the next.
-bool keeps_rows(const Spread& space, int bytes_per_point, const Gpu& gpu) {
+bool keeps_rows(const Broadcast& space, int bytes_per_point, const Gpu& gpu) {
   const std::int64_t length = larger_size(space) / smaller_size(space);
   const std::int64_t side_by_side =
       space.back().repeats ? 1 : std::min(space.back().length, min_columns * vector_bytes / 2);

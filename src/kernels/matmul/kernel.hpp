@@ -11,7 +11,7 @@ namespace warpfuse {
 struct MatmulConfig {
   kind::Matmul how;
   bool gated = false;  // `control` is one float; if that is zero, the work is skipped
-  /// Split-K: k is cut into this many parts, whose wide sums lie along a new first axis.
+  /// Split-K: k is cut into this many splits, whose wide sums lie along a new first axis.
   int splits = 1;
   /// bfloat16 splitting. With 3, k holds 64 values rounded to bfloat16, then 64 of what that left
   /// of them, then 64 of what the second rounding left, and then the next 64 values.
@@ -42,8 +42,8 @@ inline bool has_matmul_kernel(const Node& node) {
   return config_of<MatmulConfig>(node) != nullptr && kernel_info(node)->takes_epilogue;
 }
 
-struct ProductShape {
-  std::int64_t parts = 1;  // of k
+struct MatmulShape {
+  std::int64_t splits = 1;  // of k
   std::int64_t batch = 1;
   std::int64_t m = 0, n = 0, k = 0;  // if k is grouped, the mean of the groups'
   kind::Matmul::Control control{};
@@ -56,16 +56,16 @@ struct ProductShape {
   /// The side that must be the kernel's columns, if there is no choice.
   std::optional<Body::Side> fixed_columns;
 
-  explicit ProductShape(const Node& product);
+  explicit MatmulShape(const Node& product);
 
   /// The side that a reduction runs along, if it covers exactly one.
-  std::optional<Body::Side> reduced_side(const Spread& space) const;
+  std::optional<Body::Side> reduced_side(const Broadcast& space) const;
   /// Steps in each part of k.
   std::int64_t k_steps() const;
   bool groups_rows() const { return control == kind::Matmul::Control::groups_rows; }
   bool widens() const { return a_panels < b_panels; }
   /// The products of whole panels that a step takes.
-  int panel_products() const { return widens() ? 2 : a_panels * (a_panels + 1) / 2; }
+  int panel_matmuls() const { return widens() ? 2 : a_panels * (a_panels + 1) / 2; }
 };
 
 /// Whether the kernel reads operand 0 or 1 as the rows of its transpose; none if either way will
@@ -93,12 +93,12 @@ struct EpilogueNeeds {
 struct ClusterGrid {
   std::int64_t down = 0, across = 0;
 };
-ClusterGrid grid_of(const ProductShape& shape, const Tile& tile, int products);
+ClusterGrid grid_of(const MatmulShape& shape, const Tile& tile, int products);
 
 /// Each tile that would not spill, with its predicted clocks.
-std::vector<std::pair<Tile, double>> tiles_for(const ProductShape& shape,
-                                               const EpilogueNeeds& needs, const Gpu& gpu);
-/// Into how many parts k should be cut, so that a product with few tiles still fills the GPU.
-int choose_parts(ProductShape shape, const Gpu& gpu);
+std::vector<std::pair<Tile, double>> tiles_for(const MatmulShape& shape, const EpilogueNeeds& needs,
+                                               const Gpu& gpu);
+/// Into how many splits k should be cut, so that a product with few tiles still fills the GPU.
+int choose_splits(MatmulShape shape, const Gpu& gpu);
 
 }  // namespace warpfuse

@@ -1,11 +1,11 @@
-#include "kernels/matmul/product.hpp"
+#include "kernels/matmul/kernel.hpp"
 
 #include <algorithm>
 #include <ranges>
 
 #include "graph/views.hpp"
 #include "kernels/matmul/cublas.hpp"
-#include "kernels/matmul/grouped.hpp"
+#include "kernels/matmul/rewrites.hpp"
 #include "kernels/tiled.hpp"
 #include "math/blocks.hpp"
 #include "support.hpp"
@@ -14,7 +14,7 @@ namespace warpfuse {
 namespace {
 
 /// The last needs the fewest registers.
-std::vector<Tile> menu_for(const ProductShape& shape) {
+std::vector<Tile> menu_for(const MatmulShape& shape) {
   if (shape.widens()) return {{128, 128}, {128, 64}};
   if (shape.promotes && (shape.a_panels > 1 || shape.groups_rows())) return {{128, 128}};
   if (shape.promotes) return {{256, 128}, {128, 128}};
@@ -28,19 +28,19 @@ constexpr double sm_bytes_per_clock = 48;  // what L2 sustains while every SM re
 constexpr double turn_clocks = 400;
 constexpr double launch_clocks = 7000;
 
-double clocks(const ProductShape& shape, const EpilogueNeeds& needs, const Tile& tile,
+double clocks(const MatmulShape& shape, const EpilogueNeeds& needs, const Tile& tile,
               const Gpu& gpu) {
   auto [down, across] = grid_of(shape, tile, needs.products);
   down -= std::min(shape.groups, down) / 2;  // about so many entries of a table are empty
   const auto waves =
-      ceil_div(shape.parts * shape.batch * down * across * tile.cluster, gpu.sm_count);
+      ceil_div(shape.splits * shape.batch * down * across * tile.cluster, gpu.sm_count);
 
   const double area = tile.rows * tile.columns;
   const double a_bytes = 128.0 * shape.a_panels * std::min<double>(tile.rows, shape.m);
   const double b_bytes = 128.0 * shape.b_panels * tile.columns;
   const double fetched =
       shape.groups_rows() ? a_bytes / tile.cluster + b_bytes : a_bytes + b_bytes / tile.cluster;
-  const double multiplying = shape.panel_products() * area * 64 / multiply_adds_per_clock;
+  const double multiplying = shape.panel_matmuls() * area * 64 / multiply_adds_per_clock;
   const double step = std::max(multiplying, fetched / sm_bytes_per_clock);
   // Moving bytes costs power even when it is hidden, and power is what limits a busy GPU.
   const double loop =
@@ -56,7 +56,7 @@ double clocks(const ProductShape& shape, const EpilogueNeeds& needs, const Tile&
   return std::max(computing, memory_clocks(operands) + computing / 16);
 }
 
-double best_clocks(const ProductShape& shape, const Gpu& gpu) {
+double best_clocks(const MatmulShape& shape, const Gpu& gpu) {
   return std::ranges::min(tiles_for(shape, {}, gpu) | std::views::values);
 }
 
@@ -81,7 +81,7 @@ bool takes_operands(const Node& node) {
 
 bool fits_skeleton(const Node& node, const Gpu& gpu) {
   if (!gpu.fuses_products() || !takes_operands(node)) return false;
-  const ProductShape shape(node);
+  const MatmulShape shape(node);
   // Coordinates and tile numbers are 32-bit, and a tile is never shared by several matrices.
   const std::int64_t tiles = shape.batch * ceil_div(shape.m, 64) * ceil_div(shape.n, 32);
   return std::max({shape.m, shape.n, node.operands[0]->shape.back(),
@@ -134,21 +134,21 @@ Expr as_kernel(const Expr& product, const Gpu& gpu, const std::optional<Expr>& g
   const NodePtr whole = product.node();
   const Node& node = whole->is<kind::Reshape>() ? *whole->operands[0] : *whole;
   if (!node.is<kind::Matmul>()) return product;  // it is empty
-  const Product parts = Product::of(node);
+  const Product splits = Product::of(node);
   const auto of = [](const std::optional<Expr>& x) { return x ? x->node() : nullptr; };
   const MatmulOperands operands{{node.operands[0], node.operands[1]},
-                                {of(parts.a.scales), of(parts.b.scales)},
-                                of(gate ? gate : parts.control)};
-  const MatmulConfig config{parts.how, gate.has_value(), 1, pieces};
+                                {of(splits.a.scales), of(splits.b.scales)},
+                                of(gate ? gate : splits.control)};
+  const MatmulConfig config{splits.how, gate.has_value(), 1, pieces};
   return Expr(reshape(matmul_node(config, node.dtype, node.shape, operands, gpu), whole->shape));
 }
 
-ProductShape::ProductShape(const Node& product)
-    : parts(config_of<MatmulConfig>(product)->splits),
+MatmulShape::MatmulShape(const Node& product)
+    : splits(config_of<MatmulConfig>(product)->splits),
       m(product.shape[product.shape.size() - 2]),
       n(product.shape.back()),
       k(product.operands[0]->shape.back()) {
-  batch = product.size() / parts / m / n;
+  batch = product.size() / splits / m / n;
   const MatmulConfig& config = *config_of<MatmulConfig>(product);
   const bool a_bytes = is_byte(product.operands[0]), b_bytes = is_byte(product.operands[1]);
   control = config.how.control;
@@ -165,14 +165,14 @@ ProductShape::ProductShape(const Node& product)
   }
 }
 
-std::optional<Body::Side> ProductShape::reduced_side(const Spread& space) const {
+std::optional<Body::Side> MatmulShape::reduced_side(const Broadcast& space) const {
   if (smaller_size(space) == larger_size(space)) return std::nullopt;
-  if (space == spread_of({{batch * m, false}, {n, true}})) return Body::Side::columns;
-  if (space == spread_of({{batch, false}, {m, true}, {n, false}})) return Body::Side::rows;
+  if (space == pattern_of({{batch * m, false}, {n, true}})) return Body::Side::columns;
+  if (space == pattern_of({{batch, false}, {m, true}, {n, false}})) return Body::Side::rows;
   return std::nullopt;
 }
 
-std::int64_t ProductShape::k_steps() const { return ceil_div(ceil_div(k, step_k), parts); }
+std::int64_t MatmulShape::k_steps() const { return ceil_div(ceil_div(k, step_k), splits); }
 
 std::optional<bool> reads_transposed(const Node& product, int operand) {
   using enum kind::Matmul::Control;
@@ -183,15 +183,15 @@ std::optional<bool> reads_transposed(const Node& product, int operand) {
   return control == groups_rows && operand == 0 ? std::optional(false) : std::nullopt;
 }
 
-ClusterGrid grid_of(const ProductShape& shape, const Tile& tile, int products) {
+ClusterGrid grid_of(const MatmulShape& shape, const Tile& tile, int products) {
   const std::int64_t down = ceil_div(shape.m, tile.rows);
   const std::int64_t across = ceil_div(shape.n, tile.columns / products);
   if (!shape.groups_rows()) return {ceil_div(down, tile.cluster), across};
   return {most_group_tiles(shape.m, shape.groups, tile.rows), ceil_div(across, tile.cluster)};
 }
 
-std::vector<std::pair<Tile, double>> tiles_for(const ProductShape& shape,
-                                               const EpilogueNeeds& needs, const Gpu& gpu) {
+std::vector<std::pair<Tile, double>> tiles_for(const MatmulShape& shape, const EpilogueNeeds& needs,
+                                               const Gpu& gpu) {
   const std::vector<Tile> menu = menu_for(shape);
   std::vector<std::pair<Tile, double>> tiles;
   for (Tile tile : menu) {
@@ -205,16 +205,17 @@ std::vector<std::pair<Tile, double>> tiles_for(const ProductShape& shape,
   return tiles;
 }
 
-int choose_parts(ProductShape shape, const Gpu& gpu) {
+int choose_splits(MatmulShape shape, const Gpu& gpu) {
   if (shape.control != kind::Matmul::Control::none || shape.gated) return 1;
   if (shape.fixed_columns == Body::Side::rows) std::swap(shape.m, shape.n);
   std::pair best{1, best_clocks(shape, gpu)};
   const std::int64_t steps = shape.k_steps();
   const std::int64_t tiles = shape.batch * ceil_div(shape.m, 128) * ceil_div(shape.n, 192);
-  for (shape.parts = 2; shape.parts <= std::min(steps / 4, gpu.sm_count / tiles); ++shape.parts) {
-    const double partial_bytes = 8.0 * shape.parts * shape.batch * shape.m * shape.n;
+  for (shape.splits = 2; shape.splits <= std::min(steps / 4, gpu.sm_count / tiles);
+       ++shape.splits) {
+    const double partial_bytes = 8.0 * shape.splits * shape.batch * shape.m * shape.n;
     const double time = best_clocks(shape, gpu) + launch_clocks + memory_clocks(partial_bytes);
-    if (time < best.second) best = {static_cast<int>(shape.parts), time};
+    if (time < best.second) best = {static_cast<int>(shape.splits), time};
   }
   return best.first;
 }

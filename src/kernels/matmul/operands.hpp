@@ -1,7 +1,7 @@
 // The operands of a group's products, as their kernel finds them.
 #pragma once
 
-#include "kernels/matmul/product.hpp"
+#include "kernels/matmul/kernel.hpp"
 #include "kernels/tiled.hpp"
 #include "lower/source.hpp"
 
@@ -14,23 +14,23 @@ struct ScaleArray {
   int line_shift = 0, step_shift = 0;
 };
 
-struct TiledFactor : TiledArray {
+struct TiledOperand : TiledArray {
   DType dtype{};
   std::optional<ScaleArray> scales;
 };
 
 /// One side at most has two.
-struct Factors {
-  std::vector<TiledFactor> left;
-  std::vector<TiledFactor> right;
+struct TiledOperands {
+  std::vector<TiledOperand> left;
+  std::vector<TiledOperand> right;
   std::optional<Address> control;
 
-  explicit Factors(const Task& task);
+  explicit TiledOperands(const Task& task);
 
   /// For (a b)^T = b^T a^T.
   void transpose();
   /// Adds them to a kernel's source and arguments.
-  void describe(Source& source, const ProductShape& shape, const Tile& tile) const;
+  void describe(Source& source, const MatmulShape& shape, const Tile& tile) const;
 
   std::int64_t bytes = 0;
 };

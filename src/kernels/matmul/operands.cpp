@@ -1,4 +1,4 @@
-#include "kernels/matmul/factors.hpp"
+#include "kernels/matmul/operands.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -29,18 +29,18 @@ ScaleArray scales_of(const Node& product, int side, const Task& task) {
           along_k ? shift(1) - 7 : 0};
 }
 
-TiledFactor factor_of(const Node& product, int side, const Task& task) {
+TiledOperand operand_of(const Node& product, int side, const Task& task) {
   const bool turned = reads_transposed(product, side).value_or(false);
   const NodePtr read = turned ? Expr(product.operands[side]).mT().node() : product.operands[side];
-  TiledFactor factor{*as_tiled(task.viewed(read), read->shape), read->dtype};
-  factor.row_major ^= turned;
-  if (MatmulOperands::of(product).scales[side]) factor.scales = scales_of(product, side, task);
-  return factor;
+  TiledOperand operand{*as_tiled(task.viewed(read), read->shape), read->dtype};
+  operand.row_major ^= turned;
+  if (MatmulOperands::of(product).scales[side]) operand.scales = scales_of(product, side, task);
+  return operand;
 }
 
 std::string describe_scales(KernelArguments& arguments, const std::string& name,
-                            const TiledFactor& factor) {
-  const auto& [address, strides, line_shift, step_shift] = *factor.scales;
+                            const TiledOperand& operand) {
+  const auto& [address, strides, line_shift, step_shift] = *operand.scales;
   // Braces evaluate from left to right.
   const std::array members{arguments.from_slot(name + "_scale_data", "const float*", address),
                            arguments.numbers(name + "_scale_strides", strides),
@@ -51,29 +51,29 @@ std::string describe_scales(KernelArguments& arguments, const std::string& name,
 
 }  // namespace
 
-Factors::Factors(const Task& task) {
+TiledOperands::TiledOperands(const Task& task) {
   const std::vector<const Node*>& products = task.group.kernels;
   const Node& first = *products[0];
   for (const Node* product : products) {
     for (const int side : {0, 1}) {
       if (product != &first && product->operands[side] == first.operands[side]) continue;
-      const TiledFactor& factor =
-          (side == 0 ? left : right).emplace_back(factor_of(*product, side, task));
-      bytes += itemsize(factor.dtype) *
-               element_count({factor.map.lengths.begin(), factor.map.lengths.end()});
+      const TiledOperand& operand =
+          (side == 0 ? left : right).emplace_back(operand_of(*product, side, task));
+      bytes += itemsize(operand.dtype) *
+               element_count({operand.map.lengths.begin(), operand.map.lengths.end()});
     }
   }
   if (const NodePtr given = operand_at(first, "control")) control = task.viewed(given).start();
 }
 
-void Factors::transpose() {
+void TiledOperands::transpose() {
   std::swap(left, right);
   for (auto* side : {&left, &right}) {
-    for (TiledFactor& factor : *side) factor.row_major = !factor.row_major;
+    for (TiledOperand& operand : *side) operand.row_major = !operand.row_major;
   }
 }
 
-void Factors::describe(Source& source, const ProductShape& shape, const Tile& tile) const {
+void TiledOperands::describe(Source& source, const MatmulShape& shape, const Tile& tile) const {
   using enum kind::Matmul::Control;
   KernelArguments& arguments = source.arguments;
   const auto add = [&](std::string name, TiledArray array, bool transposed, int box_rows) {
@@ -86,7 +86,7 @@ void Factors::describe(Source& source, const ProductShape& shape, const Tile& ti
     }
     return arguments.tiled(std::move(name), array.address, map, array.inner_batch);
   };
-  const TiledFactor &a = left[0], &b = right[0];
+  const TiledOperand &a = left[0], &b = right[0];
   source.declare(fmt::format("\n  using A = {};\n  using B = {};\n  using TensorSum = {};\n",
                              device_type(a.dtype), device_type(b.dtype),
                              b.dtype == int8 ? "int" : "float"));
@@ -114,8 +114,8 @@ void Factors::describe(Source& source, const ProductShape& shape, const Tile& ti
   source.flag("b_scaled", b.scales.has_value());
   source.flag("b_scales_alike",
               b.scales && 1 << b.scales->line_shift >= tile.columns / std::ssize(right));
-  const auto spans_steps = [](const TiledFactor& factor) {
-    return factor.scales && factor.scales->step_shift > 0;
+  const auto spans_steps = [](const TiledOperand& operand) {
+    return operand.scales && operand.scales->step_shift > 0;
   };
   source.flag("scales_span_steps", spans_steps(a) || spans_steps(b));
   if (a.scales || b.scales) arguments.number("all_steps", int32, ceil_div(shape.k, shape.step_k));
