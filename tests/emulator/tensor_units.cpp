@@ -21,10 +21,27 @@ DType dtype_of(Element element) {
   return types.at(static_cast<std::size_t>(element));
 }
 
+/// The value of every bit pattern. A product decodes thousands, and a table is quicker at that.
+const float* values_of(Element element) {
+  static const auto tables = [] {
+    std::array<std::vector<float>, 5> all;
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      const DType dtype = dtype_of(static_cast<Element>(i));
+      for (int bits = 0; bits < 1 << 8 * itemsize(dtype); ++bits) {
+        all[i].push_back(dtype == int8 ? static_cast<signed char>(bits)
+                                       : decode_narrow(dtype, bits));
+      }
+    }
+    return all;
+  }();
+  return tables.at(static_cast<std::size_t>(element)).data();
+}
+
 /// Where a descriptor puts element `k` of row (or, for B, column) `i`.
 struct Descriptor : Tile {
   DType dtype = dtype_of(element);
   int size = itemsize(dtype);
+  const float* values = values_of(element);
 
   int field(int position) const { return static_cast<int>(descriptor >> position & 0x3fff) * 16; }
   int address(int i, int k) const {
@@ -45,10 +62,10 @@ struct Descriptor : Tile {
 
   float read(const char* memory, int i, int k) const {
     const char* at = memory + address(i, k);
-    if (dtype == int8) return static_cast<signed char>(*at);
+    if (size == 1) return values[static_cast<unsigned char>(*at)];
     std::uint16_t bits = 0;
-    std::memcpy(&bits, at, size);
-    return decode_narrow(dtype, bits);
+    std::memcpy(&bits, at, sizeof bits);
+    return values[bits];
   }
 };
 
@@ -122,7 +139,7 @@ void WarpProduct::compute() const {
   const Product& how = lanes[0];
   const Descriptor a{how.a}, b{how.b};
   const int depth = 32 / a.size;
-  std::array<std::array<float, 16>, 32> left{};  // by k, then by row
+  std::array<std::array<double, 16>, 32> left{};  // by k, then by row
   for (int k = 0; k < depth; ++k) {
     for (int row = 0; row < 16; ++row) {
       const unsigned* pairs = lanes[row % 8 * 4 + k % 8 / 2].pairs;
@@ -135,6 +152,7 @@ void WarpProduct::compute() const {
     std::array<double, 16> sums{};
     for (int k = 0; k < depth; ++k) {
       const double right = b.read(shared_memory, column, k);
+#pragma GCC unroll 16  // keeps the sums in registers
       for (int row = 0; row < 16; ++row) sums[row] += left[k][row] * right;
     }
     for (int row = 0; row < 16; ++row) {

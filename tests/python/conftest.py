@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import os
 import signal
 from pathlib import Path
@@ -28,6 +29,10 @@ def pytest_addoption(parser):
     parser.addoption("--programs", type=int, default=50, help="how many random programs to run")
     parser.addoption("--samples", type=int, default=1, help="OpInfo samples of each type; 0: all")
     parser.addoption("--first-seed", type=int, default=0, help="the first random program's seed")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that PyTorch and transformers define
 
 
 def pytest_runtest_setup(item):

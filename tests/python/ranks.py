@@ -15,7 +15,7 @@ import cloudpickle
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 # Its processes have imported PyTorch, but have not started CUDA or any thread.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["torch", "ranks"])
+PROCESSES.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.fsdp", "ranks"])
 
 
 def serve(pipe, rank, size, device, folder, environment):
