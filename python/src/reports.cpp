@@ -7,7 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "gil.hpp"
-#include "report/ceilings.hpp"
+#include "report/report.hpp"
 #include "report/text.hpp"
 #include "warpfuse/report.hpp"
 

@@ -11,7 +11,6 @@
 #include "gradient/split.hpp"
 #include "graph/transform.hpp"
 #include "plan/plan.hpp"
-#include "report/ceilings.hpp"
 #include "report/profile.hpp"
 #include "report/report.hpp"
 #include "runtime/bounded_cache.hpp"
@@ -332,7 +331,7 @@ Program Trace::finish(const std::vector<Expr>& outputs) const {
     const auto* input = node->as<kind::Input>();
     const auto* scalar = node->as<kind::Scalar>();
     if (input == nullptr && scalar == nullptr) continue;
-    const std::vector<NodePtr>& own = input != nullptr ? inputs_ : scalars_;
+    const Nodes& own = input != nullptr ? inputs_ : scalars_;
     const std::size_t index = input != nullptr ? input->index : scalar->index;
     if (index >= own.size() || own[index] != node) {
       fail("the result depends on a {}{} value of another trace; pass it as an argument",

@@ -33,7 +33,7 @@ struct Sweep {
 
 struct Cuts {
   Graph graph;
-  std::vector<NodePtr> order;
+  Nodes order;
   int axis = 0;  // of the first array
   std::unordered_map<const Node*, Cut> of;
   std::vector<Sweep> sweeps;

@@ -159,7 +159,7 @@ class Restater {
   }
 
   /// Appends that box of each of the node's remaining operands.
-  std::vector<NodePtr> with_rest(std::vector<NodePtr> first, const Node& node, const Box& box) {
+  Nodes with_rest(Nodes first, const Node& node, const Box& box) {
     while (first.size() < node.operands.size()) {
       first.push_back(get(node.operands[first.size()], box));
     }
@@ -200,7 +200,7 @@ class Restater {
     if (held == box) return value;
     const Shape shape = shape_of(box);
     AxisMap axes = identity_axes(box.size());
-    std::vector<NodePtr> operands{value};
+    Nodes operands{value};
     for (std::size_t i = 0; i < box.size(); ++i) {
       if (held[i] == box[i]) continue;
       axes[i] = {.index = static_cast<int>(operands.size())};
@@ -251,7 +251,7 @@ class Restater {
     if (node.is<kind::Scatter>()) return scattered(node, box);
 
     // Anything else is made whole. No operand of it is cut, or it would have been refused.
-    std::vector<NodePtr> operands = node.operands;
+    Nodes operands = node.operands;
     for (NodePtr& operand : operands) operand = get(operand, whole(operand->shape));
     return trimmed(make_node(node.kind, node.dtype, node.shape, std::move(operands)),
                    whole(node.shape), box);
@@ -274,7 +274,7 @@ class Restater {
 
   NodePtr joined(const Node& node, const Box& box) {
     const int axis = node.as<kind::Concat>()->axis;
-    std::vector<NodePtr> parts;
+    Nodes parts;
     Range rest = box[axis];  // from the start of the next operand
     for (const NodePtr& operand : node.operands) {
       const std::int64_t length = operand->shape[axis];

@@ -9,8 +9,8 @@
 #include "device/transport.hpp"
 #include "dist/history.hpp"
 #include "gradient/attention_definition.hpp"
-#include "graph/order.hpp"
 #include "graph/rounding.hpp"
+#include "graph/transform.hpp"
 #include "process/interruption.hpp"
 #include "support.hpp"
 
@@ -100,7 +100,7 @@ class Evaluator {
 
   std::vector<Array> run(const Call& call) const {
     auto values = unset_;
-    const auto take = [&](const std::vector<NodePtr>& nodes) {
+    const auto take = [&](const Nodes& nodes) {
       std::vector<Array> arrays;
       for (const NodePtr& node : nodes) {
         Value& value = values[node.get()];
@@ -127,8 +127,8 @@ class Evaluator {
     int uses = 0;               // still to come
   };
 
-  std::vector<NodePtr> outputs_;
-  std::vector<NodePtr> order_;
+  Nodes outputs_;
+  Nodes order_;
   std::unordered_map<const Node*, Value> unset_;
   NodeSet rounded_;
 };

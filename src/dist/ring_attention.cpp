@@ -101,12 +101,12 @@ Expr in_turn(const Expr& x) { return Expr(materialized(x.node())); }
 /// `parts` are the forward pass's Attention nodes. Given the statistics and the values of the
 /// whole, each one's gradient is its share of the whole's. The gradients of q, k and v are followed
 /// by those of the floats that each part's rules capture.
-Exprs ring_gradients(const std::vector<NodePtr>& parts, const Exprs& kept, const Exprs& cotangents,
+Exprs ring_gradients(const Nodes& parts, const Exprs& kept, const Exprs& cotangents,
                      const Group& group) {
   const Exprs whole(kept.begin() + 3, kept.end());  // the values and the statistics, after q, k, v
   Exprs totals, of_captured;
   for (Exprs held{kept[1], kept[2]}; const NodePtr& part : parts) {
-    std::vector<NodePtr> operands = part->operands;
+    Nodes operands = part->operands;
     std::vector<bool> wanted;
     wanted.reserve(operands.size());
     for (const NodePtr& operand : operands) wanted.push_back(is_float(operand->dtype));
@@ -165,7 +165,7 @@ Attended ring_attention_with_lse(const Expr& q, const Expr& k, const Expr& v, co
     seeded.seed = random::draw();
 
   Exprs arguments{variable(autocast(q)), variable(autocast(k)), variable(autocast(v))};
-  std::vector<NodePtr> parts;
+  Nodes parts;
   std::optional<AttentionResults> total;
   double scale = 1;
   Expr keys = arguments[1], values = arguments[2];

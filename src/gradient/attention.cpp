@@ -39,7 +39,7 @@ std::vector<Gradient> attention_gradients(const NodePtr& node, const ResultCotan
   const Expr statistics = stacked_statistics(node);
   delta = where(SoftmaxStatistics::unstacked(statistics).blind(), 0, delta);
 
-  std::vector<NodePtr> operands = node->operands;
+  Nodes operands = node->operands;
   for (const Expr& more : {d_out, statistics, delta}) {
     operands.push_back(more.node());
   }
@@ -55,7 +55,7 @@ std::vector<Gradient> attention_gradients(const NodePtr& node, const ResultCotan
 
 Exprs with_known_results(const Exprs& roots, const Expr& attended, const Exprs& known) {
   const NodePtr& made = attended.raw_node();
-  const std::vector<NodePtr> nodes = nodes_of(roots);
+  const Nodes nodes = nodes_of(roots);
   Expr statistics = known.at(1);
   if (const auto* attention = made->as<kind::Attention>();
       attention != nullptr && statistics.ndim() < attended.ndim()) {
@@ -64,7 +64,7 @@ Exprs with_known_results(const Exprs& roots, const Expr& attended, const Exprs& 
   const auto is_operand = [&](const Node& node) {
     return std::ranges::count(made->operands, &node, &NodePtr::get) > 0;
   };
-  const std::vector<NodePtr> rebuilt = transform(
+  const Nodes rebuilt = transform(
       nodes, topological_order(nodes, is_operand), [&](const Node& old, const NodePtr& node) {
         if (&old == made.get()) return known.at(0).node();
         return old.is<kind::Result>() && old.operands[0] == made ? statistics.node() : node;

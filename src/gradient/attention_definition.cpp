@@ -196,7 +196,7 @@ std::vector<Gradient> attention_gradient_by_definition(const Node& node,
     const Expr input(parts.inputs[i]);
     variables.push_back(variable(wanted[i] ? widened(input) : input));
   }
-  std::vector<NodePtr> operands;
+  Nodes operands;
   for (const Expr& x : variables)
     operands.push_back(converted(x, parts.inputs[operands.size()]->dtype).node());
 
@@ -241,10 +241,9 @@ std::vector<Gradient> results_by_definition(const Node& node, bool differentiabl
   return {values, statistics.lse(node.as<kind::Attention>()->rules->scale), statistics.stacked()};
 }
 
-std::vector<NodePtr> expand_attention(const std::vector<NodePtr>& traced,
-                                      const Expansion& expansion) {
-  std::vector<NodePtr> outputs = without_marks(traced);
-  const std::vector<NodePtr> order = topological_order(outputs);
+Nodes expand_attention(const Nodes& traced, const Expansion& expansion) {
+  Nodes outputs = without_marks(traced);
+  const Nodes order = topological_order(outputs);
   if (std::ranges::any_of(order, &Node::is<kind::Parameter>)) {
     fail("attention: an argument of a mask or score is used outside that function");
   }

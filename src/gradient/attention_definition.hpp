@@ -34,7 +34,6 @@ using Expansion = std::function<std::vector<Gradient>(const Node&)>;
 std::vector<Gradient> results_by_definition(const Node& node, bool differentiable = false);
 
 /// A traced graph as it can run: with those nodes replaced, and `without_marks`.
-std::vector<NodePtr> expand_attention(const std::vector<NodePtr>& traced,
-                                      const Expansion& expansion);
+Nodes expand_attention(const Nodes& traced, const Expansion& expansion);
 
 }  // namespace warpfuse

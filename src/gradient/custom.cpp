@@ -31,7 +31,7 @@ Exprs with_rule(const CustomForward& forward, const Exprs& arguments,
         variable(fixed(converted(value, cotangent_type(float_type(value.dtype()))))));
   }
   const std::int64_t serial = next_serial();
-  std::vector<NodePtr> operands;
+  Nodes operands;
   for (const Exprs& part :
        {values, forward.residuals, arguments, stand_ins, backward(forward.residuals, stand_ins)}) {
     for (const Expr& operand : part) operands.push_back(operand.raw_node());
@@ -50,7 +50,7 @@ Exprs with_rule(const CustomForward& forward, const Exprs& arguments,
 
 Exprs closed_over(const Exprs& values, const Exprs& arguments) {
   const NodeSet ends = set_of(arguments);
-  const std::vector<NodePtr> order =
+  const Nodes order =
       topological_order(nodes_of(values), [&](const Node& node) { return ends.contains(&node); });
   const NodeSet inside = active_nodes(order, ends);
   NodeSet seen;
@@ -89,8 +89,8 @@ std::vector<Gradient> custom_gradients(const Node& node, const ResultCotangents&
   for (const auto part : {parts.residuals, parts.arguments, parts.stand_ins}) {
     for (const NodePtr& operand : part) ends.insert(operand.get());
   }
-  const std::vector<NodePtr> rule(parts.gradients.begin(), parts.gradients.end());
-  const std::vector<NodePtr> order =
+  const Nodes rule(parts.gradients.begin(), parts.gradients.end());
+  const Nodes order =
       topological_order(rule, [&](const Node& each) { return ends.contains(&each); });
   // Collectives are due now, and not when the rule was traced. What they overlap moves with them.
   std::map<std::int64_t, std::int64_t> serials;
@@ -99,13 +99,12 @@ std::vector<Gradient> custom_gradients(const Node& node, const ResultCotangents&
     serials.erase(serials.begin(), serials.upper_bound(node.as<kind::Custom>()->serial));
     for (auto& [then, now] : serials) now = next_serial();
   }
-  const std::vector<NodePtr> applied =
-      transform(rule, order, [&](const Node& old, const NodePtr& rebuilt) {
-        if (serials.contains(serial_of(old))) return with_serial(*rebuilt, serials[serial_of(old)]);
-        const auto found = given.find(&old);
-        // Still an alias, so that the views around it are put in order with the other marks.
-        return found == given.end() ? rebuilt : variable(Expr(found->second)).node();
-      });
+  const Nodes applied = transform(rule, order, [&](const Node& old, const NodePtr& rebuilt) {
+    if (serials.contains(serial_of(old))) return with_serial(*rebuilt, serials[serial_of(old)]);
+    const auto found = given.find(&old);
+    // Still an alias, so that the views around it are put in order with the other marks.
+    return found == given.end() ? rebuilt : variable(Expr(found->second)).node();
+  });
   std::vector<Gradient> flows;
   flows.reserve(applied.size());
   for (const NodePtr& flow : applied) flows.emplace_back(flow);

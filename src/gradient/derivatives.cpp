@@ -119,7 +119,7 @@ Expr matmul_gradient(const Node& node, int i, const Expr& g) {
 
 Expr among_zeros(const std::map<std::int64_t, Expr>& slabs, int axis, std::int64_t length) {
   const Expr& any = slabs.begin()->second;
-  std::vector<NodePtr> parts;
+  Nodes parts;
   std::int64_t end = 0;
   const auto fill_to = [&](std::int64_t start) {
     Shape gap = any.shape();

@@ -28,4 +28,8 @@ Slab view_gradient(const Node& node, const Expr& cotangent);
 /// An axis of `length`, with arrays that do not overlap at the given starts.
 Expr among_zeros(const std::map<std::int64_t, Expr>& slabs, int axis, std::int64_t length);
 
+/// What flows back into each operand of an opaque node.
+std::vector<Gradient> opaque_gradients(const NodePtr& node, const ResultCotangents& cotangents,
+                                       const std::vector<bool>& wanted);
+
 }  // namespace warpfuse

@@ -1,6 +1,6 @@
-#include "gradient/opaque.hpp"
+#include "gradient/derivatives.hpp"
 
-#include "graph/subgraph.hpp"
+#include "graph/transform.hpp"
 #include "support.hpp"
 #include "warpfuse/math.hpp"
 
@@ -30,11 +30,11 @@ std::vector<Gradient> loop_gradients(const Node& node, const ResultCotangents& c
     fail("iterate: a gradient keeps every step, so it takes at most {} of these steps, not {}",
          most, count);
   }
-  std::vector<NodePtr> inputs = node.operands;
+  Nodes inputs = node.operands;
   const Exprs variables = make_variables(inputs, wanted);
   Exprs outputs, flows;
   for (std::int64_t number = 0; number < count; ++number) {
-    const std::vector<NodePtr> results = applied(*step, inputs);
+    const Nodes results = applied(*step, inputs);
     for (const auto& [index, cotangent] : cotangents) {
       if (index < states && number + 1 < count) continue;
       outputs.emplace_back(results[index]);

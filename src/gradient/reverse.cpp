@@ -8,7 +8,6 @@
 #include "gradient/attention.hpp"
 #include "gradient/custom.hpp"
 #include "gradient/derivatives.hpp"
-#include "gradient/opaque.hpp"
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
 #include "math/promotion.hpp"
@@ -103,9 +102,9 @@ class Sweep {
 
 /// Ranks whose graphs differ must still meet the same collectives in the same order, so those go
 /// in the order in which they were traced, as do the rules that may hold some.
-std::vector<NodePtr> sweeping_order(const std::vector<NodePtr>& outputs, const NodeSet& ends) {
+Nodes sweeping_order(const Nodes& outputs, const NodeSet& ends) {
   const auto is_end = [&](const Node& node) { return ends.contains(&node); };
-  std::vector<NodePtr> order = topological_order(outputs, is_end);
+  Nodes order = topological_order(outputs, is_end);
   if (std::ranges::none_of(order, communicates)) return order;
   std::erase_if(
       order, [](const NodePtr& node) { return !communicates(node) && !node->is<kind::Custom>(); });
@@ -130,7 +129,7 @@ Expr variable(const Expr& x) {
   return x.is_weak() ? Expr::weak(std::move(alias)) : Expr(std::move(alias));
 }
 
-Exprs make_variables(std::vector<NodePtr>& nodes, const std::vector<bool>& wanted) {
+Exprs make_variables(Nodes& nodes, const std::vector<bool>& wanted) {
   Exprs variables;
   for (std::size_t i = 0; i < nodes.size(); ++i) {
     variables.push_back(variable(Expr(nodes[i])));
@@ -150,7 +149,7 @@ std::span<const NodePtr> differentiable_operands(const Node& node) {
   return is_flat ? std::span<const NodePtr>() : node.operands;
 }
 
-NodeSet active_nodes(const std::vector<NodePtr>& order, NodeSet variables) {
+NodeSet active_nodes(const Nodes& order, NodeSet variables) {
   NodeSet active = std::move(variables);
   const auto is_active = [&](const NodePtr& node) { return active.contains(node.get()); };
   for (const NodePtr& node : order) {
@@ -163,7 +162,7 @@ std::vector<Gradient> gradients(const Exprs& outputs, const Exprs& cotangents,
                                 const Exprs& variables) {
   const ScopedValue types_are_settled(autocast_type(), {});
   const NodeSet ends = set_of(variables);
-  const std::vector<NodePtr> order = sweeping_order(nodes_of(outputs), ends);
+  const Nodes order = sweeping_order(nodes_of(outputs), ends);
   Sweep sweep(active_nodes(order, ends));
   for (std::size_t i = 0; i < outputs.size(); ++i)
     sweep.send(outputs[i].raw_node(), {cotangents[i]});
@@ -176,8 +175,8 @@ std::vector<Gradient> gradients(const Exprs& outputs, const Exprs& cotangents,
   return found;
 }
 
-std::vector<NodePtr> without_marks(const std::vector<NodePtr>& outputs) {
-  const std::vector<NodePtr> order = topological_order(outputs);
+Nodes without_marks(const Nodes& outputs) {
+  const Nodes order = topological_order(outputs);
   const auto marked = [](const NodePtr& node) {
     return is_mark(*node) || node->is<kind::Custom>() || is_plain(*node);
   };

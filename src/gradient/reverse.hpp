@@ -17,8 +17,8 @@ using Gradient = std::optional<Expr>;
 /// Of a node with several results, by their index. One that nothing flows into has no entry.
 using ResultCotangents = std::map<int, Expr>;
 
-inline std::vector<NodePtr> nodes_of(const Exprs& values) {
-  std::vector<NodePtr> nodes;
+inline Nodes nodes_of(const Exprs& values) {
+  Nodes nodes;
   nodes.reserve(values.size());
   for (const Expr& value : values) nodes.push_back(value.raw_node());
   return nodes;
@@ -40,7 +40,7 @@ Expr as_cotangent(const Expr& of, const Expr& flow);
 Expr variable(const Expr& x);
 
 /// A variable for each of `nodes`. Those that are `wanted` take their nodes' places.
-Exprs make_variables(std::vector<NodePtr>& nodes, const std::vector<bool>& wanted);
+Exprs make_variables(Nodes& nodes, const std::vector<bool>& wanted);
 
 /// An alias or a `stop_gradient`.
 bool is_mark(const Node& node);
@@ -49,7 +49,7 @@ bool is_mark(const Node& node);
 std::span<const NodePtr> differentiable_operands(const Node& node);
 
 /// The nodes of `order` that a gradient could pass through on its way to one of `variables`.
-NodeSet active_nodes(const std::vector<NodePtr>& order, NodeSet variables);
+NodeSet active_nodes(const Nodes& order, NodeSet variables);
 
 /// The sum of each output times its cotangent, differentiated with respect to each of `variables`.
 /// Nothing flows on past one of those.
@@ -57,6 +57,6 @@ std::vector<Gradient> gradients(const Exprs& outputs, const Exprs& cotangents,
                                 const Exprs& variables);
 
 /// Without what only differentiation reads: aliases, `stop_gradient` and custom rules.
-std::vector<NodePtr> without_marks(const std::vector<NodePtr>& outputs);
+Nodes without_marks(const Nodes& outputs);
 
 }  // namespace warpfuse

@@ -21,8 +21,7 @@ const Node* origin_of(const Node* node) {
 }
 
 /// What runs in the forward pass: of a custom rule, only its values and residuals.
-std::vector<NodePtr> forward_order(std::vector<NodePtr> order,
-                                   const std::vector<NodePtr>& outputs) {
+Nodes forward_order(Nodes order, const Nodes& outputs) {
   NodeSet runs;
   for (const NodePtr& output : outputs) runs.insert(output.get());
   for (const NodePtr& node : order | std::views::reverse) {
@@ -38,7 +37,7 @@ std::vector<NodePtr> forward_order(std::vector<NodePtr> order,
 }
 
 /// The values that cost no more to keep than to make again.
-NodeSet worth_keeping(const std::vector<NodePtr>& order, const std::vector<NodePtr>& outputs) {
+NodeSet worth_keeping(const Nodes& order, const Nodes& outputs) {
   NodeSet worth;
   std::unordered_map<const Node*, NodeSet> users;
   for (const NodePtr& output : outputs) worth.insert(output.get());
@@ -98,8 +97,8 @@ Split::Key Split::key_of(const Node& node) {
 
 Split::Split(const Graph& graph, const std::vector<bool>& wanted)
     : forward(graph), own_outputs_(std::ssize(graph.outputs)) {
-  const std::vector<NodePtr> with_rules = topological_order(graph.outputs);
-  const std::vector<NodePtr> order = forward_order(with_rules, graph.outputs);
+  const Nodes with_rules = topological_order(graph.outputs);
+  const Nodes order = forward_order(with_rules, graph.outputs);
   NodeSet variables;
   for (const NodePtr& node : with_rules) {
     if (!node->is<kind::Input>()) continue;
@@ -129,7 +128,7 @@ Split::Split(const Graph& graph, const std::vector<bool>& wanted)
   };
   Graph unused;
   std::vector<int> reached;
-  std::vector<NodePtr> residuals;
+  Nodes residuals;
   for (const NodePtr& node : topological_order(flows(differentiable, unused, reached), is_kept)) {
     if (!is_kept(*node) || places_.contains(key_of(*node))) continue;
     if (keep(node))
@@ -170,8 +169,8 @@ bool Split::keep(const NodePtr& node) {
   return is_new;
 }
 
-std::vector<NodePtr> Split::flows(const std::vector<bool>& given, Graph& backward,
-                                  std::vector<int>& reached) const {
+Nodes Split::flows(const std::vector<bool>& given, Graph& backward,
+                   std::vector<int>& reached) const {
   Exprs outputs, cotangents;
   for (std::size_t i = 0; i < given.size(); ++i) {
     if (!given[i]) continue;
@@ -179,7 +178,7 @@ std::vector<NodePtr> Split::flows(const std::vector<bool>& given, Graph& backwar
     outputs.emplace_back(output);
     cotangents.emplace_back(next_input(backward, {output->shape, output->dtype}));
   }
-  std::vector<NodePtr> found;
+  Nodes found;
   auto input = variables_.begin();
   for (const Gradient& flow :
        gradients(outputs, cotangents, Exprs(variables_.begin(), variables_.end()))) {
@@ -198,10 +197,10 @@ std::vector<NodePtr> Split::flows(const std::vector<bool>& given, Graph& backwar
 
 Graph Split::backward(const std::vector<bool>& given, std::vector<int>& reached) const {
   Graph graph{.scalar_count = forward.scalar_count};
-  std::vector<NodePtr> inputs;
+  Nodes inputs;
   inputs.reserve(kept.size());
   for (const KeptValue& value : kept) inputs.push_back(next_input(graph, value.spec));
-  const std::vector<NodePtr> roots = flows(given, graph, reached);
+  const Nodes roots = flows(given, graph, reached);
   const auto is_saved = [&](const Node& node) { return places_.contains(key_of(node)); };
   graph.outputs = transform(
       roots, topological_order(roots, is_saved), [&](const Node& old, const NodePtr& node) {

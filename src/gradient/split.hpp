@@ -32,8 +32,7 @@ class Split {
   using Key = std::pair<const Node*, int>;
   static Key key_of(const Node& node);
 
-  std::vector<NodePtr> flows(const std::vector<bool>& given, Graph& backward,
-                             std::vector<int>& reached) const;
+  Nodes flows(const std::vector<bool>& given, Graph& backward, std::vector<int>& reached) const;
   /// Returns whether that took another output.
   bool keep(const NodePtr& node);
 
@@ -42,9 +41,9 @@ class Split {
   /// An empty array leaves no trace of what it came from. If there is one, these are all the wanted
   /// inputs, and those that nothing reaches get zeros.
   std::vector<int> zeroed_;
-  std::vector<NodePtr> variables_;  // the inputs that are wanted and used
-  std::map<Key, int> places_;       // in `saved`
-  NodeSet rounded_;                 // by the forward pass
+  Nodes variables_;            // the inputs that are wanted and used
+  std::map<Key, int> places_;  // in `saved`
+  NodeSet rounded_;            // by the forward pass
 };
 
 }  // namespace warpfuse

@@ -56,7 +56,7 @@ NodePtr kernel_node(KernelInfo info, Config config, DType dtype, Shape shape,
   info.same_config = [](const std::any& a, const std::any& b) {
     return a.type() == b.type() && *std::any_cast<Config>(&a) == *std::any_cast<Config>(&b);
   };
-  std::vector<NodePtr> operands;
+  Nodes operands;
   for (const auto& [port, operand] : ported) {
     if (!operand) continue;
     info.ports.push_back(port);

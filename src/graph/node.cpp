@@ -17,7 +17,7 @@ namespace {
 struct OwnedNode : Node {
   explicit OwnedNode(Node node) : Node(std::move(node)) {}
   ~OwnedNode() {
-    static thread_local std::vector<NodePtr>* dying = nullptr;
+    static thread_local Nodes* dying = nullptr;
     if (dying != nullptr) {
       std::ranges::move(operands, std::back_inserter(*dying));
       return;
@@ -74,7 +74,7 @@ bool kind::Constant::operator==(const Constant& other) const {
          std::visit(bits, value) == std::visit(bits, other.value);
 }
 
-NodePtr make_node(Kind kind, DType dtype, Shape shape, std::vector<NodePtr> operands) {
+NodePtr make_node(Kind kind, DType dtype, Shape shape, Nodes operands) {
   check_interruption();  // every long stage of planning makes nodes or walks them
   Node node{std::move(kind), dtype, std::move(shape), std::move(operands)};
   check_shape(name(node), node.shape);
@@ -134,9 +134,9 @@ std::vector<Spec> result_specs(const Node& opaque) {
   return specs;
 }
 
-std::vector<NodePtr> opaque_results(Kind kind, std::vector<NodePtr> operands) {
+Nodes opaque_results(Kind kind, Nodes operands) {
   const NodePtr node = make_node(std::move(kind), float32, {}, std::move(operands));
-  std::vector<NodePtr> results;
+  Nodes results;
   for (const auto& [shape, dtype] : result_specs(*node)) {
     results.push_back(result_of(node, static_cast<int>(results.size()), dtype, shape));
   }
@@ -173,14 +173,13 @@ NodePtr in_next_turn(const NodePtr& x) {
   return x->is<kind::Scatter>() ? with_serial(*x, next_serial()) : x;
 }
 
-std::vector<NodePtr> topological_order(const std::vector<NodePtr>& roots,
-                                       const std::function<bool(const Node&)>& is_end) {
+Nodes topological_order(const Nodes& roots, const std::function<bool(const Node&)>& is_end) {
   check_interruption();
   struct Visit {
     const NodePtr* node;
     std::size_t next_operand = 0;
   };
-  std::vector<NodePtr> order;
+  Nodes order;
   std::unordered_set<const Node*> seen;
   std::vector<Visit> path;
   const auto enter = [&](const NodePtr& node) {

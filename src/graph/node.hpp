@@ -100,7 +100,7 @@ struct Iota {
 /// An int64 with no axes: the device's random state, which each run advances by one.
 struct Draw {
   std::int64_t serial = 0;  // tells draws apart
-  std::int64_t count = 1;   // the planner's: this one stands for so many
+  std::int64_t count = 1;   // merged draws: this one stands for so many
   bool operator==(const Draw&) const = default;
 };
 /// A scalar operation on operands of the node's own shape: broadcasts are explicit views.
@@ -124,8 +124,8 @@ struct Concat {
   int axis = 0;
   bool operator==(const Concat&) const = default;
 };
-/// The planner's: operand 0, moved along each axis by `before`, and extended a little way past its
-/// ends. A `surround` is operand 1, which has the node's shape.
+/// What `pad`'s and `roll`'s Concats come to: operand 0, moved along each axis by `before`, and
+/// extended a little way past its ends. A `surround` is operand 1, which has the node's shape.
 struct Pad {
   Strides before;
   std::vector<Edge> edges;
@@ -144,10 +144,9 @@ struct Scatter {
   std::vector<AxisSource> axes;
   OutOfRange out_of_range{};
   Update update{};
-  bool unique = false;  // no two elements go to one place
-  bool masked = false;  // the planner's: a last, bool operand says which elements are written
-  std::int64_t serial =
-      -1;  // the planner's: if it has one, it takes a turn among the Materialize nodes
+  bool unique = false;       // no two elements go to one place
+  bool masked = false;       // a last, bool operand says which elements are written
+  std::int64_t serial = -1;  // if it has one, it takes a turn, as a Materialize does
   bool operator==(const Scatter&) const = default;
 };
 /// Reduces the axes that have length 1 in the node and more in its operand, of the same rank.
@@ -219,8 +218,7 @@ struct Argsort {
   bool operator==(const Argsort&) const = default;
 };
 
-/// Opaque. Collectives take turns with Materialize nodes, so that every rank runs them in the same
-/// order.
+/// Opaque. Collectives take turns, so that every rank runs them in the same order.
 struct Collective {
   std::shared_ptr<const dist::Ranks> ranks;
   int size = 1;  // of the group
@@ -267,12 +265,13 @@ using Kind =
 
 struct Node;
 using NodePtr = std::shared_ptr<const Node>;
+using Nodes = std::vector<NodePtr>;
 
 struct Node {
   Kind kind;
   DType dtype{};
   Shape shape;
-  std::vector<NodePtr> operands;
+  Nodes operands;
   /// `make_node` finds it. An integer or bool is not `fixed` if it comes from a float that is not.
   Typing typing{};
   mutable std::weak_ptr<const Node> wide = {};  // what `in_float64` made of it
@@ -317,11 +316,11 @@ inline bool is_opaque_result(const Node& node) {
 /// The shape and type of each of an opaque node's results.
 std::vector<Spec> result_specs(const Node& opaque);
 /// Makes an opaque node, and gives its results.
-std::vector<NodePtr> opaque_results(Kind kind, std::vector<NodePtr> operands);
+Nodes opaque_results(Kind kind, Nodes operands);
 
 /// A node with no elements becomes a Constant, so nothing later meets an empty operation. Nodes
 /// are freed without recursion, however deep the graph.
-NodePtr make_node(Kind kind, DType dtype, Shape shape, std::vector<NodePtr> operands = {});
+NodePtr make_node(Kind kind, DType dtype, Shape shape, Nodes operands = {});
 
 /// What reports call the node: "add", "sum", "gather".
 std::string_view name(const Node& node);
@@ -344,16 +343,14 @@ inline bool communicates(const NodePtr& node) {
 constexpr std::int64_t max_chunks = 4096;
 /// `x` as the next Materialize.
 NodePtr materialized(const NodePtr& x);
-/// `x` with the next serial, if it is a Scatter. That gives it a turn, without a Materialize's
-/// copy.
+/// `x` with the next serial, if it is a Scatter. That gives it a turn, with no copy.
 NodePtr in_next_turn(const NodePtr& x);
 
 using NodeSet = std::unordered_set<const Node*>;
 
 /// Every node that `roots` need, operands first, in depth-first order. The walk goes no further
 /// than a node for which `is_end`.
-std::vector<NodePtr> topological_order(const std::vector<NodePtr>& roots,
-                                       const std::function<bool(const Node&)>& is_end = {});
+Nodes topological_order(const Nodes& roots, const std::function<bool(const Node&)>& is_end = {});
 
 namespace dist {
 /// A group that a function talks to.
@@ -367,7 +364,7 @@ struct Partner {
 struct Graph {
   std::vector<Spec> inputs;
   int scalar_count = 0;
-  std::vector<NodePtr> outputs;
+  Nodes outputs;
   std::vector<dist::Partner> partners;
 };
 

@@ -1,5 +1,5 @@
-#include "graph/order.hpp"
 #include "graph/kernel.hpp"
+#include "graph/transform.hpp"
 
 #include <algorithm>
 #include <ranges>
@@ -21,8 +21,8 @@ struct OwnNodes {
 
 /// Materialize nodes, partial sums, and the outputs. Whatever reads partial sums comes last, since
 /// that would end the kernel that makes them before it has done its work along the rows.
-std::vector<NodePtr> in_their_turns(std::vector<NodePtr> outputs) {
-  std::vector<NodePtr> stages, partial_sums;
+Nodes in_their_turns(Nodes outputs) {
+  Nodes stages, partial_sums;
   NodeSet after_sums;
   const auto is_after_sums = [&](const NodePtr& node) { return after_sums.contains(node.get()); };
   for (const NodePtr& node : topological_order(outputs)) {
@@ -41,9 +41,9 @@ std::vector<NodePtr> in_their_turns(std::vector<NodePtr> outputs) {
 
 }  // namespace
 
-std::vector<NodePtr> running_order(const std::vector<NodePtr>& outputs) {
-  const std::vector<NodePtr> roots = in_their_turns(outputs);
-  std::vector<NodePtr> depth_first = topological_order(roots);
+Nodes running_order(const Nodes& outputs) {
+  const Nodes roots = in_their_turns(outputs);
+  Nodes depth_first = topological_order(roots);
   if (roots.size() == 1) return depth_first;
 
   std::unordered_map<const Node*, std::size_t> places(depth_first.size());
@@ -78,7 +78,7 @@ std::vector<NodePtr> running_order(const std::vector<NodePtr>& outputs) {
     for (const std::size_t place : needed) waiting[place].push_back(shares.size() - 1);
   }
 
-  std::vector<NodePtr> order;
+  Nodes order;
   order.reserve(depth_first.size());
   for (std::size_t first = 0; first < shares.size(); ++first) {
     for (std::vector begun{first}; !begun.empty();) {

@@ -49,7 +49,7 @@ NodePtr find_roll(const Node& node, int axis, bool moves_up) {
 NodePtr from_concat(const Node& node) {
   const int axis = node.as<kind::Concat>()->axis;
   const auto length_of = [&](const NodePtr& part) { return part->shape[axis]; };
-  const std::vector<NodePtr>& parts = node.operands;
+  const Nodes& parts = node.operands;
   const auto middle = std::ranges::max_element(parts, {}, length_of);
   if (middle - parts.begin() > 1 || parts.end() - middle > 2) return nullptr;
   const NodePtr& x = *middle;

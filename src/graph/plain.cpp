@@ -3,7 +3,6 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "graph/subgraph.hpp"
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
 #include "process/lifetime.hpp"
@@ -34,7 +33,7 @@ NodePtr wide_loop(const Node& node) {
   if (NodePtr known = remembered(node)) return known;
   kind::Loop loop = *node.as<kind::Loop>();
   Graph step = *loop.step;
-  std::vector<NodePtr> operands, inputs;
+  Nodes operands, inputs;
   for (const NodePtr& operand : node.operands) {
     const auto index = static_cast<int>(operands.size());
     operands.push_back(is_plain(*operand) ? in_float64(operand) : operand);
@@ -53,7 +52,7 @@ NodePtr wide_loop(const Node& node) {
 }
 
 /// `operands` are the node's own, wide already where they are plain.
-NodePtr wide_node(const NodePtr& node, std::vector<NodePtr> operands) {
+NodePtr wide_node(const NodePtr& node, Nodes operands) {
   const DType dtype = node->dtype == float32 && !is_opaque(*node) ? float64 : node->dtype;
   if (const auto* number = node->as<kind::Constant>()) {
     return dtype == float64 ? constant(number->digits, float64, node->shape) : node;
@@ -102,7 +101,7 @@ NodePtr in_float64(const NodePtr& node) {
   };
   for (const NodePtr& each : topological_order({node}, is_done)) {
     if (!is_plain(*each) || images[each.get()]) continue;
-    std::vector<NodePtr> operands = each->operands;
+    Nodes operands = each->operands;
     for (NodePtr& operand : operands) {
       if (is_plain(*operand)) operand = images[operand.get()];
     }

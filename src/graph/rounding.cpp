@@ -31,7 +31,7 @@ bool only_selects(const Node& node) {
 
 }  // namespace
 
-NodeSet rounded_nodes(const std::vector<NodePtr>& order, NodeSet stored) {
+NodeSet rounded_nodes(const Nodes& order, NodeSet stored) {
   NodeSet rounded = std::move(stored);
   std::erase_if(rounded, [](const Node* node) { return !is_narrow_float(node->dtype); });
   const auto mark = [&](const NodePtr& node) {

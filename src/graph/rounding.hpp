@@ -10,6 +10,6 @@ namespace warpfuse {
 /// those in `stored`, casts, the operands of casts and products, and whatever is compared. A node
 /// that only moves or selects values (a view, `where`, `max`) passes the need on to its operands,
 /// so `x - max(x)` is zero at the maximum however the graph is cut. `order` is topological.
-NodeSet rounded_nodes(const std::vector<NodePtr>& order, NodeSet stored);
+NodeSet rounded_nodes(const Nodes& order, NodeSet stored);
 
 }  // namespace warpfuse

@@ -1,14 +1,12 @@
-#include "graph/subgraph.hpp"
+#include "graph/transform.hpp"
 
 #include <algorithm>
 
-#include "graph/transform.hpp"
 #include "graph/views.hpp"
 
 namespace warpfuse {
 
-Graph enclose(const std::vector<NodePtr>& outputs, std::vector<NodePtr>& inputs,
-              const NodeSet& repeats) {
+Graph enclose(const Nodes& outputs, Nodes& inputs, const NodeSet& repeats) {
   NodeSet given;
   for (const NodePtr& input : inputs) given.insert(input.get());
   NodeSet inside = given;
@@ -20,7 +18,7 @@ Graph enclose(const std::vector<NodePtr>& outputs, std::vector<NodePtr>& inputs,
     return given.contains(&node) ||
            !(inside.contains(&node) || repeats.contains(&node) || node.is<kind::Constant>());
   };
-  const std::vector<NodePtr> order = topological_order(outputs, is_input);
+  const Nodes order = topological_order(outputs, is_input);
   for (const NodePtr& node : order) {
     if (is_input(*node) && !is_inside(node)) inputs.push_back(node);
   }
@@ -35,7 +33,7 @@ Graph enclose(const std::vector<NodePtr>& outputs, std::vector<NodePtr>& inputs,
   return graph;
 }
 
-std::vector<NodePtr> applied(const Graph& graph, const std::vector<NodePtr>& inputs) {
+Nodes applied(const Graph& graph, const Nodes& inputs) {
   return transform(graph.outputs, topological_order(graph.outputs),
                    [&](const Node& old, const NodePtr& node) {
                      if (const auto* input = old.as<kind::Input>()) return inputs[input->index];

@@ -4,17 +4,17 @@
 
 namespace warpfuse {
 
-std::vector<NodePtr> transform(const std::vector<NodePtr>& roots, const std::vector<NodePtr>& order,
-                               const std::function<NodePtr(const Node&, NodePtr)>& rule) {
+Nodes transform(const Nodes& roots, const Nodes& order,
+                const std::function<NodePtr(const Node&, NodePtr)>& rule) {
   std::unordered_map<const Node*, NodePtr> images(order.size());
-  const auto images_of = [&](std::vector<NodePtr> nodes) {
+  const auto images_of = [&](Nodes nodes) {
     for (NodePtr& node : nodes) {
       if (const auto found = images.find(node.get()); found != images.end()) node = found->second;
     }
     return nodes;
   };
   for (const NodePtr& node : order) {
-    std::vector<NodePtr> operands = images_of(node->operands);
+    Nodes operands = images_of(node->operands);
     images[node.get()] =
         rule(*node, operands == node->operands
                         ? node

@@ -1,3 +1,4 @@
+// Ordering a graph, rebuilding it, and cutting a part out of it.
 #pragma once
 
 #include <functional>
@@ -8,7 +9,19 @@ namespace warpfuse {
 
 /// Rebuilds a graph in topological `order`. `rule` gets each node, and the same with new operands.
 /// What `order` leaves out stays as it is.
-std::vector<NodePtr> transform(const std::vector<NodePtr>& roots, const std::vector<NodePtr>& order,
-                               const std::function<NodePtr(const Node& old, NodePtr)>& rule);
+Nodes transform(const Nodes& roots, const Nodes& order,
+                const std::function<NodePtr(const Node& old, NodePtr)>& rule);
+
+/// A topological order in which intermediates die early. Materialize nodes keep their turns, and an
+/// output is made as soon as the arrays that it shares with earlier ones are: a layer's weight
+/// gradient then follows its activations' gradient, instead of keeping that alive to the end.
+Nodes running_order(const Nodes& outputs);
+
+/// The graph that computes `outputs` from `inputs`. What they need besides is appended to `inputs`,
+/// but for constants and the nodes that the graph `repeats` itself.
+Graph enclose(const Nodes& outputs, Nodes& inputs, const NodeSet& repeats = {});
+
+/// The graph's outputs, of these inputs.
+Nodes applied(const Graph& graph, const Nodes& inputs);
 
 }  // namespace warpfuse

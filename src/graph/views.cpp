@@ -118,13 +118,13 @@ NodePtr slice(const NodePtr& x, int axis, std::int64_t start, std::int64_t count
   return view(x, shape, std::move(axes));
 }
 
-NodePtr join(std::vector<NodePtr> parts, int axis) {
+NodePtr join(Nodes parts, int axis) {
   NodePtr first = parts.front();
   std::erase_if(parts, [&](const NodePtr& part) { return part->shape[axis] == 0; });
   if (parts.empty()) return first;
   // Too many parts for one node make a tree, a level at a time.
   while (parts.size() > 1) {
-    std::vector<NodePtr> joined;
+    Nodes joined;
     for (auto from = parts.begin(); from != parts.end();) {
       const auto to =
           from + std::min<std::ptrdiff_t>(kind::Concat::max_operands, parts.end() - from);

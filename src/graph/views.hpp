@@ -37,6 +37,6 @@ NodePtr broadcast(const NodePtr& x, const Shape& shape);
 NodePtr slice(const NodePtr& x, int axis, std::int64_t start, std::int64_t count,
               std::int64_t step = 1);
 /// Takes any number of parts but none.
-NodePtr join(std::vector<NodePtr> parts, int axis);
+NodePtr join(Nodes parts, int axis);
 
 }  // namespace warpfuse

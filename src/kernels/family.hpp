@@ -10,7 +10,7 @@
 namespace warpfuse {
 
 /// From a graph's outputs to those of an equal graph.
-using Rewrite = std::vector<NodePtr> (*)(const std::vector<NodePtr>&, const Signature&, const Gpu&);
+using Rewrite = Nodes (*)(const Nodes&, const Signature&, const Gpu&);
 
 /// A root that asks to join a group.
 struct Joiner {

@@ -71,7 +71,7 @@ Expr asarray(const std::vector<Expr>& elements, std::optional<DType> dtype) {
          elements.size(), max_list_elements);
   }
   const DType type = dtype.value_or(common_type(elements));
-  std::vector<NodePtr> parts;
+  Nodes parts;
   for (const Expr& element : elements) {
     if (element.ndim() != 0) fail("asarray: an element has the shape {}", element.shape());
     const bool is_open = !dtype && type == float32;

@@ -17,7 +17,7 @@ class ElementFinder {
     if (node->is<kind::Constant>()) return make_node(node->kind, node->dtype, shape_);
     if ((is_float(node->dtype) && !repeats_floats_) || --budget_ < 0) return looked_up(node, at);
     if (node->is<kind::Map>()) {
-      std::vector<NodePtr> operands = node->operands;
+      Nodes operands = node->operands;
       for (NodePtr& operand : operands) operand = find(operand, at);
       // An offset of zero would hide from the kernel that a lookup follows the keys.
       const Kind nothing = kind::Constant{std::int64_t{0}};

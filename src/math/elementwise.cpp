@@ -28,7 +28,7 @@ DType operand_type(const OpInfo& op, std::span<const Expr> operands, bool weak) 
 
 /// The operation on constants, computed in T.
 template <class T>
-Number fold(const OpInfo& op, const std::vector<NodePtr>& operands) {
+Number fold(const OpInfo& op, const Nodes& operands) {
   std::array<T, 3> values{};
   for (auto value = values.begin(); const NodePtr& operand : operands) {
     std::visit([&](auto number) { *value++ = static_cast<T>(number); },
@@ -50,7 +50,7 @@ Expr elementwise(Op code, std::initializer_list<Expr> operands) {
 
   Shape shape;
   for (const Expr& operand : operands) shape = common_shape(op.name, shape, operand.shape());
-  std::vector<NodePtr> nodes;
+  Nodes nodes;
   nodes.reserve(operands.size());
   for (const Expr& operand : operands) {
     const DType to = &operand < promoted.data() ? bool_ : dtype;

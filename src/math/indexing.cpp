@@ -154,13 +154,13 @@ Selection select(std::string_view operation, const Shape& from, std::vector<Inde
 /// A selection as a Gather or Scatter takes it.
 struct Access {
   AxisMap axes;
-  std::vector<NodePtr> operands;
+  Nodes operands;
   OutOfRange out_of_range;
 };
 
 /// `operands` are those that come before the indices; the first is the array.
 Access access(std::string_view operation, const Selection& selection, IndexMode mode,
-              std::vector<NodePtr> operands) {
+              Nodes operands) {
   AxisMap axes = without_unit_axes(selection.axes, selection.shape);
   for (std::size_t axis = 0; axis < axes.size(); ++axis) {
     if (axes[axis].index < 0) continue;

@@ -56,7 +56,7 @@ NodePtr margin(const NodePtr& x, int axis, std::int64_t width, std::string_view 
 Expr joined(std::string_view operation, const std::vector<Expr>& arrays, int axis) {
   const Shape& first = arrays.front().shape();
   const DType dtype = common_type(arrays);
-  std::vector<NodePtr> parts;
+  Nodes parts;
   for (const Expr& array : arrays) {
     Shape shape = array.shape();
     if (shape.size() == first.size()) shape[axis] = first[axis];

@@ -9,7 +9,7 @@ namespace warpfuse {
 struct Places {
   AxisMap axes;  // `index` is a place in `indices`
   OutOfRange out_of_range{};
-  std::vector<NodePtr> indices;
+  Nodes indices;
   Shape target;  // of the array
   Shape shape;   // of the elements named
 

@@ -88,15 +88,10 @@ Expr Factor::dequantized(DType dtype) const {
   return converted(scales ? wide * spread_scales(*scales, values.shape()) : wide, dtype);
 }
 
-const Node* Product::operand(const Node& node, int index) {
-  const bool has = index < std::ssize(node.operands) && !node.operands[index]->shape.empty();
-  return has ? node.operands[index].get() : nullptr;
-}
-
 Product Product::of(const Node& node) {
-  const auto optional = [&](int index) {
-    return operand(node, index) != nullptr ? std::optional(Expr(node.operands[index]))
-                                           : std::nullopt;
+  const auto optional = [&](std::size_t i) {
+    const bool has = i < node.operands.size() && !node.operands[i]->shape.empty();
+    return has ? std::optional(Expr(node.operands[i])) : std::nullopt;
   };
   return {*node.as<kind::Matmul>(),
           node.dtype,

@@ -29,8 +29,6 @@ struct Product {
   std::optional<Expr> control = std::nullopt;
 
   static Product of(const Node& node);
-  /// Null if the node lacks that operand.
-  static const Node* operand(const Node& node, int index);
 
   /// Its result, once the operands' batch axes are broadcast against each other.
   Expr result() const;

@@ -24,7 +24,7 @@ Expr for_each_step(const Expr& seed) {
   constexpr std::int64_t spread = 0x5851f42d4c957f2d;  // odd, so that no two seeds become one
   Expr mixed = converted(seed, int64);
   if (step_numbers().empty()) return mixed;
-  const std::vector<NodePtr> sources = topological_order({seed.node()});
+  const Nodes sources = topological_order({seed.node()});
   for (const Expr& number : step_numbers()) {
     if (std::ranges::count(sources, number.node()) == 0) mixed = (mixed + salt) * spread + number;
   }

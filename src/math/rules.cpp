@@ -18,7 +18,7 @@ Shape joined(Shape lead, const Shape& own) {
 }
 
 /// The same operation at every position of the four axes that lead each of `operands`.
-NodePtr vectorised(const Node& node, std::vector<NodePtr> operands) {
+NodePtr vectorised(const Node& node, Nodes operands) {
   Shape lead(lead_rank, 1);
   for (const NodePtr& operand : operands) {
     lead = broadcast_shapes({lead, {operand->shape.begin(), operand->shape.begin() + lead_rank}});
@@ -47,7 +47,7 @@ NodePtr vectorised(const Node& node, std::vector<NodePtr> operands) {
 
 }  // namespace
 
-void capture(AttentionRules& rules, std::vector<NodePtr>& operands) {
+void capture(AttentionRules& rules, Nodes& operands) {
   std::vector<NodePtr*> roots = {&rules.mask, &rules.score, &rules.weight};
   std::erase_if(roots, [](const NodePtr* root) { return !*root; });
 
@@ -74,12 +74,12 @@ void capture(AttentionRules& rules, std::vector<NodePtr>& operands) {
         fail("attention: a mask or score cannot apply {} to values that depend on its arguments",
              name(*node));
       }
-      std::vector<NodePtr> its = node->operands;
+      Nodes its = node->operands;
       for (NodePtr& operand : its) operand = image(operand);
       inside[node.get()] = make_node(node->kind, node->dtype, node->shape, std::move(its));
     }
   }
-  std::vector<NodePtr> originals;  // keeps the maps' keys alive
+  Nodes originals;  // keeps the maps' keys alive
   originals.reserve(roots.size());
   for (NodePtr* root : roots) originals.push_back(std::exchange(*root, image(*root)));
 }
@@ -122,7 +122,7 @@ Expr apply_rule(const NodePtr& rule, const RuleArguments& arguments,
     } else if (node->operands.empty()) {
       image = everywhere(node);
     } else {
-      std::vector<NodePtr> operands = node->operands;
+      Nodes operands = node->operands;
       for (NodePtr& operand : operands) operand = images.at(operand.get());
       image = vectorised(*node, std::move(operands));
     }

@@ -30,7 +30,7 @@ struct AttentionRules {
 
 /// Replaces what the rules use of the surrounding graph with Parameters, and appends it to
 /// `operands`.
-void capture(AttentionRules& rules, std::vector<NodePtr>& operands);
+void capture(AttentionRules& rules, Nodes& operands);
 
 /// Bit p says that the rule depends on Parameter p, up to `visible`.
 unsigned parameters_of(const NodePtr& rule);

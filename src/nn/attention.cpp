@@ -34,7 +34,7 @@ NodePtr guard_lookups(const NodePtr& score, std::int64_t keys) {
   const Expr visible = scalar(parameter::visible, bool_);
   return transform({score}, topological_order({score}), [&](const Node&, const NodePtr& node) {
     if (!node->is<kind::Gather>()) return node;
-    std::vector<NodePtr> operands = node->operands;
+    Nodes operands = node->operands;
     for (std::size_t axis = 0; const AxisSource& from : node->as<kind::Gather>()->axes) {
       const bool holds_keys = operands[0]->shape[axis++] >= keys;
       if (from.index < 0) continue;
@@ -144,8 +144,7 @@ Expr checked_cache_scale(std::string_view what, const Expr& scale, const Expr& q
   return wide;
 }
 
-Attended attend(std::vector<NodePtr> operands, bool paged, const Shape& space,
-                const AttentionOptions& options,
+Attended attend(Nodes operands, bool paged, const Shape& space, const AttentionOptions& options,
                 const std::optional<Expr>& key_scale = std::nullopt) {
   const DType dtype = operands[0]->dtype;
   const DType wide = compute_type(dtype);

@@ -7,7 +7,6 @@
 #include <unordered_map>
 
 #include "gradient/reverse.hpp"
-#include "graph/subgraph.hpp"
 #include "graph/transform.hpp"
 #include "math/loop_step.hpp"
 #include "math/promotion.hpp"
@@ -76,8 +75,7 @@ void spread_float64(std::vector<State>& states, Exprs& records) {
 
 /// Plain numbers are carried in float64. So are plain arrays that become a float64, or that stay
 /// plain and meet one, in the step or beside them in the state.
-void choose_types(std::vector<State>& states, const std::vector<NodePtr>& records,
-                  bool beside_float64) {
+void choose_types(std::vector<State>& states, const Nodes& records, bool beside_float64) {
   NodeSet stand_ins;
   for (State& x : states) {
     stand_ins.insert(x.stand_in.node().get());
@@ -88,9 +86,9 @@ void choose_types(std::vector<State>& states, const std::vector<NodePtr>& record
   }
   // One that is made wide may read others wide in turn.
   for (bool changed = true; std::exchange(changed, false);) {
-    std::vector<NodePtr> roots = records;
+    Nodes roots = records;
     for (const State& x : states) roots.push_back(x.next);
-    const std::vector<NodePtr> read =
+    const Nodes read =
         topological_order(roots, [&](const Node& node) { return stand_ins.contains(&node); });
     for (State& x : states) {
       if (!x.wide || !is_plain(*x.next) || std::ranges::count(read, x.wide) == 0) continue;
@@ -101,8 +99,7 @@ void choose_types(std::vector<State>& states, const std::vector<NodePtr>& record
 }
 
 /// The outputs, with float32 inputs for the plain states that are carried so.
-std::vector<NodePtr> with_narrow_inputs(const std::vector<NodePtr>& outputs,
-                                        std::vector<State>& states) {
+Nodes with_narrow_inputs(const Nodes& outputs, std::vector<State>& states) {
   std::unordered_map<const Node*, NodePtr> replacements;
   for (State& x : states) {
     if (!x.wide || x.next->dtype == float64) continue;
@@ -118,11 +115,10 @@ std::vector<NodePtr> with_narrow_inputs(const std::vector<NodePtr>& outputs,
 }
 
 /// The last states, and then the stacked records. `outputs` has the same, of one step.
-std::vector<NodePtr> run_steps(const std::vector<State>& states,
-                               const std::vector<NodePtr>& outputs, const Expr& number,
-                               std::int64_t count) {
+Nodes run_steps(const std::vector<State>& states, const Nodes& outputs, const Expr& number,
+                std::int64_t count) {
   // Empty arrays stay out of the loop.
-  std::vector<NodePtr> results, inputs, initials, kept;
+  Nodes results, inputs, initials, kept;
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const DType dtype = outputs[i]->dtype;
     Shape stacked = outputs[i]->shape;
@@ -150,7 +146,7 @@ std::vector<NodePtr> run_steps(const std::vector<State>& states,
   if (std::ranges::any_of(topological_order(loop.step->outputs), communicates))
     loop.serial = next_serial();
   std::ranges::copy(initials, inputs.begin());
-  std::vector<NodePtr> found = opaque_results(loop, inputs);
+  Nodes found = opaque_results(loop, inputs);
   if (counts) found.erase(found.begin() + counter);
   for (auto next = found.begin(); NodePtr& result : results) {
     if (result->size() > 0) result = *next++;
@@ -199,19 +195,19 @@ Stepped iterate(const std::function<Stepped(const Exprs&, const Expr&)>& step, c
     if (x.wide && !x.stays_plain()) most = Typing::fixed;
   }
   spread_float64(states, traced.records);
-  std::vector<NodePtr> records;
+  Nodes records;
   for (const Expr& x : traced.records) {
     const bool is_wide = beside_float64 && x.dtype() == float32 && typing_of(x) == Typing::yields;
     records.push_back((is_wide ? converted(x, float64) : x).node());
   }
   choose_types(states, records, beside_float64);
 
-  std::vector<NodePtr> outputs;
+  Nodes outputs;
   outputs.reserve(states.size() + records.size());
   for (const State& x : states) outputs.push_back(x.next);
   outputs.insert(outputs.end(), records.begin(), records.end());
   outputs = with_narrow_inputs(outputs, states);
-  const std::vector<NodePtr> results = run_steps(states, outputs, number, count);
+  const Nodes results = run_steps(states, outputs, number, count);
 
   Stepped result;
   auto found = results.begin();

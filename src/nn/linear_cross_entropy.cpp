@@ -120,8 +120,8 @@ class ChunkedLoss {
     const Expr rows = variable(in_turn(chunk.rows));
     NodeSet ends = set_of(arguments);
     ends.insert(chunk.rows.raw_node().get());
-    const std::vector<NodePtr> roots = nodes_of(chunk.results);
-    const std::vector<NodePtr> copies = transform(
+    const Nodes roots = nodes_of(chunk.results);
+    const Nodes copies = transform(
         roots, topological_order(roots, [&](const Node& node) { return ends.contains(&node); }),
         [&](const Node&, const NodePtr& node) {
           return node == chunk.rows.raw_node() ? rows.node() : node;

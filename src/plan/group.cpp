@@ -28,7 +28,7 @@ class Grouper {
  public:
   Grouper(const Storage& storage, const Gpu& gpu, Families families)
       : storage_(storage), gpu_(gpu), families_(families), ids_(storage.order.size()) {
-    const std::vector<NodePtr>& order = storage.order;
+    const Nodes& order = storage.order;
     vertices_.reserve(order.size());
     for (const NodePtr& node : order) {
       Vertex vertex{.node = node.get(), .pinned = node->is<kind::Input>()};

@@ -7,7 +7,7 @@
 #include <unordered_map>
 
 #include "gradient/reverse.hpp"
-#include "graph/subgraph.hpp"
+#include "graph/transform.hpp"
 #include "graph/views.hpp"
 #include "plan/group.hpp"
 #include "plan/plan.hpp"
@@ -34,7 +34,7 @@ struct OuterPlan {
   Families families;
 };
 
-NodeSet cheaper_than_reading(const std::vector<NodePtr>& operands) {
+NodeSet cheaper_than_reading(const Nodes& operands) {
   NodeSet cheap;
   std::unordered_map<const Node*, std::int64_t> reads;  // the elements of the largest array
   for (const NodePtr& node : topological_order(operands)) {
@@ -286,7 +286,7 @@ std::vector<Step> loop_steps(const kind::Loop& loop, const OpaqueArrays& arrays,
 
 NodePtr with_fewer_operands(const Node& loop) {
   kind::Loop how = *loop.as<kind::Loop>();
-  std::vector<NodePtr> inputs = loop.operands;
+  Nodes inputs = loop.operands;
   for (int i = 0; i < how.states; ++i) inputs[i] = variable(Expr(inputs[i])).node();
   const auto outputs = applied({.outputs = without_marks(how.step->outputs)}, inputs);
   const NodeSet cheap = cheaper_than_reading({inputs.begin() + how.states, inputs.end()});

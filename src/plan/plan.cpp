@@ -5,7 +5,6 @@
 
 #include "plan/group.hpp"
 #include "plan/overlap.hpp"
-#include "plan/precision.hpp"
 #include "plan/rewrite.hpp"
 #include "support.hpp"
 
@@ -264,7 +263,7 @@ Plan make_plan(const Graph& graph, const Signature& signature, Gpu gpu, Families
   gpu.portable |= signature.portable;
   const Slots slots{static_cast<int>(graph.inputs.size()), static_cast<int>(graph.outputs.size()),
                     graph.scalar_count};
-  std::vector<NodePtr> outputs = graph.outputs;
+  Nodes outputs = graph.outputs;
   for (const Rewrite pass : passes_with(families)) outputs = pass(outputs, signature, gpu);
 
   // Outputs are written in place unless that proves unsafe. Delaying some may regroup the others,

@@ -1,4 +1,10 @@
-#include "plan/precision.hpp"
+// Where fast instructions may stand in for exact ones.
+//
+// They differ in the last bits of a float32, which rounding to a narrow float hides. But after a
+// cancellation those bits are all that is left: with a fast division, `1 - a / a` may be negative.
+// So arithmetic is fast only where its relative error stays small all the way to the rounding. A
+// function such as `exp` has no exact float32 result to keep, and need only agree with itself.
+#include "plan/rewrite.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -9,7 +15,6 @@
 
 #include "graph/kernel.hpp"
 #include "graph/views.hpp"
-#include "plan/rewrite.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -53,7 +58,7 @@ std::optional<Op> function_of(const Node& node) {
 
 class Analysis {
  public:
-  Analysis(const std::vector<NodePtr>& order, const NodeSet& outputs, const NodeSet& rounded)
+  Analysis(const Nodes& order, const NodeSet& outputs, const NodeSet& rounded)
       : facts_(order.size()) {
     for (const NodePtr& node : order) {
       Traits traits = derive(*node);
@@ -153,7 +158,7 @@ class Analysis {
 
 class Contraction {
  public:
-  Contraction(const std::vector<NodePtr>& order, const NodeSet& outputs)
+  Contraction(const Nodes& order, const NodeSet& outputs)
       : rounded_(rounded_nodes(order, outputs)),
         analysis_(order, outputs, rounded_),
         uses_(order.size()) {
@@ -173,7 +178,7 @@ class Contraction {
     if (function_of(old) && absorbs(old.operands.back(), Op::divide) &&
         is_map(*argument, Op::divide) && is_shared(*argument->operands[1]) &&
         analysis_.exposure(old).cancels) {
-      std::vector<NodePtr> operands = node->operands;
+      Nodes operands = node->operands;
       operands.back() = map(*argument, Op::divide_by_shared, argument->operands);
       return map(old, old.as<kind::Map>()->op, operands);
     }
@@ -181,7 +186,7 @@ class Contraction {
   }
 
  private:
-  static NodePtr map(const Node& like, Op op, std::vector<NodePtr> operands) {
+  static NodePtr map(const Node& like, Op op, Nodes operands) {
     return make_node(kind::Map{op}, like.dtype, like.shape, std::move(operands));
   }
   /// Whether it is the same all along the last axis.
@@ -205,7 +210,7 @@ class Contraction {
       const int a = analysis_.traits(old.operands[i]->operands[0]).bits;
       const int b = analysis_.traits(old.operands[i]->operands[1]).bits;
       if (!is_safe && a + b > float_bits && std::min(a, b) > 1) continue;
-      std::vector<NodePtr> operands = node->operands[i]->operands;
+      Nodes operands = node->operands[i]->operands;
       operands.push_back(node->operands[1 - i]);
       NodePtr& negated = operands[i == 0 ? 2 : 0];
       if (is_map(old, Op::subtract)) negated = map(old, Op::negative, {negated});
@@ -216,7 +221,7 @@ class Contraction {
 
   NodePtr quotient(const Node& old, const NodePtr& node) {
     const bool cancels = analysis_.exposure(old).cancels;
-    const std::vector<NodePtr>& x = node->operands;
+    const Nodes& x = node->operands;
     const NodePtr& divisor = old.operands[1];
     // A dividend that equals the divisor must give 1.
     if (absorbs(divisor, Op::add) && !(cancels && analysis_.traits(old.operands[0]).from_exp)) {
@@ -251,8 +256,7 @@ class Contraction {
 
 }  // namespace
 
-NodeSet approximate_nodes(const std::vector<NodePtr>& order, const NodeSet& outputs,
-                          const NodeSet& rounded) {
+NodeSet approximate_nodes(const Nodes& order, const NodeSet& outputs, const NodeSet& rounded) {
   const Analysis analysis(order, outputs, rounded);
   // `exp(a) - exp(a)` must be zero even where one of the two is also a float32 result.
   std::vector<std::optional<Op>> kept_exact;
@@ -272,8 +276,8 @@ NodeSet approximate_nodes(const std::vector<NodePtr>& order, const NodeSet& outp
   return approximate;
 }
 
-std::vector<NodePtr> contract(const std::vector<NodePtr>& outputs, const Signature&, const Gpu&) {
-  const std::vector<NodePtr> order = topological_order(outputs);
+Nodes contract(const Nodes& outputs, const Signature&, const Gpu&) {
+  const Nodes order = topological_order(outputs);
   NodeSet results;
   for (const NodePtr& output : outputs) results.insert(output.get());
   Contraction contraction(order, results);

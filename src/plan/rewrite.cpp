@@ -50,7 +50,7 @@ NodePtr under_reshapes(const NodePtr& node) {
 }
 
 template <class K>
-std::int64_t count(const std::vector<NodePtr>& nodes) {
+std::int64_t count(const Nodes& nodes) {
   return std::ranges::count_if(nodes, &Node::is<K>);
 }
 
@@ -73,7 +73,7 @@ NodePtr find_sum_exp(const NodePtr& sum, const Node& old, const NodeSet& rounded
 
 /// The reductions over at most this many elements that feed a longer one.
 constexpr int max_unrolled = 8;
-NodeSet short_reductions(const std::vector<NodePtr>& order) {
+NodeSet short_reductions(const Nodes& order) {
   NodeSet feeding;
   NodeSet found;
   for (const NodePtr& node : order | std::views::reverse) {
@@ -105,9 +105,8 @@ NodePtr unrolled(const NodePtr& node) {
 
 }  // namespace
 
-std::vector<NodePtr> simplify(const std::vector<NodePtr>& outputs, const Signature& signature,
-                              const Gpu&) {
-  const std::vector<NodePtr> order = topological_order(outputs);
+Nodes simplify(const Nodes& outputs, const Signature& signature, const Gpu&) {
+  const Nodes order = topological_order(outputs);
   const Expr first_draw(make_node(kind::Draw{.count = count<kind::Draw>(order)}, int64, {}));
   std::int64_t drawn = 0;
 

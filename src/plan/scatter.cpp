@@ -83,7 +83,7 @@ Expr add_repeatably(const Expr& array, const Expr& values, const Places& places,
 NodePtr settle_scatter(const NodePtr& scatter, bool deterministic) {
   kind::Scatter how = *scatter->as<kind::Scatter>();
   if (how.unique) return scatter;
-  std::vector<NodePtr> operands = scatter->operands;
+  Nodes operands = scatter->operands;
   const Expr array(operands[0]);
   const Expr values(operands[1]);
   const Places places(*scatter);

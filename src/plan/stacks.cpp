@@ -8,7 +8,7 @@ namespace {
 constexpr std::size_t least_slabs = 3;
 constexpr std::size_t most_slabs = 32;
 
-void list_slabs(const NodePtr& node, std::vector<NodePtr>& slabs) {
+void list_slabs(const NodePtr& node, Nodes& slabs) {
   if (node->kind != Kind(kind::Concat{0})) return slabs.push_back(node);
   for (const NodePtr& part : node->operands) list_slabs(part, slabs);
 }
@@ -26,7 +26,7 @@ NodeSet maps_behind(const NodePtr& slab) {
 }  // namespace
 
 std::vector<std::pair<NodePtr, Buffer>> slabs_of(const NodePtr& output, const Buffer& buffer) {
-  std::vector<NodePtr> slabs;
+  Nodes slabs;
   list_slabs(output, slabs);
   if (slabs.size() < least_slabs || slabs.size() > most_slabs ||
       std::ssize(slabs) != output->shape[0] ||

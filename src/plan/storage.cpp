@@ -4,12 +4,12 @@
 #include <functional>
 #include <map>
 #include <ranges>
+#include <unordered_map>
 
-#include "graph/order.hpp"
+#include "graph/transform.hpp"
 #include "graph/views.hpp"
 #include "kernels/epilogues.hpp"
 #include "plan/rewrite.hpp"
-#include "plan/target_reads.hpp"
 #include "warpfuse/expr.hpp"
 
 namespace warpfuse {
@@ -118,6 +118,54 @@ class OperandCopies {
   std::map<std::tuple<NodePtr, bool, const Reader*>, NodePtr> oriented_;
 };
 
+/// Finds what a scatter's own operands read of its target, as in `y.at[t].set(y[t - 1] * a)`.
+class TargetReads {
+ public:
+  explicit TargetReads(const Nodes& order) {
+    if (std::ranges::none_of(order, &Node::is<kind::Scatter>)) return;
+    for (const NodePtr& node : order) {
+      entries_.emplace(node.get(), Entry{entries_.size()});
+      for (const NodePtr& operand : node->operands) ++entries_[operand.get()].uses;
+    }
+  }
+
+  struct Found {
+    std::vector<std::size_t> operands;  // those that read it
+    bool no_others = false;             // once they are stored, only the scatter needs the target
+  };
+
+  Found of(const Node& scatter) const {
+    const Node* target = scatter.operands[0].get();
+    std::map<const Node*, bool> reads{{target, true}};
+    std::map<const Node*, int> uses{{target, 1}};
+    const auto visit = [&](const auto& self, const Node* node) -> bool {
+      ++uses[node];
+      if (const auto known = reads.find(node); known != reads.end()) return known->second;
+      bool any = reads[node] = false;
+      if (reads.size() > max_visits || entry(node).position < entry(target).position) return any;
+      for (const NodePtr& operand : node->operands) any |= self(self, operand.get());
+      return reads[node] = any;
+    };
+    Found found;
+    for (std::size_t i = 1; i < scatter.operands.size(); ++i) {
+      if (visit(visit, scatter.operands[i].get())) found.operands.push_back(i);
+    }
+    found.no_others = std::ranges::all_of(reads, [&](const auto& node) {
+      return !node.second || (uses[node.first] == entry(node.first).uses);
+    });
+    return found;
+  }
+
+ private:
+  static constexpr std::size_t max_visits = 256;  // beyond which the target is copied
+  struct Entry {
+    std::size_t position = 0;
+    int uses = 0;
+  };
+  const Entry& entry(const Node* node) const { return entries_.at(node); }
+  std::unordered_map<const Node*, Entry> entries_;
+};
+
 /// For each Materialize that adds to an earlier one, which has no other use, that earlier one. A
 /// total then lies where it will end from its first chunk on.
 std::unordered_map<const Node*, const Node*> running_totals(const Storage& storage) {
@@ -148,13 +196,13 @@ Buffer Storage::planned(const Node* node) const {
           .layout = found != padded.end() ? found->second : Layout::row_major(node->shape)};
 }
 
-Storage assign_storage(const std::vector<NodePtr>& outputs, const Signature& signature,
-                       const Slots& slots, const std::vector<bool>& delayed) {
+Storage assign_storage(const Nodes& outputs, const Signature& signature, const Slots& slots,
+                       const std::vector<bool>& delayed) {
   Epilogues epilogues;
   if (std::ranges::any_of(outputs, &Node::is<kind::View, kind::Reshape>)) {
     for (const NodePtr& node : topological_order(outputs)) epilogues.add(*node);
   }
-  std::vector<NodePtr> roots;
+  Nodes roots;
   std::unordered_map<const Node*, Buffer> placed;
   NodeSet last;
   for (int i = 0; i < std::ssize(outputs); ++i) {
@@ -179,14 +227,14 @@ Storage assign_storage(const std::vector<NodePtr>& outputs, const Signature& sig
 
   // Whatever else reads an array should run before a scatter updates it in place.
   std::ranges::stable_partition(roots, std::not_fn(&Node::is<kind::Scatter>));
-  const std::vector<NodePtr> order = topological_order(roots);
+  const Nodes order = topological_order(roots);
   const TargetReads target_reads(order);
 
   Storage storage;
   OperandCopies copies(storage);
   roots = transform(roots, order, [&](const Node& old, NodePtr node) {
     if (const KernelInfo* kernel = kernel_info(*node)) {
-      std::vector<NodePtr> operands = node->operands;
+      Nodes operands = node->operands;
       for (std::size_t i = 0; i < operands.size(); ++i)
         operands[i] = copies.at_port(operands[i], kernel->ports[i]);
       if (operands != node->operands)
@@ -194,7 +242,7 @@ Storage assign_storage(const std::vector<NodePtr>& outputs, const Signature& sig
       if (!starts_group(*node)) storage.stored.insert(node.get());
     } else if (node->is<kind::Scatter>()) {
       // A scatter overwrites its target, which must then be of no use to anything else.
-      std::vector<NodePtr> operands = node->operands;
+      Nodes operands = node->operands;
       const Node* target = old.operands[0].get();
       const TargetReads::Found reads = target_reads.of(old);
       const bool reuses =
@@ -209,7 +257,7 @@ Storage assign_storage(const std::vector<NodePtr>& outputs, const Signature& sig
         node = make_node(node->kind, node->dtype, node->shape, operands);
       storage.stored.insert(node.get());
     } else if (is_opaque(*node)) {
-      std::vector<NodePtr> operands = node->operands;
+      Nodes operands = node->operands;
       for (NodePtr& operand : operands) operand = copies.dense(operand);
       node = make_node(node->kind, node->dtype, node->shape, operands);
     } else if (node->is<kind::Materialize, kind::Result>()) {

@@ -9,9 +9,9 @@
 namespace warpfuse {
 
 struct Storage {
-  std::vector<NodePtr> order;  // the graph with its copies, operands first
-  NodeSet stored;              // outputs, what products read, and what scatters update
-  NodeSet last;                // copies to outputs that must wait until all inputs are read
+  Nodes order;     // the graph with its copies, operands first
+  NodeSet stored;  // outputs, what products read, and what scatters update
+  NodeSet last;    // copies to outputs that must wait until all inputs are read
   std::unordered_map<const Node*, Buffer> arguments;  // the nodes that lie in inputs and outputs
   std::unordered_map<const Node*, Layout> padded;     // copies for tensor copies to read
   std::unordered_map<const Node*, const Node*> overwritten_by;  // the last to update each
@@ -26,8 +26,8 @@ struct Storage {
 };
 
 /// An output that is `delayed` is computed in the workspace, and copied at the very end.
-Storage assign_storage(const std::vector<NodePtr>& outputs, const Signature& signature,
-                       const Slots& slots, const std::vector<bool>& delayed);
+Storage assign_storage(const Nodes& outputs, const Signature& signature, const Slots& slots,
+                       const std::vector<bool>& delayed);
 
 /// An output as the arrays to write. That is the output itself, unless it is a stack of a few slabs
 /// that share work, as a lattice's populations do. One thread then makes a point of every slab.

@@ -21,7 +21,7 @@ constexpr std::int64_t queries_per_key = 16;
 
 /// The two shares of `Visible`, as array math. Each row of the sample is one key, and holds queries
 /// at equal distances.
-std::vector<NodePtr> visible_shares(const Node& node) {
+Nodes visible_shares(const Node& node) {
   const Shape& space = score_space(node);
   const bool paged = config_of<AttentionConfig>(node)->paged;
   const std::int64_t columns = std::min(queries_per_key, space[2]);
@@ -89,7 +89,7 @@ std::optional<Visible> MaskSampler::visible(const Node& node) {
   return entry->second;
 }
 
-Visible MaskSampler::evaluate(const std::vector<NodePtr>& shares) const {
+Visible MaskSampler::evaluate(const Nodes& shares) const {
   const auto is_costly = [](const Node& node) {
     return node.is<kind::Kernel, kind::Scatter, kind::Draw, kind::Loop, kind::Collective>();
   };

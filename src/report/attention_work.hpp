@@ -33,11 +33,11 @@ class MaskSampler {
   std::optional<Visible> visible(const Node& node);
 
  private:
-  Visible evaluate(const std::vector<NodePtr>& shares) const;
+  Visible evaluate(const Nodes& shares) const;
 
   const Call& call_;
   Device* device_;
-  std::map<std::vector<NodePtr>, std::optional<Visible>> known_;  // layers share their mask
+  std::map<Nodes, std::optional<Visible>> known_;  // layers share their mask
 };
 
 }  // namespace warpfuse

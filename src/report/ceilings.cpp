@@ -1,4 +1,5 @@
-#include "report/ceilings.hpp"
+// What a real GPU can do, measured once in each process.
+#include "report/report.hpp"
 
 #include <algorithm>
 #include <bit>

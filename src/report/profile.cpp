@@ -5,7 +5,6 @@
 #include <functional>
 
 #include "plan/plan.hpp"
-#include "report/ceilings.hpp"
 #include "report/report.hpp"
 #include "runtime/call_key.hpp"
 #include "runtime/faults.hpp"

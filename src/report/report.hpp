@@ -7,6 +7,7 @@
 #include "runtime/loaded_plan.hpp"
 #include "step/step.hpp"
 #include "warpfuse/program.hpp"
+#include "warpfuse/tensor.hpp"
 
 namespace warpfuse {
 
@@ -23,5 +24,12 @@ Report predict(const Plan& plan, const Gpu& gpu, const Call& call);
 /// The same with times that were measured on `device`, where the call's arrays lie.
 Report report_times(const Plan& plan, const Gpu& gpu, const Call& call, Device& device,
                     std::span<const StepRun> runs);
+
+/// The GPU at `location`, with measured ceilings. The first call for it takes some hundreds of
+/// megabytes from `options.allocator`, and waits for `options.stream`.
+Gpu as_measured(Location location, const Options& options = {});
+
+/// With measured ceilings if there are any yet, and otherwise with estimates. Runs nothing.
+Gpu as_known(const Device& device);
 
 }  // namespace warpfuse

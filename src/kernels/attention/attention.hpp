@@ -48,8 +48,7 @@ struct AttentionConfig {
 /// [batch, heads, queries, keys], which is the shape of each rule.
 inline const Shape& score_space(const Node& kernel) { return operand_at(kernel, "score")->shape; }
 
-std::vector<NodePtr> fuse_attention(const std::vector<NodePtr>& outputs, const Signature& signature,
-                                    const Gpu& gpu);
+Nodes fuse_attention(const Nodes& outputs, const Signature& signature, const Gpu& gpu);
 
 /// `rules` is the body whose results are the Kernel's spliced ports.
 Step attention_gradient_step(const Task& task, const Body& rules);

@@ -45,7 +45,7 @@ AttentionConfig choose_tiles(const Sizes& sizes, const AttentionRules& rules, bo
   return tiles;
 }
 
-/// Each of the `splits`' arrays holds the results for each part of the keys, along its first axis.
+/// Split-KV: each array holds the results for each split of the keys, along its first axis.
 AttentionResults combine_splits(const AttentionResults& splits, double scale, DType dtype) {
   const auto shares = [&](const SoftmaxStatistics& part) {
     const SoftmaxStatistics top{max(part.peak, 0, true), 0};
@@ -117,8 +117,7 @@ std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Gpu& g
 
 }  // namespace
 
-std::vector<NodePtr> fuse_attention(const std::vector<NodePtr>& outputs, const Signature& signature,
-                                    const Gpu& gpu) {
+Nodes fuse_attention(const Nodes& outputs, const Signature& signature, const Gpu& gpu) {
   return expand_attention(outputs, [&](const Node& node) {
     if (node.is<kind::AttentionGradient>())
       return fuse_backward(node, gpu, signature.deterministic);

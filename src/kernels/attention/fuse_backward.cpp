@@ -25,7 +25,7 @@ int gradient_columns(Pass pass, std::int64_t widest, const AttentionRules& rules
 
 NodePtr slope_by_product(const NodePtr& score) {
   if (!depends_on(score, parameter::score)) return constant(score ? 0.0 : 1.0, float32);
-  const std::vector<NodePtr> nodes = topological_order({score});
+  const Nodes nodes = topological_order({score});
   return slope_of(score,
                   *std::ranges::find(nodes, Kind(kind::Parameter{parameter::score}), &Node::kind));
 }

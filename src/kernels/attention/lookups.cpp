@@ -12,7 +12,7 @@ namespace warpfuse {
 namespace {
 
 /// The Parameters of a rule that stand for `wanted` inputs.
-NodeSet wanted_parameters(const std::vector<NodePtr>& order, const AttentionRules& rules,
+NodeSet wanted_parameters(const Nodes& order, const AttentionRules& rules,
                           const std::vector<bool>& wanted) {
   NodeSet found;
   for (const NodePtr& node : order) {
@@ -56,7 +56,7 @@ std::optional<std::vector<Lookup>> find_lookups(const AttentionGradientParts& pa
     return {};
   std::vector<Lookup> lookups;
   if (!rules.score) return lookups;
-  const std::vector<NodePtr> order = topological_order({rules.score});
+  const Nodes order = topological_order({rules.score});
   const NodeSet active = active_nodes(order, wanted_parameters(order, rules, wanted));
   std::int64_t largest = 0;
   for (std::size_t i = rules.first_captured(); i < wanted.size(); ++i) {
@@ -97,7 +97,7 @@ NodePtr slope_of(const NodePtr& score, const NodePtr& by) {
 std::vector<Gradient> captured_gradients(const AttentionGradientParts& parts,
                                          const std::vector<bool>& wanted, const Shape& space,
                                          const std::vector<Lookup>& lookups, const Exprs& sums) {
-  std::vector<NodePtr> inputs(parts.inputs.begin(), parts.inputs.end());
+  Nodes inputs(parts.inputs.begin(), parts.inputs.end());
   const Exprs variables = make_variables(inputs, wanted);
   Exprs values, cotangents;
   for (const Lookup& lookup : lookups) {

@@ -17,7 +17,7 @@ constexpr std::size_t max_rule_nodes = 128;
 /// Whether the rule is scalar code of a size that fits beside the softmax.
 bool fits_kernel(const NodePtr& rule) {
   if (!rule) return true;
-  const std::vector<NodePtr> nodes = topological_order({rule});
+  const Nodes nodes = topological_order({rule});
   return nodes.size() <= max_rule_nodes && std::ranges::none_of(nodes, [](const NodePtr& node) {
            return node->is<kind::Reduce>() ||
                   (node->size() > 1 && depends_on(node, parameter::score));

@@ -11,7 +11,7 @@ namespace warpfuse {
 struct MatmulConfig {
   kind::Matmul how;
   bool gated = false;  // `control` is one float; if that is zero, the work is skipped
-  /// Split-K: k is cut into this many splits, whose wide sums lie along a new first axis.
+  /// Split-K: k is cut into this many parts, whose wide sums lie along a new first axis.
   int splits = 1;
   /// bfloat16 splitting. With 3, k holds 64 values rounded to bfloat16, then 64 of what that left
   /// of them, then 64 of what the second rounding left, and then the next 64 values.

@@ -1,7 +1,6 @@
 // Turns each traced product into Kernels, and array math around them where it needs that.
 #include <algorithm>
 
-#include "graph/order.hpp"
 #include "graph/transform.hpp"
 #include "kernels/matmul/kernel.hpp"
 #include "kernels/matmul/rewrites.hpp"
@@ -34,9 +33,8 @@ Expr restated(const Expr& traced, const Signature& signature, const Gpu& gpu) {
 
 }  // namespace
 
-std::vector<NodePtr> expand_matmuls(const std::vector<NodePtr>& outputs, const Signature& signature,
-                                    const Gpu& gpu) {
-  std::vector<NodePtr> order = topological_order(outputs);
+Nodes expand_matmuls(const Nodes& outputs, const Signature& signature, const Gpu& gpu) {
+  Nodes order = topological_order(outputs);
   if (std::ranges::none_of(order, &Node::is<kind::Matmul>)) return outputs;
   // An emulation has Materialize nodes. The others are numbered anew, so that all keep their turns.
   const bool renumbers = std::ranges::any_of(order, [](const NodePtr& node) {

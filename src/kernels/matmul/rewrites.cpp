@@ -67,7 +67,7 @@ NodePtr under_permutation(const Node& map, const Node& permuted) {
   for (int axis = 0; axis < std::ssize(axes); ++axis) {
     if (axes[axis].axis >= 0) inverse[axes[axis].axis] = {.step = 1, .axis = axis};
   }
-  std::vector<NodePtr> operands = map.operands;
+  Nodes operands = map.operands;
   for (NodePtr& operand : operands) operand = view(operand, shape, inverse);
   return view(make_node(map.kind, map.dtype, shape, operands), map.shape, axes);
 }
@@ -98,7 +98,7 @@ NodePtr picked(const NodePtr& source, const NodePtr& indices, OutOfRange out_of_
       std::ranges::all_of(source->operands, same_along_rows)) {
     return nullptr;
   }
-  std::vector<NodePtr> operands = source->operands;
+  Nodes operands = source->operands;
   for (NodePtr& operand : operands) {
     operand = same_along_rows(operand)
                   ? slice(operand, static_cast<int>(operand->shape.size()) - 1, 0, 1)
@@ -110,10 +110,9 @@ NodePtr picked(const NodePtr& source, const NodePtr& indices, OutOfRange out_of_
 
 }  // namespace
 
-std::vector<NodePtr> rewrite_for_epilogues(const std::vector<NodePtr>& outputs, const Signature&,
-                                           const Gpu& gpu) {
+Nodes rewrite_for_epilogues(const Nodes& outputs, const Signature&, const Gpu& gpu) {
   if (!gpu.fuses_products()) return outputs;
-  const std::vector<NodePtr> order = topological_order(outputs);
+  const Nodes order = topological_order(outputs);
 
   NodeSet has_epilogue;  // products that some arithmetic reads
   NodeSet needed_whole;

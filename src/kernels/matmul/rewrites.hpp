@@ -9,11 +9,9 @@
 
 namespace warpfuse {
 
-std::vector<NodePtr> expand_matmuls(const std::vector<NodePtr>& outputs, const Signature& signature,
-                                    const Gpu& gpu);
+Nodes expand_matmuls(const Nodes& outputs, const Signature& signature, const Gpu& gpu);
 /// Brings more of the graph within reach of an epilogue.
-std::vector<NodePtr> rewrite_for_epilogues(const std::vector<NodePtr>& outputs,
-                                           const Signature& signature, const Gpu& gpu);
+Nodes rewrite_for_epilogues(const Nodes& outputs, const Signature& signature, const Gpu& gpu);
 
 std::string_view epilogue_refusal(const Group& group, const Joiner& root, const Gpu& gpu);
 bool can_pair(const Group& group, const Node& product, const Broadcast& space,

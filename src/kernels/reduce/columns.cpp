@@ -41,7 +41,7 @@ struct ColumnTeams {
 /// The sets of nodes that elementwise operations connect.
 class Chains {
  public:
-  explicit Chains(const std::vector<NodePtr>& order) {
+  explicit Chains(const Nodes& order) {
     for (const NodePtr& node : order) {
       if (!node->is<kind::Map, kind::Reshape>()) continue;
       for (const NodePtr& operand : node->operands) {
@@ -83,9 +83,8 @@ std::optional<std::int64_t> summed_columns(const Node& node, const Gpu& gpu) {
 
 }  // namespace
 
-std::vector<NodePtr> share_column_sums(const std::vector<NodePtr>& outputs, const Signature&,
-                                       const Gpu& gpu) {
-  const std::vector<NodePtr> order = topological_order(outputs);
+Nodes share_column_sums(const Nodes& outputs, const Signature&, const Gpu& gpu) {
+  const Nodes order = topological_order(outputs);
   if (std::ranges::none_of(
           order, [&](const NodePtr& node) { return summed_columns(*node, gpu).has_value(); })) {
     return outputs;

@@ -18,8 +18,7 @@ struct PartialSums {
 inline bool sums_columns(const Node* node) { return config_of<PartialSums>(*node) != nullptr; }
 
 /// Puts one under each sum down the columns of an array whose rows are reduced too.
-std::vector<NodePtr> share_column_sums(const std::vector<NodePtr>& outputs,
-                                       const Signature& signature, const Gpu& gpu);
+Nodes share_column_sums(const Nodes& outputs, const Signature& signature, const Gpu& gpu);
 
 /// For a body that has `column_sums`.
 Step rows_and_columns_step(const Body& body, const Gpu& gpu);
