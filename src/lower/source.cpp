@@ -115,8 +115,8 @@ void Source::pass(int stage, std::string_view load_parameters, std::string_view 
 KernelCall Source::finish(std::string_view name, std::string_view run, int max_threads) const {
   KernelCall call{.entry = {fmt::format("warpfuse_{}", name),
                             fmt::format("wf::{}(arguments);", run), max_threads, resident_blocks}};
-  call.body =
-      fmt::format(R"(#include "{}.cuh"
+  arguments.fill(call);
+  call.body = fmt::format(R"(#include "{}.cuh"
 
 namespace wf {{
 
@@ -125,12 +125,13 @@ struct Body {{
   using At = Point<Index, rank>;
 
 {}{}}};
+static_assert(sizeof(Body) == {});
 
 }}  // namespace wf
 
 )",
-                  name, constants_, device_type(packing.index), arguments.declarations(), members_);
-  arguments.fill(call);
+                          name, constants_, device_type(packing.index), arguments.declarations(),
+                          members_, call.arguments.size());
   return call;
 }
 

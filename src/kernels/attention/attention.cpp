@@ -200,6 +200,7 @@ Step attention_step(const Task& task, const Body& rules) {
   source.constant("head_steps", static_cast<int>(ceil_div(q.shape[3], 16)));
   source.constant("value_columns", static_cast<int>(round_up(v.shape[3], panel_width)));
   const int shared_bytes = buffers.describe(source);
+  source.constant("shared_bytes", shared_bytes);
   describe_windows(source, node, buffers);
   describe_arrays(source.arguments, task);
   const std::int64_t blocks = describe_items(source.arguments, node, gpu);

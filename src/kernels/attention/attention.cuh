@@ -264,6 +264,7 @@ template <AttentionBody Body>
 WF_DEVICE void run_attention(const Body& body) {
   constexpr int warpgroups = Consumer<Body>::warpgroups;
   auto& shared = *reinterpret_cast<AttentionShared<Body>*>(shared_memory());
+  static_assert(sizeof(shared) <= Body::shared_bytes);
   set_up_barriers([&] {
     shared.query_ring.initialize(128 * warpgroups);
     shared.key_ring.initialize(4 * warpgroups);
@@ -285,6 +286,7 @@ template <AttentionBody Body>
 WF_DEVICE void run_widening_attention(const Body& body) {
   static_assert(Body::tile_rows == 64 && !Body::stages);
   auto& narrow = *reinterpret_cast<NarrowShared<Body>*>(shared_memory());
+  static_assert(sizeof(narrow) <= Body::shared_bytes);
   auto& shared = narrow.wide;
   set_up_barriers([&] {
     shared.query_ring.initialize(128);

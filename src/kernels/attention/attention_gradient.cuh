@@ -43,6 +43,7 @@ struct GradientConsumer {
   using Scores = Accumulator<columns>;
   using Operand = RegisterOperand<Element, columns>;
   using DsTile = SharedTile<Element, Body::rows, columns>;
+  static_assert(!Body::adds_dq || Body::exchange_bytes == 2 * sizeof(DsTile));
 
   const Body& body;
   Shared& shared;
@@ -269,6 +270,7 @@ struct GradientConsumer {
 template <GradientBody Body>
 WF_DEVICE void run_attention_gradient(const Body& body) {
   auto& shared = *reinterpret_cast<GradientShared<Body>*>(shared_memory());
+  static_assert(sizeof(shared) <= Body::shared_bytes);
   set_up_barriers([&] {
     shared.own_ring.initialize(2 * Body::rows);
     shared.other_ring.initialize(2 * Body::rows);

@@ -122,6 +122,8 @@ Step attention_gradient_step(const Task& task, const Body& rules) {
   const int depth = std::min((room - own_depth * own_bytes) / other_bytes, 4);
   source.constant("own_depth", own_depth);
   source.constant("depth", depth);
+  const int shared_bytes = own_depth * own_bytes + depth * other_bytes + fixed_bytes;
+  source.constant("shared_bytes", shared_bytes);
 
   KernelArguments& arguments = source.arguments;
   describe_inputs(arguments, task, sides);
@@ -148,7 +150,7 @@ Step attention_gradient_step(const Task& task, const Body& rules) {
 
   const int threads = 128 + 2 * sides.rows;
   KernelCall call = source.finish("attention_gradient", "run_attention_gradient", threads);
-  call.launch = {blocks, threads, 1, own_depth * own_bytes + depth * other_bytes + fixed_bytes};
+  call.launch = {blocks, threads, 1, shared_bytes};
   // As going forward, every score counts.
   const int inner_products = 1 + int{makes_inner} + int{tiles.pass == Pass::all};
   const int outer_products = int{tiles.pass != Pass::dv} + int{makes_dv};

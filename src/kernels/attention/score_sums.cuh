@@ -14,6 +14,7 @@ template <class Body>
 WF_DEVICE void sum_diagonals(const Body& body, float* sums, char* exchange, int first_row,
                              int first_column, unsigned warp, const auto& terms) {
   constexpr int pitch = Body::columns + 1;
+  static_assert(Body::exchange_bytes == Body::rows * pitch * sizeof(float));
   float* tile = reinterpret_cast<float*>(exchange) + warp / 4 * 64 * pitch;
   WF_UNROLL for (const auto cell : terms.cells()) {
     write(tile + cell.row(warp % 4) * pitch + cell.column(), terms[cell]);

@@ -14,7 +14,7 @@ namespace {
 constexpr int threads = 384;
 constexpr int row_bytes = 128;
 constexpr int chunk_columns = 32;
-/// Shared memory besides the ring's buffers: eight chunks, and barriers.
+/// Shared memory besides the ring's buffers: eight subtiles, and barriers.
 constexpr int other_shared_bytes = 8 * 2368 + 256;
 constexpr int max_depth = 12;
 constexpr int band_rows = 16;  // of tiles
@@ -154,6 +154,8 @@ std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& t
   source.constant("tile_rows", tile.rows);
   source.constant("tile_columns", tile.columns);
   source.constant("depth", depth);
+  const int shared_bytes = depth * buffer_bytes + other_shared_bytes;
+  source.constant("shared_bytes", shared_bytes);
   source.flag("light", needs.work <= max_light_work && needs.registers <= max_light_registers);
   source.constant("step_k", shape.step_k);
   source.constant("a_panels", shape.a_panels);
@@ -188,8 +190,7 @@ std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& t
   print_passes(source, ", const PerLane<float, lanes>* sums");
   const std::string skeleton = shape.promotes ? "promoting_matmul" : "matmul";
   KernelCall call = source.finish(skeleton, "run_" + skeleton, threads);
-  call.launch = {clusters * tile.cluster, threads, tile.cluster,
-                 depth * buffer_bytes + other_shared_bytes};
+  call.launch = {clusters * tile.cluster, threads, tile.cluster, shared_bytes};
   steps[0].call = std::move(call);
   note_accesses(body, steps.back());
   return steps;

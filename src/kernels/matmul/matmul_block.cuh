@@ -54,6 +54,7 @@ struct MatmulBlock {
     Ring<depth> ring;
     Barrier turns[2];
   };
+  static_assert(sizeof(Shared) <= Body::shared_bytes);
 
   static WF_DEVICE OperandB b_after(TileAddress<PanelA> a) {
     return OperandB::of(a.template then<PanelB>(Body::a_panels));

@@ -12,11 +12,11 @@ Step gated_native_step(const MatmulCall& product, Address gate) {
   const bool a_along_k = a.column_stride == 1, b_along_k = b.row_stride == 1;
   const std::int64_t down = ceil_div(product.m, side), across = ceil_div(product.n, side);
 
-  KernelArguments arguments;  // in the order of NativeProduct's members
-  arguments.from_slot("gate", "", gate);
-  arguments.from_slot("a", "", a.address);
-  arguments.from_slot("b", "", b.address);
-  arguments.from_slot("c", "", c.address);
+  KernelArguments arguments;
+  arguments.from_slot("gate", "const float*", gate);
+  arguments.from_slot("a", "const Element*", a.address);
+  arguments.from_slot("b", "const Element*", b.address);
+  arguments.from_slot("c", "Element*", c.address);
   arguments.numbers("batch_strides", {a.batch_stride, b.batch_stride, c.batch_stride});
   arguments.numbers("strides", {a_along_k ? a.row_stride : a.column_stride,
                                 b_along_k ? b.column_stride : b.row_stride, c.row_stride});
@@ -27,12 +27,27 @@ Step gated_native_step(const MatmulCall& product, Address gate) {
   arguments.band_order("order", down, std::min<std::int64_t>(down, 12), across);
 
   KernelCall call{
-      .body = fmt::format(
-          "#include \"native_matmul.cuh\"\n\nusing Product = wf::NativeProduct<{}, {}, {}>;\n",
-          device_type(product.dtype), a_along_k, b_along_k),
-      .entry = {"warpfuse_native_matmul", "arguments.run();", block_threads, 1, "Product"},
+      .entry = {"warpfuse_native_matmul", "wf::run_native_matmul(arguments);", block_threads, 1},
       .launch = {product.batch * down * across, block_threads, 1, shared_bytes}};
   arguments.fill(call);
+  call.body = fmt::format(R"(#include "native_matmul.cuh"
+
+namespace wf {{
+
+struct Body {{
+  using Element = {};
+  static constexpr bool a_along_k = {};
+  static constexpr bool b_along_k = {};
+  static constexpr int shared_bytes = {};
+
+{}}};
+static_assert(sizeof(Body) == {});
+
+}}  // namespace wf
+
+)",
+                          device_type(product.dtype), a_along_k, b_along_k, shared_bytes,
+                          arguments.declarations(), call.arguments.size());
   return {.family = "matmul",
           .reason = "it runs only where the guard refuses the emulation",
           .bytes = product.bytes(),

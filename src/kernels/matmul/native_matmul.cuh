@@ -52,68 +52,59 @@ struct NativeTile {
   }
 };
 
-template <class T, bool AAlongK, bool BAlongK>
-struct NativeProduct {
-  using A = NativeTile<T, AAlongK>;
-  using B = NativeTile<T, BAlongK>;
+/// Eight warps each take 64 rows by 32 columns. A step's loads run during the step before.
+template <class Body>
+WF_DEVICE void run_native_matmul(const Body& body) {
+  using T = typename Body::Element;
+  using A = NativeTile<T, Body::a_along_k>;
+  using B = NativeTile<T, Body::b_along_k>;
+  static_assert(Body::shared_bytes == 2 * (A::capacity + B::capacity) * sizeof(double));
+  const int m = body.m, n = body.n, k = body.k;
+  if (read(body.gate) == 0) return;
+  const int matrix = body.matrix_tiles.quotient(block_index());
+  const auto [down, across] = body.order.place(body.matrix_tiles.remainder(block_index()));
+  const int top = down * A::lines, left = across * B::lines;
+  A rows(body.a + matrix * body.batch_strides[0], body.strides[0], top, m, k);
+  B columns(body.b + matrix * body.batch_strides[1], body.strides[1], left, n, k);
+  const int first_row = warp_index() / 4 * 64, first_column = warp_index() % 4 * 32;
+  const int line = row_of(0, 0), part = quad_lane();
 
-  const float* gate;
-  const T* a;
-  const T* b;
-  T* c;
-  long long batch_strides[3];
-  long long strides[3];
-  int m, n, k;
-  Divider<int> matrix_tiles;
-  BandOrder order;
-
-  /// Eight warps each take 64 rows by 32 columns. A step's loads run during the step before.
-  WF_DEVICE void run() const {
-    if (read(gate) == 0) return;
-    const int matrix = matrix_tiles.quotient(block_index());
-    const auto [down, across] = order.place(matrix_tiles.remainder(block_index()));
-    const int top = down * A::lines, left = across * B::lines;
-    A rows(a + matrix * batch_strides[0], strides[0], top, m, k);
-    B columns(b + matrix * batch_strides[1], strides[1], left, n, k);
-    const int first_row = warp_index() / 4 * 64, first_column = warp_index() % 4 * 32;
-    const int line = row_of(0, 0), part = quad_lane();
-
-    Accumulator<32, double> results[4] = {};
-    const bool has_work = top + first_row < m && left + first_column < n;
-    const auto buffer = [](int step) {
-      return reinterpret_cast<double*>(shared_memory()) + step % 2 * 2 * A::capacity;
-    };
-    rows.load(), columns.load();
-    rows.store(buffer(0)), columns.store(buffer(0) + A::capacity);
-    WF_NO_UNROLL for (int step = 0; step * A::step_k < k; ++step) {
-      const double *of_a = buffer(step), *of_b = of_a + A::capacity;
-      sync_block();
-      WF_UNROLL for (int at = 0; at < A::step_k; at += 4) {
-        // Half of the warps go first, so that each scheduler always has one that multiplies.
-        if (at == (first_row == 0 ? 0 : 4)) rows.load(), columns.load();
-        if (at == 12) rows.store(buffer(step + 1)), columns.store(buffer(step + 1) + A::capacity);
-        if (!has_work) continue;
-        double x[8], y[4];  // for each eight rows, and each eight columns
-        WF_UNROLL for (int i = 0; i < 8; ++i) x[i] =
-            read(of_a + A::place(first_row + 8 * i + line, at + part));
-        WF_UNROLL for (int j = 0; j < 4; ++j) y[j] =
-            read(of_b + B::place(first_column + 8 * j + line, at + part));
-        WF_UNROLL for (int i = 0; i < 4; ++i) {
-          WF_UNROLL for (int j = 0; j < 4; ++j) {
-            mma_float64(results[i].template slice<8>(8 * j).values, x[2 * i], x[2 * i + 1], y[j]);
-          }
+  Accumulator<32, double> results[4] = {};
+  const bool has_work = top + first_row < m && left + first_column < n;
+  const auto buffer = [](int step) {
+    return reinterpret_cast<double*>(shared_memory()) + step % 2 * 2 * A::capacity;
+  };
+  rows.load(), columns.load();
+  rows.store(buffer(0)), columns.store(buffer(0) + A::capacity);
+  WF_NO_UNROLL for (int step = 0; step * A::step_k < k; ++step) {
+    const double *of_a = buffer(step), *of_b = of_a + A::capacity;
+    sync_block();
+    WF_UNROLL for (int at = 0; at < A::step_k; at += 4) {
+      // Half of the warps go first, so that each scheduler always has one that multiplies.
+      if (at == (first_row == 0 ? 0 : 4)) rows.load(), columns.load();
+      if (at == 12) rows.store(buffer(step + 1)), columns.store(buffer(step + 1) + A::capacity);
+      if (!has_work) continue;
+      double x[8], y[4];  // for each eight rows, and each eight columns
+      WF_UNROLL for (int i = 0; i < 8; ++i) x[i] =
+          read(of_a + A::place(first_row + 8 * i + line, at + part));
+      WF_UNROLL for (int j = 0; j < 4; ++j) y[j] =
+          read(of_b + B::place(first_column + 8 * j + line, at + part));
+      WF_UNROLL for (int i = 0; i < 4; ++i) {
+        WF_UNROLL for (int j = 0; j < 4; ++j) {
+          mma_float64(results[i].template slice<8>(8 * j).values, x[2 * i], x[2 * i + 1], y[j]);
         }
       }
     }
+  }
 
-    WF_UNROLL for (int i = 0; i < 4; ++i) {
-      WF_UNROLL for (const auto cell : results[i].cells()) {
-        const int row = top + first_row + cell.row(i), column = cell.column(left + first_column);
-        if (row < m && column < n)
-          write<T>(c + matrix * batch_strides[2] + row * strides[2] + column, results[i][cell]);
-      }
+  WF_UNROLL for (int i = 0; i < 4; ++i) {
+    WF_UNROLL for (const auto cell : results[i].cells()) {
+      const int row = top + first_row + cell.row(i), column = cell.column(left + first_column);
+      if (row < m && column < n)
+        write<T>(body.c + matrix * body.batch_strides[2] + row * body.strides[2] + column,
+                 results[i][cell]);
     }
   }
-};
+}
 
 }  // namespace wf

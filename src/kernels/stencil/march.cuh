@@ -30,6 +30,7 @@ class March {
     P fetched[depth][windows];
     P computed[levels > 1 ? levels - 1 : 1][kept];  // has no room unless it is used
   };
+  static_assert(Body::shared_bytes == (levels > 1 ? sizeof(Shared) : sizeof(Shared::fetched)));
 
  public:
   /// The first thread's first point is at (y, x).

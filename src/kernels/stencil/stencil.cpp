@@ -111,6 +111,7 @@ void describe_march(Source& source, const StencilTiling& tiling) {
   source.constant("stale_rows", (tiling.levels - 1) * tiling.y.before);
   source.constant("tile_packs", tiling.tile_packs());
   source.constant("tile_rows", tiling.tile_rows());
+  source.constant("shared_bytes", tiling.shared_bytes);
   source.flag("mirrors", tiling.mirrors);
   source.arguments.number("segment", int32, tiling.segment);
 }
