@@ -92,7 +92,7 @@ class Elementwise : public BackendTest {
         second.push_back(b);
       }
     }
-    // Rows of three with gaps, so that the kernel does not repeat all this code for vector lanes.
+    // Rows of three with gaps, so that the kernel does not repeat all this code for whole packs.
     const Shape shape = {std::ssize(first) / 3 + 1, 3};
     first.resize(element_count(shape));
     second.resize(first.size());

@@ -90,7 +90,7 @@ TEST(Fusion, ASoftmaxByHandTakesOnePassForBothStatistics) {
   const Plan fused = plan(softmax_by_hand, matrix);
   EXPECT_EQ(steps(fused), "reduce");
   EXPECT_THAT(fused.steps[0].operations, testing::Contains("sum_exp"));
-  EXPECT_THAT(kernel(fused).source(), HasSubstr("stages = 2"));
+  EXPECT_THAT(kernel(fused).source(), HasSubstr("passes = 2"));
 }
 
 TEST(Fusion, ReshapesDoNotEndAGroup) {
@@ -229,7 +229,7 @@ TEST(Products, ThinOnesCutKToFillTheGpu) {
 
 TEST(Accesses, AreProvedAlignedOrStagedThroughSharedMemory) {
   const Plan aligned = plan([](Expr x, Expr b) { return x + b; }, matrix, row);
-  EXPECT_THAT(kernel(aligned).source(), HasSubstr("lanes = 8"));
+  EXPECT_THAT(kernel(aligned).source(), HasSubstr("pack_size = 8"));
   EXPECT_THAT(kernel(aligned).source(), testing::Not(HasSubstr("Adjacent")));
   const auto channels_last = [](Expr x) { return permute_dims(x, {0, 2, 3, 1}); };
   for (const std::int64_t channels : {3, 256}) {

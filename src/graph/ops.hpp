@@ -1,5 +1,5 @@
 // The one table of scalar operations. Tracing, the reference evaluator and the kernel printer all
-// read it, so adding an operation is adding a row.
+// read it. docs/extending.md lists what else a new operation needs.
 #pragma once
 
 #include <cstdint>

@@ -15,9 +15,9 @@ Demands demands_of(const Body& body) {
   }
   for (const ValueId id : body.all<value::Load, value::Store>()) {
     const Access& access = *body.values[id].access();
-    const Packing vectors{.lanes = vector_bytes / static_cast<int>(itemsize(access.dtype))};
+    const Packing vectors{.pack_size = vector_bytes / static_cast<int>(itemsize(access.dtype))};
     demands.unaligned |= body.streams(id) && access.index.strides[body.inner] == 1 &&
-                         body.axes[body.inner].length >= vectors.lanes &&
+                         body.axes[body.inner].length >= vectors.pack_size &&
                          !vectors.aligns(body, access);
   }
   return demands;
@@ -28,7 +28,7 @@ Demands demands_of(const Body& body) {
 bool spares(const Body& body, ValueId store, const Access& read) {
   const auto& [to, update] = *body.values[store].as<value::Store>();
   return read.index == to.index && to.index.terms.empty() && update == Update::set &&
-         (body.stages == 1 || !body.per_row(store));
+         (body.passes == 1 || !body.per_row(store));
 }
 
 }  // namespace

@@ -110,16 +110,16 @@ void sort_axes(Body& body, Key key, bool merge) {
   }
 }
 
-void tag_stages(Body& body) {
+void tag_passes(Body& body) {
   for (ValueId id = 0; id < static_cast<ValueId>(body.values.size()); ++id) {
     Value& value = body.values[id];
     for (const ValueId operand : value.operands) {
-      value.stage = std::max(value.stage, body.values[operand].stage);
+      value.pass = std::max(value.pass, body.values[operand].pass);
     }
     if (value.is<value::Reduced>()) {
-      body.stages = std::max(body.stages, ++value.stage);
+      body.passes = std::max(body.passes, ++value.pass);
     } else if (value.is<value::Store>() && !body.per_row(id)) {
-      body.stages = std::max(body.stages, value.stage + 1);
+      body.passes = std::max(body.passes, value.pass + 1);
     }
   }
 }
@@ -141,7 +141,7 @@ void settle(Body& body, int rival) {
     return std::pair(distance(body, axis), -body.axes[axis].length);
   };
   if (rival >= 0 && key(rival) < key(body.inner)) body.inner = rival;
-  tag_stages(body);
+  tag_passes(body);
 }
 
 int last_row_axis(const Body& body) {

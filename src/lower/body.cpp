@@ -44,12 +44,12 @@ bool Body::moves_packs(ValueId id) const {
                               (access->guard == no_value || !varies(access->guard)));
 }
 
-std::vector<ValueId> Body::results_of(int stage) const {
+std::vector<ValueId> Body::results_of(int pass) const {
   return select([&](ValueId id) {
     if (const auto* reduced = values[id].as<value::Reduced>()) {
-      return values[id].stage == stage + 1 && reduced->peak_of == no_value;
+      return values[id].pass == pass + 1 && reduced->peak_of == no_value;
     }
-    return values[id].is<value::Store>() && !per_row(id) && stage == stages - 1;
+    return values[id].is<value::Store>() && !per_row(id) && pass == passes - 1;
   });
 }
 

@@ -153,7 +153,7 @@ struct Value {
   std::vector<ValueId> operands;  // those of its index and its guard come last
   Interval range;                 // of an integer
   AxisSet axes = 0;               // those that it depends on
-  int stage = 0;                  // how many passes over the row must end before it is known
+  int pass = 0;                   // how many passes over the row must end before it is known
 
   template <class K>
   const K* as() const {
@@ -187,18 +187,18 @@ struct Body {
   /// Of a stencil with fixed edges: the first and last coordinate that changes, along each axis.
   std::vector<std::pair<std::int64_t, std::int64_t>> interior;
 
-  // `arrange` sets the rest, and the values' `axes` and `stage`.
+  // `arrange` sets the rest, and the values' `axes` and `pass`.
   int kept_rank = 0;        // the axes before this are kept, and the others reduced
   ValueId main = no_value;  // the access that moves the most bytes
   int inner = 0;            // the axis along which it is densest
-  int stages = 1;           // passes over a row
+  int passes = 1;           // passes over a row
 
   int rank() const { return static_cast<int>(axes.size()); }
   AxisSet all_axes() const { return (AxisSet{1} << rank()) - 1; }
   AxisSet reduced_axes() const { return all_axes() >> kept_rank << kept_rank; }
   std::int64_t points(AxisSet set) const;
 
-  /// Whether it changes along the inner axis, and so from lane to lane.
+  /// Whether it changes along the inner axis, and so from element to element.
   bool varies(ValueId id) const { return (values[id].axes >> inner & 1) != 0; }
   /// Whether it is the same all along a row of a reduction.
   bool per_row(ValueId id) const {
@@ -208,7 +208,7 @@ struct Body {
   bool streams(ValueId id) const {
     return values[id].access() != nullptr && values[id].axes == all_axes();
   }
-  /// Whether it is an access whose lanes lie at equal distances, so that they can move together.
+  /// Whether it is an access whose elements lie at equal distances, so that they can move together.
   bool moves_packs(ValueId id) const;
 
   /// The values for which `test(id)` holds.
@@ -239,7 +239,7 @@ struct Body {
 
   /// The reductions and stores that a pass over the row feeds. Stores all wait for the last pass,
   /// so that a row can be rewritten in place.
-  std::vector<ValueId> results_of(int stage) const;
+  std::vector<ValueId> results_of(int pass) const;
   /// What those take as operands.
   std::vector<ValueId> operands_of(const std::vector<ValueId>& ids) const;
 

@@ -31,13 +31,13 @@ std::string literal(DType dtype, std::int64_t bits) {
 
 }  // namespace
 
-Code::Code(Source& source, int stage)
+Code::Code(Source& source, int pass)
     : source_(source),
       body_(source.body),
       variables_(body_.values.size()),
       in_loop_(body_.values.size()) {
   for (const ValueId id : source.carried) {
-    if (body_.values[id].stage <= stage) know(id, fmt::format("row.v{}", id));
+    if (body_.values[id].pass <= pass) know(id, fmt::format("row.v{}", id));
   }
 }
 
@@ -46,14 +46,16 @@ void Code::know(ValueId id, std::string variable) { variables_[id] = std::move(v
 // ---- Text
 
 void Code::line(std::string_view statement) { text_ += fmt::format("    {}\n", statement); }
-void Code::lane_line(std::string_view statement) { loop_ += fmt::format("      {}\n", statement); }
+void Code::element_line(std::string_view statement) {
+  loop_ += fmt::format("      {}\n", statement);
+}
 void Code::line_for(ValueId id, std::string_view statement) {
-  body_.varies(id) ? lane_line(statement) : line(statement);
+  body_.varies(id) ? element_line(statement) : line(statement);
 }
 
-void Code::end_lanes() {
+void Code::end_elements() {
   if (!loop_.empty()) {
-    line("WF_UNROLL for (int lane = 0; lane < lanes; ++lane) {");
+    line("WF_UNROLL for (int element = 0; element < pack_size; ++element) {");
     text_ += std::exchange(loop_, {});
     line("}");
   }
@@ -62,14 +64,14 @@ void Code::end_lanes() {
 }
 
 const std::string& Code::text() {
-  end_lanes();
+  end_elements();
   return text_;
 }
 
 // ---- Arithmetic
 
 std::string Code::use(ValueId id) {
-  if (knows(id)) return body_.varies(id) ? variables_[id] + "[lane]" : variables_[id];
+  if (knows(id)) return body_.varies(id) ? variables_[id] + "[element]" : variables_[id];
   const Value& value = body_.values[id];
   if (value.is<value::Constant, value::Scalar>()) return expression(id);
   std::string name = fmt::format("v{}", id);
@@ -100,9 +102,9 @@ std::string Code::expression(ValueId id) {
     return arguments.from_slot(fmt::format("scalar{}", id), "double", {scalar.slot});
   };
   const auto position = [&](const value::Position& position) {
-    // Knowing the low bits lets four lanes share one block of random words.
-    if (source_.packing.counts_lanes(body_, position.index)) {
-      return fmt::format("(({}) & -lanes) + lane", sum(id, false));
+    // Knowing the low bits lets four elements share one block of random words.
+    if (source_.packing.counts_elements(body_, position.index)) {
+      return fmt::format("(({}) & -pack_size) + element", sum(id, false));
     }
     return fmt::format(
         "{} + {}",
@@ -144,14 +146,14 @@ std::string Code::expression(ValueId id) {
                        check.out_of_range == OutOfRange::raise, index, length, live, fault);
   };
   const auto product = [&](const value::Accumulator& product) {
-    const std::string sum = fmt::format("sums[{}][lane]", product.number);
+    const std::string sum = fmt::format("sums[{}][element]", product.number);
     return value.dtype == int32 ? fmt::format("bit_cast<int>({})", sum) : sum;
   };
   const auto tap = [&](const value::Tap& tap) {
-    return fmt::format("taps({}, {{{}}}, lane)", tap.window, fmt::join(tap.offsets, ", "));
+    return fmt::format("taps({}, {{{}}}, element)", tap.window, fmt::join(tap.offsets, ", "));
   };
   const auto interior = [](const value::Interior&) -> std::string {
-    return "has_lane(at.interior, lane)";
+    return "has_bit(at.interior, element)";
   };
   const auto draw = [&](const value::Draw& draw) {
     const std::string state = arguments.from_slot("random", "long long*", {Slots::random_state});
@@ -174,14 +176,14 @@ std::string Code::stride(ValueId id, int axis) {
                                   stride);
 }
 
-std::string Code::sum(ValueId id, bool of_lane) {
+std::string Code::sum(ValueId id, bool of_element) {
   const Affine& index = *body_.values[id].index();
   std::vector<std::string> terms;
   for (int axis = 0; axis < body_.rank(); ++axis) {
     if (index.strides[axis] == 0) continue;
     const std::string scale = stride(id, axis);
-    terms.push_back(of_lane && axis == body_.inner ? fmt::format("(at[{}] + lane)", axis)
-                                                   : fmt::format("at[{}]", axis));
+    terms.push_back(of_element && axis == body_.inner ? fmt::format("(at[{}] + element)", axis)
+                                                      : fmt::format("at[{}]", axis));
     if (scale != "1") terms.back() += " * " + scale;
   }
   for (const auto [value, stride] : index.terms) {
@@ -192,14 +194,14 @@ std::string Code::sum(ValueId id, bool of_lane) {
   return terms.empty() ? "0" : fmt::format("{}", fmt::join(terms, " + "));
 }
 
-std::string Code::address(ValueId id, bool of_lane) {
+std::string Code::address(ValueId id, bool of_element) {
   const Access& access = *body_.values[id].access();
   const bool reads = body_.values[id].is<value::Load>();
   const std::string array = source_.arguments.from_slot(
       fmt::format("{}{}", reads ? "from" : "to", id),
       fmt::format("{}{}*", reads ? "const " : "", source_.element_type(id)),
       {access.array.slot, access.array.offset + access.index.offset * itemsize(access.dtype)});
-  return fmt::format("{} + ({})", array, sum(id, of_lane));
+  return fmt::format("{} + ({})", array, sum(id, of_element));
 }
 
 std::string Code::step(ValueId id) {
@@ -209,20 +211,20 @@ std::string Code::step(ValueId id) {
 }
 
 std::string Code::exists(ValueId id, ValueId guard) {
-  const std::string lane = body_.varies(id) ? "has_lane(at.mask, lane)" : "at.mask != 0";
-  return guard == no_value ? lane : fmt::format("{} && {}", lane, use(guard));
+  const std::string present = body_.varies(id) ? "has_bit(at.mask, element)" : "at.mask != 0";
+  return guard == no_value ? present : fmt::format("{} && {}", present, use(guard));
 }
 
 std::string Code::mask(ValueId id) {
   const ValueId guard = body_.values[id].access()->guard;
   if (guard == no_value) {
-    return (body_.values[id].axes & source_.masked_axes) != 0 ? "at.mask" : "all_lanes<lanes>";
+    return (body_.values[id].axes & source_.masked_axes) != 0 ? "at.mask" : "whole_pack<pack_size>";
   }
   if (!body_.varies(guard)) return fmt::format("{} ? at.mask : 0", use(guard));
   if (masks_.insert(guard).second) {
     line(fmt::format("Mask mask{} = 0;", guard));
-    lane_line(fmt::format("mask{} |= Mask{{{}}} << lane;", guard, use(guard)));
-    end_lanes();
+    element_line(fmt::format("mask{} |= Mask{{{}}} << element;", guard, use(guard)));
+    end_elements();
   }
   return fmt::format("at.mask & mask{}", guard);
 }
@@ -254,14 +256,14 @@ void Code::load(ValueId id, bool from_staging) {
   const bool or_nan = body_.values[id].as<value::Load>()->or_nan;
   if (body_.moves_packs(id)) {
     const auto slot = source_.staging.slots.find(id);
-    const std::string lanes = mask(id);
+    const std::string present = mask(id);
     const std::string from = address(id);
-    std::string found = fmt::format("{}, {}, {}", from, step(id), lanes);
+    std::string found = fmt::format("{}, {}, {}", from, step(id), present);
     if (from_staging && slot != source_.staging.slots.end()) {
       found = fmt::format("staged.get({}, {})", slot->second, found);
-      if (or_nan) found = fmt::format("nan_unless({}, {})", lanes, found);
+      if (or_nan) found = fmt::format("nan_unless({}, {})", present, found);
     } else {
-      found = fmt::format("load_pack<lanes{}>({})", or_nan ? ", true" : "", found);
+      found = fmt::format("load_pack<pack_size{}>({})", or_nan ? ", true" : "", found);
     }
     line(fmt::format("const auto {} = {};", name, found));
   } else {
@@ -270,8 +272,8 @@ void Code::load(ValueId id, bool from_staging) {
                                           exists(id, body_.values[id].access()->guard));
     if (body_.varies(id)) {
       line(fmt::format("{} {};", source_.variable_type(id), name));
-      lane_line(fmt::format("{}[lane] = {};", name, found));
-      end_lanes();
+      element_line(fmt::format("{}[element] = {};", name, found));
+      end_elements();
     } else {
       line(fmt::format("const auto {} = {};", name, found));
     }
@@ -293,19 +295,19 @@ void Code::store(ValueId id) {
   }
 
   // A pack that is only moved stays packed.
-  const std::string element = source_.element_type(id);
+  const std::string type = source_.element_type(id);
   std::string packed = variables_[from];
-  if (source_.variable_type(from) != fmt::format("Pack<{}, lanes>", element)) {
+  if (source_.variable_type(from) != fmt::format("Pack<{}, pack_size>", type)) {
     line(fmt::format("{} v{};", source_.variable_type(id), id));
-    lane_line(fmt::format("v{}[lane] = {};", id, use(from)));
-    packed = fmt::format("pack<{}>(v{})", element, id);
+    element_line(fmt::format("v{}[element] = {};", id, use(from)));
+    packed = fmt::format("pack<{}>(v{})", type, id);
   }
   if (source_.staging.slots.contains(id)) {
     after_loop_ += fmt::format("    staged.put({}, {});\n", source_.staging.slots.at(id), packed);
   } else {
-    const std::string lanes = mask(id);
+    const std::string present = mask(id);
     const std::string to = address(id);
-    after_loop_ += fmt::format("    store_pack({}, {}, {}, {});\n", to, step(id), lanes, packed);
+    after_loop_ += fmt::format("    store_pack({}, {}, {}, {});\n", to, step(id), present, packed);
   }
 }
 
@@ -315,10 +317,10 @@ void Code::accumulate(ValueId id) {
   if (body_.values[id].as<value::Reduced>()->reduction == Reduction::sum_exp) {
     parts.emplace_back("1");
   }
-  line(fmt::format("{} terms{}[lanes];", source_.state_type(id), id));
-  lane_line(fmt::format("terms{}[lane] = {{{}}};", id, fmt::join(parts, ", ")));
+  line(fmt::format("{} terms{}[pack_size];", source_.state_type(id), id));
+  element_line(fmt::format("terms{}[element] = {{{}}};", id, fmt::join(parts, ", ")));
   after_loop_ += fmt::format("    accumulate(totals.v{0}, terms{0}, {1});\n", id,
-                             source_.packing.ragged ? "at.mask" : "all_lanes<lanes>");
+                             source_.packing.ragged ? "at.mask" : "whole_pack<pack_size>");
 }
 
 }  // namespace warpfuse

@@ -1,5 +1,5 @@
-// The statements of one generated function. What is the same in every lane of a pack is computed
-// once, ahead of a loop over the lanes that computes the rest.
+// The statements of one generated function. What is the same in every element of a pack is computed
+// once, ahead of a loop over the elements that computes the rest.
 #pragma once
 
 #include <set>
@@ -12,8 +12,8 @@ namespace warpfuse {
 
 class Code {
  public:
-  /// The carried values that are known after `stage` passes need no computing.
-  explicit Code(Source& source, int stage = -1);
+  /// The carried values that are known after `pass` passes need no computing.
+  explicit Code(Source& source, int pass = -1);
 
   /// Says that a variable of `Source::variable_type` holds the value.
   void know(ValueId id, std::string variable);
@@ -22,37 +22,37 @@ class Code {
   /// Loads all that `targets` need. This must come before any other use of them.
   void load_for(const std::vector<ValueId>& targets, bool from_staging = false);
 
-  /// An expression for the value in the current lane, computed first if need be.
+  /// An expression for the value in the current element, computed first if need be.
   std::string use(ValueId id);
   void store(ValueId id);
   /// Adds the pack's terms to `totals`.
   void accumulate(ValueId id);
 
-  /// Of an access: where its first lane lies, the distance along an axis, and its lanes.
-  std::string address(ValueId id, bool of_lane = false);
+  /// Of an access: where its first element lies, the distance along an axis, and its elements.
+  std::string address(ValueId id, bool of_element = false);
   std::string stride(ValueId id, int axis);
   std::string step(ValueId id);
   std::string mask(ValueId id);
 
   void line(std::string_view statement);
-  void lane_line(std::string_view statement);
-  /// Inside the loop over lanes if the value varies.
+  void element_line(std::string_view statement);
+  /// Inside the loop over elements if the value varies.
   void line_for(ValueId id, std::string_view statement);
-  void end_lanes();
+  void end_elements();
   const std::string& text();
 
  private:
   bool knows(ValueId id) const { return !variables_[id].empty(); }
   void load(ValueId id, bool from_staging);
   std::string expression(ValueId id);
-  std::string sum(ValueId id, bool of_lane);
+  std::string sum(ValueId id, bool of_element);
   std::string exists(ValueId id, ValueId guard);
 
   Source& source_;
   const Body& body_;
   std::vector<std::string> variables_;  // by value
-  std::vector<bool> in_loop_;           // declared in the open loop over lanes
-  std::set<ValueId> masks_;             // the guards whose lanes have been gathered into bits
+  std::vector<bool> in_loop_;           // declared in the open loop over elements
+  std::set<ValueId> masks_;             // the guards whose elements have been gathered into bits
   std::string text_;
   std::string loop_;
   std::string after_loop_;

@@ -10,7 +10,8 @@
 namespace warpfuse {
 namespace {
 
-/// Lanes and unrolling multiply the code. Past this many instructions they only slow the compiler.
+/// Elements and unrolling multiply the code. Past this many instructions they only slow the
+/// compiler.
 constexpr int max_unrolled_work = 512;
 
 /// Divides an index at the start of every row of packs.
@@ -30,7 +31,7 @@ int power_of_two_within(int limit) { return std::bit_floor<unsigned>(std::max(li
 Shape Packing::steps(const Body& body) const {
   Shape steps;
   for (const Body::Axis& axis : body.axes) steps.push_back(axis.length);
-  steps[body.inner] = ceil_div(steps[body.inner] + (shifted ? lanes - 1 : 0), lanes);
+  steps[body.inner] = ceil_div(steps[body.inner] + (shifted ? pack_size - 1 : 0), pack_size);
   return steps;
 }
 
@@ -46,9 +47,9 @@ bool Packing::aligns(const Body& body, const Access& access) const {
          pack_spacing(body, access.index) * itemsize(access.dtype) % needed == 0;
 }
 
-bool Packing::counts_lanes(const Body& body, const Affine& index) const {
+bool Packing::counts_elements(const Body& body, const Affine& index) const {
   return !ragged && index.offset == 0 && index.terms.empty() && index.strides[body.inner] == 1 &&
-         pack_spacing(body, index) % lanes == 0;
+         pack_spacing(body, index) % pack_size == 0;
 }
 
 int work_per_point(const Body& body) {
@@ -61,7 +62,7 @@ int work_per_point(const Body& body) {
   return work;
 }
 
-int vector_lanes(const Body& body) {
+int vector_size(const Body& body) {
   int widest = itemsize(body.values[body.main].access()->dtype);
   for (const ValueId id : body.all<value::Load, value::Store>()) {
     if (std::ranges::count(body.column_sums, id) > 0) continue;
@@ -97,18 +98,19 @@ DType index_type(const Body& body) {
   return numbers_points && magnitude(body.points(body.all_axes())) > limit ? int64 : int32;
 }
 
-Packing choose_packing(const Body& body, int max_lanes) {
-  Packing packing{.lanes = std::min(vector_lanes(body), max_lanes), .index = index_type(body)};
+Packing choose_packing(const Body& body, int max_size) {
+  Packing packing{.pack_size = std::min(vector_size(body), max_size), .index = index_type(body)};
   const std::int64_t length = body.axes[body.inner].length;
-  // Rows that are reduced side by side must keep their lanes from one point to the next.
+  // Rows that are reduced side by side must keep their elements from one point to the next.
   const bool across_rows = body.inner < body.kept_rank && body.kept_rank < body.rank();
   const Access& main = *body.values[body.main].access();
   const bool can_shift = !across_rows && main.index.strides[body.inner] == 1 &&
                          main.index.terms.empty() && !main.misaligned();
-  packing.ragged = length % packing.lanes != 0 || (can_shift && !packing.aligns(body, main));
+  packing.ragged = length % packing.pack_size != 0 || (can_shift && !packing.aligns(body, main));
   packing.shifted = packing.ragged && can_shift;
   // In a short ragged row, most packs would be partial.
-  return packing.ragged && length < 4 * packing.lanes ? Packing{.index = packing.index} : packing;
+  return packing.ragged && length < 4 * packing.pack_size ? Packing{.index = packing.index}
+                                                          : packing;
 }
 
 int choose_unroll(const Body& body, const Packing& packing, int bytes_in_flight) {
@@ -117,8 +119,8 @@ int choose_unroll(const Body& body, const Packing& packing, int bytes_in_flight)
     if (body.streams(id)) loaded += packing.bytes(*body.values[id].access());
   }
   return power_of_two_within(
-      std::min({bytes_in_flight / std::max(loaded, 1), packing.lanes == 1 ? 8 : 4,
-                max_unrolled_work / (work_per_point(body) * packing.lanes)}));
+      std::min({bytes_in_flight / std::max(loaded, 1), packing.pack_size == 1 ? 8 : 4,
+                max_unrolled_work / (work_per_point(body) * packing.pack_size)}));
 }
 
 }  // namespace warpfuse

@@ -11,7 +11,7 @@ Source::Source(const Body& body, const Packing& packing, const Shape& steps, Sta
     : body(body), packing(packing), staging(std::move(staging)) {
   constant("rank", body.rank());
   constant("inner", body.inner);
-  constant("lanes", packing.lanes);
+  constant("pack_size", packing.pack_size);
   flag("ragged", packing.ragged);
   arguments.dividers("steps", packing.index, steps);
   if (!packing.ragged) return;
@@ -19,7 +19,7 @@ Source::Source(const Body& body, const Packing& packing, const Shape& steps, Sta
   arguments.number("inner_length", packing.index, body.axes[body.inner].length);
   Code code(*this);
   code.line(packing.shifted
-                ? fmt::format("return lanes_past_boundary<lanes>({});", code.address(body.main))
+                ? fmt::format("return past_boundary<pack_size>({});", code.address(body.main))
                 : "return 0;");
   function("int misalignment(const At& at)", code);
 }
@@ -43,12 +43,12 @@ void Source::function(std::string_view signature, Code& code, bool inlined) {
 
 void Source::result(std::string_view name, ValueId id, DType dtype, std::string_view parameters,
                     bool from_staging, bool inlined) {
-  const std::string type = fmt::format("PerLane<{}, lanes>", device_type(dtype));
+  const std::string type = fmt::format("PerElement<{}, pack_size>", device_type(dtype));
   Code code(*this);
   code.load_for({id}, from_staging);
   code.line(type + " result;");
-  code.lane_line(fmt::format("result[lane] = {};", code.use(id)));
-  code.end_lanes();
+  code.element_line(fmt::format("result[element] = {};", code.use(id)));
+  code.end_elements();
   code.line("return result;");
   function(fmt::format("{} {}(const At& at{})", type, name, parameters), code, inlined);
 }
@@ -61,10 +61,10 @@ std::string Source::element_type(ValueId id) const {
 
 std::string Source::variable_type(ValueId id) const {
   if (body.values[id].is<value::Load>() && body.moves_packs(id)) {
-    return fmt::format("Pack<{}, lanes>", element_type(id));
+    return fmt::format("Pack<{}, pack_size>", element_type(id));
   }
   const std::string_view type = device_type(body.values[id].dtype);
-  return body.varies(id) ? fmt::format("PerLane<{}, lanes>", type) : std::string(type);
+  return body.varies(id) ? fmt::format("PerElement<{}, pack_size>", type) : std::string(type);
 }
 
 std::string Source::state_type(ValueId reduced) const {
@@ -84,10 +84,11 @@ std::string Source::state_type(ValueId reduced) const {
   }
 }
 
-void Source::pass(int stage, std::string_view load_parameters, std::string_view apply_parameters) {
-  const std::vector<ValueId> results = body.results_of(stage);
-  Code load(*this, stage);
-  Code apply(*this, stage);
+void Source::print_pass(int pass, std::string_view load_parameters,
+                        std::string_view apply_parameters) {
+  const std::vector<ValueId> results = body.results_of(pass);
+  Code load(*this, pass);
+  Code apply(*this, pass);
   const std::vector<ValueId> loaded = apply.first_loads(body.operands_of(results));
   load.load_for(loaded, true);
 
@@ -104,10 +105,9 @@ void Source::pass(int stage, std::string_view load_parameters, std::string_view 
     body.values[id].is<value::Store>() ? apply.store(id) : apply.accumulate(id);
   }
 
-  declare(fmt::format("\n  struct Loaded{} {{\n{}  }};\n", stage, members));
-  function(fmt::format("Loaded{0} load(Stage<{0}>, const At& at{1})", stage, load_parameters),
-           load);
-  function(fmt::format("void apply(Stage<{0}>, const At& at, const Loaded{0}& in{1})", stage,
+  declare(fmt::format("\n  struct Loaded{} {{\n{}  }};\n", pass, members));
+  function(fmt::format("Loaded{0} load(Pass<{0}>, const At& at{1})", pass, load_parameters), load);
+  function(fmt::format("void apply(Pass<{0}>, const At& at, const Loaded{0}& in{1})", pass,
                        apply_parameters),
            apply);
 }

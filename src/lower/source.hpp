@@ -45,15 +45,15 @@ class Source {
   void declare(std::string_view text) { members_ += text; }
   void function(std::string_view signature, Code& code, bool inlined = true);
 
-  /// A function of a point, and of more parameters as given, that returns a value in each lane.
+  /// A function of a point, and of more parameters as given, that returns a value in each element.
   void result(std::string_view name, ValueId id, DType dtype, std::string_view parameters = "",
               bool from_staging = false, bool inlined = true);
 
   /// One pass over the points: `load` starts every load that the pass needs and returns them in a
-  /// `Loaded<stage>`, and `apply` does the arithmetic. Each takes more parameters as given.
-  void pass(int stage, std::string_view load_parameters, std::string_view apply_parameters);
+  /// `Loaded<pass>`, and `apply` does the arithmetic. Each takes more parameters as given.
+  void print_pass(int pass, std::string_view load_parameters, std::string_view apply_parameters);
 
-  /// How a value is held in a variable: one for all lanes, packed, or unpacked.
+  /// How a value is held in a variable: one for all elements, packed, or unpacked.
   std::string variable_type(ValueId id) const;
   std::string element_type(ValueId id) const;
   std::string state_type(ValueId reduced) const;

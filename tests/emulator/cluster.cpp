@@ -126,9 +126,9 @@ class Cluster final : public Machine {
                                   [=] { std::memcpy(to, from, bytes); }));
   }
 
-  void end_batch() override { self_->batches.push_back(std::exchange(self_->copies, {})); }
+  void commit_copies() override { self_->batches.push_back(std::exchange(self_->copies, {})); }
 
-  void wait_for_batches(int pending) override {
+  void wait_for_copy_groups(int pending) override {
     for (auto& batches = self_->batches; std::ssize(batches) > pending;
          batches.erase(batches.begin())) {
       for (const Operation& copy : batches.front()) ordering_.finish(copy.event);
@@ -232,7 +232,7 @@ class Cluster final : public Machine {
 
   // ---- Tensor copies and products
 
-  void copy_box(void* to, const void* map, const int* corner, void* barrier, int ranks) override {
+  void tma_load(void* to, const void* map, const int* corner, void* barrier, int ranks) override {
     const auto& encoded = *static_cast<const EncodedMap*>(map);
     const int offset = static_cast<int>(shared_address(to));
     const std::vector<char> box = encoded.read_box(corner, offset, global_);
@@ -246,14 +246,14 @@ class Cluster final : public Machine {
     }
   }
 
-  void begin_products() override {
+  void wgmma_fence() override {
     as_warp([](Warp& own) { own.fenced = true; });
   }
 
   void multiply(const Product& product) override {
     warp().gathering.lanes[thread_index % warp_size] = product;
     as_warp([&](Warp& own) {
-      if (!own.fenced) violate("starts a product with no begin_products() since its last wait");
+      if (!own.fenced) violate("starts a product with no wgmma_fence() since its last wait");
       own.gathering.shared_memory = shared_memory;
       own.gathering.warp = thread_index / warp_size % 4;
       own.uncommitted.push_back(start("a product", own.gathering.touches(),
@@ -261,11 +261,11 @@ class Cluster final : public Machine {
     });
   }
 
-  void commit_products() override {
+  void wgmma_commit() override {
     as_warp([](Warp& own) { own.groups.push_back(std::exchange(own.uncommitted, {})); });
   }
 
-  void wait_for_products(int pending) override {
+  void wgmma_wait(int pending) override {
     as_warp([&](Warp& own) {
       own.fenced = false;
       for (; std::ssize(own.groups) > pending; own.groups.pop_front()) {

@@ -79,7 +79,7 @@ struct Buffers {
 };
 
 /// See staged.cuh.
-void describe_windows(Source& source, const Node& node, const Buffers& buffers) {
+void describe_staged(Source& source, const Node& node, const Buffers& buffers) {
   const auto in_full_tiles = loads_for(node, source.body, {"score"});
   source.flag("stages", !buffers.pitches.empty());
   source.flag("stages_full_tiles", std::ranges::any_of(in_full_tiles, [&](ValueId id) {
@@ -92,10 +92,10 @@ void describe_windows(Source& source, const Node& node, const Buffers& buffers) 
     pitches += fmt::format("offset == {} ? {} : ", offset, pitch);
     const std::string start = each.address(id);
     const std::string query_step = each.stride(id, 2);
-    each.line(fmt::format("use(Window<{}, {}, {}>{{{}, {}, {}}});", source.element_type(id), offset,
-                          pitch, start, query_step, each.stride(id, 3)));
+    each.line(fmt::format("use(StagedArray<{}, {}, {}>{{{}, {}, {}}});", source.element_type(id),
+                          offset, pitch, start, query_step, each.stride(id, 3)));
   }
-  source.function("void each_window(const At& at, auto use)", each);
+  source.function("void each_staged(const At& at, auto use)", each);
   source.declare(
       fmt::format("  static WF_DEVICE int pitch(int offset) {{ return {}0; }}\n", pitches));
 }
@@ -177,7 +177,7 @@ Step attention_step(const Task& task, const Body& rules) {
   const Shape& space = score_space(node);
 
   const Buffers buffers(node, rules, gpu);
-  Source source(rules, {.lanes = 2, .ragged = true, .index = index_type(rules)}, space,
+  Source source(rules, {.pack_size = 2, .ragged = true, .index = index_type(rules)}, space,
                 buffers.staging);
   source.resident_blocks = 1;
   source.declare(fmt::format("\n  using Element = {};\n", device_type(q.dtype)));
@@ -201,7 +201,7 @@ Step attention_step(const Task& task, const Body& rules) {
   source.constant("value_columns", static_cast<int>(round_up(v.shape[3], panel_width)));
   const int shared_bytes = buffers.describe(source);
   source.constant("shared_bytes", shared_bytes);
-  describe_windows(source, node, buffers);
+  describe_staged(source, node, buffers);
   describe_arrays(source.arguments, task);
   const std::int64_t blocks = describe_items(source.arguments, node, gpu);
   source.arguments.number("scale", float32, tiles.scale * std::numbers::log2e);

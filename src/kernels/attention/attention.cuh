@@ -26,7 +26,7 @@ template <class Body>
 struct Consumer {
   using Shared = AttentionShared<Body>;
   using At = typename Body::At;
-  using Pair = PerLane<float, 2>;
+  using Pair = PerElement<float, 2>;
   static constexpr int warpgroups = Body::tile_rows / 64;
   static constexpr int keys = Body::tile_keys;
 
@@ -122,7 +122,7 @@ struct Consumer {
     WF_UNROLL for (const auto pair : scores.pairs()) {
       const int r = pair.own_row();
       const Pair changed =
-          change(score_at<Body>(batch, heads[r], positions[r], pair.column(first), all_lanes<2>),
+          change(score_at<Body>(batch, heads[r], positions[r], pair.column(first), whole_pack<2>),
                  staged<2>(pair), Pair{scores[pair], scores[pair.right()]});
       scores[pair] = changed[0];
       scores[pair.right()] = changed[1];

@@ -34,7 +34,7 @@ struct GradientConsumer {
   using Shared = GradientShared<Body>;
   using Own = typename Shared::Own;
   using Element = typename Body::Element;
-  using One = PerLane<float, 1>;
+  using One = PerElement<float, 1>;
   static constexpr bool makes_ds = Body::makes_inner || Body::sums_scores;
   static constexpr int columns = Body::columns;
   static constexpr int inner_width = Own::Inner::panels * panel_width;

@@ -149,10 +149,10 @@ struct Producer {
 
   WF_DEVICE void stage(const Item& item, int first) {
     shared.staged_ring.wait_until_free(next_staged);
-    body.each_window(score_at<Body>(item.batch, item.head, 0, 0), [&](auto window) {
-      window.template fetch<Body::tile_rows, keys>(shared.staged[next_staged.slot], item, first,
-                                                   thread_index() - first_stager * warp_size,
-                                                   2 * warp_size);
+    body.each_staged(score_at<Body>(item.batch, item.head, 0, 0), [&](auto array) {
+      array.template fetch<Body::tile_rows, keys>(shared.staged[next_staged.slot], item, first,
+                                                  thread_index() - first_stager * warp_size,
+                                                  2 * warp_size);
     });
     wait_for_copies();
     arrive(shared.staged_ring.full + next_staged.slot);
@@ -196,7 +196,7 @@ struct Producer {
         if (found >= 0) send_tile(item, found * keys, flags);
         const int which = count_bits(~left & (left - 1));
         found = end - 1 - which;
-        flags = has_lane(partial, which) ? partly_hidden : 0;
+        flags = has_bit(partial, which) ? partly_hidden : 0;
       }
     }
     // Queries that see nothing get one tile past the end.

@@ -12,7 +12,7 @@ constexpr int panel_width = 64;
 constexpr int bookkeeping_bytes = 512;  // barriers, and what describes items and tiles
 /// What the heads that run together read again and again should stay in L2.
 constexpr std::int64_t section_bytes = 24 << 20;
-constexpr const char* score_parameter = ", const PerLane<float, lanes>* sums";
+constexpr const char* score_parameter = ", const PerElement<float, pack_size>* sums";
 
 /// The rules of a score are called at up to 256 places. Were a longer one inlined at each, the time
 /// to compile would grow as the square of its length.

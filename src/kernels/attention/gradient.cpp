@@ -86,7 +86,7 @@ Step attention_gradient_step(const Task& task, const Body& rules) {
   const Node& v = *operand_at(node, "v");
   const Shape& space = score_space(node);
 
-  Source source(rules, {.lanes = 1, .ragged = true, .index = index_type(rules)}, space);
+  Source source(rules, {.pack_size = 1, .ragged = true, .index = index_type(rules)}, space);
   source.resident_blocks = 1;
   source.declare(fmt::format("\n  using Element = {};\n", device_type(q.dtype)));
   source.flag("by_keys", sides.by_keys);
@@ -158,7 +158,7 @@ Step attention_gradient_step(const Task& task, const Body& rules) {
   std::int64_t elements = node.size() + (task.result(1) ? element_count(dv_shape) : 0);
   for (const char* input : {"q", "k", "v", "d_out"}) elements += operand_at(node, input)->size();
   return {.family = "attention",
-          .bytes = 2 * elements + 8 * (sums ? sums->size() : 1) + rules.bytes(),
+          .bytes = 2 * elements + (sums ? 8 * sums->size() : 0) + rules.bytes(),
           .flops = 2 * element_count(space) * widths,
           .kernel = make_node(node.kind, node.dtype, node.shape, node.operands),
           .call = std::move(call)};

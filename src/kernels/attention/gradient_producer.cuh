@@ -204,7 +204,7 @@ struct GradientProducer {
           if (found.first >= 0) send_tile(item, found);
           const int which = count_bits(~left & (left - 1));
           found = {head,
-                   4 * columns * (first + which) + (has_lane(partial, which) ? partly_hidden : 0)};
+                   4 * columns * (first + which) + (has_bit(partial, which) ? partly_hidden : 0)};
         }
       }
     }

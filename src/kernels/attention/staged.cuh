@@ -1,5 +1,5 @@
 // What the user's functions read at each key, or at each score, travels with the keys: two warps
-// copy a tile of it to shared memory. The body describes each such array by a `Window`.
+// copy a tile of it to shared memory. The body describes each such array by a `StagedArray`.
 #pragma once
 
 #include "attention_shared.cuh"
@@ -8,7 +8,7 @@ namespace wf {
 
 /// An array's part in a tile. With a `Pitch` of zero, it is one row that all queries share.
 template <class T, int Offset, int Pitch>
-struct Window {
+struct StagedArray {
   const T* start;        // at query 0 and key 0
   long long query_step;  // in elements
   long long key_step;
@@ -16,19 +16,19 @@ struct Window {
   /// By `threads` threads. Rows and keys past the end repeat the last.
   template <int Rows, int Keys>
   WF_DEVICE void fetch(char* buffer, const Item& item, int first, int thread, int threads) const {
-    constexpr int lanes = 16 / sizeof(T);
-    constexpr int row_packs = Keys / lanes;
+    constexpr int pack_size = 16 / sizeof(T);
+    constexpr int row_packs = Keys / pack_size;
     WF_NO_UNROLL for (int n = thread; n < (Pitch == 0 ? 1 : Rows) * row_packs; n += threads) {
       const int row = n / row_packs;
-      const int key = first + n % row_packs * lanes;
+      const int key = first + n % row_packs * pack_size;
       const T* from = start + (item.position + minimum(row, item.tokens - 1)) * query_step;
       T* to = reinterpret_cast<T*>(buffer + Offset + row * Pitch) + (key - first);
-      if (key_step == 1 && key + lanes <= item.length &&
-          lanes_past_boundary<lanes>(from + key) == 0) {
+      if (key_step == 1 && key + pack_size <= item.length &&
+          past_boundary<pack_size>(from + key) == 0) {
         copy_async<16>(to, from + key);
         continue;
       }
-      WF_NO_UNROLL for (int i = 0; i < lanes; ++i) {
+      WF_NO_UNROLL for (int i = 0; i < pack_size; ++i) {
         write_bits(to + i, read_bits(from + minimum(key + i, item.length - 1) * key_step));
       }
     }

@@ -1,73 +1,72 @@
-// A pack is a thread's unit of work: a few neighbouring elements, its lanes, moved in one access.
+// A pack is a thread's unit of work: a few neighbouring elements, moved in one access.
 #pragma once
 
 #include "formats.cuh"
 
 namespace wf {
 
-/// Bit i says that lane i exists.
+/// Bit i says that element i exists.
 using Mask = unsigned;
-template <int Lanes>
-constexpr Mask all_lanes = (1U << Lanes) - 1;
-WF_DEVICE bool has_lane(Mask mask, int lane) { return (mask >> lane & 1U) != 0; }
+template <int Size>
+constexpr Mask whole_pack = (1U << Size) - 1;
+WF_DEVICE bool has_bit(Mask mask, int bit) { return (mask >> bit & 1U) != 0; }
 
-/// The lanes of a pack starting at `first` that fall in 0..length-1.
-template <int Lanes, class Index>
-WF_DEVICE Mask lanes_within(Index first, Index length) {
+/// The elements of a pack starting at `first` that fall in 0..length-1.
+template <int Size, class Index>
+WF_DEVICE Mask pack_within(Index first, Index length) {
   const Index room = length - first;
-  const Mask below = room >= Lanes ? all_lanes<Lanes> : room > 0 ? (1U << room) - 1 : 0;
+  const Mask below = room >= Size ? whole_pack<Size> : room > 0 ? (1U << room) - 1 : 0;
   return first < 0 ? below >> -first << -first : below;
 }
 
-/// Lanes stay packed in whole registers until used, so nothing waits on a load too early.
-template <class T, int Lanes>
-struct alignas(sizeof(T) * Lanes < 16 ? sizeof(T) * Lanes : 16) Pack {
-  static constexpr int bytes = sizeof(T) * Lanes;
+/// Elements stay packed in whole registers until used, so nothing waits on a load too early.
+template <class T, int Size>
+struct alignas(sizeof(T) * Size < 16 ? sizeof(T) * Size : 16) Pack {
+  static constexpr int bytes = sizeof(T) * Size;
   static constexpr int word_bytes = sizeof(T) == 8 ? 8 : bytes < 4 ? bytes : 4;
-  static constexpr int lanes_per_word = word_bytes / sizeof(T);
+  static constexpr int per_word = word_bytes / sizeof(T);
   using Word = UnsignedOf<word_bytes>;
 
   Word words[bytes / word_bytes];
 
-  WF_DEVICE Bits<T> bits(int lane) const {
-    return words[lane / lanes_per_word] >> lane % lanes_per_word * 8 * sizeof(T);
+  WF_DEVICE Bits<T> bits(int element) const {
+    return words[element / per_word] >> element % per_word * 8 * sizeof(T);
   }
   /// It only sets bits, and clears none.
-  WF_DEVICE void set_bits(int lane, Bits<T> bits) {
-    words[lane / lanes_per_word] |= static_cast<Word>(bits)
-                                    << lane % lanes_per_word * 8 * sizeof(T);
+  WF_DEVICE void set_bits(int element, Bits<T> bits) {
+    words[element / per_word] |= static_cast<Word>(bits) << element % per_word * 8 * sizeof(T);
   }
-  WF_DEVICE Value<T> operator[](int lane) const { return Format<T>::decode(bits(lane)); }
+  WF_DEVICE Value<T> operator[](int element) const { return Format<T>::decode(bits(element)); }
 };
 
-/// An unpacked value for each lane.
-template <class T, int Lanes>
-struct PerLane {
-  T values[Lanes];
-  WF_DEVICE T& operator[](int lane) { return values[lane]; }
-  WF_DEVICE T operator[](int lane) const { return values[lane]; }
+/// An unpacked value for each element.
+template <class T, int Size>
+struct PerElement {
+  T values[Size];
+  WF_DEVICE T& operator[](int element) { return values[element]; }
+  WF_DEVICE T operator[](int element) const { return values[element]; }
 };
 
-template <class T, int Lanes>
-WF_DEVICE Pack<T, Lanes> pack(const PerLane<Value<T>, Lanes>& values) {
-  Pack<T, Lanes> packed{};
-  if constexpr (sizeof(T) == 2 && Lanes > 1) {
-    WF_UNROLL for (int i = 0; i < Lanes; i += 2) {
+template <class T, int Size>
+WF_DEVICE Pack<T, Size> pack(const PerElement<Value<T>, Size>& values) {
+  Pack<T, Size> packed{};
+  if constexpr (sizeof(T) == 2 && Size > 1) {
+    WF_UNROLL for (int i = 0; i < Size; i += 2) {
       packed.words[i / 2] = Format<T>::encode_pair(values[i], values[i + 1]);
     }
   } else {
-    WF_UNROLL for (int i = 0; i < Lanes; ++i) packed.set_bits(i, Format<T>::encode(values[i]));
+    WF_UNROLL for (int i = 0; i < Size; ++i) packed.set_bits(i, Format<T>::encode(values[i]));
   }
   return packed;
 }
 
-// An access's `step` is the distance between its lanes: an integer, or one of these two.
+// An access's `step` is the distance between its elements: an integer, or one of these two.
 
-/// Adjacent lanes, whose alignment is tested as the kernel runs.
+/// Adjacent elements, whose alignment is tested as the kernel runs.
 struct Adjacent {
   WF_DEVICE constexpr operator int() const { return 1; }
 };
-/// Adjacent lanes that the planner has proved aligned.
+/// Adjacent elements that the planner has proved aligned.
 struct Aligned : Adjacent {};
 
 /// Whether one vector access can move the pack.
@@ -116,52 +115,52 @@ WF_DEVICE void store_one(T* address, Value<T> value) {
   write_bits(address, Format<T>::encode(value));
 }
 
-template <class T, int Lanes>
-WF_DEVICE Pack<T, Lanes> nan_unless(Mask mask, Pack<T, Lanes> packed) {
-  if (mask == all_lanes<Lanes>) return packed;
-  WF_UNROLL for (int i = 0; i < Lanes; ++i) packed.set_bits(i, has_lane(mask, i) ? 0 : nan_bits<T>);
+template <class T, int Size>
+WF_DEVICE Pack<T, Size> nan_unless(Mask mask, Pack<T, Size> packed) {
+  if (mask == whole_pack<Size>) return packed;
+  WF_UNROLL for (int i = 0; i < Size; ++i) packed.set_bits(i, has_bit(mask, i) ? 0 : nan_bits<T>);
   return packed;
 }
 
-/// Missing lanes are zero, or else NaN.
-template <int Lanes, bool OrNan = false, class T, class Step>
-WF_DEVICE Pack<T, Lanes> load_pack(const T* address, Step step, Mask mask) {
-  using P = Pack<T, Lanes>;
-  if (mask == all_lanes<Lanes> && is_vector<P>(address, step)) {
+/// Missing elements are zero, or else NaN.
+template <int Size, bool OrNan = false, class T, class Step>
+WF_DEVICE Pack<T, Size> load_pack(const T* address, Step step, Mask mask) {
+  using P = Pack<T, Size>;
+  if (mask == whole_pack<Size> && is_vector<P>(address, step)) {
     return read(reinterpret_cast<const P*>(address));
   }
   P packed = OrNan ? nan_unless(mask, P{}) : P{};
   if (mask == 0) return packed;
-  WF_UNROLL for (int i = 0; i < Lanes; ++i) {
-    if (has_lane(mask, i)) packed.set_bits(i, read_bits(address + i * step));
+  WF_UNROLL for (int i = 0; i < Size; ++i) {
+    if (has_bit(mask, i)) packed.set_bits(i, read_bits(address + i * step));
   }
   return packed;
 }
 
-template <int Lanes, class T, class Step>
-WF_DEVICE void store_pack(T* address, Step step, Mask mask, const Pack<T, Lanes>& packed) {
-  using P = Pack<T, Lanes>;
-  if (mask == all_lanes<Lanes> && is_vector<P>(address, step)) {
+template <int Size, class T, class Step>
+WF_DEVICE void store_pack(T* address, Step step, Mask mask, const Pack<T, Size>& packed) {
+  using P = Pack<T, Size>;
+  if (mask == whole_pack<Size> && is_vector<P>(address, step)) {
     write(reinterpret_cast<P*>(address), packed);
     return;
   }
   if (mask == 0) return;
-  WF_UNROLL for (int i = 0; i < Lanes; ++i) {
-    if (has_lane(mask, i)) write_bits(address + i * step, packed.bits(i));
+  WF_UNROLL for (int i = 0; i < Size; ++i) {
+    if (has_bit(mask, i)) write_bits(address + i * step, packed.bits(i));
   }
 }
 
 /// Moves a pack to shared memory; it is there after wait_for_copies().
-template <int Lanes, class T, class Step>
-WF_DEVICE void fetch_pack(Pack<T, Lanes>* to, const T* address, Step step, Mask mask) {
-  using P = Pack<T, Lanes>;
+template <int Size, class T, class Step>
+WF_DEVICE void fetch_pack(Pack<T, Size>* to, const T* address, Step step, Mask mask) {
+  using P = Pack<T, Size>;
   if constexpr (sizeof(P) >= 4 && sizeof(P) <= 16) {
-    if (mask == all_lanes<Lanes> && is_vector<P>(address, step)) {
+    if (mask == whole_pack<Size> && is_vector<P>(address, step)) {
       copy_async<sizeof(P)>(to, address);
       return;
     }
   }
-  write(to, load_pack<Lanes>(address, step, mask));
+  write(to, load_pack<Size>(address, step, mask));
 }
 
 }  // namespace wf

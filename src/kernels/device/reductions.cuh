@@ -88,60 +88,60 @@ struct SumExp {
   WF_DEVICE T largest() const { return sum == 0 ? extreme<T, false>() : peak; }
 };
 
-/// Lanes past an edge are left out here, after the user's code has run on them.
-template <class State, int Lanes>
-WF_DEVICE void accumulate_some(State& total, const State (&lanes)[Lanes], Mask mask) {
-  WF_UNROLL for (int i = 0; i < Lanes; ++i) {
-    if (has_lane(mask, i)) total.merge(lanes[i]);
+/// Elements past an edge are left out here, after the user's code has run on them.
+template <class State, int Size>
+WF_DEVICE void accumulate_some(State& total, const State (&terms)[Size], Mask mask) {
+  WF_UNROLL for (int i = 0; i < Size; ++i) {
+    if (has_bit(mask, i)) total.merge(terms[i]);
   }
 }
 
 /// Adds a pack that lies along a row to the row's total.
-template <class State, int Lanes>
-WF_DEVICE void accumulate(State& total, State (&lanes)[Lanes], Mask mask) {
-  if (mask != all_lanes<Lanes>) return accumulate_some(total, lanes, mask);
-  WF_UNROLL for (int half = Lanes / 2; half > 0; half /= 2) {
-    WF_UNROLL for (int i = 0; i < half; ++i) lanes[i].merge(lanes[i + half]);
+template <class State, int Size>
+WF_DEVICE void accumulate(State& total, State (&terms)[Size], Mask mask) {
+  if (mask != whole_pack<Size>) return accumulate_some(total, terms, mask);
+  WF_UNROLL for (int half = Size / 2; half > 0; half /= 2) {
+    WF_UNROLL for (int i = 0; i < half; ++i) terms[i].merge(terms[i + half]);
   }
-  total.merge(lanes[0]);
+  total.merge(terms[0]);
 }
 
-/// Rescales once for the pack, not once for each lane.
-template <class T, bool Fast, int Lanes>
-WF_DEVICE void accumulate(SumExp<T, Fast>& total, SumExp<T, Fast> (&lanes)[Lanes], Mask mask) {
-  if (mask != all_lanes<Lanes>) return accumulate_some(total, lanes, mask);
+/// Rescales once for the pack, not once for each element.
+template <class T, bool Fast, int Size>
+WF_DEVICE void accumulate(SumExp<T, Fast>& total, SumExp<T, Fast> (&terms)[Size], Mask mask) {
+  if (mask != whole_pack<Size>) return accumulate_some(total, terms, mask);
   T top = total.peak;
-  WF_UNROLL for (int i = 0; i < Lanes; ++i) top = maximum(top, lanes[i].peak);
-  T sum = total.weight(lanes[0].peak - top);
-  WF_UNROLL for (int i = 1; i < Lanes; ++i) sum += total.weight(lanes[i].peak - top);
+  WF_UNROLL for (int i = 0; i < Size; ++i) top = maximum(top, terms[i].peak);
+  T sum = total.weight(terms[0].peak - top);
+  WF_UNROLL for (int i = 1; i < Size; ++i) sum += total.weight(terms[i].peak - top);
   total = {top, fma(total.sum, total.weight(total.peak - top), sum)};
 }
 
-/// Finds the pack's extremum first and its lane after, which halves the comparisons.
-template <class T, class Position, bool Largest, int Lanes>
+/// Finds the pack's extremum first and its element after, which halves the comparisons.
+template <class T, class Position, bool Largest, int Size>
 WF_DEVICE void accumulate(ArgExtremum<T, Position, Largest>& total,
-                          ArgExtremum<T, Position, Largest> (&lanes)[Lanes], Mask mask) {
-  if (mask != all_lanes<Lanes>) return accumulate_some(total, lanes, mask);
-  Extremum<T, Largest> best{lanes[0].value};
-  WF_UNROLL for (int i = 1; i < Lanes; ++i) best.merge({lanes[i].value});
-  Position position = lanes[Lanes - 1].position;
-  WF_UNROLL for (int i = Lanes - 2; i >= 0; --i) {
-    const T value = lanes[i].value;
-    if (value == best.value || value != value) position = lanes[i].position;
+                          ArgExtremum<T, Position, Largest> (&terms)[Size], Mask mask) {
+  if (mask != whole_pack<Size>) return accumulate_some(total, terms, mask);
+  Extremum<T, Largest> best{terms[0].value};
+  WF_UNROLL for (int i = 1; i < Size; ++i) best.merge({terms[i].value});
+  Position position = terms[Size - 1].position;
+  WF_UNROLL for (int i = Size - 2; i >= 0; --i) {
+    const T value = terms[i].value;
+    if (value == best.value || value != value) position = terms[i].position;
   }
   total.merge({best.value, position});
 }
 
-/// Adds a pack that lies across rows, each lane to its own total.
-template <class State, int Lanes>
-WF_DEVICE void accumulate(State (&totals)[Lanes], const State (&lanes)[Lanes], Mask) {
-  WF_UNROLL for (int i = 0; i < Lanes; ++i) totals[i].merge(lanes[i]);
+/// Adds a pack that lies across rows, each element to its own total.
+template <class State, int Size>
+WF_DEVICE void accumulate(State (&totals)[Size], const State (&terms)[Size], Mask) {
+  WF_UNROLL for (int i = 0; i < Size; ++i) totals[i].merge(terms[i]);
 }
 
 /// A base for the states of several reductions, which travel together as 32-bit words.
 struct alignas(4) WholeWords {};
 template <class Totals>
-using Words = PerLane<unsigned, sizeof(Totals) / 4>;
+using Words = PerElement<unsigned, sizeof(Totals) / 4>;
 
 /// Merges the totals of two lanes `distance` apart. Both get the result.
 template <class Totals>

@@ -29,12 +29,12 @@ struct Divider {
   }
 };
 
-/// The coordinates of a pack's first lane. The other lanes follow along the body's inner axis.
+/// The coordinates of a pack's first element. The others follow along the body's inner axis.
 template <class Index, int Rank>
 struct Point {
   Index coordinates[Rank] = {};
   Mask mask = 0;
-  Mask interior = 0;  // in a stencil: the lanes that are not of a fixed edge
+  Mask interior = 0;  // in a stencil: the elements that are not of a fixed edge
 
   WF_DEVICE Index operator[](int axis) const { return coordinates[axis]; }
 };
@@ -50,25 +50,25 @@ WF_DEVICE void unravel(const Body& body, typename Body::Index number, typename B
   if constexpr (First < Last) at.coordinates[First] = number;
 }
 
-/// Turns the inner coordinate from packs into elements, and finds which lanes exist.
+/// Turns the inner coordinate from packs into elements, and finds which elements exist.
 ///
 /// In a ragged body, where rows may start or end mid-vector, packs are shifted back to the vector
-/// boundaries of the main access. Only a row's first and last pack then move lane by lane.
+/// boundaries of the main access. Only a row's first and last pack then move element by element.
 template <class Body>
-WF_DEVICE void find_lanes(const Body& body, typename Body::At& at) {
+WF_DEVICE void find_elements(const Body& body, typename Body::At& at) {
   auto& first = at.coordinates[Body::inner];
-  first *= Body::lanes;
-  at.mask = all_lanes<Body::lanes>;
+  first *= Body::pack_size;
+  at.mask = whole_pack<Body::pack_size>;
   if constexpr (Body::ragged) {
     first -= body.misalignment(at);
-    at.mask = lanes_within<Body::lanes>(first, body.inner_length);
+    at.mask = pack_within<Body::pack_size>(first, body.inner_length);
   }
 }
 
 /// How many elements `address` lies past a boundary of whole packs.
-template <int Lanes, class T>
-WF_DEVICE int lanes_past_boundary(const T* address) {
-  return static_cast<int>(reinterpret_cast<unsigned long long>(address) / sizeof(T) % Lanes);
+template <int Size, class T>
+WF_DEVICE int past_boundary(const T* address) {
+  return static_cast<int>(reinterpret_cast<unsigned long long>(address) / sizeof(T) % Size);
 }
 
 /// `index` if it is in 0..length-1, and -1 if not.
@@ -92,14 +92,14 @@ WF_DEVICE long long index_or_fault(long long index, long long length, bool live,
 
 /// Names one of a body's passes over its points, in overloads.
 template <int Number>
-struct Stage {};
+struct Pass {};
 
 /// For concepts: these must exist. Members that only some bodies have are left out.
 void needs(const auto&...);
 
 template <class Body>
 concept PackedBody = requires(const Body& body, typename Body::Index index, typename Body::At at) {
-  needs(body.rank, body.inner, body.lanes, body.ragged, body.steps, at[index]);
+  needs(body.rank, body.inner, body.pack_size, body.ragged, body.steps, at[index]);
 };
 
 }  // namespace wf

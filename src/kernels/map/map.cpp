@@ -15,7 +15,7 @@ KernelCall flat_kernel(const Body& body) {
 
   Source source(body, packing, steps);
   source.arguments.number("packs", packing.index, packs);
-  source.pass(0, "", "");
+  source.print_pass(0, "", "");
   KernelCall call = source.finish("map", fmt::format("run_map<{}, {}>", threads, unroll), threads);
   call.launch = {ceil_div(packs, threads * unroll), threads};
   return call;

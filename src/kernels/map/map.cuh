@@ -7,7 +7,7 @@ namespace wf {
 
 template <class Body>
 concept MapBody = PackedBody<Body> && requires(const Body& body, typename Body::At at) {
-  needs(body.packs), body.apply(Stage<0>{}, at, body.load(Stage<0>{}, at));
+  needs(body.packs), body.apply(Pass<0>{}, at, body.load(Pass<0>{}, at));
 };
 
 template <int Threads, int Unroll, MapBody Body>
@@ -21,12 +21,12 @@ WF_DEVICE void run_map(const Body& body, int block = block_index()) {
   WF_UNROLL for (int u = 0; u < Unroll; ++u) {
     if (first + u * Threads >= body.packs) break;
     unravel<0, Body::rank>(body, first + u * Threads, at[u]);
-    find_lanes(body, at[u]);
-    loaded[u] = body.load(Stage<0>{}, at[u]);
+    find_elements(body, at[u]);
+    loaded[u] = body.load(Pass<0>{}, at[u]);
   }
   WF_UNROLL for (int u = 0; u < Unroll; ++u) {
     if (first + u * Threads >= body.packs) break;
-    body.apply(Stage<0>{}, at[u], loaded[u]);
+    body.apply(Pass<0>{}, at[u], loaded[u]);
   }
 }
 

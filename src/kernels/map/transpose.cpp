@@ -37,7 +37,7 @@ std::optional<KernelCall> transposing_kernel(Body body) {
     std::swap(body.inner, across);
   }
 
-  const Packing packing{.lanes = vector_lanes(body), .ragged = true, .index = index_type(body)};
+  const Packing packing{.pack_size = vector_size(body), .ragged = true, .index = index_type(body)};
   Staging staging;
   bool rows_adjoin = length(across) <= max_width;
   for (const ValueId id : transposed(body, across)) {
@@ -50,7 +50,7 @@ std::optional<KernelCall> transposing_kernel(Body body) {
 
   const std::int64_t width =
       rows_adjoin ? length(across)
-                  : std::min<std::int64_t>(round_up(length(across), packing.lanes), max_width);
+                  : std::min<std::int64_t>(round_up(length(across), packing.pack_size), max_width);
   Shape steps = packing.steps(body);
   // Small tiles keep neighbouring blocks close in memory, but separate rows should be long.
   const int tile_bytes = rows_adjoin ? 4096 : 16384;
@@ -67,7 +67,8 @@ std::optional<KernelCall> transposing_kernel(Body body) {
   arguments.number("across_length", packing.index, length(across));
   arguments.divider("tile_length", int32, tile_length);
   arguments.divider("tile_width", int32, width);
-  arguments.divider("copy_width", int32, rows_adjoin ? tile_length * width : width / packing.lanes);
+  arguments.divider("copy_width", int32,
+                    rows_adjoin ? tile_length * width : width / packing.pack_size);
   arguments.number("tile_packs", int32, tile_packs);
   arguments.number("rows_adjoin", bool_, std::int64_t{rows_adjoin});
 
@@ -82,7 +83,7 @@ std::optional<KernelCall> transposing_kernel(Body body) {
   }
   source.flag("stages_stores", !flush.text().empty());
   source.function("void fetch(const At& at, const auto& staged)", fetch);
-  source.pass(0, ", const auto& staged", ", const auto& staged");
+  source.print_pass(0, ", const auto& staged", ", const auto& staged");
   source.function("void flush(const At& at, const auto& staged)", flush);
 
   const int unroll = choose_unroll(body, packing, 64);

@@ -8,18 +8,20 @@
 namespace wf {
 
 /// A tile's staged arrays. Each lies in shared memory as it does in global memory: `tile_length`
-/// rows of `tile_width` elements. Every `lanes` rows are padded to an odd number of packs, so that
-/// neighbouring threads, which read rows that far apart, use different banks.
+/// rows of `tile_width` elements. Every `pack_size` rows are padded to an odd number of packs, so
+/// that neighbouring threads, which read rows that far apart, use different banks.
 template <int Threads, class Body>
 struct StagedTile {
-  static constexpr int lanes = Body::lanes;
+  static constexpr int pack_size = Body::pack_size;
   const Body& body;
   int rows;  // what is left of the tile at the array's edges
   int columns;
-  int element = 0;  // where the current pack's first lane lies
+  int element = 0;  // where the current pack's first element lies
 
   WF_DEVICE int pitch() const { return body.tile_width.divisor | 1; }
-  WF_DEVICE void select(int pack_row, int column) { element = pack_row * pitch() * lanes + column; }
+  WF_DEVICE void select(int pack_row, int column) {
+    element = pack_row * pitch() * pack_size + column;
+  }
 
   template <class T>
   WF_DEVICE T* array(int slot) const {
@@ -36,34 +38,35 @@ struct StagedTile {
     const int count = body.tile_length.divisor * width;
     WF_NO_UNROLL for (int pack = thread_index(); pack < count; pack += Threads) {
       const int row = body.copy_width.quotient(pack);
-      const int column = body.copy_width.remainder(pack) * lanes;
+      const int column = body.copy_width.remainder(pack) * pack_size;
       if (row >= copy_rows || column >= copy_columns) continue;
       const int padded = pack + body.tile_width.quotient(pack) * (pitch() - width);
-      move(reinterpret_cast<Pack<T, lanes>*>(array<T>(slot)) + padded, row, column,
-           lanes_within<lanes>(column, copy_columns));
+      move(reinterpret_cast<Pack<T, pack_size>*>(array<T>(slot)) + padded, row, column,
+           pack_within<pack_size>(column, copy_columns));
     }
   }
 
   template <class T, class Index>
   WF_DEVICE void fetch(int slot, const T* corner, Index row_step) const {
-    for_each_pack<T>(slot, [&](Pack<T, lanes>* shared, int row, int column, Mask mask) {
+    for_each_pack<T>(slot, [&](Pack<T, pack_size>* shared, int row, int column, Mask mask) {
       fetch_pack(shared, corner + row * row_step + column, Adjacent{}, mask);
     });
   }
   template <class T, class Index>
   WF_DEVICE void flush(int slot, T* corner, Index row_step) const {
-    for_each_pack<T>(slot, [&](Pack<T, lanes>* shared, int row, int column, Mask mask) {
+    for_each_pack<T>(slot, [&](Pack<T, pack_size>* shared, int row, int column, Mask mask) {
       store_pack(corner + row * row_step + column, Adjacent{}, mask, read(shared));
     });
   }
 
   template <class T>
-  WF_DEVICE Pack<T, lanes> get(int slot, const T*, auto, Mask) const {
-    return load_pack<lanes>(array<T>(slot) + element, body.tile_width.divisor, all_lanes<lanes>);
+  WF_DEVICE Pack<T, pack_size> get(int slot, const T*, auto, Mask) const {
+    return load_pack<pack_size>(array<T>(slot) + element, body.tile_width.divisor,
+                                whole_pack<pack_size>);
   }
   template <class T>
-  WF_DEVICE void put(int slot, const Pack<T, lanes>& packed) const {
-    store_pack(array<T>(slot) + element, body.tile_width.divisor, all_lanes<lanes>, packed);
+  WF_DEVICE void put(int slot, const Pack<T, pack_size>& packed) const {
+    store_pack(array<T>(slot) + element, body.tile_width.divisor, whole_pack<pack_size>, packed);
   }
 };
 
@@ -72,22 +75,22 @@ concept TransposeBody = requires(const Body& body, typename Body::At at, StagedT
   needs(body.inner_length, body.across_length, body.tile_length, body.tile_width, body.tile_packs,
         body.copy_width, body.rows_adjoin, body.stages_stores);
   body.fetch(at, tile), body.flush(at, tile);
-  body.apply(Stage<0>{}, at, body.load(Stage<0>{}, at, tile), tile);
+  body.apply(Pass<0>{}, at, body.load(Pass<0>{}, at, tile), tile);
 } && PackedBody<Body>;
 
 template <int Threads, int Unroll, int Across, TransposeBody Body>
 WF_DEVICE void run_transpose(const Body& body) {
   using Index = typename Body::Index;
-  constexpr int lanes = Body::lanes;
+  constexpr int pack_size = Body::pack_size;
 
   typename Body::At corner;
   unravel<0, Body::rank>(body, block_index(), corner);
-  corner.coordinates[Body::inner] *= body.tile_length.divisor * lanes;
+  corner.coordinates[Body::inner] *= body.tile_length.divisor * pack_size;
   corner.coordinates[Across] *= body.tile_width.divisor;
   const Index rows = body.inner_length - corner[Body::inner];
   const Index columns = body.across_length - corner[Across];
   StagedTile<Threads, Body> tile{
-      body, static_cast<int>(minimum<Index>(rows, body.tile_length.divisor * lanes)),
+      body, static_cast<int>(minimum<Index>(rows, body.tile_length.divisor * pack_size)),
       static_cast<int>(minimum<Index>(columns, body.tile_width.divisor))};
 
   body.fetch(corner, tile);
@@ -103,16 +106,16 @@ WF_DEVICE void run_transpose(const Body& body) {
       const int pack_row = body.tile_length.remainder(pack);
       const int column = body.tile_length.quotient(pack);
       at[u] = corner;
-      at[u].coordinates[Body::inner] += pack_row * lanes;
+      at[u].coordinates[Body::inner] += pack_row * pack_size;
       at[u].coordinates[Across] += column;
-      at[u].mask = pack < count ? lanes_within<lanes>(pack_row * lanes, tile.rows) : 0;
+      at[u].mask = pack < count ? pack_within<pack_size>(pack_row * pack_size, tile.rows) : 0;
       tile.select(pack_row, column);
-      if (at[u].mask != 0) loaded[u] = body.load(Stage<0>{}, at[u], tile);
+      if (at[u].mask != 0) loaded[u] = body.load(Pass<0>{}, at[u], tile);
     }
     WF_UNROLL for (int u = 0; u < Unroll; ++u) {
       const int pack = first + u * Threads;
       tile.select(body.tile_length.remainder(pack), body.tile_length.quotient(pack));
-      if (at[u].mask != 0) body.apply(Stage<0>{}, at[u], loaded[u], tile);
+      if (at[u].mask != 0) body.apply(Pass<0>{}, at[u], loaded[u], tile);
     }
   }
 

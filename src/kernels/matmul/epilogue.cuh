@@ -48,11 +48,11 @@ struct alignas(16) Subtile {
     }
   }
 
-  template <int Lanes, bool Down>
-  WF_DEVICE PerLane<float, Lanes> get(int row, int column) {
-    constexpr int run = Down ? 1 : Lanes < 4 ? Lanes : 4;
-    PerLane<float, Lanes> found;
-    WF_UNROLL for (int i = 0; i < Lanes; i += run) {
+  template <int Size, bool Down>
+  WF_DEVICE PerElement<float, Size> get(int row, int column) {
+    constexpr int run = Down ? 1 : Size < 4 ? Size : 4;
+    PerElement<float, Size> found;
+    WF_UNROLL for (int i = 0; i < Size; i += run) {
       const float* from = values + offset(row, column) + (Down ? offset(i, 0) : offset(0, i));
       const auto packed = read(reinterpret_cast<const Pack<float, run>*>(from));
       WF_UNROLL for (int j = 0; j < run; ++j) found[i + j] = packed[j];
@@ -64,23 +64,24 @@ struct alignas(16) Subtile {
 template <class Body>
 concept EpilogueBody = requires(const Body& body, typename Body::At at, typename Body::Row row,
                                 typename Body::Totals0 totals,
-                                PerLane<float, Body::lanes>* results) {
+                                PerElement<float, Body::pack_size>* results) {
   needs(body.kept_rank, body.first_row_axis, body.first_column_axis, body.products, body.light,
         body.tile_columns, body.batch, body.m, body.n, body.enter(at));
-  body.apply(Stage<0>{}, at, body.load(Stage<0>{}, at, nullptr, row), row, totals, results);
+  body.apply(Pass<0>{}, at, body.load(Pass<0>{}, at, nullptr, row), row, totals, results);
 } && PackedBody<Body>;
 
 /// One warp's 16 rows of a tile.
 template <class Body>
 struct Strip {
   using At = typename Body::At;
-  static constexpr int lanes = Body::lanes;
+  static constexpr int pack_size = Body::pack_size;
   static constexpr int width = Body::tile_columns / Body::products;
   static constexpr int subtiles = width / Subtile::columns;
   static constexpr bool down = Body::inner < Body::first_column_axis;  // packs lie down the columns
   static constexpr bool reduces = Body::kept_rank < Body::rank;
-  static constexpr int line = (down ? Subtile::rows : Subtile::columns) / lanes;      // in packs
-  static constexpr int packs = Subtile::rows * Subtile::columns / lanes / warp_size;  // per thread
+  static constexpr int line = (down ? Subtile::rows : Subtile::columns) / pack_size;  // in packs
+  static constexpr int packs =
+      Subtile::rows * Subtile::columns / pack_size / warp_size;  // per thread
   /// How many are loaded together. A thread's nth pack of every subtile lies in the same row.
   static constexpr int group =
       reduces || packs < 4 || sizeof(typename Body::Loaded0) == 1 ? packs : 4;
@@ -91,7 +92,7 @@ struct Strip {
   typename Body::Totals0 totals[group];
 
   /// Where the thread's nth pack starts in a subtile.
-  static WF_DEVICE int along() { return lane_index() % line * lanes; }
+  static WF_DEVICE int along() { return lane_index() % line * pack_size; }
   static WF_DEVICE int across(int n) { return lane_index() / line + n * (warp_size / line); }
   static WF_DEVICE int row_of(int n) { return down ? along() : across(n); }
   static WF_DEVICE int column_of(int n) { return down ? across(n) : along(); }
@@ -101,10 +102,10 @@ struct Strip {
     unravel<0, Body::first_row_axis>(body, corner.matrix, at);
     unravel<Body::first_row_axis, Body::first_column_axis>(body, row, at);
     unravel<Body::first_column_axis, Body::rank>(body, column, at);
-    at.mask = row < corner.end_row ? all_lanes<lanes> : 0;
+    at.mask = row < corner.end_row ? whole_pack<pack_size> : 0;
     if constexpr (Body::ragged) {  // otherwise, every subtile is whole across
-      at.mask &= down ? (column < body.n ? lanes_within<lanes>(row, corner.end_row) : 0)
-                      : lanes_within<lanes>(column, body.n);
+      at.mask &= down ? (column < body.n ? pack_within<pack_size>(row, corner.end_row) : 0)
+                      : pack_within<pack_size>(column, body.n);
     }
     return at;
   }
@@ -119,7 +120,7 @@ struct Strip {
   struct Inputs {
     At at[group];
     typename Body::Loaded0 loaded[group];
-    PerLane<float, lanes> products[group][Body::products];
+    PerElement<float, pack_size> products[group][Body::products];
   };
 
   /// `results` has each matmul's columns, one after the other.
@@ -130,7 +131,7 @@ struct Strip {
     WF_UNROLL for (int n = 0; n < group; ++n) {
       in.at[n] =
           point(corner.row + row_of(first + n), (left < body.n ? left : 0) + column_of(first + n));
-      in.loaded[n] = body.load(Stage<0>{}, in.at[n], nullptr, rows[n]);
+      in.loaded[n] = body.load(Pass<0>{}, in.at[n], nullptr, rows[n]);
     }
     WF_UNROLL for (int product = 0; product < Body::products; ++product) {
       if (first == 0 || Body::products > 1) {
@@ -139,7 +140,8 @@ struct Strip {
         sync_warp();
       }
       WF_UNROLL for (int n = 0; n < group; ++n) {
-        in.products[n][product] = subtile.get<lanes, down>(row_of(first + n), column_of(first + n));
+        in.products[n][product] =
+            subtile.get<pack_size, down>(row_of(first + n), column_of(first + n));
       }
     }
     return in;
@@ -150,9 +152,9 @@ struct Strip {
     // gathers each subtile's inputs during the one before, into the registers that its sums leave.
     constexpr bool unrolled = Body::light && packs == group;
     // Two matmuls in the widest tile leave too few for that until one subtile has ended. Single
-    // lanes need an address each, and never have enough.
+    // elements need an address each, and never have enough.
     constexpr bool crowded = Body::products > 1 && Body::tile_columns > 128;
-    constexpr int first_ahead = lanes == 1 ? subtiles : crowded ? 2 : 1;
+    constexpr int first_ahead = pack_size == 1 ? subtiles : crowded ? 2 : 1;
     Inputs next;
     WF_UNROLL_BY(unrolled ? subtiles : 1) for (int i = 0; i < subtiles; ++i) {
       WF_NO_UNROLL for (int first = 0; first < packs; first += group) {
@@ -160,7 +162,7 @@ struct Strip {
         if (unrolled && i + 1 >= first_ahead && i + 1 < subtiles)
           next = gather(results, subtile, i + 1, 0);
         WF_UNROLL for (int n = 0; n < group; ++n) {
-          body.apply(Stage<0>{}, in.at[n], in.loaded[n], rows[n], totals[n], in.products[n]);
+          body.apply(Pass<0>{}, in.at[n], in.loaded[n], rows[n], totals[n], in.products[n]);
         }
       }
       if (corner.column + (i + 1) * Subtile::columns >= body.n) break;

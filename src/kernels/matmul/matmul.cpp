@@ -31,10 +31,11 @@ int first_axis(const Body& body, Body::Side side) {
 Packing epilogue_packing(const Body& body, const MatmulShape& shape) {
   const bool reduces = body.reduced_axes() != 0;
   const bool streams = body.streams(body.main);
-  Packing packing{.lanes = streams ? std::min(vector_lanes(body), 8) : 8,
+  Packing packing{.pack_size = streams ? std::min(vector_size(body), 8) : 8,
                   .index = index_type(body)};
-  if (reduces) packing.lanes = std::max(packing.lanes, 4);  // fewer lanes need more totals
-  const bool partial = body.axes[body.inner].length % packing.lanes != 0;
+  if (reduces)
+    packing.pack_size = std::max(packing.pack_size, 4);  // fewer elements need more totals
+  const bool partial = body.axes[body.inner].length % packing.pack_size != 0;
 
   // A pack must not straddle two axes. And where rows are not aligned, a warp's single elements
   // still lie side by side, which its partial packs would not. A group starts at any row.
@@ -42,7 +43,7 @@ Packing epilogue_packing(const Body& body, const MatmulShape& shape) {
   const Access& main = *body.values[body.main].access();
   const bool vectors = main.index.strides[body.inner] == 1 && packing.aligns(body, main);
   const bool down_groups = shape.groups_rows() && body.axes[body.inner].side == Body::Side::rows;
-  if (straddles || down_groups || (!reduces && !vectors)) packing.lanes = 1;
+  if (straddles || down_groups || (!reduces && !vectors)) packing.pack_size = 1;
   packing.ragged = partial || shape.n % chunk_columns != 0;
   return packing;
 }
@@ -51,7 +52,7 @@ EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOper
   const int products = static_cast<int>(operands.right.size());
   EpilogueNeeds needs{.products = products,
                       .whole_panels = products > 1 && operands.right[0].row_major,
-                      .work = work_per_point(body) + (packing.lanes == 1 ? 12 : 0),
+                      .work = work_per_point(body) + (packing.pack_size == 1 ? 12 : 0),
                       .registers = 16 * (products - 1) + (packing.index == int64 ? 8 : 0)};
   for (const ValueId id : body.all<value::Load>()) {
     if (body.varies(id))
@@ -59,7 +60,7 @@ EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOper
   }
   if (body.reduced_axes() != 0) {
     needs.work += 4 * static_cast<int>(body.all<value::Reduced>().size());
-    needs.registers += totals_bytes_per_row(body) * 4 / packing.lanes;
+    needs.registers += totals_bytes_per_row(body) * 4 / packing.pack_size;
   }
   return needs;
 }
@@ -187,7 +188,7 @@ std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& t
     steps.push_back(merging_step(body, partials, across));
   }
   print_rows(source);
-  print_passes(source, ", const PerLane<float, lanes>* sums");
+  print_passes(source, ", const PerElement<float, pack_size>* sums");
   const std::string skeleton = shape.promotes ? "promoting_matmul" : "matmul";
   KernelCall call = source.finish(skeleton, "run_" + skeleton, threads);
   call.launch = {clusters * tile.cluster, threads, tile.cluster, shared_bytes};

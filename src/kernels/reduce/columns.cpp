@@ -112,9 +112,9 @@ Step rows_and_columns_step(const Body& body, const Gpu& gpu) {
   const std::int64_t columns = body.points(body.reduced_axes());
   const ColumnTeams teams(columns, gpu);
   // A thread must meet the same columns in every row, so packs are never shifted.
-  Packing packing{.lanes = vector_lanes(body), .index = index_type(body)};
-  while (body.axes[body.inner].length % packing.lanes != 0) packing.lanes /= 2;
-  const std::int64_t row_packs = columns / packing.lanes;
+  Packing packing{.pack_size = vector_size(body), .index = index_type(body)};
+  while (body.axes[body.inner].length % packing.pack_size != 0) packing.pack_size /= 2;
+  const std::int64_t row_packs = columns / packing.pack_size;
   const std::int64_t packs = ceil_div(row_packs, teams.members);
 
   const std::int64_t exchange_bytes =
@@ -129,7 +129,7 @@ Step rows_and_columns_step(const Body& body, const Gpu& gpu) {
 
   Source source(body, packing, packing.steps(body), staging);
   source.constant("kept_rank", body.kept_rank);
-  source.constant("stages", body.stages);
+  source.constant("passes", body.passes);
   source.constant("barrier_bytes", merge_barrier_bytes);
   source.constant("column_bits", 0);
   source.constant("column_sums", static_cast<int>(body.column_sums.size()));
@@ -154,11 +154,11 @@ Step rows_and_columns_step(const Body& body, const Gpu& gpu) {
   for (const ValueId id : body.column_sums) {
     const std::string to = write.address(id);
     write.line(fmt::format(
-        "store_pack({} + team * row_packs * lanes, {}, at.mask, pack<float>(sums[{}]));", to,
+        "store_pack({} + team * row_packs * pack_size, {}, at.mask, pack<float>(sums[{}]));", to,
         write.step(id), staging.slots.at(id)));
   }
-  source.function("void write_sums(const At& at, Index team, const PerLane<float, lanes>* sums)",
-                  write);
+  source.function(
+      "void write_sums(const At& at, Index team, const PerElement<float, pack_size>* sums)", write);
 
   KernelCall call = source.finish("columns", fmt::format("run_rows_and_columns<{}>", packs),
                                   teams.resident_threads);

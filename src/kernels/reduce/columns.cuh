@@ -13,10 +13,11 @@ namespace wf {
 /// Of one pack of columns.
 template <class Body>
 struct ColumnSums {
-  PerLane<float, Body::lanes> sums[Body::column_sums] = {};
+  PerElement<float, Body::pack_size> sums[Body::column_sums] = {};
 
-  WF_DEVICE void put(int number, const Pack<float, Body::lanes>& terms) {
-    WF_UNROLL for (int lane = 0; lane < Body::lanes; ++lane) sums[number][lane] += terms[lane];
+  WF_DEVICE void put(int number, const Pack<float, Body::pack_size>& terms) {
+    WF_UNROLL for (int element = 0; element < Body::pack_size; ++element) sums[number][element] +=
+        terms[element];
   }
 };
 
@@ -24,11 +25,11 @@ template <int S, int Packs, class Body>
 WF_DEVICE void run_row(Team<1, Body>& team, typename Body::Row& row,
                        ColumnSums<Body> (&columns)[Packs]) {
   const Body& body = team.body;
-  auto totals = Body::identity(Stage<S>{});
+  auto totals = Body::identity(Pass<S>{});
   const auto apply = [&](int i) {
     const auto at = team.pack_at(team.member + i * team.size);
     team.kept.position = thread_index() + i * block_threads();
-    body.apply(Stage<S>{}, at, body.load(Stage<S>{}, at, team.kept, row), row, totals, columns[i]);
+    body.apply(Pass<S>{}, at, body.load(Pass<S>{}, at, team.kept, row), row, totals, columns[i]);
   };
   if (team.length == Packs * team.size) {  // with no branch between them, the packs overlap
     WF_UNROLL for (int i = 0; i < Packs; ++i) apply(i);
@@ -38,8 +39,8 @@ WF_DEVICE void run_row(Team<1, Body>& team, typename Body::Row& row,
     }
   }
   if constexpr (decltype(totals)::count > 0) team.template merge<S>(totals);
-  body.finish(Stage<S>{}, team.origin, row, totals, team.member == 0);
-  if constexpr (S + 1 < Body::stages) run_row<S + 1>(team, row, columns);
+  body.finish(Pass<S>{}, team.origin, row, totals, team.member == 0);
+  if constexpr (S + 1 < Body::passes) run_row<S + 1>(team, row, columns);
 }
 
 template <class Body>

@@ -39,19 +39,19 @@ struct Work {
   bool one_pass = false;
   bool shares_vector = false;  // each row meets the same one, as in a matrix-vector product
 
-  explicit Work(const Body& body, int max_lanes = vector_bytes) : one_pass(body.stages == 1) {
+  explicit Work(const Body& body, int max_size = vector_bytes) : one_pass(body.passes == 1) {
     const bool across_rows = body.inner < body.kept_rank;
     const int row_totals = totals_bytes_per_row(body);
     packing = choose_packing(
         body, across_rows ? static_cast<int>(power_of_two_below(max_totals_bytes / row_totals))
-                          : max_lanes);
+                          : max_size);
     kept = loads_to_keep(body, packing, 2);
     steps = packing.steps(body);
     if (across_rows) {
       side_by_side = steps[body.inner];
     } else {  // the packs that are whole however the row is aligned
-      const int head = packing.shifted ? packing.lanes - 1 : 0;
-      steps[body.inner] = (body.axes[body.inner].length - head) / packing.lanes;
+      const int head = packing.shifted ? packing.pack_size - 1 : 0;
+      steps[body.inner] = (body.axes[body.inner].length - head) / packing.pack_size;
     }
     rows = element_count({steps.begin(), steps.begin() + body.kept_rank});
     row_packs = element_count({steps.begin() + body.kept_rank, steps.end()});
@@ -60,7 +60,7 @@ struct Work {
     shares_vector = one_pass && std::ranges::any_of(body.all<value::Load>(), [&](ValueId id) {
                       return body.moves_packs(id) && !body.streams(id);
                     });
-    totals_bytes = row_totals * (across_rows ? packing.lanes : 1);
+    totals_bytes = row_totals * (across_rows ? packing.pack_size : 1);
     exchanged_bytes = totals_bytes + (across_rows ? itemsize(float64) : 0);
   }
 };
@@ -99,7 +99,7 @@ Team choose_team(const Work& work, const Gpu& gpu) {
   while (team.columns > 8 && work.row_packs <= 512 && too_few()) team.columns /= 2;
   const std::int64_t whole_block = max_threads / team.columns;
 
-  // More packs for each thread spread the cost of merging, which side-by-side rows pay per lane.
+  // More packs for each thread spread the cost of merging, which side-by-side rows pay per element.
   // A matrix-vector product gains 5% from them too.
   const int bytes_per_thread = team.columns > 1 || work.shares_vector ? 256 : 64;
   const std::int64_t packs_per_thread =
@@ -147,14 +147,14 @@ KernelCall kernel(const Body& body, const Work& work, const Team& team, const Pa
   const Packing& packing = work.packing;
   Source source(body, packing, work.steps, work.kept);
   source.constant("kept_rank", body.kept_rank);
-  source.constant("stages", body.stages);
+  source.constant("passes", body.passes);
   source.constant("barrier_bytes", merge_barrier_bytes);
   KernelArguments& arguments = source.arguments;
   arguments.number("rows", packing.index, work.rows);
   arguments.number("row_packs", packing.index, work.row_packs);
   if (packing.ragged && body.inner >= body.kept_rank) {
     const std::int64_t whole = work.steps[body.inner];
-    const std::int64_t edge = body.axes[body.inner].length - whole * packing.lanes;
+    const std::int64_t edge = body.axes[body.inner].length - whole * packing.pack_size;
     arguments.divider("edge", packing.index, edge);
     arguments.number("row_edges", packing.index, work.row_packs / whole * edge);
   }

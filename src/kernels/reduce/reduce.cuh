@@ -1,12 +1,12 @@
 // The row reduction skeleton. A row is whatever reduces to one result, on any axes. A team of
-// threads walks it once for each of the body's stages, and merges its totals in between.
+// threads walks it once for each of the body's passes, and merges its totals in between.
 //
 // A team is `members` threads in each of `blocks` blocks: part of a warp, a block, a cluster, or
 // unrelated blocks that leave partial totals for a finishing launch. Those are arguments, not
 // template parameters, so one kernel serves every width.
 //
 // When memory runs across the rows (a column sum), `columns` teams are interleaved thread by
-// thread, and each lane of a pack belongs to a different row.
+// thread, and each element of a pack belongs to a different row.
 #pragma once
 
 #include "reductions.cuh"
@@ -14,43 +14,43 @@
 
 namespace wf {
 
-/// The packs of a row that a thread keeps in shared memory between stages. Only the thread that
+/// The packs of a row that a thread keeps in shared memory between passes. Only the thread that
 /// fetched a pack reads it, so no barrier guards them.
-template <int Lanes>
+template <int Size>
 struct Kept {
   char* memory;
   int capacity;
   int position = 0;
 
   template <class T>
-  WF_DEVICE Pack<T, Lanes>* place(int slot) const {
-    return reinterpret_cast<Pack<T, Lanes>*>(memory + slot * capacity) + position;
+  WF_DEVICE Pack<T, Size>* place(int slot) const {
+    return reinterpret_cast<Pack<T, Size>*>(memory + slot * capacity) + position;
   }
   template <class T>
   WF_DEVICE void fetch(int slot, const T* address, auto step, Mask mask) const {
     fetch_pack(place<T>(slot), address, step, mask);
   }
   template <class T>
-  WF_DEVICE Pack<T, Lanes> get(int slot, const T*, auto, Mask) const {
+  WF_DEVICE Pack<T, Size> get(int slot, const T*, auto, Mask) const {
     return read(place<T>(slot));
   }
 };
 
-/// Stands in for `Kept` at a row's edges, which are read from global memory in every stage.
-template <int Lanes>
+/// Stands in for `Kept` at a row's edges, which are read from global memory in every pass.
+template <int Size>
 struct NotKept {
   WF_DEVICE auto get(int, const auto* address, auto step, Mask mask) const {
-    return load_pack<Lanes>(address, step, mask);
+    return load_pack<Size>(address, step, mask);
   }
 };
 
-/// Each stage has a `load` and an `apply` too, unless the kernel only merges partial totals.
+/// Each pass has a `load` and an `apply` too, unless the kernel only merges partial totals.
 template <class Body>
 concept RowBody = requires(const Body& body, typename Body::At at, typename Body::Row row) {
-  needs(body.kept_rank, body.stages, body.stages_loads, body.rows, body.row_packs, body.member_bits,
+  needs(body.kept_rank, body.passes, body.stages_loads, body.rows, body.row_packs, body.member_bits,
         body.column_bits, body.blocks, body.clustered, body.barrier_bytes, body.exchange_bytes,
         body.kept_packs, body.enter(at));
-  body.finish(Stage<0>{}, at, row, body.identity(Stage<0>{}), true);
+  body.finish(Pass<0>{}, at, row, body.identity(Pass<0>{}), true);
 } && PackedBody<Body>;
 
 template <int Unroll, class Body>
@@ -58,9 +58,9 @@ struct Team {
   using Index = typename Body::Index;
   using At = typename Body::At;
   using Row = typename Body::Row;
-  static constexpr int lanes = Body::lanes;
+  static constexpr int pack_size = Body::pack_size;
   static constexpr bool across_rows = Body::inner < Body::kept_rank;
-  /// Shared memory holds a barrier for each stage, two buffers for totals, and the kept packs.
+  /// Shared memory holds a barrier for each pass, two buffers for totals, and the kept packs.
   static constexpr int barrier_bytes = Body::barrier_bytes;
 
   const Body& body;
@@ -71,7 +71,7 @@ struct Team {
   Index size;
   Index length;  // packs to walk: none in a team past the last row
   At origin;
-  Kept<lanes> kept;
+  Kept<pack_size> kept;
 
   /// The block takes the `group`th few rows.
   WF_DEVICE Team(const Body& body, Index group)
@@ -88,8 +88,8 @@ struct Team {
     length = row_number < body.rows ? body.row_packs : 0;
 
     unravel<0, Body::kept_rank>(body, row_number, origin);
-    origin.mask = all_lanes<lanes>;
-    if constexpr (across_rows) find_lanes(body, origin);
+    origin.mask = whole_pack<pack_size>;
+    if constexpr (across_rows) find_elements(body, origin);
     if (length == 0) origin.mask = 0;
   }
 
@@ -99,15 +99,15 @@ struct Team {
   // thread. Masks are then constants, and the main loop is as short as an aligned row's.
 
   /// The elements before the first whole pack. `at` is at the start of the inner axis.
-  WF_DEVICE int head(const At& at) const { return -body.misalignment(at) & (lanes - 1); }
+  WF_DEVICE int head(const At& at) const { return -body.misalignment(at) & (pack_size - 1); }
 
   WF_DEVICE At pack_at(Index number) const {
     At at = origin;
     unravel<Body::kept_rank, Body::rank>(body, number, at);
-    if constexpr (!across_rows || !Body::ragged) at.mask = all_lanes<lanes>;
+    if constexpr (!across_rows || !Body::ragged) at.mask = whole_pack<pack_size>;
     if constexpr (!across_rows) {
       Index& first = at.coordinates[Body::inner];
-      const Index whole = first * lanes;
+      const Index whole = first * pack_size;
       first = 0;
       if constexpr (Body::ragged) first = head(at);
       first += whole;
@@ -120,7 +120,7 @@ struct Team {
     unravel<Body::kept_rank, Body::inner>(body, body.edge.quotient(number), at);
     const Index element = Body::inner > Body::kept_rank ? body.edge.remainder(number) : number;
     at.coordinates[Body::inner] =
-        element < head(at) ? element : element + body.steps[Body::inner].divisor * lanes;
+        element < head(at) ? element : element + body.steps[Body::inner].divisor * pack_size;
     at.mask = 1;
     return at;
   }
@@ -141,13 +141,13 @@ struct Team {
     static_assert(Count == 1 || !Body::stages_loads);
     WF_NO_UNROLL for (; next + (Count - 1) * size < length; next += Count * size) {
       At at[Count];
-      decltype(body.load(Stage<S>{}, origin, kept, row)) loaded[Count];
+      decltype(body.load(Pass<S>{}, origin, kept, row)) loaded[Count];
       WF_UNROLL for (int i = 0; i < Count; ++i) {
         at[i] = pack_at(next + i * size);
-        loaded[i] = body.load(Stage<S>{}, at[i], kept, row);
+        loaded[i] = body.load(Pass<S>{}, at[i], kept, row);
       }
       WF_UNROLL for (int i = 0; i < Count; ++i)
-          body.apply(Stage<S>{}, at[i], loaded[i], row, totals);
+          body.apply(Pass<S>{}, at[i], loaded[i], row, totals);
       kept.position += block_threads();
     }
   }
@@ -157,7 +157,7 @@ struct Team {
     if constexpr (Body::ragged && !across_rows) {
       WF_NO_UNROLL for (Index i = member; length > 0 && i < body.row_edges; i += size) {
         const At at = edge_at(i);
-        body.apply(Stage<S>{}, at, body.load(Stage<S>{}, at, NotKept<lanes>{}, row), row, totals);
+        body.apply(Pass<S>{}, at, body.load(Pass<S>{}, at, NotKept<pack_size>{}, row), row, totals);
       }
     }
     if constexpr (S == 0 && Body::stages_loads) wait_for_copies();
@@ -177,7 +177,7 @@ struct Team {
     merge_lanes(totals, columns, minimum(span, warp_size));
     if (span <= warp_size) return;
 
-    // Stages alternate between two buffers, so a fast warp never overwrites what a slow one reads.
+    // Passes alternate between two buffers, so a fast warp never overwrites what a slow one reads.
     char* buffer =
         shared_memory() + barrier_bytes + (S % 2) * ((body.exchange_bytes - barrier_bytes) >> 1);
     const int warps = span >> 5;
@@ -214,10 +214,10 @@ struct Team {
 
   template <int S>
   WF_DEVICE void run(Row& row) {
-    auto totals = Body::identity(Stage<S>{});
+    auto totals = Body::identity(Pass<S>{});
     using Totals = decltype(totals);
-    if constexpr (Body::stages == 1) {
-      // With one stage, unrelated blocks can share a row. The same kernel then finishes the job.
+    if constexpr (Body::passes == 1) {
+      // With one pass, unrelated blocks can share a row. The same kernel then finishes the job.
       Totals* partials = reinterpret_cast<Totals*>(body.partials) + row_number;
       if constexpr (Body::walks) {
         if (body.partial_count == 0) walk<S>(row, totals);
@@ -235,8 +235,8 @@ struct Team {
       walk<S>(row, totals);
       if constexpr (Totals::count > 0) merge<S>(totals);
     }
-    body.finish(Stage<S>{}, origin, row, totals, member == 0);
-    if constexpr (S + 1 < Body::stages) run<S + 1>(row);
+    body.finish(Pass<S>{}, origin, row, totals, member == 0);
+    if constexpr (S + 1 < Body::passes) run<S + 1>(row);
   }
 };
 
@@ -246,7 +246,7 @@ concept ReduceBody = RowBody<Body> && requires(Body body) { needs(body.walks, bo
 template <int Unroll, ReduceBody Body>
 WF_DEVICE void run_reduce(const Body& body) {
   if (body.clustered) {
-    if (thread_index() < Body::stages) {
+    if (thread_index() < Body::passes) {
       initialize(reinterpret_cast<Barrier*>(shared_memory()) + thread_index(), 1);
       publish_barriers();
     }

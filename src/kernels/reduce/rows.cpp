@@ -10,13 +10,13 @@ namespace warpfuse {
 namespace {
 
 /// What a pass computes at each point, and the per-row values that it starts from.
-std::vector<ValueId> needed_in(const Body& body, int stage) {
-  return body.needed_for(body.operands_of(body.results_of(stage)),
+std::vector<ValueId> needed_in(const Body& body, int pass) {
+  return body.needed_for(body.operands_of(body.results_of(pass)),
                          [&](ValueId id) { return body.per_row(id); });
 }
 
-std::vector<ValueId> reductions_in(const Body& body, int stage) {
-  std::vector<ValueId> found = body.results_of(stage);
+std::vector<ValueId> reductions_in(const Body& body, int pass) {
+  std::vector<ValueId> found = body.results_of(pass);
   std::erase_if(found, [&](ValueId id) { return !body.values[id].is<value::Reduced>(); });
   return found;
 }
@@ -24,8 +24,8 @@ std::vector<ValueId> reductions_in(const Body& body, int stage) {
 /// The results of reductions, and whatever else the passes use that is the same all along a row.
 std::vector<ValueId> carried_values(const Body& body) {
   std::set<ValueId> used;
-  for (int stage = 0; stage < body.stages; ++stage) {
-    for (const ValueId id : needed_in(body, stage)) used.insert(id);
+  for (int pass = 0; pass < body.passes; ++pass) {
+    for (const ValueId id : needed_in(body, pass)) used.insert(id);
   }
   return body.select([&](ValueId id) {
     return body.values[id].is<value::Reduced>() ||
@@ -34,12 +34,12 @@ std::vector<ValueId> carried_values(const Body& body) {
   });
 }
 
-/// Computes the carried values that become known once `stage` passes have ended.
-void carry(Source& source, Code& code, int stage) {
+/// Computes the carried values that become known once `pass` passes have ended.
+void carry(Source& source, Code& code, int pass) {
   const Body& body = source.body;
   std::vector<ValueId> due = source.carried;
   std::erase_if(due, [&](ValueId id) {
-    return body.values[id].stage != stage || body.values[id].is<value::Reduced>();
+    return body.values[id].pass != pass || body.values[id].is<value::Reduced>();
   });
   code.load_for(due);
   for (const ValueId id : due) {
@@ -47,21 +47,23 @@ void carry(Source& source, Code& code, int stage) {
       code.line(fmt::format("row.v{0} = v{0};", id));
     } else {
       code.line_for(
-          id, fmt::format("row.v{}{} = {};", id, body.varies(id) ? "[lane]" : "", code.use(id)));
+          id, fmt::format("row.v{}{} = {};", id, body.varies(id) ? "[element]" : "", code.use(id)));
     }
   }
-  code.end_lanes();
+  code.end_elements();
 }
 
-void print_totals(Source& source, int stage) {
-  const std::vector<ValueId> reductions = reductions_in(source.body, stage);
+void print_totals(Source& source, int pass) {
+  const std::vector<ValueId> reductions = reductions_in(source.body, pass);
   std::string members;
   std::string merges;
   for (const ValueId id : reductions) {
-    const bool per_lane = source.body.varies(id);
-    members += fmt::format("    {} v{}{};\n", source.state_type(id), id, per_lane ? "[lanes]" : "");
-    merges += per_lane ? fmt::format("      accumulate(v{0}, other.v{0}, all_lanes<lanes>);\n", id)
-                       : fmt::format("      v{0}.merge(other.v{0});\n", id);
+    const bool per_element = source.body.varies(id);
+    members +=
+        fmt::format("    {} v{}{};\n", source.state_type(id), id, per_element ? "[pack_size]" : "");
+    merges += per_element
+                  ? fmt::format("      accumulate(v{0}, other.v{0}, whole_pack<pack_size>);\n", id)
+                  : fmt::format("      v{0}.merge(other.v{0});\n", id);
   }
   source.declare(fmt::format(R"(
   struct Totals{0} : WholeWords {{
@@ -69,36 +71,37 @@ void print_totals(Source& source, int stage) {
 {2}    WF_DEVICE void merge(const Totals{0}& other) {{
 {3}    }}
   }};
-  static WF_DEVICE Totals{0} identity(Stage<{0}>) {{ return {{}}; }}
+  static WF_DEVICE Totals{0} identity(Pass<{0}>) {{ return {{}}; }}
 )",
-                             stage, reductions.size(), members, merges));
+                             pass, reductions.size(), members, merges));
 }
 
-void print_finish(Source& source, int stage) {
+void print_finish(Source& source, int pass) {
   const Body& body = source.body;
-  Code code(source, stage);
+  Code code(source, pass);
   for (const ValueId id : body.all<value::Reduced>()) {
-    if (body.values[id].stage != stage + 1) continue;
+    if (body.values[id].pass != pass + 1) continue;
     const ValueId shared = body.values[id].as<value::Reduced>()->peak_of;
-    code.line_for(id, fmt::format("row.v{0}{1} = totals.v{2}{1}.{3}();", id,
-                                  body.varies(id) ? "[lane]" : "", shared == no_value ? id : shared,
-                                  shared == no_value ? "finish" : "largest"));
+    code.line_for(
+        id,
+        fmt::format("row.v{0}{1} = totals.v{2}{1}.{3}();", id, body.varies(id) ? "[element]" : "",
+                    shared == no_value ? id : shared, shared == no_value ? "finish" : "largest"));
     code.know(id, fmt::format("row.v{}", id));
   }
-  code.end_lanes();
-  carry(source, code, stage + 1);
+  code.end_elements();
+  carry(source, code, pass + 1);
 
   const auto stores = body.select(
       [&](ValueId id) { return body.values[id].is<value::Store>() && body.per_row(id); });
-  if (stage == body.stages - 1 && !stores.empty()) {
+  if (pass == body.passes - 1 && !stores.empty()) {
     code.line("if (!leader) return;");
     code.load_for(body.operands_of(stores));
     for (const ValueId id : stores) code.store(id);
   }
   source.function(
-      fmt::format("void finish(Stage<{0}>, const At& at, Row& row, const Totals{0}& totals, "
+      fmt::format("void finish(Pass<{0}>, const At& at, Row& row, const Totals{0}& totals, "
                   "bool leader)",
-                  stage),
+                  pass),
       code);
 }
 
@@ -106,12 +109,12 @@ void print_finish(Source& source, int stage) {
 
 Staging loads_to_keep(const Body& body, const Packing& packing, int least_passes) {
   std::vector<int> passes(body.values.size());
-  for (int stage = 0; stage < body.stages; ++stage) {
-    for (const ValueId id : needed_in(body, stage)) ++passes[id];
+  for (int pass = 0; pass < body.passes; ++pass) {
+    for (const ValueId id : needed_in(body, pass)) ++passes[id];
   }
   Staging staging;
   for (const ValueId id : body.all<value::Load>()) {
-    if (passes[id] >= least_passes && body.values[id].stage == 0 && body.streams(id) &&
+    if (passes[id] >= least_passes && body.values[id].pass == 0 && body.streams(id) &&
         body.moves_packs(id)) {
       staging.add(id, packing.bytes(*body.values[id].access()));
     }
@@ -121,10 +124,10 @@ Staging loads_to_keep(const Body& body, const Packing& packing, int least_passes
 
 int totals_bytes_per_row(const Body& body) {
   int most = 0;
-  for (int stage = 0; stage < body.stages; ++stage) {
+  for (int pass = 0; pass < body.passes; ++pass) {
     int bytes = 0;
     int alignment = 4;
-    for (const ValueId id : reductions_in(body, stage)) {
+    for (const ValueId id : reductions_in(body, pass)) {
       const Value& value = body.values[id];
       const int field =
           std::max({itemsize(value.dtype), 4, itemsize(body.values[value.operands[0]].dtype)});
@@ -153,7 +156,7 @@ void print_rows(Source& source) {
   enter.line("return row;");
   source.function("Row enter(const At& at)", enter);
   source.flag("stages_loads", !source.staging.slots.empty());
-  for (int stage = 0; stage < body.stages; ++stage) print_totals(source, stage);
+  for (int pass = 0; pass < body.passes; ++pass) print_totals(source, pass);
 }
 
 void print_passes(Source& source, std::string_view more_parameters) {
@@ -162,23 +165,23 @@ void print_passes(Source& source, std::string_view more_parameters) {
   for (const auto& [id, slot] : source.staging.slots) {
     if (!body.values[id].is<value::Load>()) continue;
     fetch.load_for(body.values[id].operands);
-    const std::string lanes = fetch.mask(id);
+    const std::string pack_size = fetch.mask(id);
     const std::string from = fetch.address(id);
-    fetch.line(fmt::format("staged.fetch({}, {}, {}, {});", slot, from, fetch.step(id), lanes));
+    fetch.line(fmt::format("staged.fetch({}, {}, {}, {});", slot, from, fetch.step(id), pack_size));
   }
   const std::string_view context = ", const auto& staged, const Row& row";
   if (!source.staging.slots.empty()) {
     source.function(fmt::format("void fetch(const At& at{})", context), fetch);
   }
 
-  for (int stage = 0; stage < body.stages; ++stage) {
-    source.pass(stage, context,
-                fmt::format(", const Row& row, Totals{}& totals{}", stage, more_parameters));
+  for (int pass = 0; pass < body.passes; ++pass) {
+    source.print_pass(pass, context,
+                      fmt::format(", const Row& row, Totals{}& totals{}", pass, more_parameters));
   }
 }
 
 void print_finishes(Source& source) {
-  for (int stage = 0; stage < source.body.stages; ++stage) print_finish(source, stage);
+  for (int pass = 0; pass < source.body.passes; ++pass) print_finish(source, pass);
 }
 
 }  // namespace warpfuse

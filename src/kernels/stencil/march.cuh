@@ -17,9 +17,9 @@ template <class Body, bool AtEdge>
 class March {
   using T = typename Body::Element;
   using P = Plane<Body>;
-  using Packed = Pack<T, Body::lanes>;
+  using Packed = Pack<T, Body::pack_size>;
   using At = typename Body::At;
-  static constexpr int lanes = Body::lanes, rows = Body::rows, levels = Body::levels;
+  static constexpr int pack_size = Body::pack_size, rows = Body::rows, levels = Body::levels;
   static constexpr int windows = Body::windows;
   static constexpr int span = Body::z_before + 1 + Body::z_after;
   /// The planes that stay in a ring: back to the last in which a tap leaves the thread's own packs.
@@ -35,10 +35,10 @@ class March {
  public:
   /// The first thread's first point is at (y, x).
   WF_DEVICE March(const Body& body, const At& tile, int y, int x)
-      : body_(body), tile_(tile), y_(y + down() * rows), x_(x + across() * lanes) {
+      : body_(body), tile_(tile), y_(y + down() * rows), x_(x + across() * pack_size) {
     body.open(tile, windows_);
     WF_UNROLL for (int w = 0; w < windows; ++w) {
-      fetchers_[w].aim(windows_[w], y - Body::y_before, x - P::left * lanes);
+      fetchers_[w].aim(windows_[w], y - Body::y_before, x - P::left * pack_size);
     }
     const Window<T>& window = windows_[0];
     mirrored_x_ = points_where([&](int, int its_x) { return window.x.mirrors(its_x); });
@@ -77,7 +77,7 @@ class March {
       const int z = newest - levels * Body::z_after;
       typename Body::Loaded0 loaded[rows];
       WF_UNROLL for (int row = 0; row < rows; ++row) {
-        if (z >= first && gives(row)) loaded[row] = body_.load(Stage<0>{}, at(z, row));
+        if (z >= first && gives(row)) loaded[row] = body_.load(Pass<0>{}, at(z, row));
       }
 
       wait_for_copy_groups<Body::ahead - 1>();
@@ -96,7 +96,7 @@ class March {
 
       WF_UNROLL for (int row = 0; row < rows; ++row) {
         if (z < first || !gives(row)) continue;
-        body_.apply(Stage<0>{}, at(z, row), loaded[row], Taps{*this, levels - 1, row});
+        body_.apply(Pass<0>{}, at(z, row), loaded[row], Taps{*this, levels - 1, row});
       }
     }
   }
@@ -113,14 +113,14 @@ class March {
     /// Both are read first, so that this is no branch.
     static WF_DEVICE Value<T> select(bool first, Value<T> a, Value<T> b) { return first ? a : b; }
 
-    WF_DEVICE Value<T> operator()(int window, const int (&offsets)[Body::rank], int lane) const {
+    WF_DEVICE Value<T> operator()(int window, const int (&offsets)[Body::rank], int element) const {
       const int dz = along<Body::z_axis>(offsets), dy = along<Body::y_axis>(offsets);
       const int dx = offsets[Body::inner];
       const auto in_row = [&](int z, int y) {
-        const auto ahead = march.value(level, window, z, row + y, lane + dx);
+        const auto ahead = march.value(level, window, z, row + y, element + dx);
         if constexpr (!Body::mirrors) return ahead;
-        return select(has_lane(mirrors_x, lane), march.value(level, window, z, row + y, lane - dx),
-                      ahead);
+        return select(has_bit(mirrors_x, element),
+                      march.value(level, window, z, row + y, element - dx), ahead);
       };
       if constexpr (!Body::mirrors) return in_row(dz, dy);
       const auto in_plane = [&](int z) { return select(mirrors_y, in_row(z, -dy), in_row(z, dy)); };
@@ -142,8 +142,8 @@ class March {
       auto values = body_.next(at<true>(z, row), taps);
       if constexpr (AtEdge && Body::fills) {
         const Mask sourced = of_row(window.z.source(z) >= 0 ? sourced_ : 0, row);
-        WF_UNROLL for (int lane = 0; lane < lanes; ++lane) {
-          values[lane] = has_lane(sourced, lane) ? values[lane] : window.fill;
+        WF_UNROLL for (int element = 0; element < pack_size; ++element) {
+          values[element] = has_bit(sourced, element) ? values[element] : window.fill;
         }
       }
       results[row] = pack<T>(values);
@@ -159,11 +159,11 @@ class March {
   /// At (y, x) from the thread's first point, in the plane `dz` from the one being computed. All of
   /// those are constants, so this is a register or one load.
   WF_DEVICE Value<T> value(int level, int window, int dz, int y, int x) const {
-    if (y >= 0 && y < rows && x >= 0 && x < lanes) {
+    if (y >= 0 && y < rows && x >= 0 && x < pack_size) {
       return own_[level][window][y][Body::z_before + dz][x];
     }
-    const int packs = (x + P::left * lanes) / lanes - P::left;
-    return read(own(plane(level, window, dz), y) + packs)[x - packs * lanes];
+    const int packs = (x + P::left * pack_size) / pack_size - P::left;
+    return read(own(plane(level, window, dz), y) + packs)[x - packs * pack_size];
   }
 
   WF_DEVICE void push(int level, int window, int row, const Packed& newest) {
@@ -191,8 +191,8 @@ class March {
     };
     z = place(windows_[0].z, z);
     At point = point_at(body_, tile_, z, place(windows_[0].y, y_ + row), place(windows_[0].x, x_));
-    point.interior =
-        AtEdge ? of_row(body_.is_interior(Body::z_axis, z) ? interior_ : 0, row) : all_lanes<lanes>;
+    point.interior = AtEdge ? of_row(body_.is_interior(Body::z_axis, z) ? interior_ : 0, row)
+                            : whole_pack<pack_size>;
     return point;
   }
 
@@ -206,12 +206,12 @@ class March {
   /// those out again in every turn.
   WF_DEVICE Mask points_where(const auto& test) const {
     Mask points = 0;
-    WF_UNROLL for (int i = 0; i < rows * lanes; ++i) points |=
-        Mask{test(y_ + i / lanes, x_ + i % lanes)} << i;
+    WF_UNROLL for (int i = 0; i < rows * pack_size; ++i) points |=
+        Mask{test(y_ + i / pack_size, x_ + i % pack_size)} << i;
     return opaque(points);
   }
   static WF_DEVICE Mask of_row(Mask points, int row) {
-    return points >> row * lanes & all_lanes<lanes>;
+    return points >> row * pack_size & whole_pack<pack_size>;
   }
 
   static WF_DEVICE int across() { return static_cast<unsigned>(thread_index()) % Body::across; }
@@ -242,17 +242,17 @@ WF_DEVICE void run_march(const Body& body) {
   const int first = along<Body::z_axis>(tile.coordinates) * body.segment;
   const int end = first + body.segment < body.z_length ? first + body.segment : body.z_length;
   const int y = along<Body::y_axis>(tile.coordinates) * Body::tile_rows - Body::stale_rows;
-  const int x =
-      (static_cast<int>(tile[Body::inner]) * Body::tile_packs - Body::stale_packs) * Body::lanes;
+  const int x = (static_cast<int>(tile[Body::inner]) * Body::tile_packs - Body::stale_packs) *
+                Body::pack_size;
 
   Window<typename Body::Element> windows[Body::windows];
   body.open(tile, windows);
-  const int top = y - Body::y_before, left = x - P::left * Body::lanes;
+  const int top = y - Body::y_before, left = x - P::left * Body::pack_size;
   bool is_inside = first >= Body::levels * Body::z_before && top >= 0 && left >= 0;
   WF_UNROLL for (const auto& window : windows) {
     is_inside &= end + Body::levels * Body::z_after <= window.z.length &&
                  top + P::down <= window.y.length &&
-                 left + P::across * Body::lanes <= window.x.length;
+                 left + P::across * Body::pack_size <= window.x.length;
   }
   const auto spans_interior = [&](int axis, int low, int high) {
     return body.is_interior(axis, low) && body.is_interior(axis, high - 1);
@@ -260,7 +260,7 @@ WF_DEVICE void run_march(const Body& body) {
   is_inside &= spans_interior(Body::z_axis, first - Body::levels * Body::z_before,
                               end + Body::levels * Body::z_after) &&
                spans_interior(Body::y_axis, top, top + P::down) &&
-               spans_interior(Body::inner, left, left + P::across * Body::lanes);
+               spans_interior(Body::inner, left, left + P::across * Body::pack_size);
   if (is_inside && is_interior_batch(body, tile))
     return March<Body, false>(body, tile, y, x).run(first, end);
   March<Body, true>(body, tile, y, x).run(first, end);

@@ -13,10 +13,10 @@ namespace wf {
 template <class Body>
 struct Neighbourhood {
   using T = typename Body::Element;
-  static constexpr int lanes = Body::lanes;
+  static constexpr int pack_size = Body::pack_size;
   static constexpr int planes = Body::z_before + Body::planes + Body::z_after;
   static constexpr int rows = Body::y_before + Body::rows + Body::y_after;
-  static constexpr int columns = Body::x_before + lanes + Body::x_after;
+  static constexpr int columns = Body::x_before + pack_size + Body::x_after;
 
   Value<T> values[planes][rows][columns];
 
@@ -29,14 +29,14 @@ struct Neighbourhood {
       WF_UNROLL for (int j = 0; j < rows; ++j) {
         const int its_y = y + j - Body::y_before;
         const unsigned row = window.y.image(its_y) * window.y_stride;
-        Pack<T, lanes> own{};
+        Pack<T, pack_size> own{};
         if constexpr (Vectors)
-          own = read(reinterpret_cast<const Pack<T, lanes>*>(plane + (row + x)));
+          own = read(reinterpret_cast<const Pack<T, pack_size>*>(plane + (row + x)));
         WF_UNROLL for (int i = 0; i < columns; ++i) {
-          const int lane = i - Body::x_before;
-          const bool is_own = Vectors && lane >= 0 && lane < lanes;
+          const int element = i - Body::x_before;
+          const bool is_own = Vectors && element >= 0 && element < pack_size;
           values[k][j][i] =
-              is_own ? own[lane] : load_one(plane + (row + window.x.image(x + lane)), true);
+              is_own ? own[element] : load_one(plane + (row + window.x.image(x + element)), true);
         }
       }
     }
@@ -52,7 +52,8 @@ struct Neighbourhood {
     if (has_rows && spans(window.x, x, columns)) return;
     WF_UNROLL for (int i = 0; i < columns; ++i) {
       // Most patches at an edge lack only a column beside their own.
-      const bool is_own = Body::whole_packs && i >= Body::x_before && i < Body::x_before + lanes;
+      const bool is_own =
+          Body::whole_packs && i >= Body::x_before && i < Body::x_before + pack_size;
       if (is_own || window.x.source(x + i) >= 0) continue;
       WF_UNROLL for (int n = 0; n < planes * rows; ++n) values[n / rows][n % rows][i] = window.fill;
     }
@@ -69,20 +70,20 @@ concept PatchBody = StencilBody<Body> && requires { needs(Body::planes, Body::wh
 
 template <PatchBody Body>
 WF_DEVICE void run_patch(const Body& body) {
-  constexpr int lanes = Body::lanes;
+  constexpr int pack_size = Body::pack_size;
   const auto tile = tile_of(body);
   const unsigned thread = thread_index();
   const int z = along<Body::z_axis>(tile.coordinates) * Body::planes;
   const int y =
       (along<Body::y_axis>(tile.coordinates) * Body::down + thread / Body::across) * Body::rows;
   const int x =
-      (along<Body::inner>(tile.coordinates) * Body::across + thread % Body::across) * lanes;
+      (along<Body::inner>(tile.coordinates) * Body::across + thread % Body::across) * pack_size;
   if (y >= body.y_length || x >= body.x_length) return;
 
   Mask interior = 0;
-  WF_UNROLL for (int lane = 0; lane < lanes; ++lane) {
-    interior |= Mask{is_interior_batch(body, tile) && body.is_interior(Body::inner, x + lane)}
-                << lane;
+  WF_UNROLL for (int element = 0; element < pack_size; ++element) {
+    interior |= Mask{is_interior_batch(body, tile) && body.is_interior(Body::inner, x + element)}
+                << element;
   }
   const auto for_each_pack = [&](const auto& work) {
     WF_UNROLL for (int k = 0; k < Body::planes; ++k) {
@@ -100,25 +101,25 @@ WF_DEVICE void run_patch(const Body& body) {
   body.open(tile, windows);
   Neighbourhood<Body> around[Body::windows];
   WF_UNROLL for (int w = 0; w < Body::windows; ++w) {
-    if (Body::aligned && (Body::whole_packs || x + lanes <= windows[w].x.length)) {
+    if (Body::aligned && (Body::whole_packs || x + pack_size <= windows[w].x.length)) {
       around[w].template load<true>(windows[w], z, y, x);
     } else {
       around[w].template load<false>(windows[w], z, y, x);
     }
   }
   typename Body::Loaded0 loaded[Body::planes][Body::rows];
-  for_each_pack([&](const auto& at, int k, int j) { loaded[k][j] = body.load(Stage<0>{}, at); });
+  for_each_pack([&](const auto& at, int k, int j) { loaded[k][j] = body.load(Pass<0>{}, at); });
   if constexpr (Body::fills) {
     WF_UNROLL for (int w = 0; w < Body::windows; ++w) around[w].fill(windows[w], z, y, x);
   }
 
   for_each_pack([&](const auto& at, int k, int j) {
-    const auto taps = [&](int window, const int (&offsets)[Body::rank], int lane) {
+    const auto taps = [&](int window, const int (&offsets)[Body::rank], int element) {
       return around[window].values[Body::z_before + k + along<Body::z_axis>(offsets)]
                                   [Body::y_before + j + along<Body::y_axis>(offsets)]
-                                  [Body::x_before + lane + offsets[Body::inner]];
+                                  [Body::x_before + element + offsets[Body::inner]];
     };
-    body.apply(Stage<0>{}, at, loaded[k][j], taps);
+    body.apply(Pass<0>{}, at, loaded[k][j], taps);
   });
 }
 

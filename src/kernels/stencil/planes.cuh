@@ -8,12 +8,12 @@ namespace wf {
 /// A plane is rows of packs. The threads' own packs lie in its middle.
 template <class Body>
 struct Plane {
-  static constexpr int left = (Body::x_before + Body::lanes - 1) / Body::lanes;
-  static constexpr int right = (Body::x_after + Body::lanes - 1) / Body::lanes;
+  static constexpr int left = (Body::x_before + Body::pack_size - 1) / Body::pack_size;
+  static constexpr int right = (Body::x_after + Body::pack_size - 1) / Body::pack_size;
   static constexpr int across = left + Body::across + right;
   static constexpr int down = Body::y_before + Body::down * Body::rows + Body::y_after;
 
-  Pack<typename Body::Element, Body::lanes> packs[down * across];
+  Pack<typename Body::Element, Body::pack_size> packs[down * across];
 };
 
 /// A thread's share of fetching one window's planes. All that is the same in each is found once.
@@ -21,7 +21,7 @@ template <class Body, bool AtEdge>
 class PlaneFetcher {
   using T = typename Body::Element;
   using P = Plane<Body>;
-  static constexpr int lanes = Body::lanes;
+  static constexpr int pack_size = Body::pack_size;
   static constexpr int threads = Body::across * Body::down;
   static constexpr int turns = (P::down * P::across + threads - 1) / threads;
 
@@ -39,9 +39,10 @@ class PlaneFetcher {
                          : side < P::left ? side
                                           : side + Body::across;
       const int source_row = AtEdge ? window.y.source(y + row) : y + row;
-      const int first = x + column * lanes;
+      const int first = x + column * pack_size;
       const int source = AtEdge ? window.x.source(first) : first;
-      const int last_source = AtEdge ? window.x.source(first + lanes - 1) : first + lanes - 1;
+      const int last_source =
+          AtEdge ? window.x.source(first + pack_size - 1) : first + pack_size - 1;
       Share& share = shares_[turn];
       share = {row * P::across + column, source_row * window.y_stride, first};
       if (number >= P::down * P::across) {
@@ -49,10 +50,10 @@ class PlaneFetcher {
       } else if (AtEdge && (source_row < 0 || (source < 0 && last_source < 0))) {
         share.offset = filled;
       } else if (Body::aligned &&
-                 (!AtEdge || (source % lanes == 0 && last_source - source == lanes - 1))) {
+                 (!AtEdge || (source % pack_size == 0 && last_source - source == pack_size - 1))) {
         share.offset += source;
       } else {
-        share.offset = by_lanes - share.offset;
+        share.offset = by_elements - share.offset;
       }
       lowest_ = turn == 0 || share.offset < lowest_ ? share.offset : lowest_;
     }
@@ -65,38 +66,39 @@ class PlaneFetcher {
     const T* data = opaque(window.data + source_plane * window.z_stride);
     WF_UNROLL for (const auto& [place, offset, x] : shares_) {
       if (Body::aligned && exists && offset >= 0) {
-        fetch_pack(plane.packs + place, data + offset, Aligned{}, all_lanes<lanes>);
+        fetch_pack(plane.packs + place, data + offset, Aligned{}, whole_pack<pack_size>);
       }
     }
-    if ((Body::aligned && !AtEdge) || (exists && lowest_ > (fresh ? filled : by_lanes))) return;
+    if ((Body::aligned && !AtEdge) || (exists && lowest_ > (fresh ? filled : by_elements))) return;
 
     WF_UNROLL for (const auto& [place, offset, x] : shares_) {
       if (AtEdge && offset != absent && (!exists || offset == filled)) {
-        write(plane.packs + place, window.template filled<lanes>());
-      } else if (offset <= by_lanes) {
-        fetch_lanes(window, reinterpret_cast<T*>(plane.packs + place), data + (by_lanes - offset),
-                    x);
+        write(plane.packs + place, window.template filled<pack_size>());
+      } else if (offset <= by_elements) {
+        fetch_elements(window, reinterpret_cast<T*>(plane.packs + place),
+                       data + (by_elements - offset), x);
       }
     }
   }
 
  private:
-  static WF_DEVICE void fetch_lanes(const Window<T>& window, T* to, const T* row, int x) {
-    WF_UNROLL_BY(Body::aligned ? 1 : lanes) for (int lane = 0; lane < lanes; ++lane) {
-      const int column = AtEdge ? window.x.source(x + lane) : x + lane;
+  static WF_DEVICE void fetch_elements(const Window<T>& window, T* to, const T* row, int x) {
+    WF_UNROLL_BY(Body::aligned ? 1 : pack_size)
+    for (int element = 0; element < pack_size; ++element) {
+      const int column = AtEdge ? window.x.source(x + element) : x + element;
       if (AtEdge && column < 0) {
-        store_one(to + lane, window.fill);
+        store_one(to + element, window.fill);
       } else {
-        fetch_pack(reinterpret_cast<Pack<T, 1>*>(to + lane), row + column, Aligned{}, 1);
+        fetch_pack(reinterpret_cast<Pack<T, 1>*>(to + element), row + column, Aligned{}, 1);
       }
     }
   }
 
-  static constexpr int absent = -1, filled = -2, by_lanes = -3;
+  static constexpr int absent = -1, filled = -2, by_elements = -3;
   struct Share {
     int place;  // in the plane
-    /// Of a whole vector in the array's plane; or `absent` or `filled`; or `by_lanes` less that of
-    /// its row.
+    /// Of a whole vector in the array's plane; or `absent` or `filled`; or `by_elements` less that
+    /// of its row.
     int offset;
     int x;
   } shares_[turns];

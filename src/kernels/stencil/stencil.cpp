@@ -29,11 +29,10 @@ bool can_repeat(const Body& body) {
       !body.all<value::CheckedIndex>().empty()) {
     return false;
   }
-  // Past an edge that repeats the array, a pack's lanes need not be neighbours in it.
+  // Past an edge that repeats the array, a pack's elements need not be neighbours in it.
   const Edge edge = window.edges.back();
-  const bool keeps_packs =
-      !repeats_array(edge) ||
-      (edge == Edge::wrap && window.aligned && window.lengths.back() % vector_lanes(body) == 0);
+  const bool keeps_packs = !repeats_array(edge) || (edge == Edge::wrap && window.aligned &&
+                                                    window.lengths.back() % vector_size(body) == 0);
   return std::ranges::all_of(body.all<value::Load, value::Position>(), [&](ValueId id) {
     const Access* access = body.values[id].access();
     return (keeps_packs || !body.varies(id)) &&
@@ -93,7 +92,7 @@ void describe_interior(Source& source) {
 }
 
 void describe_patch(Source& source, const StencilTiling& tiling) {
-  const std::int64_t end = round_up(tiling.x.length, tiling.packing.lanes);
+  const std::int64_t end = round_up(tiling.x.length, tiling.packing.pack_size);
   source.constant("planes", static_cast<int>(tiling.segment));
   source.flag("whole_packs", std::ranges::all_of(source.body.windows, [&](const Window& window) {
                 return window.lengths.back() >= end;
@@ -139,7 +138,7 @@ KernelCall stencil_kernel(const Body& body, const StencilTiling& tiling) {
   describe_interior(source);
 
   constexpr std::string_view taps = ", const auto& taps";
-  source.pass(0, "", taps);
+  source.print_pass(0, "", taps);
   if (tiling.levels > 1) {
     const Value& store = body.values[body.all<value::Store>()[0]];
     source.result("next", store.operands[0], store.dtype, taps);

@@ -47,9 +47,10 @@ std::optional<StencilTiling> measure_taps(const Body& body, bool mirrors) {
   tiling.first_shared = shared.empty() ? z.after : std::ranges::min(shared);
   tiling.last_shared = shared.empty() ? z.after - 1 : std::ranges::max(shared);
 
-  const int lanes =
-      std::min<int>(vector_lanes(body), vector_bytes / itemsize(body.windows[0].dtype));
-  tiling.packing = {.lanes = lanes, .ragged = x.length % lanes != 0, .index = index_type(body)};
+  const int pack_size =
+      std::min<int>(vector_size(body), vector_bytes / itemsize(body.windows[0].dtype));
+  tiling.packing = {
+      .pack_size = pack_size, .ragged = x.length % pack_size != 0, .index = index_type(body)};
   return tiling;
 }
 
@@ -67,13 +68,13 @@ bool fits_32_bits(const Body& body, const StencilTiling& tiling) {
 /// How many different values the taps of one thread's patch read.
 std::int64_t tapped_values(const StencilTiling& tiling, const Body& body) {
   std::set<std::array<int, 4>> places;
-  const int lanes = tiling.packing.lanes;
+  const int pack_size = tiling.packing.pack_size;
   for (const ValueId id : body.all<value::Tap>()) {
     const value::Tap& tap = *body.values[id].as<value::Tap>();
-    for (int i = 0; i < tiling.segment * tiling.rows * lanes; ++i) {
-      places.insert({tap.window, tiling.z.offset_of(tap) + i / lanes / tiling.rows,
-                     tiling.y.offset_of(tap) + i / lanes % tiling.rows,
-                     tiling.x.offset_of(tap) + i % lanes});
+    for (int i = 0; i < tiling.segment * tiling.rows * pack_size; ++i) {
+      places.insert({tap.window, tiling.z.offset_of(tap) + i / pack_size / tiling.rows,
+                     tiling.y.offset_of(tap) + i / pack_size % tiling.rows,
+                     tiling.x.offset_of(tap) + i % pack_size});
     }
   }
   return std::ssize(places);
@@ -83,14 +84,14 @@ std::int64_t tapped_values(const StencilTiling& tiling, const Body& body) {
 bool shape_patch(StencilTiling& tiling, const Body& body) {
   const auto &z = tiling.z, &y = tiling.y, &x = tiling.x;
   if (z.before + z.after > max_patch_reach) return false;
-  tiling.across = x.length <= 16 * tiling.packing.lanes                  ? 16
-                  : y.axis >= 0 || x.length <= 64 * tiling.packing.lanes ? 32
-                                                                         : 128;
+  tiling.across = x.length <= 16 * tiling.packing.pack_size                  ? 16
+                  : y.axis >= 0 || x.length <= 64 * tiling.packing.pack_size ? 32
+                                                                             : 128;
   tiling.down = y.axis >= 0 ? 128 / tiling.across : 1;
   for (const auto& [planes, rows] : {std::pair(4, 2), {4, 1}, {2, 1}, {1, 1}}) {
     tiling.segment = z.axis >= 0 ? planes : 1;
     tiling.rows = y.axis >= 0 ? rows : 1;
-    const auto points = static_cast<int>(tiling.segment) * tiling.rows * tiling.packing.lanes;
+    const auto points = static_cast<int>(tiling.segment) * tiling.rows * tiling.packing.pack_size;
     const auto values = tapped_values(tiling, body) + points * std::ssize(body.all<value::Load>());
     const auto bytes = values * itemsize(compute_type(body.windows[0].dtype));
     if (bytes <= max_patch_bytes && points * work_per_point(body) <= max_patch_work) return true;
@@ -101,9 +102,9 @@ bool shape_patch(StencilTiling& tiling, const Body& body) {
 /// Sets the block's shape, and returns how many blocks an SM holds, if any.
 int shape_march(StencilTiling& tiling, const Body& body, const Gpu& gpu) {
   const auto &z = tiling.z, &y = tiling.y, &x = tiling.x;
-  const int lanes = tiling.packing.lanes, levels = tiling.levels;
+  const int pack_size = tiling.packing.pack_size, levels = tiling.levels;
   const auto windows = static_cast<int>(body.windows.size());
-  const int pack_bytes = lanes * itemsize(body.windows[0].dtype);
+  const int pack_bytes = pack_size * itemsize(body.windows[0].dtype);
   const int words_per_row =
       levels * windows * (z.before + 1 + z.after) * std::max(pack_bytes / 4, 1);
   tiling.marches = true;
@@ -111,13 +112,14 @@ int shape_march(StencilTiling& tiling, const Body& body, const Gpu& gpu) {
   const int stale = tiling.stale_packs(x.before) + tiling.stale_packs(x.after);
   if (y.axis >= 0) {
     // Stale points are a smaller share of a larger tile.
-    tiling.across = stale + (x.length <= 16 * lanes ? 16 : 32);
+    tiling.across = stale + (x.length <= 16 * pack_size ? 16 : 32);
     tiling.down = levels > 1 ? 11 : 8;
-    const int most_rows = std::min(levels > 1 ? 3 : 2, 32 / lanes);  // a Mask holds all its points
+    const int most_rows =
+        std::min(levels > 1 ? 3 : 2, 32 / pack_size);  // a Mask holds all its points
     tiling.rows = std::clamp((max_registers - base_registers) / words_per_row, 1, most_rows);
     tiling.ahead = 2;
   } else {
-    tiling.across = x.length <= 64 * lanes ? 32 : z.axis >= 0 ? 128 : 256;
+    tiling.across = x.length <= 64 * pack_size ? 32 : z.axis >= 0 ? 128 : 256;
     tiling.ahead = z.axis >= 0 ? 6 : 1;
   }
   // A whole turn of the registers that hold the planes saves moving them.
@@ -130,7 +132,7 @@ int shape_march(StencilTiling& tiling, const Body& body, const Gpu& gpu) {
   const int kept = z.after - tiling.first_shared + 1;
   const int planes = (kept + tiling.ahead) * windows + (levels - 1) * kept;
   const std::int64_t packs =
-      (tiling.across + ceil_div(x.before, lanes) + ceil_div(x.after, lanes)) *
+      (tiling.across + ceil_div(x.before, pack_size) + ceil_div(x.after, pack_size)) *
       (tiling.down * tiling.rows + y.before + y.after);
   tiling.shared_bytes = static_cast<int>(planes * packs * pack_bytes);
   return std::min({(gpu.shared_bytes_per_block + 1024) / (tiling.shared_bytes + 1024),
@@ -152,7 +154,7 @@ void cut_segments(StencilTiling& tiling, const Body& body, std::int64_t places) 
 }  // namespace
 
 int StencilTiling::stale_packs(int reach) const {
-  return static_cast<int>(ceil_div((levels - 1) * reach, packing.lanes));
+  return static_cast<int>(ceil_div((levels - 1) * reach, packing.pack_size));
 }
 
 Shape StencilTiling::blocks(const Body& body) const {
@@ -160,7 +162,7 @@ Shape StencilTiling::blocks(const Body& body) const {
   for (const Body::Axis& axis : body.axes) counts.push_back(axis.length);
   if (z.axis >= 0) counts[z.axis] = ceil_div(z.length, segment);
   if (y.axis >= 0) counts[y.axis] = ceil_div(y.length, tile_rows());
-  counts[x.axis] = ceil_div(x.length, tile_packs() * packing.lanes);
+  counts[x.axis] = ceil_div(x.length, tile_packs() * packing.pack_size);
   return counts;
 }
 

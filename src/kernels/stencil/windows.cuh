@@ -28,15 +28,15 @@ struct Window {
   Rim z, y, x;
   Value<T> fill;
 
-  template <int Lanes>
-  WF_DEVICE Pack<T, Lanes> filled() const {
-    PerLane<Value<T>, Lanes> values;
-    WF_UNROLL for (int lane = 0; lane < Lanes; ++lane) values[lane] = fill;
+  template <int Size>
+  WF_DEVICE Pack<T, Size> filled() const {
+    PerElement<Value<T>, Size> values;
+    WF_UNROLL for (int element = 0; element < Size; ++element) values[element] = fill;
     return pack<T>(values);
   }
 };
 
-/// `apply` reads its neighbours by calling `taps(window, offsets, lane)`.
+/// `apply` reads its neighbours by calling `taps(window, offsets, element)`.
 template <class Body>
 concept StencilBody = PackedBody<Body> && requires(const Body& body, typename Body::At at,
                                                    Window<typename Body::Element>* windows,
@@ -44,7 +44,7 @@ concept StencilBody = PackedBody<Body> && requires(const Body& body, typename Bo
   needs(body.z_axis, body.z_before, body.z_after, body.z_length, body.y_axis, body.y_before,
         body.y_after, body.y_length, body.x_before, body.x_after, body.x_length, body.windows,
         body.across, body.down, body.rows, body.aligned, body.fills, body.is_interior(0, 0));
-  body.open(at, windows), body.apply(Stage<0>{}, at, body.load(Stage<0>{}, at), taps);
+  body.open(at, windows), body.apply(Pass<0>{}, at, body.load(Pass<0>{}, at), taps);
 };
 
 /// A body of fewer axes lacks y, and then z.
@@ -68,7 +68,8 @@ WF_DEVICE typename Body::At point_at(const Body& body, typename Body::At point, 
   if constexpr (Body::z_axis >= 0) point.coordinates[Body::z_axis] = z;
   if constexpr (Body::y_axis >= 0) point.coordinates[Body::y_axis] = y;
   point.coordinates[Body::inner] = x;
-  point.mask = Body::ragged ? lanes_within<Body::lanes>(x, body.x_length) : all_lanes<Body::lanes>;
+  point.mask =
+      Body::ragged ? pack_within<Body::pack_size>(x, body.x_length) : whole_pack<Body::pack_size>;
   return point;
 }
 

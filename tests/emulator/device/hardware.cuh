@@ -85,10 +85,10 @@ WF_DEVICE void copy_async(void* to, const void* from) {
   static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
   machine->copy_async(to, from, Bytes);
 }
-WF_DEVICE void commit_copies() { machine->end_batch(); }
+WF_DEVICE void commit_copies() { machine->commit_copies(); }
 template <int Pending>
 WF_DEVICE void wait_for_copy_groups() {
-  machine->wait_for_batches(Pending);
+  machine->wait_for_copy_groups(Pending);
 }
 WF_DEVICE void wait_for_copies() {
   commit_copies();
@@ -158,10 +158,10 @@ struct Corner {
 };
 
 WF_DEVICE void tma_load(void* to, const TensorMap& map, Corner at, Barrier* landed, bool = false) {
-  machine->copy_box(to, &map, &at.x, landed, 1 << machine->block_rank);
+  machine->tma_load(to, &map, &at.x, landed, 1 << machine->block_rank);
 }
 WF_DEVICE void tma_load_multicast(void* to, const TensorMap& map, Corner at, Barrier* landed) {
-  machine->copy_box(to, &map, &at.x, landed, 3);
+  machine->tma_load(to, &map, &at.x, landed, 3);
 }
 
 // ---- Tensor cores
@@ -173,11 +173,11 @@ WF_DEVICE void take_registers() {}
 
 WF_DEVICE void fence_async_proxy() {}  // wgmma here reads memory as threads do
 WF_DEVICE void acquire_for_refill() {}
-WF_DEVICE void wgmma_fence() { machine->begin_products(); }
-WF_DEVICE void wgmma_commit() { machine->commit_products(); }
+WF_DEVICE void wgmma_fence() { machine->wgmma_fence(); }
+WF_DEVICE void wgmma_commit() { machine->wgmma_commit(); }
 template <int Pending>
 WF_DEVICE void wgmma_wait() {
-  machine->wait_for_products(Pending);
+  machine->wgmma_wait(Pending);
 }
 WF_DEVICE void fence_operand(float) {}
 

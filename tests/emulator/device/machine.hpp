@@ -35,8 +35,8 @@ class Machine {
   /// Throws unless the running thread may make this access. The kernel then makes it itself.
   virtual void check(Access access, const void* address, int bytes, int alignment) = 0;
   virtual void copy_async(void* to, const void* from, int bytes) = 0;
-  virtual void end_batch() = 0;
-  virtual void wait_for_batches(int pending) = 0;
+  virtual void commit_copies() = 0;
+  virtual void wait_for_copy_groups(int pending) = 0;
   virtual unsigned shared_address(const void* pointer) = 0;
   virtual void send_word(void* to, unsigned word, void* barrier, int rank) = 0;
 
@@ -55,11 +55,11 @@ class Machine {
   virtual void wait_for_phase(void* barrier, int parity) = 0;
 
   /// Into the same place in each block whose bit is set in `ranks`.
-  virtual void copy_box(void* to, const void* map, const int* corner, void* barrier, int ranks) = 0;
-  virtual void begin_products() = 0;
+  virtual void tma_load(void* to, const void* map, const int* corner, void* barrier, int ranks) = 0;
+  virtual void wgmma_fence() = 0;
   virtual void multiply(const Product& product) = 0;
-  virtual void commit_products() = 0;
-  virtual void wait_for_products(int pending) = 0;
+  virtual void wgmma_commit() = 0;
+  virtual void wgmma_wait(int pending) = 0;
 
   virtual void multiply_doubles(double* sums, double upper, double lower, double column) = 0;
 
