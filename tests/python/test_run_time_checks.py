@@ -171,8 +171,9 @@ def test_a_bad_cache_says_what_it_is(anywhere, page, length, message):
         wf.paged_attention(*map(anywhere, arrays))
 
 
-def test_a_bad_page_gives_nan_outside_the_fused_kernel(for_kernels):
-    q, cache = normal(2, 2, 8), normal(3, 4, 2, 8)
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])  # by definition, and fused
+def test_a_bad_page_gives_nan(for_kernels, dtype):
+    q, cache = normal(2, 2, 8, dtype=dtype), normal(3, 4, 2, 8, dtype=dtype)
     arrays = q, cache, cache, np.array([[1, 99], [0, 7]]), np.array([3, 6])
     with raises("page 7 is out of range"):
         found = get(wf.paged_attention(*map(for_kernels, arrays)))

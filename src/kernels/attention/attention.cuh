@@ -177,11 +177,13 @@ struct Consumer {
 
   // ---- Results
 
-  WF_DEVICE void write_results(const Item& of, const Softmax& finished) const {
+  WF_DEVICE void write_results(unsigned number, const Softmax& finished) const {
+    const Item of = item(number);
+    const bool bad = Body::paged && read(shared.bad_pages + number % Shared::remembered_items) != 0;
     const int quad = quad_lane();
     WF_UNROLL for (int r = 0; r < 2; ++r) {
       const bool exists = token_of(r) < of.tokens;
-      const float total = finished.total(r);
+      const float total = bad ? bit_cast<float>(0x7fffffffU) : finished.total(r);
       const bool blind = total == 0 || (Body::paged && of.position + token_of(r) < 0);
       const At at = score_at<Body>(of.batch, of.head + head_of(r), 0, 0);
       const float factor = fast_reciprocal(total) * body.value_scale(at)[0];
@@ -241,14 +243,14 @@ struct Consumer {
 
       accumulate = !ended;
       if (ended) {
-        write_results(item(items_begun - 2), finished);
+        write_results(items_begun - 2, finished);
       } else if (vote(rescale[0] != 1 || rescale[1] != 1) != 0) {
         output.scale_rows(rescale);
       }
     }
     start_output(accumulate);
     end_output();
-    write_results(item(items_begun - 2), finished);
+    write_results(items_begun - 2, finished);
   }
 };
 

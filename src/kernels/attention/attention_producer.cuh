@@ -87,6 +87,7 @@ struct Producer {
     const int bytes = boxes * box_rows * Shared::Queries::panels * panel_row_bytes;
     const auto describe = [&] {
       write(shared.items + items_sent % Shared::remembered_items, item);
+      if constexpr (Body::paged) write(shared.bad_pages + items_sent % Shared::remembered_items, 0);
     };
     Barrier* landed = begin(shared.query_ring, next_queries, bytes, describe);
     WF_NO_UNROLL for (int row = lane; row < boxes; row += warp_size) {
@@ -101,6 +102,11 @@ struct Producer {
 
   // ---- Keys and values
 
+  /// Negative if the table's entry is out of range.
+  WF_DEVICE int page_of(const Item& item, int key) const {
+    return body.page(score_at<Body>(item.batch, 0, 0, body.slots.quotient(key)))[0];
+  }
+
   /// Fetches a tile in boxes of `box_rows` keys. One that is not `wanted` becomes zeros.
   WF_DEVICE void fetch_keys(auto& tile, const Tiled& from, int box_rows, const Item& item,
                             int first, Barrier* landed, auto wanted) const {
@@ -111,7 +117,7 @@ struct Producer {
         y = -box_rows;
         outer = 0;
       } else if constexpr (Body::paged) {
-        outer = maximum(body.page(score_at<Body>(item.batch, 0, 0, body.slots.quotient(y)))[0], 0);
+        outer = maximum(page_of(item, y), 0);
         y = body.slots.remainder(y);
       }
       Loader::load(tile, row, from, y,
@@ -120,6 +126,15 @@ struct Producer {
   }
 
   WF_DEVICE void send_keys(const Item& item, int first, int flags) const {
+    if constexpr (Body::paged) {
+      bool bad = false;
+      WF_NO_UNROLL for (int row = lane * body.box_rows; row < keys;
+                        row += warp_size * body.box_rows) {
+        bad |= first + row < item.length && page_of(item, first + row) < 0;
+      }
+      if (vote(bad) != 0 && lane == 0)
+        write(shared.bad_pages + (items_sent - 1) % Shared::remembered_items, 1);
+    }
     const int slot = next_tile.slot;
     Barrier* landed = begin(landing.key_ring, next_tile, sizeof(landing.keys[0]),
                             [&] { write(landing.tiles + slot, 4 * first + flags); });

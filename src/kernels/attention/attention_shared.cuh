@@ -37,6 +37,7 @@ struct AttentionShared {
   Item items[remembered_items];
   int tiles[Body::depth];  // 4 × the first key + flags: 513 is key 128, partly hidden
   int taken;
+  int bad_pages[remembered_items];  // whether an item has met one, which makes its results NaN
 };
 
 constexpr int no_more_tiles = -1;  // in place of a position and flags
