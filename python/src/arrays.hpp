@@ -2,7 +2,6 @@
 #pragma once
 
 #include <dlpack/dlpack.h>
-#include <nanobind/nanobind.h>
 
 #include <memory_resource>
 #include <string>
@@ -12,8 +11,6 @@
 #include "warpfuse/tensor.hpp"
 
 namespace warpfuse::python {
-
-namespace nb = nanobind;
 
 /// NumPy, PyTorch, CuPy, JAX or another DLPack producer. Never destroyed.
 struct Library {

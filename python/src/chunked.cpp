@@ -1,9 +1,8 @@
-#include "chunked.hpp"
-
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include "gil.hpp"
+#include "runnable.hpp"
 #include "support.hpp"
 
 namespace warpfuse::python {

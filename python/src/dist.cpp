@@ -1,6 +1,4 @@
 // Groups. _process_groups.py supplies what a process group does for CPU arrays.
-#include "dist.hpp"
-
 #include <cstring>
 
 #include "cuda/nccl.hpp"
@@ -10,8 +8,6 @@
 
 namespace warpfuse::python {
 namespace {
-
-namespace nb = nanobind;
 
 std::shared_ptr<dist::Transport> calling(nb::handle function, int size) {
   // A trace may be dropped by any thread, or after Python has ended.

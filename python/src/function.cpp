@@ -1,14 +1,11 @@
 // A call from Python: find or make the trace, gather the outputs, run.
 
-#include "function.hpp"
-
 #include <fmt/ranges.h>
 #include <nanobind/stl/string.h>
 
 #include <algorithm>
 
 #include "arguments.hpp"
-#include "chunked.hpp"
 #include "gil.hpp"
 #include "guards.hpp"
 #include "math/promotion.hpp"
@@ -298,7 +295,6 @@ void bind_function(nb::module_& module) {
       .def("precompile", report<Purpose::precompile>,
            "Fills the kernel caches, so that the first real call compiles nothing.");
 
-  bind_guards(module);
   module.def("is_tracing", [] { return Tracing::current() != nullptr; });
   module.def(
       "map_leaves",

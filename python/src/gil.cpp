@@ -11,9 +11,6 @@
 #include "process/lifetime.hpp"
 
 namespace warpfuse::python {
-
-namespace nb = nanobind;
-
 namespace {
 
 using namespace std::chrono_literals;

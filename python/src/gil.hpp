@@ -5,8 +5,7 @@
 // interpreter first gives those that are in Python code under ours a moment to get here.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
+#include "module.hpp"
 #include "process/interruption.hpp"
 
 namespace warpfuse::python {

@@ -1,14 +1,12 @@
 // What a traced function read from outside its arguments, checked on every call.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <span>
 #include <vector>
 
-namespace warpfuse::python {
+#include "module.hpp"
 
-namespace nb = nanobind;
+namespace warpfuse::python {
 
 /// `Guard`s of _walk.py, unpacked.
 class Guards {
@@ -38,7 +36,5 @@ class Guards {
 
   std::vector<Guard> guards_;
 };
-
-void bind_guards(nb::module_& module);
 
 }  // namespace warpfuse::python

@@ -1,5 +1,3 @@
-#include "kernels.hpp"
-
 #include <nanobind/stl/filesystem.h>
 
 #include <string>
@@ -8,9 +6,6 @@
 #include "warpfuse/kernels.hpp"
 
 namespace warpfuse::python {
-
-namespace nb = nanobind;
-
 namespace {
 
 /// With `~` expanded, as a shell would have done for a variable of the environment.

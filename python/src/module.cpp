@@ -1,15 +1,8 @@
 #include <fmt/ranges.h>
-#include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "chunked.hpp"
-#include "dist.hpp"
-#include "function.hpp"
 #include "gil.hpp"
-#include "kernels.hpp"
-#include "reports.hpp"
-#include "runnable.hpp"
 #include "support.hpp"
 #include "tracing.hpp"
 #include "warpfuse/runtime.hpp"
@@ -96,4 +89,5 @@ NB_MODULE(_core, module) {
   bind_programs(module);
   bind_chunked(module);
   bind_function(module);
+  bind_guards(module);
 }

@@ -1,5 +1,3 @@
-#include "reports.hpp"
-
 #include <fmt/ranges.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -12,9 +10,6 @@
 #include "warpfuse/report.hpp"
 
 namespace warpfuse::python {
-
-namespace nb = nanobind;
-
 namespace {
 
 /// `Gpu` and the functions are for the `warpfuse` command.

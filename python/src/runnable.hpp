@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arguments.hpp"
+#include "warpfuse/chunked.hpp"
 
 namespace warpfuse::python {
 
@@ -33,12 +34,20 @@ using Runner = std::function<void(const Program&, const Arguments&)>;
 /// Leaves an array for each output in `arguments.results`, which may hold the caller's `out=`.
 void execute(nb::handle runnable, Arguments& arguments, const Runner& runner = nullptr);
 
+/// `_core.Chunker`.
+struct BoundChunker {
+  Chunker chunker;
+  std::optional<Location> location;
+
+  /// `progress` is None or a function.
+  void run(const Program& program, const Arguments& arguments, nb::handle progress) const;
+  Chunks explain(const Program& program, const Arguments& arguments) const;
+};
+
 nb::list to_list(const auto& values) {
   nb::list list;
   for (const auto& value : values) list.append(value);
   return list;
 }
-
-void bind_programs(nb::module_& module);
 
 }  // namespace warpfuse::python

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <utility>
@@ -191,8 +192,7 @@ void bind_at(nb::module_& module) {
 
 }  // namespace
 
-Tracing::Tracing() : outer_(std::exchange(current_tracing, this)) {}
-Tracing::~Tracing() { current_tracing = outer_; }
+Tracing::Tracing() : as_current_(current_tracing, this) {}
 Tracing* Tracing::current() { return current_tracing; }
 
 void Tracing::allow(nb::handle array) {
@@ -278,12 +278,7 @@ Shape to_shape(nb::handle object) {
 void bind_expr(nb::module_& module) {
   nb::class_<PyExpr> type(module, "Expr", "An array inside a traced function.");
   type.def_prop_ro("shape",
-                   [](const PyExpr& x) {
-                     const Expr value = x.unchecked();
-                     nb::list lengths;
-                     for (const std::int64_t length : value.shape()) lengths.append(length);
-                     return nb::tuple(lengths);
-                   })
+                   [](const PyExpr& x) { return nb::tuple(nb::cast(x.unchecked().shape())); })
       .def_prop_ro("dtype", [](const PyExpr& x) { return x.unchecked().dtype(); })
       .def_prop_ro("ndim", [](const PyExpr& x) { return x.unchecked().ndim(); })
       .def_prop_ro("size", [](const PyExpr& x) { return x.unchecked().size(); })

@@ -1,25 +1,20 @@
 // Python's side of a trace: its Expr objects, and the arrays that the function captures.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <optional>
 #include <unordered_map>
 #include <vector>
 
+#include "module.hpp"
+#include "support.hpp"
 #include "warpfuse/program.hpp"
 
 namespace warpfuse::python {
-
-namespace nb = nanobind;
 
 /// The trace that the calling thread is recording, for as long as this object lives.
 class Tracing {
  public:
   Tracing();
-  ~Tracing();
-  Tracing(const Tracing&) = delete;
-  Tracing& operator=(const Tracing&) = delete;
 
   /// Null outside a traced function.
   static Tracing* current();
@@ -38,7 +33,7 @@ class Tracing {
     std::optional<Expr> input;
   };
   std::unordered_map<PyObject*, Allowed> allowed_;
-  Tracing* outer_;
+  ScopedValue<Tracing*> as_current_;
 };
 
 /// `warpfuse.Expr`. Assignment changes the handle, so every name for it sees the new value.
@@ -61,9 +56,5 @@ DType to_dtype(nb::handle object);
 /// From one integer or a sequence of them.
 Shape to_shape(nb::handle object);
 bool is_list_or_tuple(nb::handle object);
-
-void bind_expr(nb::module_& module);
-void bind_operations(nb::module_& module);
-void bind_gradients(nb::module_& module);
 
 }  // namespace warpfuse::python

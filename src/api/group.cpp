@@ -1,4 +1,3 @@
-
 #include "cuda/nccl.hpp"
 #include "support.hpp"
 #include "warpfuse/dist.hpp"
@@ -10,13 +9,6 @@ namespace {
 Ranks checked_ranks(int rank, int size) {
   if (rank < 0 || rank >= size) fail("dist: there is no rank {} in a group of {}", rank, size);
   return {rank, size};
-}
-
-Group like(ncclComm* communicator, Seconds timeout) {
-  if (communicator == nullptr) fail("dist: the communicator is null");
-  const auto [id, rank, size, gpu] = cuda::agree_on_id(communicator, timeout);
-  return Group(std::make_shared<Ranks>(
-      Ranks{rank, size, nullptr, cuda::nccl_transport(id, rank, size, gpu, timeout), gpu}));
 }
 
 }  // namespace
@@ -31,7 +23,12 @@ Group::Group(const UniqueId& id, int rank, int size, Seconds timeout) {
   ranks_ = std::make_shared<Ranks>(std::move(ranks));
 }
 
-Group::Group(ncclComm* communicator, Seconds timeout) : Group(like(communicator, timeout)) {}
+Group::Group(ncclComm* communicator, Seconds timeout) {
+  if (communicator == nullptr) fail("dist: the communicator is null");
+  const auto [id, rank, size, gpu] = cuda::agree_on_id(communicator, timeout);
+  ranks_ = std::make_shared<Ranks>(
+      Ranks{rank, size, nullptr, cuda::nccl_transport(id, rank, size, gpu, timeout), gpu});
+}
 
 Group Group::spec(int rank, int size) {
   return Group(std::make_shared<Ranks>(checked_ranks(rank, size)));

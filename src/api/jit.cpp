@@ -4,11 +4,35 @@
 
 #include "runtime/bounded_cache.hpp"
 #include "runtime/call_key.hpp"
-#include "runtime/outputs.hpp"
+#include "runtime/location.hpp"
 #include "support.hpp"
+#include "warpfuse/chunked.hpp"
 
 namespace warpfuse {
 namespace detail {
+namespace {
+
+/// The caller's outputs, or else fresh ones, which `arguments` then points to.
+std::vector<Tensor> outputs_of(const Program& program, Arguments& arguments, bool on_host) {
+  refuse_target(arguments.target());
+  std::vector<Tensor> outputs;
+  outputs.reserve(program.outputs().size());  // `arguments` will point into it
+  if (arguments.has_out()) {
+    for (const Tensor* tensor : arguments.output_tensors()) outputs.push_back(*tensor);
+    return outputs;
+  }
+  const Call call = arguments.call();
+  require_arrays(call);
+  const Location location = on_host ? Location::cpu() : location_of(call);
+  const Options options = on_host ? Options{} : call.options;
+  for (const Spec& spec : program.outputs()) {
+    outputs.push_back(Tensor::empty(spec.shape, spec.dtype, location, options));
+    arguments.add_output(outputs.back());
+  }
+  return outputs;
+}
+
+}  // namespace
 
 void Arguments::add_key(Tag tag, std::uint64_t word) {
   key_.push_back(static_cast<char>(tag));
@@ -48,30 +72,16 @@ void refuse_target(std::string_view target) {
   fail("target({}) is for explain and precompile; a call runs where its arrays lie", target);
 }
 
-std::vector<Tensor> outputs_of(const Program& program, Arguments& arguments, FreshOutputs fresh) {
-  refuse_target(arguments.target());
-  std::vector<Tensor> outputs;
-  outputs.reserve(program.outputs().size());  // `arguments` will point into it
-  if (arguments.has_out()) {
-    for (const Tensor* tensor : arguments.output_tensors()) outputs.push_back(*tensor);
-    return outputs;
-  }
-  const Call call = arguments.call();
-  require_arrays(call);
-  const bool on_host = fresh == FreshOutputs::on_the_host;
-  const auto given = on_host ? Location::cpu() : call.location();
-  const Location location = given ? *given : default_location();
-  const Options options = on_host ? Options{} : call.options;
-  for (const Spec& spec : program.outputs()) {
-    outputs.push_back(Tensor::empty(spec.shape, spec.dtype, location, options));
-    arguments.add_output(outputs.back());
-  }
+std::vector<Tensor> run(const Program& program, Arguments& arguments) {
+  std::vector<Tensor> outputs = outputs_of(program, arguments, /*on_host=*/false);
+  program.run(arguments.call());
   return outputs;
 }
 
-std::vector<Tensor> run(const Program& program, Arguments& arguments) {
-  std::vector<Tensor> outputs = outputs_of(program, arguments, FreshOutputs::where_the_call_runs);
-  program.run(arguments.call());
+std::vector<Tensor> run(const Chunker& chunker, const Program& program, Arguments& arguments,
+                        const Progress& progress) {
+  std::vector<Tensor> outputs = outputs_of(program, arguments, /*on_host=*/true);
+  chunker.run(program, arguments.call(), progress);
   return outputs;
 }
 

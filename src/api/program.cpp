@@ -16,9 +16,8 @@
 #include "runtime/bounded_cache.hpp"
 #include "runtime/call_key.hpp"
 #include "runtime/faults.hpp"
-#include "runtime/host.hpp"
 #include "runtime/loaded_plan.hpp"
-#include "runtime/memory.hpp"
+#include "runtime/location.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -32,13 +31,12 @@ struct Program::State {
   BoundedCache<std::vector<TargetPlans>> target_plans{max_plans};
 
   /// Where a call that is about to run does so. Throws unless it has all its arrays.
-  Location location_of(const Call& call) const {
+  Location checked_location(const Call& call) const {
     require_arrays(call);
     if (call.outputs.empty() && !outputs.empty()) {
       fail("the function has {} outputs, but the call has none", outputs.size());
     }
-    const auto location = call.location();
-    return location ? *location : default_location();
+    return location_of(call);
   }
 
   std::shared_ptr<const LoadedPlan> plan_for(const CallKey& key, Device& device) {
@@ -158,7 +156,7 @@ const Graph& Program::graph() const { return state_->graph; }
 
 void Program::run(const Call& call) const {
   state_->count_call();
-  const Location location = state_->location_of(call);
+  const Location location = state_->checked_location(call);
   Device* device = device_at(location);
   const CallKey key(state_->graph, state_->outputs, call, device);
   if (location.is_cpu() && state_->is_diverted(key)) return;
@@ -178,7 +176,7 @@ Report Program::explain(const Call& call, std::string_view target) const {
   const Device* device = target.empty() ? implied_gpu(call) : nullptr;
   const Gpu gpu =
       device != nullptr ? as_known(*device) : named_gpu(target.empty() ? "h100" : target);
-  return predict(make_plan(state_->graph, key.signature(), gpu), gpu, call);
+  return describe_plan(make_plan(state_->graph, key.signature(), gpu), gpu, call);
 }
 
 Report Program::profile(const Call& call) const {
@@ -193,8 +191,7 @@ Report Program::precompile(const Call& call, std::string_view target) const {
 }
 
 PreparedProgram Program::prepare(const Call& call) const {
-  const auto given = call.location();
-  const Location location = given ? *given : default_location();
+  const Location location = location_of(call);
   Device* device = device_at(location);
   const CallKey key(state_->graph, state_->outputs, call, device);
   if (location.is_cpu()) state_->also_compile(key);
@@ -225,7 +222,7 @@ void PreparedProgram::launch(const Call& call) const {
   completed.options.deterministic |= state.signature.deterministic;
   completed.options.portable |= state.signature.portable;
   completed.options.location = state.location;
-  if (const Location location = program.location_of(completed); location != state.location) {
+  if (const Location location = program.checked_location(completed); location != state.location) {
     fail("the function was prepared for {}, but the arrays lie on {}", name(state.location),
          name(location));
   }

@@ -4,13 +4,11 @@
 #include <atomic>
 #include <limits>
 
-#include "chunked/mappings.hpp"
 #include "chunked/pipeline.hpp"
 #include "device/globals.hpp"
 #include "runtime/bounded_cache.hpp"
 #include "runtime/call_key.hpp"
 #include "runtime/layout.hpp"
-#include "runtime/outputs.hpp"
 
 namespace warpfuse {
 namespace chunks {
@@ -155,13 +153,6 @@ Chunks Chunker::explain(const Program& program, const Call& call) const {
     report.halo = std::max(report.halo, slices - report.length);
   }
   return report;
-}
-
-std::vector<Tensor> detail::run(const Chunker& chunker, const Program& program,
-                                Arguments& arguments, const Progress& progress) {
-  std::vector<Tensor> outputs = outputs_of(program, arguments, FreshOutputs::on_the_host);
-  chunker.run(program, arguments.call(), progress);
-  return outputs;
 }
 
 }  // namespace warpfuse

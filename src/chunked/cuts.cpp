@@ -21,13 +21,6 @@ Cut moved(const Cut& cut, int axis, std::int64_t positions = 1, std::int64_t per
   return {axis, positions / common, per / common};
 }
 
-/// Where `axis` lies in a shape, if the shape has that length there.
-std::optional<int> axis_of_length(const Shape& shape, int axis, std::int64_t length) {
-  if (axis < 0) axis += static_cast<int>(shape.size());
-  const bool has = axis >= 0 && axis < std::ssize(shape) && shape[axis] == length && length > 1;
-  return has ? std::optional(axis) : std::nullopt;
-}
-
 class AxisFollower {
  public:
   /// With `first_only`, no other array is taken to be cut, whatever its length.
@@ -62,9 +55,13 @@ class AxisFollower {
     return found != cuts_.of.end() ? std::optional(found->second) : std::nullopt;
   }
 
+  /// The split axis, if the node is as long there as the first array.
   std::optional<Cut> by_length(const Node& node) const {
-    const auto axis = axis_of_length(node.shape, axis_, cuts_.graph.inputs[0].shape[cuts_.axis]);
-    return axis ? std::optional(Cut{*axis}) : std::nullopt;
+    const int rank = static_cast<int>(node.shape.size());
+    const int axis = axis_ < 0 ? axis_ + rank : axis_;
+    const std::int64_t length = cuts_.graph.inputs[0].shape[cuts_.axis];
+    const bool has = axis >= 0 && axis < rank && node.shape[axis] == length && length > 1;
+    return has ? std::optional(Cut{axis}) : std::nullopt;
   }
 
   /// A node's axes are numbered on, past its rank, with those that it sums over.

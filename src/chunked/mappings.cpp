@@ -1,11 +1,11 @@
-#include "chunked/mappings.hpp"
-
+// Arrays that lie in mapped files.
 #include <algorithm>
 #include <fstream>
 #include <sstream>
 #include <string>
 #include <vector>
 
+#include "chunked/pipeline.hpp"
 #include "runtime/layout.hpp"
 #include "support.hpp"
 

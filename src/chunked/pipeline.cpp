@@ -5,8 +5,7 @@
 #include "chunked/copier.hpp"
 #include "process/interruption.hpp"
 #include "runtime/faults.hpp"
-#include "runtime/host.hpp"
-#include "runtime/memory.hpp"
+#include "runtime/location.hpp"
 
 namespace warpfuse::chunks {
 namespace {

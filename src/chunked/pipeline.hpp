@@ -18,4 +18,8 @@ constexpr int chunks_read_ahead = chunks_in_flight - 2;
 void run_pipeline(const Schedule& schedule, std::span<const LoadedPlan> plans, Location location,
                   const Call& call, const Progress& progress);
 
+/// Throws if an output shares bytes with another of the call's arrays through two mappings of one
+/// file, or of one piece of shared memory. Their addresses do not show that.
+void refuse_second_mappings(const Call& call);
+
 }  // namespace warpfuse::chunks

@@ -1,9 +1,9 @@
-#include "cuda/cub.hpp"
-
+// Scans and sorts by CUB.
 #include <bit>
 #include <limits>
 
 #include "cuda/cub/kernels.hpp"
+#include "cuda/libraries.hpp"
 #include "kernels/library/cub.hpp"
 #include "support.hpp"
 

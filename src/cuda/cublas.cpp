@@ -1,11 +1,11 @@
-#include "cuda/cublas.hpp"
-
+// Matrix products by cuBLASLt.
 #include <cublasLt.h>
 
 #include <algorithm>
 #include <map>
 #include <memory>
 
+#include "cuda/libraries.hpp"
 #include "support.hpp"
 
 namespace warpfuse::cuda {

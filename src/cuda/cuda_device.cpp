@@ -11,11 +11,9 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "cuda/cub.hpp"
-#include "cuda/cublas.hpp"
-#include "cuda/description.hpp"
 #include "cuda/driver.hpp"
 #include "cuda/kernel_cache.hpp"
+#include "cuda/libraries.hpp"
 #include "cuda/memory_pool.hpp"
 #include "cuda/replay.hpp"
 #include "device/globals.hpp"
@@ -90,14 +88,8 @@ class Stopwatch {
   }
 
  private:
-  static std::shared_ptr<CUevent_st> new_event() {
-    CUevent event = nullptr;
-    check(driver().cuEventCreate(&event, CU_EVENT_DEFAULT), "creating an event");
-    return {event, driver().cuEventDestroy};
-  }
-
-  std::shared_ptr<CUevent_st> start_ = new_event();
-  std::shared_ptr<CUevent_st> end_ = new_event();
+  std::shared_ptr<CUevent_st> start_ = create_event(CU_EVENT_DEFAULT);
+  std::shared_ptr<CUevent_st> end_ = create_event(CU_EVENT_DEFAULT);
 };
 
 CUstream create_stream() {
@@ -270,10 +262,8 @@ class CudaDevice final : public Device {
   }
   Event record(Stream stream) override {
     const ContextScope scope(context_);
-    CUevent created = nullptr;
-    check(driver().cuEventCreate(&created, CU_EVENT_DISABLE_TIMING), "creating an event");
-    std::shared_ptr<CUevent_st> event(created, driver().cuEventDestroy);
-    check(driver().cuEventRecord(created, stream), "recording an event");
+    auto event = create_event(CU_EVENT_DISABLE_TIMING);
+    check(driver().cuEventRecord(event.get(), stream), "recording an event");
     return event;
   }
   void queue_wait(const Event& event, Stream stream) override {

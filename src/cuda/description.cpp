@@ -1,8 +1,9 @@
-#include "cuda/description.hpp"
-
+// What the planner is told of a real GPU.
 #include <algorithm>
 #include <array>
 #include <bit>
+
+#include "cuda/cuda_device.hpp"
 
 namespace warpfuse::cuda {
 namespace {

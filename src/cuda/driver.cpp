@@ -71,6 +71,14 @@ CUcontext current_context() {
   return current;
 }
 
+std::shared_ptr<CUevent_st> create_event(CUevent_flags flags) {
+  CUevent event = nullptr;
+  check(driver().cuEventCreate(&event, flags), "creating an event");
+  return {event, [destroy = driver().cuEventDestroy](CUevent finished) {
+            if (!forked) destroy(finished);
+          }};
+}
+
 ContextScope::ContextScope(CUcontext context) {
   if (current_context() == context) return;
   check(driver().cuCtxPushCurrent(context), "switching GPUs");

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <memory>
 #include <string_view>
 
 #include "cuda/shared_library.hpp"
@@ -86,6 +87,9 @@ void check(CUresult result, std::string_view doing);
 
 /// Null if this thread has none.
 CUcontext current_context();
+
+/// In the current context. A forked child may drop it.
+std::shared_ptr<CUevent_st> create_event(CUevent_flags flags);
 
 /// Makes a context current on this thread, and then puts back the caller's, or none.
 class ContextScope {

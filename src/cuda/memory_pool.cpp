@@ -221,11 +221,7 @@ MemoryPool::Event MemoryPool::record_event(std::uint64_t stream_id, CUstream str
   Event event = events_[stream_id].lock();
   if (!event) {
     std::erase_if(events_, [](const auto& entry) { return entry.second.expired(); });
-    CUevent created = nullptr;
-    check(driver().cuEventCreate(&created, CU_EVENT_DISABLE_TIMING), "creating an event");
-    event = Event(created, [destroy = driver().cuEventDestroy](CUevent finished) {
-      if (!forked_after_start()) destroy(finished);
-    });
+    event = create_event(CU_EVENT_DISABLE_TIMING);
     events_[stream_id] = event;
   }
   check(driver().cuEventRecord(event.get(), stream), "recording an event");

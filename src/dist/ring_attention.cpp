@@ -9,7 +9,7 @@
 #include "gradient/attention_definition.hpp"
 #include "gradient/custom.hpp"
 #include "math/checks.hpp"
-#include "math/element.hpp"
+#include "math/internal_math.hpp"
 #include "math/promotion.hpp"
 #include "support.hpp"
 #include "warpfuse/dist.hpp"

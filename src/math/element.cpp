@@ -1,7 +1,7 @@
-#include "math/element.hpp"
-
+// An array's elements at given coordinates, as scalar math.
 #include "graph/node.hpp"
 #include "graph/views.hpp"
+#include "math/internal_math.hpp"
 #include "warpfuse/math.hpp"
 
 namespace warpfuse {

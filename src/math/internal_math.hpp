@@ -32,4 +32,23 @@ Expr is_picked(const Shape& shape, const NodePtr& indices, OutOfRange out_of_ran
 /// Zeros but for that element, so that each row sums to what the gather gives.
 Expr only_picked(const Expr& x, const NodePtr& indices, OutOfRange out_of_range);
 
+/// One element of `array`, at scalar int64 coordinates that are in range. Where the array was
+/// computed, this repeats its integer and logical math on scalars. So a mask that was built as
+/// `arange(n)[:, None] >= arange(n)` becomes `i >= j`, which tells empty tiles from full ones and
+/// reads no memory.
+Expr element_of(const Expr& array, const std::vector<Expr>& at);
+/// The same at many places, by repeating all its math. The coordinates are int64, of one shape.
+Expr sample_of(const Expr& array, const std::vector<Expr>& at);
+
+// What a loop's step, while it is traced, does to random numbers.
+namespace random {
+
+/// The numbers of the steps that this thread is tracing, the outermost first.
+std::vector<Expr>& step_numbers();
+
+/// An int64 seed that is another in each of those steps. It is left alone by a loop whose number it
+/// depends on already.
+Expr for_each_step(const Expr& seed);
+
+}  // namespace random
 }  // namespace warpfuse

@@ -7,7 +7,7 @@
 
 #include "graph/views.hpp"
 #include "math/checks.hpp"
-#include "math/loop_step.hpp"
+#include "math/internal_math.hpp"
 #include "math/promotion.hpp"
 #include "support.hpp"
 

@@ -8,7 +8,7 @@
 
 #include "gradient/reverse.hpp"
 #include "graph/transform.hpp"
-#include "math/loop_step.hpp"
+#include "math/internal_math.hpp"
 #include "math/promotion.hpp"
 #include "support.hpp"
 

@@ -8,7 +8,7 @@
 #include "graph/pads.hpp"
 #include "graph/transform.hpp"
 #include "kernels/attention/attention.hpp"
-#include "math/element.hpp"
+#include "math/internal_math.hpp"
 #include "runtime/layout.hpp"
 #include "support.hpp"
 #include "warpfuse/math.hpp"

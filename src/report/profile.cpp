@@ -10,7 +10,7 @@
 #include "runtime/faults.hpp"
 #include "runtime/layout.hpp"
 #include "runtime/loaded_plan.hpp"
-#include "runtime/memory.hpp"
+#include "runtime/location.hpp"
 #include "support.hpp"
 #include "warpfuse/jit.hpp"
 #include "warpfuse/math.hpp"
@@ -36,13 +36,12 @@ Rehearsal::Rehearsal(const Graph& graph, const std::vector<Spec>& outputs, const
       outputs_(call.outputs.begin(), call.outputs.end()),
       options_(call.options),
       signature_(CallKey(graph, outputs, call).signature()) {
-  const auto given = call.location();
-  const Location location = given ? *given : default_location();
+  const Location location = location_of(call);
   options_.location = location;
   device_ = device_at(location);
   if (device_ == nullptr) {
     fail("profile times kernels on a GPU, but {}; explain predicts the same report without one",
-         given ? "the arrays lie on the CPU" : "there is none here");
+         call.location() ? "the arrays lie on the CPU" : "there is none here");
   }
   if (device_->capturing(options_.stream)) {
     fail("profile waits for the GPU, so it cannot be captured in a CUDA graph");
@@ -121,7 +120,7 @@ Report Rehearsal::profile() const {
   restore_inputs();  // masks are sampled from them
   device_->synchronize(options_.stream);
   raise_fault(*device_, options_.stream);
-  Report report = report_times(plan, gpu, call(), *device_, runs);
+  Report report = describe_plan(plan, gpu, call(), device_, runs);
   report.made_up_inputs = made_up_inputs_;
   return report;
 }

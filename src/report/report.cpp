@@ -6,7 +6,6 @@
 
 #include "cuda/kernel_cache.hpp"
 #include "report/attention_work.hpp"
-#include "report/roofline.hpp"
 
 namespace warpfuse {
 namespace {
@@ -25,7 +24,26 @@ std::vector<const cuda::Cubin*> cubins_of(const std::vector<cuda::KernelSource>&
   return sources.empty() ? std::vector<const cuda::Cubin*>() : cuda::kernel_cache().get(sources);
 }
 
-/// With no device, `runs` is empty.
+}  // namespace
+
+void compile_for(std::span<const TargetPlans> groups) {
+  // Rendezvous hashing: a source goes to the same architecture in every program and process.
+  const auto rank = [](const cuda::KernelSource& source) {
+    const std::size_t hash =
+        std::hash<std::string>{}(std::string(source.architecture) += source.text);
+    return std::pair(source.text, hash);
+  };
+  std::deque<std::string> texts;
+  std::vector<cuda::KernelSource> chosen;
+  for (const TargetPlans& group : groups) {
+    std::vector<cuda::KernelSource> sources;
+    for (const auto& [plan, architecture] : group) add_sources(plan, architecture, texts, sources);
+    std::ranges::stable_sort(sources, {}, rank);
+    std::ranges::unique_copy(sources, std::back_inserter(chosen), {}, &cuda::KernelSource::text);
+  }
+  cubins_of(chosen);
+}
+
 Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device* device,
                      std::span<const StepRun> runs) {
   Report report{.target = gpu.name,
@@ -76,35 +94,6 @@ Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device*
     report.steps.push_back(std::move(row));
   }
   return report;
-}
-
-}  // namespace
-
-void compile_for(std::span<const TargetPlans> groups) {
-  // Rendezvous hashing: a source goes to the same architecture in every program and process.
-  const auto rank = [](const cuda::KernelSource& source) {
-    const std::size_t hash =
-        std::hash<std::string>{}(std::string(source.architecture) += source.text);
-    return std::pair(source.text, hash);
-  };
-  std::deque<std::string> texts;
-  std::vector<cuda::KernelSource> chosen;
-  for (const TargetPlans& group : groups) {
-    std::vector<cuda::KernelSource> sources;
-    for (const auto& [plan, architecture] : group) add_sources(plan, architecture, texts, sources);
-    std::ranges::stable_sort(sources, {}, rank);
-    std::ranges::unique_copy(sources, std::back_inserter(chosen), {}, &cuda::KernelSource::text);
-  }
-  cubins_of(chosen);
-}
-
-Report predict(const Plan& plan, const Gpu& gpu, const Call& call) {
-  return describe_plan(plan, gpu, call, nullptr, {});
-}
-
-Report report_times(const Plan& plan, const Gpu& gpu, const Call& call, Device& device,
-                    std::span<const StepRun> runs) {
-  return describe_plan(plan, gpu, call, &device, runs);
 }
 
 double Report::seconds() const {

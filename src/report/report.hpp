@@ -18,12 +18,10 @@ using TargetPlans = std::vector<std::pair<Plan, std::string>>;
 /// Starts no CUDA.
 void compile_for(std::span<const TargetPlans> groups);
 
-/// Compiles the plan, and predicts its times. Starts no CUDA, and reads none of the call's arrays.
-Report predict(const Plan& plan, const Gpu& gpu, const Call& call);
-
-/// The same with times that were measured on `device`, where the call's arrays lie.
-Report report_times(const Plan& plan, const Gpu& gpu, const Call& call, Device& device,
-                    std::span<const StepRun> runs);
+/// Compiles the plan. `runs` were measured on `device`, where the call's arrays lie. With neither,
+/// it predicts the times, starts no CUDA, and reads none of those arrays.
+Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device* device = nullptr,
+                     std::span<const StepRun> runs = {});
 
 /// The GPU at `location`, with measured ceilings. The first call for it takes some hundreds of
 /// megabytes from `options.allocator`, and waits for `options.stream`.
@@ -31,5 +29,20 @@ Gpu as_measured(Location location, const Options& options = {});
 
 /// With measured ceilings if there are any yet, and otherwise with estimates. Runs nothing.
 Gpu as_known(const Device& device);
+
+/// The work of a kernel whose blocks stay on their SMs.
+struct Tiling {
+  std::int64_t tiles = 0;   // none for any other step
+  bool uneven = false;      // a mask makes some shorter, so they do not run in step
+  bool overstated = false;  // the step's bytes and FLOPs include what a mask may skip
+};
+
+/// Completes `row`, which has its counts and its launch. With no `seconds`, it predicts them.
+void place_on_roofline(StepReport& row, const Step& step, const Tiling& tiling, const Gpu& gpu,
+                       std::optional<double> seconds);
+
+/// Fills in a collective's row, as `place_on_roofline` does for other steps.
+void place_on_links(StepReport& row, const Step& step, const Gpu& gpu,
+                    std::optional<double> seconds);
 
 }  // namespace warpfuse

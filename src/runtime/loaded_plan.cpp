@@ -12,7 +12,7 @@
 
 #include "device/globals.hpp"
 #include "runtime/faults.hpp"
-#include "runtime/memory.hpp"
+#include "runtime/location.hpp"
 #include "support.hpp"
 
 namespace warpfuse {

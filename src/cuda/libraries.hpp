@@ -1,4 +1,4 @@
-// Scans and sorts by CUB.
+// The steps that NVIDIA's libraries run: matrix products by cuBLASLt, and scans and sorts by CUB.
 #pragma once
 
 #include <mutex>
@@ -6,7 +6,23 @@
 #include "cuda/driver.hpp"
 #include "device/device.hpp"
 
+struct cublasLtContext;
+
 namespace warpfuse::cuda {
+
+/// One GPU's cuBLASLt, loaded on first use.
+class Cublas {
+ public:
+  explicit Cublas(CUcontext context) : context_(context) {}
+
+  /// Chooses the algorithm, so that running the result only launches it.
+  Device::LibraryCall load(const MatmulCall& call);
+
+ private:
+  CUcontext context_;
+  std::mutex creating_;
+  cublasLtContext* handle_ = nullptr;
+};
 
 /// One GPU's copy of the kernels in cuda/cub, loaded on first use.
 class Cub {
