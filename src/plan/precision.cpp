@@ -241,7 +241,7 @@ class Contraction {
       return node;
     }
     const double inverse = 1.0 / static_cast<float>(std::get<double>(known->value));
-    if (!(std::abs(inverse) > 0x1p-40 && std::abs(inverse) < 0x1p40)) return node;
+    if (!std::isnormal(inverse) || std::abs(std::ilogb(inverse)) >= 40) return node;
     // Both parts have one sign, or an infinite x would give NaN.
     const double high = std::nextafter(static_cast<float>(inverse), 0.0F);
     const auto number = [&](double value) { return constant(value, old.dtype, old.shape); };

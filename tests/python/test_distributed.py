@@ -101,6 +101,7 @@ def fail_in_turn(fault, device, _):
     x = torch.ones(1 << 12, device=device)
     for _ in range(2):
         assert dist.all_reduce(x, group).eq(group.size).all()
+    torch.distributed.barrier()  # or the fault could strike a rank that is still in those
     start = time.monotonic()
     if group.rank == group.size - 1:
         if fault == "dies":

@@ -49,6 +49,10 @@ def as_an_image_on_the_cpu(result: Any, args: Sequence[Any]) -> Any:
     return as_an_image(result, args) if result.is_cpu else result
 
 
+def unpooled(result: Any, args: Sequence[Any]) -> Any:
+    return as_an_image(result, args) if result.is_cpu else result.contiguous()
+
+
 def rolled(result: Any, args: Sequence[Any]) -> Any:
     has_axes = len(args) > 2 and args[2]
     return as_an_image(result, args) if has_axes and result.is_cpu else result.contiguous()
@@ -64,8 +68,9 @@ IMAGES_ON_THE_CPU = """
 LAYOUTS: dict[str, Layout] = {
     **dict.fromkeys(IMAGES_ON_THE_CPU.split(), as_an_image_on_the_cpu),
     **dict.fromkeys(["binary_cross_entropy", "floor_divide", "heaviside"], elementwise),
-    **dict.fromkeys(["cudnn_batch_norm", "max_unpool2d"], as_an_image),
     **dict.fromkeys(["masked_fill", "repeat"], row_major),
+    "cudnn_batch_norm": as_an_image,
+    "max_unpool2d": unpooled,
     "roll": rolled,
 }
 

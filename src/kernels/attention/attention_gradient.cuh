@@ -26,7 +26,7 @@ concept GradientBody = ScoresBody<Body> && requires(const Body& body, typename B
         body.partial_slope(at, nullptr), body.visible(at), body.own, body.own_outer, body.other,
         body.other_outer, body.statistics, body.rows, body.columns, body.inner_steps,
         body.outer_steps, body.by_keys, body.makes_inner, body.makes_dv, body.adds_dq,
-        body.sums_scores);
+        body.sums_scores, body.has_score);
 };
 
 template <class Body>
@@ -119,6 +119,15 @@ struct GradientConsumer {
     const auto dropped = [&](Cell<columns> cell, One x) { return body.weight(at(cell), &x)[0]; };
 
     Mma::wait<makes_ds ? 1 : 0>(scores);
+    // Shifts come with a bound, for statistics that were made from a log-sum-exp alone. Unless a
+    // score function must go first, they get a loop of their own, which most tiles skip.
+    constexpr bool shifts_late = Partial && Body::has_score;
+    if (Partial && !shifts_late && from_first_lane(tile.has_shifts)) {
+      WF_UNROLL for (const auto cell : scores.cells()) {
+        scores[cell] = min_nan(scores[cell] - statistic(cell, Statistic::shift),
+                               statistic(cell, Statistic::offset) * body.inverse_scale);
+      }
+    }
     WF_UNROLL for (const auto pair : scores.pairs()) {
       float sides[2];
       WF_UNROLL for (const auto cell : scores.both(pair)) {
@@ -127,10 +136,9 @@ struct GradientConsumer {
             (Partial ? body.partial_score(at(cell), &raw) : body.score(at(cell), &raw))[0];
         const float slope =
             (Partial ? body.partial_slope(at(cell), &raw) : body.slope(at(cell), &raw))[0];
-        const float gap = Partial ? score - statistic(cell, Statistic::shift) : score;
+        const float gap = shifts_late ? score - statistic(cell, Statistic::shift) : score;
         const float exponent = fmaf(gap, body.scale, -statistic(cell, Statistic::offset));
-        // The bound is for statistics that come from a log-sum-exp alone.
-        const float p = fast_exp2(Partial ? min_nan(exponent, 0) : exponent);
+        const float p = fast_exp2(shifts_late ? min_nan(exponent, 0) : exponent);
         scores[cell] = p * slope;
         sides[cell.side()] = shown(cell, dropped(cell, {p}));
       }

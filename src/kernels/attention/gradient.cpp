@@ -100,6 +100,7 @@ Step attention_gradient_step(const Task& task, const Body& rules) {
   source.flag("by_distance", tiles.pass == Pass::by_distance);
   source.flag("by_score", tiles.pass == Pass::by_score);
   source.flag("hides_keys", !operand_at(node, "key_is_seen")->is<kind::Constant>());
+  source.flag("has_score", !operand_at(node, "score")->is<kind::Parameter>());
   source.constant("rows", sides.rows);
   source.constant("columns", sides.columns);
   source.constant("inner_steps", static_cast<int>(ceil_div(q.shape[3], 16)));
@@ -140,6 +141,7 @@ Step attention_gradient_step(const Task& task, const Body& rules) {
   const NodePtr sums = operand_at(node, "sums");
   if (sums) describe_result(arguments, "sums", task.viewed(sums), sums->shape);
   arguments.number("scale", float32, tiles.scale * std::numbers::log2e);
+  arguments.number("inverse_scale", float32, std::numbers::ln2 / tiles.scale);
   arguments.number("natural_scale", float32, tiles.scale);
 
   for (const char* name : {"score", "partial_score", "slope", "partial_slope", "weight"})

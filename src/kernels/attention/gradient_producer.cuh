@@ -15,6 +15,7 @@ struct RowItem {
 struct ColumnTile {
   int head;   // of the queries
   int first;  // times four, plus flags
+  int has_shifts = 0;
 };
 
 /// What each query brings besides. Its weights are 2^(scale (score - shift) - offset). The shift is
@@ -178,7 +179,7 @@ struct GradientProducer {
         },
         [&] {  // shifts are rare, so only partial tiles apply them
           write(shared.tiles + next_tile.slot,
-                {tile.head, tile.first | (has_shifts ? partly_hidden : 0)});
+                {tile.head, tile.first | (has_shifts ? partly_hidden : 0), has_shifts});
         });
   }
 

@@ -116,7 +116,8 @@ NodePtr attention_node(const AttentionConfig& config, DType dtype, const Shape& 
   if (rules.paged) {
     const Expr b(at[parameter::batch]), h(at[parameter::head]);
     const Expr listed = Expr(inputs[3]).at(b, Expr(at[parameter::key])).get(IndexMode::clip);
-    splice("page", checked_below(inputs[1]->shape[0], listed, OutOfRange::page), true);
+    const Expr is_valid = checked_below(inputs[1]->shape[0], listed, OutOfRange::page) == listed;
+    splice("page", where(is_valid, listed, -1), true);
     splice("length", Expr(inputs[4])[b], true);
     splice("query_end", Expr(inputs[5])[b], true);
     splice("value_scale", scale_of_head(Expr(inputs[value_scale_operand]), h, grid.space[1]), true);

@@ -14,7 +14,7 @@ namespace {
 constexpr std::int64_t max_exact_k = 1 << 17;
 
 Expr restated(const Expr& traced, const Signature& signature, const Gpu& gpu) {
-  const Expr kernel = as_kernel(traced, gpu);
+  Expr kernel = as_kernel(traced, gpu);
   if (!traced.node()->is<kind::Matmul>()) return kernel;
   Product product = Product::of(*traced.node());
   if (!has_matmul_kernel(*kernel.node())) {
