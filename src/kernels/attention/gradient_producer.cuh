@@ -106,8 +106,9 @@ struct GradientProducer {
     return unseen;
   }
 
-  WF_DEVICE float shift_of(int matrix, int query) const {
-    if (query >= (Body::by_keys ? body.column_count : body.row_count)) return 0;
+  /// A query past the end pretends to be the last: with no branch, a tile's loads overlap.
+  WF_DEVICE float shift_of(int matrix, unsigned query) const {
+    query = minimum<unsigned>(query, (Body::by_keys ? body.column_count : body.row_count) - 1);
     return read(body.query_statistics + matrix * body.matrix_statistics + query / 8 * 32 +
                 8 * static_cast<int>(Statistic::shift) + query % 8);
   }
