@@ -17,8 +17,10 @@
 namespace warpfuse::nn {
 namespace {
 
-/// Keeps the squares of any int64 within a float32's range.
-constexpr double int64_scale = 0x1p-32;
+/// Sums of the squares of int64 values can pass a float32's range.
+Expr with_room_for_squares(const Expr& wide, DType source) {
+  return source == int64 ? converted(wide, float64) : wide;
+}
 
 Expr as_float(const Expr& x) { return converted(x, float_type(x.dtype())); }
 
@@ -118,8 +120,7 @@ Expr logsumexp(const Expr& x, const Axes& axis, bool keepdims) {
 
 Expr rms_norm(const Expr& x, const std::optional<Expr>& weight, const Expr& eps) {
   const std::vector<int> axes = norm_axes("rms_norm", x, weight, std::nullopt);
-  if (x.dtype() == int64) return rms_norm(x * int64_scale, weight, eps * square(int64_scale));
-  const Expr wide = widened(x);
+  const Expr wide = with_room_for_squares(widened(x), x.dtype());
   const Expr normal = wide * rsqrt(mean(square(wide), axes, true) + eps);
   return typed_like(weight ? normal * *weight : normal, x, weight);
 }
@@ -127,9 +128,7 @@ Expr rms_norm(const Expr& x, const std::optional<Expr>& weight, const Expr& eps)
 Expr layer_norm(const Expr& x, const std::optional<Expr>& weight, const std::optional<Expr>& bias,
                 const Expr& eps) {
   const std::vector<int> axes = norm_axes("layer_norm", x, weight, bias);
-  const Expr wide = widened_but_for_a_shift(x, axes);
-  if (x.dtype() == int64)
-    return layer_norm(wide * int64_scale, weight, bias, eps * square(int64_scale));
+  const Expr wide = with_room_for_squares(widened_but_for_a_shift(x, axes), x.dtype());
   // The variance is taken around a centre that counts as a constant, and corrected by the mean's
   // distance from that. It comes to the same, but the gradient's two sums then need only one pass.
   const Expr average = mean(wide, axes, true);

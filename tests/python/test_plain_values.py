@@ -252,6 +252,7 @@ def test_integers_that_cancel_or_span_their_range():
     wide = np.random.default_rng(0).integers(-(2**63), 2**63, (3, 1000))
     for norm in wf.nn.rms_norm, wf.nn.layer_norm:
         np.testing.assert_allclose(norm(wide), norm(wide.astype(np.float64)), atol=1e-5)
+        np.testing.assert_array_equal(norm(0 * wide, eps=1e-30), 0 * wide.astype("f"), strict=True)
     for name in "mean", "std":
         for x in wide, wide >> 2 | 2**62, wide.astype(np.int32):
             found, expected = (getattr(xp, name)(x, axis=1) for xp in (wf, np))
