@@ -95,9 +95,6 @@ AttentionResults merged(const AttentionResults& a, const AttentionResults& b, do
   return {share(a) + share(b), both};
 }
 
-/// Its work is then done before any later collective starts, and beside the earlier ones.
-Expr in_turn(const Expr& x) { return Expr(materialized(x.node())); }
-
 /// `parts` are the forward pass's Attention nodes. Given the statistics and the values of the
 /// whole, each one's gradient is its share of the whole's. The gradients of q, k and v are followed
 /// by those of the floats that each part's rules capture.
@@ -126,7 +123,7 @@ Exprs ring_gradients(const Nodes& parts, const Exprs& kept, const Exprs& cotange
     totals.resize(3, 0);
     for (int i = 0; i < 3; ++i) {
       totals[i] =
-          in_turn(part == parts.front() ? widened(flows[i]) : totals[i] + widened(flows[i]));
+          materialized(part == parts.front() ? widened(flows[i]) : totals[i] + widened(flows[i]));
     }
   }
   for (const int i : {1, 2})
@@ -184,9 +181,9 @@ Attended ring_attention_with_lse(const Expr& q, const Expr& k, const Expr& v, co
     if (step + 1 < ranks) {
       keys = shift(keys, group);
       values = shift(values, group);
-      if (step > 0) total->values = in_turn(total->values);
+      if (step > 0) total->values = materialized(total->values);
     }
-    total->statistics = SoftmaxStatistics::unstacked(in_turn(total->statistics.stacked()));
+    total->statistics = SoftmaxStatistics::unstacked(materialized(total->statistics.stacked()));
   }
 
   const Exprs results{converted(total->values, arguments[0].dtype()), total->statistics.lse(scale)};

@@ -8,6 +8,7 @@
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
 #include "math/checks.hpp"
+#include "math/internal_math.hpp"
 #include "math/promotion.hpp"
 #include "math/rules.hpp"
 #include "support.hpp"
@@ -187,9 +188,7 @@ std::vector<Gradient> attention_gradient_by_definition(const Node& node,
   const AttentionGradientParts parts(node);
   const std::int64_t queries = parts.d_out.shape()[2];
   const std::int64_t step = dense_step(node);
-  const auto in_turn = [&](const Expr& x) {
-    return queries > step ? Expr(materialized(x.node())) : x;
-  };
+  const auto in_turn = [&](const Expr& x) { return queries > step ? materialized(x) : x; };
   // Wide, so that the chunks' shares are summed unrounded.
   Exprs variables;
   for (std::size_t i = 0; i < wanted.size(); ++i) {

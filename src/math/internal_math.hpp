@@ -12,6 +12,9 @@ Expr logistic(const Expr& a, const Expr& b);
 /// a * b + c, rounded once.
 Expr multiply_add(const Expr& a, const Expr& b, const Expr& c);
 
+/// `x` in memory, in its turn: done before any later collective starts, and beside earlier ones.
+inline Expr materialized(const Expr& x) { return Expr(materialized(x.node())); }
+
 /// A sum that keeps the type, as those inside products do.
 inline Expr sum_in_type(const Expr& x, const Axes& axes) {
   return is_float(x.dtype()) ? sum(x, axes) : sum(x, axes, false, x.dtype());

@@ -11,6 +11,7 @@
 
 #include "gradient/custom.hpp"
 #include "graph/views.hpp"
+#include "math/internal_math.hpp"
 #include "math/promotion.hpp"
 #include "support.hpp"
 #include "warpfuse/nn.hpp"
@@ -171,7 +172,7 @@ struct Convolution {
     for (const PixelChunk& chunk : chunks(x.dtype())) {
       const Expr seen = within(chunk).stored_patches(x.at(chunk.reads).get(), axes);
       const Expr share = widened(einsum(formula, {cotangent.at(chunk.writes).get(), seen}));
-      total = Expr(materialized((total ? *total + share : share).node()));
+      total = materialized(total ? *total + share : share);
     }
     return spread(*total, filters, "gocij");
   }
@@ -246,7 +247,7 @@ struct Convolution {
 
   Expr stored_patches(const Expr& x, std::string_view axes) const {
     if (channels_last || !axes.ends_with('c')) return patches(x, image('c'), axes);
-    return patches(Expr(materialized(einsum("ngchw->nhwgc", {x}).node())), "nhwgc", axes);
+    return patches(materialized(einsum("ngchw->nhwgc", {x})), "nhwgc", axes);
   }
 
   /// The product's columns are what lies last in the result.
@@ -260,10 +261,9 @@ struct Convolution {
   Expr sum_of_taps(const Expr& x, const Expr& weight) const {
     const std::string all = image('o') + "cij";
     // Neighbouring channels then find their weights side by side.
-    const Expr filters =
-        channels_last
-            ? spread(Expr(materialized(spread(weight, "gocij", "cijgo").node())), "cijgo", all)
-            : spread(weight, "gocij", all);
+    const Expr filters = channels_last
+                             ? spread(materialized(spread(weight, "gocij", "cijgo")), "cijgo", all)
+                             : spread(weight, "gocij", all);
     const Expr terms = widened(patches(x, image('c'), all)) * widened(filters);
     return converted(sum(terms, {-3, -2, -1}), x.dtype());
   }

@@ -111,9 +111,7 @@ class ChunkedLoss {
   }
 
   Expr rows_of(const Expr& x, std::int64_t first) const { return x[Slice{first, first + step_}]; }
-  Expr in_turn(const Expr& x) const {
-    return chunks_.size() > 1 ? Expr(materialized(x.node())) : x;
-  }
+  Expr in_turn(const Expr& x) const { return chunks_.size() > 1 ? materialized(x) : x; }
 
   /// From a copy of its rows, so that the planner does not keep the first logits for it instead.
   TokenChunk copy_of(const TokenChunk& chunk) const {

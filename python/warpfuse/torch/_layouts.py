@@ -49,13 +49,13 @@ def as_an_image_on_the_cpu(result: Any, args: Sequence[Any]) -> Any:
     return as_an_image(result, args) if result.is_cpu else result
 
 
-def unpooled(result: Any, args: Sequence[Any]) -> Any:
+def as_an_image_or_row_major(result: Any, args: Sequence[Any]) -> Any:
     return as_an_image(result, args) if result.is_cpu else result.contiguous()
 
 
 def rolled(result: Any, args: Sequence[Any]) -> Any:
     has_axes = len(args) > 2 and args[2]
-    return as_an_image(result, args) if has_axes and result.is_cpu else result.contiguous()
+    return as_an_image_or_row_major(result, args) if has_axes else result.contiguous()
 
 
 # These are traced as a formula of several operations, each of which has its own say.
@@ -70,7 +70,7 @@ LAYOUTS: dict[str, Layout] = {
     **dict.fromkeys(["binary_cross_entropy", "floor_divide", "heaviside"], elementwise),
     **dict.fromkeys(["masked_fill", "repeat"], row_major),
     "cudnn_batch_norm": as_an_image,
-    "max_unpool2d": unpooled,
+    "max_unpool2d": as_an_image_or_row_major,
     "roll": rolled,
 }
 

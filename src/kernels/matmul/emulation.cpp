@@ -102,7 +102,7 @@ Expr along_k(const Expr& x, const Signature& signature) {
       x.node().get(), {.dtype = x.dtype(), .layout = Layout::of(source->shape, strides)});
   const std::int64_t lacking = round_up(x.shape()[2], vector_bytes) - x.shape()[2];
   if (lacking == 0 && buffer && as_result(*buffer, x.shape())) return x;
-  return Expr(materialized(pad(x, {{0, 0}, {0, 0}, {0, lacking}}).node()));
+  return materialized(pad(x, {{0, 0}, {0, 0}, {0, lacking}}));
 }
 
 /// `a` is [batch, m, k] and `b` is [batch, n, k].
@@ -133,7 +133,7 @@ Expr in_blocks(const Expr& a, const Expr& b, const Extents& block, const auto& m
       for (const Slice& columns : ranges(b.shape()[1], block.n)) {
         std::optional<Expr> total;
         for (const Slice& k : ranges(a.shape()[2], block.k)) {
-          if (total) total = Expr(materialized(total->node()));
+          if (total) total = materialized(*total);
           const Expr part = multiply(a(batch, rows, k), b(batch, columns, k));
           total = total ? *total + part : part;
         }

@@ -134,12 +134,12 @@ Expr as_kernel(const Expr& product, const Gpu& gpu, const std::optional<Expr>& g
   const NodePtr whole = product.node();
   const Node& node = whole->is<kind::Reshape>() ? *whole->operands[0] : *whole;
   if (!node.is<kind::Matmul>()) return product;  // it is empty
-  const Product splits = Product::of(node);
+  const Product parts = Product::of(node);
   const auto of = [](const std::optional<Expr>& x) { return x ? x->node() : nullptr; };
   const MatmulOperands operands{{node.operands[0], node.operands[1]},
-                                {of(splits.a.scales), of(splits.b.scales)},
-                                of(gate ? gate : splits.control)};
-  const MatmulConfig config{splits.how, gate.has_value(), 1, pieces};
+                                {of(parts.a.scales), of(parts.b.scales)},
+                                of(gate ? gate : parts.control)};
+  const MatmulConfig config{parts.how, gate.has_value(), 1, pieces};
   return Expr(reshape(matmul_node(config, node.dtype, node.shape, operands, gpu), whole->shape));
 }
 

@@ -51,8 +51,6 @@ struct Basis {
   }
 };
 
-Expr in_its_turn(const Expr& x) { return Expr(materialized(x.node())); }
-
 /// Adding this to a number below 2^51 rounds it to an integer.
 constexpr double rounder = 0x1.8p52;
 
@@ -60,7 +58,7 @@ constexpr double rounder = 0x1.8p52;
 Expr residue(const Expr& integer, std::int64_t modulus) {
   const auto real = static_cast<double>(modulus);
   const Expr quotient = multiply_add(integer, 1 / real, rounder) - rounder;
-  return in_its_turn(astype(astype(multiply_add(quotient, -real, integer), int32), int8));
+  return materialized(astype(astype(multiply_add(quotient, -real, integer), int32), int8));
 }
 
 /// One operand, a row at a time.
@@ -74,11 +72,11 @@ struct ScaledRows {
   double gain = 45 * std::sqrt(static_cast<double>(values.shape().back()));
   /// At most `gain` times each value's size over its row's unit.
   Expr coarse =
-      in_its_turn(astype(astype(minimum(abs(values) * (gain / units), 127), int32), int8));
+      materialized(astype(astype(minimum(abs(values) * (gain / units), 127), int32), int8));
 
   /// `reach` is 2^width.
   std::vector<Expr> residues(const Expr& reach, int count) const {
-    const Expr integers = round(values * in_its_turn(reach / units));
+    const Expr integers = round(values * materialized(reach / units));
     const Expr high = multiply_add(integers, 0x1p-32, rounder) - rounder;
     const Expr low = multiply_add(high, -0x1p32, integers);
     std::vector<Expr> found;
@@ -139,17 +137,17 @@ Emulation by_residues(const Expr& a, const Expr& b, int bits, const Gpu& gpu) {
     return value;
   };
   const Expr count = chosen([](const Basis& basis) { return basis.count; });
-  const Expr gates = in_its_turn(gates_for(safe & (astype(arange(most), float64) < count)));
+  const Expr gates = materialized(gates_for(safe & (astype(arange(most), float64) < count)));
   const Expr reach =
-      in_its_turn(chosen([](const Basis& basis) { return std::ldexp(1.0, basis.width()); }));
+      materialized(chosen([](const Basis& basis) { return std::ldexp(1.0, basis.width()); }));
   const Expr high =
-      in_its_turn(chosen([](const Basis& basis) { return basis.high; }) / (reach * reach));
+      materialized(chosen([](const Basis& basis) { return basis.high; }) / (reach * reach));
   const Expr low =
-      in_its_turn(chosen([](const Basis& basis) { return basis.low; }) / (reach * reach));
+      materialized(chosen([](const Basis& basis) { return basis.low; }) / (reach * reach));
   std::vector<Expr> weights;
   weights.reserve(most);
   for (int i = 0; i < most; ++i) {
-    weights.push_back(in_its_turn(chosen([&](const Basis& basis) { return basis.weight(i); })));
+    weights.push_back(materialized(chosen([&](const Basis& basis) { return basis.weight(i); })));
   }
 
   const std::vector<Expr> of_a = left.residues(reach, most), of_b = right.residues(reach, most);

@@ -165,9 +165,9 @@ void print_passes(Source& source, std::string_view more_parameters) {
   for (const auto& [id, slot] : source.staging.slots) {
     if (!body.values[id].is<value::Load>()) continue;
     fetch.load_for(body.values[id].operands);
-    const std::string pack_size = fetch.mask(id);
+    const std::string mask = fetch.mask(id);
     const std::string from = fetch.address(id);
-    fetch.line(fmt::format("staged.fetch({}, {}, {}, {});", slot, from, fetch.step(id), pack_size));
+    fetch.line(fmt::format("staged.fetch({}, {}, {}, {});", slot, from, fetch.step(id), mask));
   }
   const std::string_view context = ", const auto& staged, const Row& row";
   if (!source.staging.slots.empty()) {
