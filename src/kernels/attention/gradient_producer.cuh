@@ -12,7 +12,8 @@ struct RowItem {
   int first;  // negative after the last item
 };
 
-struct ColumnTile {
+/// Aligned so as to be one load, for which a step's first matmul waits. Three cost 2 to 4%.
+struct alignas(16) ColumnTile {
   int head;   // of the queries
   int first;  // times four, plus flags
   int has_shifts = 0;
