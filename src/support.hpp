@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <initializer_list>
+#include <string>
 #include <utility>
 
 #include "warpfuse/error.hpp"
@@ -26,6 +28,12 @@ constexpr std::int64_t round_up(std::int64_t a, std::int64_t b) { return ceil_di
 template <class T>
 bool is_among(T value, std::initializer_list<T> list) {
   return std::ranges::find(list, value) != list.end();
+}
+
+/// Empty if the variable is not set.
+inline std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
 }
 
 /// Gives a variable another value until the end of the scope.

@@ -21,7 +21,7 @@ class Arguments {
 
  public:
   /// With `constant_floats`, floats key the trace as integers do.
-  Arguments(const nb::args& args, const nb::kwargs& kwargs, bool runs, bool constant_floats);
+  Arguments(const nb::tuple& args, const nb::dict& kwargs, bool runs, bool constant_floats);
 
   /// Equal for calls that trace alike, as long as `objects` live.
   nb::bytes key() const { return nb::bytes(key_.data(), key_.size()); }

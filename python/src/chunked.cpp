@@ -1,33 +1,10 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include "gil.hpp"
 #include "runnable.hpp"
 #include "support.hpp"
 
 namespace warpfuse::python {
-
-void BoundChunker::run(const Program& program, const Arguments& arguments,
-                       nb::handle progress) const {
-  arguments.library()->refuse_recording();
-  Call call = to_call(arguments);
-  call.options.location = location;
-
-  const Progress report = [&](std::int64_t done, std::int64_t count) {
-    if (progress.is_none()) return;
-    const Relocked locked;
-    progress(done, count);
-  };
-  const Unlocked unlocked;
-  chunker.run(program, call, report);
-}
-
-Chunks BoundChunker::explain(const Program& program, const Arguments& arguments) const {
-  Call call = to_call(arguments);
-  call.options.location = location;
-  const Unlocked unlocked;
-  return chunker.explain(program, call);
-}
 
 void bind_chunked(nb::module_& module) {
   nb::class_<BoundChunker>(module, "Chunker")

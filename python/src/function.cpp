@@ -1,6 +1,5 @@
 // A call from Python: find or make the trace, gather the outputs, run.
 
-#include <fmt/ranges.h>
 #include <nanobind/stl/string.h>
 
 #include <algorithm>
@@ -13,7 +12,6 @@
 #include "support.hpp"
 #include "tracing.hpp"
 #include "warpfuse/jit.hpp"
-#include "warpfuse/runtime.hpp"
 
 namespace warpfuse::python {
 namespace {
@@ -116,9 +114,9 @@ Traced trace(nb::handle self, const Arguments& arguments) {
 }
 
 /// Returns a Traced, whose captured arrays it has added to the inputs.
-nb::object find_or_trace(nb::handle self, const Function& function, Arguments& arguments) {
+nb::object find_or_trace(nb::handle self, Arguments& arguments) {
   const nb::bytes key = arguments.key();
-  const nb::handle traces = function.traces;
+  const nb::handle traces = nb::inst_ptr<Function>(self)->traces;
   if (nb::object found = nb::borrow(PyDict_GetItem(traces.ptr(), key.ptr())); found.is_valid()) {
     const Traced& traced = *nb::inst_ptr<Traced>(found);
     if (traced.guards.hold(arguments.objects) && traced.add_captured(arguments)) return found;
@@ -162,24 +160,35 @@ void match_out(nb::handle result, nb::handle out, std::pmr::vector<nb::object>& 
   }
 }
 
-/// Fills `results` and `outputs`. Where the caller gave no array, they hold None and the Spec.
-void add_out(const Traced& traced, nb::handle out, Arguments& arguments) {
-  const std::vector<Spec>& specs = traced.program().outputs();
-  match_out(traced.result, out, arguments.results);
-  for (std::size_t i = 0; i < specs.size(); ++i) {
-    const nb::handle array = arguments.results[i];
-    arguments.outputs.push_back(array.is_none() ? ArrayView::of(specs[i])
-                                                : arguments.view(array, Use::write));
+/// A call's arguments, and the trace that they choose.
+struct TracedCall {
+  /// `out` fills `results` and `outputs`. Where it has no array, they hold None and the Spec.
+  TracedCall(nb::handle self, const nb::tuple& args, const nb::dict& kwargs, bool runs,
+             nb::handle out = Py_None)
+      : arguments(args, kwargs, runs, nb::cast<const Function&>(self).constant_floats),
+        entry(find_or_trace(self, arguments)),
+        traced(*nb::inst_ptr<Traced>(entry)) {
+    if (out.is_none()) return;
+    const std::vector<Spec>& specs = traced.program().outputs();
+    match_out(traced.result, out, arguments.results);
+    for (std::size_t i = 0; i < specs.size(); ++i) {
+      const nb::handle array = arguments.results[i];
+      arguments.outputs.push_back(array.is_none() ? ArrayView::of(specs[i])
+                                                  : arguments.view(array, Use::write));
+    }
   }
-}
 
-nb::object take_out(nb::kwargs& kwargs) {
+  Arguments arguments;
+  nb::object entry;  // which owns `traced`
+  const Traced& traced;
+};
+
+nb::object take_out(const nb::dict& kwargs) {
   return kwargs.empty() ? nb::none() : kwargs.attr("pop")("out", nb::none());
 }
 
-nb::object call_with(const Runner& runner, nb::handle self, const nb::args& args,
-                     nb::kwargs& kwargs) {
-  const auto& function = nb::cast<const Function&>(self);
+nb::object call_with(const Runner& runner, nb::handle self, const nb::tuple& args,
+                     const nb::dict& kwargs) {
   const nb::object out = take_out(kwargs);
   if (Tracing::current() != nullptr) {
     if (!out.is_none()) fail("out= has no meaning inside a traced function: use the result");
@@ -190,13 +199,10 @@ nb::object call_with(const Runner& runner, nb::handle self, const nb::args& args
     const nb::object own = map_leaves(nb::make_tuple(args, kwargs), [](nb::handle leaf) {
       return nb::isinstance<PyExpr>(leaf) ? wrap(to_expr(leaf)) : nb::borrow(leaf);
     });
-    return function.function(*own[0], **own[1]);
+    return nb::cast<const Function&>(self).function(*own[0], **own[1]);
   }
 
-  Arguments arguments(args, kwargs, true, function.constant_floats);
-  const nb::object entry = find_or_trace(self, function, arguments);
-  const Traced& traced = *nb::inst_ptr<Traced>(entry);
-  if (!out.is_none()) add_out(traced, out, arguments);
+  auto [arguments, entry, traced] = TracedCall(self, args, kwargs, true, out);
   execute(traced.runnable, arguments, runner);
   auto next = arguments.results.begin();
   return map_leaves(traced.result, [&](nb::handle leaf) {
@@ -204,37 +210,35 @@ nb::object call_with(const Runner& runner, nb::handle self, const nb::args& args
   });
 }
 
-nb::object call(nb::handle self, const nb::args& args, nb::kwargs kwargs) {
-  return call_with(nullptr, self, args, kwargs);
-}
-
-nb::object call_chunked(nb::handle self, const BoundChunker& chunker, nb::handle progress,
-                        const nb::tuple& args, const nb::dict& keywords) {
-  auto kwargs = nb::borrow<nb::kwargs>(keywords);
-  const Runner runner = [&](const Program& program, const Arguments& arguments) {
-    chunker.run(program, arguments, progress);
+nb::object call_chunked(nb::handle self, const BoundChunker& bound, nb::handle progress,
+                        const nb::tuple& args, const nb::dict& kwargs) {
+  const Progress report = [&](std::int64_t done, std::int64_t count) {
+    if (progress.is_none()) return;
+    const Relocked locked;
+    progress(done, count);
   };
-  return call_with(runner, self, nb::borrow<nb::args>(args), kwargs);
+  const Runner runner = [&](const Program& program, const Arguments& arguments) {
+    arguments.library()->refuse_recording();
+    const Call call = bound.call_for(arguments);
+    const Unlocked unlocked;
+    bound.chunker.run(program, call, report);
+  };
+  return call_with(runner, self, args, kwargs);
 }
 
-Chunks explain_chunked(nb::handle self, const BoundChunker& chunker, const nb::tuple& positional,
-                       const nb::dict& keywords) {
-  const auto& function = nb::cast<const Function&>(self);
-  const auto args = nb::borrow<nb::args>(positional);
-  auto kwargs = nb::borrow<nb::kwargs>(keywords);
+Chunks explain_chunked(nb::handle self, const BoundChunker& bound, const nb::tuple& args,
+                       const nb::dict& kwargs) {
   take_out(kwargs);  // chunks do not depend on it
-  Arguments arguments(args, kwargs, false, function.constant_floats);
-  const nb::object entry = find_or_trace(self, function, arguments);
-  return chunker.explain(nb::inst_ptr<Traced>(entry)->program(), arguments);
+  const auto [arguments, entry, traced] = TracedCall(self, args, kwargs, false);
+  const Call call = bound.call_for(arguments);
+  const Unlocked unlocked;
+  return bound.chunker.explain(traced.program(), call);
 }
 
 /// What a call would run: the Program, its arrays and floats, and the form of its result.
 nb::tuple bind(nb::handle self, const nb::args& args) {
-  const auto& function = nb::cast<const Function&>(self);
-  const nb::kwargs none;
-  Arguments arguments(args, none, true, function.constant_floats);
-  const nb::object entry = find_or_trace(self, function, arguments);
-  const Traced& traced = *nb::inst_ptr<Traced>(entry);
+  const nb::dict none;
+  const auto [arguments, entry, traced] = TracedCall(self, args, none, true);
   return nb::make_tuple(traced.runnable, to_list(arguments.arrays), to_list(arguments.scalars),
                         traced.result);
 }
@@ -244,16 +248,12 @@ enum class Purpose { explain, precompile, profile };
 /// The arguments are only inspected: none is written, and no seed is drawn for them.
 template <Purpose purpose>
 Report report(nb::handle self, const nb::args& args, nb::kwargs kwargs) {
-  const auto& function = nb::cast<const Function&>(self);
   const nb::object out = take_out(kwargs);
   const nb::object named = kwargs.attr("pop")("target", nb::none());
   const std::string target = named.is_none() ? "" : nb::str(named).c_str();
   if (purpose == Purpose::profile) detail::refuse_target(target);
 
-  Arguments arguments(args, kwargs, false, function.constant_floats);
-  const nb::object entry = find_or_trace(self, function, arguments);
-  const Traced& traced = *nb::inst_ptr<Traced>(entry);
-  if (!out.is_none()) add_out(traced, out, arguments);
+  auto [arguments, entry, traced] = TracedCall(self, args, kwargs, false, out);
   const nb::object runnable = with_seed(traced.runnable, arguments);
   const Program& program = nb::inst_ptr<Runnable>(runnable)->program;
   Call call = to_call(arguments);
@@ -284,7 +284,10 @@ void bind_function(nb::module_& module) {
            [](Function* self, nb::object function, bool constant_floats) {
              new (self) Function{std::move(function), constant_floats};
            })
-      .def("__call__", call)
+      .def("__call__",
+           [](nb::handle self, const nb::args& args, const nb::kwargs& kwargs) {
+             return call_with(nullptr, self, args, kwargs);
+           })
       .def("_bind", bind)
       .def("_run_chunked", call_chunked, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("_explain_chunked", explain_chunked)

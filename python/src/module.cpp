@@ -3,7 +3,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "gil.hpp"
-#include "support.hpp"
 #include "tracing.hpp"
 #include "warpfuse/runtime.hpp"
 

@@ -39,9 +39,11 @@ struct BoundChunker {
   Chunker chunker;
   std::optional<Location> location;
 
-  /// `progress` is None or a function.
-  void run(const Program& program, const Arguments& arguments, nb::handle progress) const;
-  Chunks explain(const Program& program, const Arguments& arguments) const;
+  Call call_for(const Arguments& arguments) const {
+    Call call = to_call(arguments);
+    call.options.location = location;
+    return call;
+  }
 };
 
 nb::list to_list(const auto& values) {

@@ -9,7 +9,6 @@
 
 #include "arrays.hpp"
 #include "math/promotion.hpp"
-#include "support.hpp"
 #include "warpfuse/math.hpp"
 
 namespace warpfuse::python {

@@ -3,7 +3,6 @@
 
 #include <optional>
 #include <unordered_map>
-#include <vector>
 
 #include "module.hpp"
 #include "support.hpp"

@@ -1,7 +1,6 @@
 #include "cuda/nccl.hpp"
 #include "support.hpp"
 #include "warpfuse/dist.hpp"
-#include "warpfuse/runtime.hpp"
 
 namespace warpfuse::dist {
 namespace {

@@ -36,7 +36,7 @@ void check_call(const Program& program, const Call& call) {
   const CallKey checks(program.graph(), program.outputs(), call);
 }
 
-/// Throws if a chunk would read what an earlier one has overwritten. Resident windows are read
+/// Throws if a chunk would read what an earlier one has overwritten. Resident regions are read
 /// before the first chunk, and late outputs are written after the last.
 void check_overlaps(const Cuts& cuts, const Schedule& schedule, const Call& call) {
   for (const Sweep& sweep : cuts.sweeps) {
@@ -140,8 +140,8 @@ Chunks Chunker::explain(const Program& program, const Call& call) const {
                 .length = std::min(schedule.slices, length),
                 .device_bytes = schedule.device_bytes()};
   for (const auto& routine : schedule.routines) report.programs += !routine.graph.outputs.empty();
-  for (const auto& [window, offset] : schedule.resident) {
-    if (!window.is_total) report.uploaded_bytes += window.bytes();
+  for (const auto& [region, offset] : schedule.resident) {
+    if (!region.is_total) report.uploaded_bytes += region.bytes();
   }
   for (const auto& chunk : schedule.chunks) {
     std::int64_t slices = 0;

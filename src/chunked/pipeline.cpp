@@ -61,8 +61,8 @@ class Pipeline {
 
   void run(const Progress& progress) {
     wait_for_compute();  // the memory was allocated in that stream's order
-    for (const auto& [window, offset] : schedule_.resident) {
-      if (!window.is_total) copy_now(Direction::pack, window, on_device(offset));
+    for (const auto& [region, offset] : schedule_.resident) {
+      if (!region.is_total) copy_now(Direction::pack, region, on_device(offset));
     }
 
     // Each stage is started a turn before it is awaited, so neither threads nor streams run dry.
@@ -124,14 +124,14 @@ class Pipeline {
            chunk % chunks_in_flight * schedule_.slot_bytes();
   }
 
-  /// Windows lie one after another.
-  static std::byte* take(std::byte*& next, const Region& window) {
-    return std::exchange(next, next + room_for(window));
+  /// Regions lie one after another.
+  static std::byte* take(std::byte*& next, const Region& region) {
+    return std::exchange(next, next + room_for(region));
   }
 
-  HostRegion region(Direction direction, const Region& window) const {
-    return {(direction == Direction::pack ? call_.inputs : call_.outputs)[window.array],
-            window.box};
+  HostRegion on_host(Direction direction, const Region& region) const {
+    return {(direction == Direction::pack ? call_.inputs : call_.outputs)[region.array],
+            region.box};
   }
 
   void wait_for_compute() {
@@ -141,25 +141,25 @@ class Pipeline {
   }
 
   /// For what crosses only once.
-  void copy_now(Direction direction, const Region& window, std::byte* there) {
-    const HostRegion host = region(direction, window);
+  void copy_now(Direction direction, const Region& region, std::byte* there) {
+    const HostRegion host = on_host(direction, region);
     const auto copy_on_host = [&](std::byte* packed) {
       copier_.start(direction, host, packed);
       copier_.wait(copier_.ticket());
     };
     if (device_ == nullptr) return copy_on_host(there);
-    std::vector<std::byte> buffer(host.is_packed() ? 0 : window.bytes());
+    std::vector<std::byte> buffer(host.is_packed() ? 0 : region.bytes());
     std::byte* packed = host.is_packed() ? host.data : buffer.data();
-    if (direction == Direction::unpack) device_->copy(packed, there, window.bytes());
+    if (direction == Direction::unpack) device_->copy(packed, there, region.bytes());
     if (!host.is_packed()) copy_on_host(packed);
-    if (direction == Direction::pack) device_->copy(there, packed, window.bytes());
+    if (direction == Direction::pack) device_->copy(there, packed, region.bytes());
   }
 
   void start_packing(std::int64_t chunk) {
     std::byte* next = host_slot(chunk);
     for (const Region& read : schedule_.chunks[chunk].binding.reads) {
       if (!schedule_.streams(read)) continue;
-      copier_.start(Direction::pack, region(Direction::pack, read), take(next, read));
+      copier_.start(Direction::pack, on_host(Direction::pack, read), take(next, read));
     }
     slot(chunk).packed = copier_.ticket();
   }
@@ -190,7 +190,7 @@ class Pipeline {
     std::byte* next = host_slot(chunk) + schedule_.upload_bytes;
     for (const Region& write : schedule_.chunks[chunk].binding.writes) {
       if (write.is_total) continue;
-      copier_.start(Direction::unpack, region(Direction::unpack, write), take(next, write));
+      copier_.start(Direction::unpack, on_host(Direction::unpack, write), take(next, write));
     }
     slot(chunk).unpacked = copier_.ticket();
   }
@@ -199,8 +199,8 @@ class Pipeline {
     const Graph& graph = schedule_.routines[task.routine].graph;
     const auto& [reads, writes, offsets] = task.binding;
     if (writes.empty()) return;
-    const auto kept = [&](const Region& window) {
-      return on_device(schedule_.resident.at(window));
+    const auto kept = [&](const Region& region) {
+      return on_device(schedule_.resident.at(region));
     };
     std::vector<ArrayView> inputs, outputs;
     for (const Region& read : reads) {

@@ -166,16 +166,16 @@ class Restater {
     return first;
   }
 
-  NodePtr read(Region window) {
+  NodePtr read(Region region) {
     Graph& graph = result_.graph;
     const kind::Input input{static_cast<int>(graph.inputs.size())};
-    const Spec& spec = graph.inputs.emplace_back(shape_of(window.box), window.dtype);
-    result_.binding.reads.push_back(std::move(window));
+    const Spec& spec = graph.inputs.emplace_back(shape_of(region.box), region.dtype);
+    result_.binding.reads.push_back(std::move(region));
     return make_node(input, spec.dtype, spec.shape);
   }
 
-  void write(Region window, const NodePtr& value) {
-    result_.binding.writes.push_back(std::move(window));
+  void write(Region region, const NodePtr& value) {
+    result_.binding.writes.push_back(std::move(region));
     result_.graph.outputs.push_back(value);
   }
 
@@ -379,13 +379,13 @@ class Restater {
       return Expr(scatter_onto(constant(0.0, dtype, node.shape), whole(node.shape), node,
                                slab(node.operands[1]->shape, sweep.cut.axis, range)));
     };
-    const Region window = total_of(sweep);
-    NodePtr total = converted(partial(), window.dtype).node();
+    const Region region = total_of(sweep);
+    NodePtr total = converted(partial(), region.dtype).node();
     if (range.begin > 0) {
       const Op op = joining_op(how).value();
-      total = make_node(kind::Map{op}, window.dtype, node.shape, {read(window), total});
+      total = make_node(kind::Map{op}, region.dtype, node.shape, {read(region), total});
     }
-    write(window, total);
+    write(region, total);
   }
 
   void update_extremum(const Sweep& sweep, const Range& range) {

@@ -90,9 +90,9 @@ class Scheduler {
   }
 
  private:
-  static void keep(Schedule& schedule, const Region& window) {
-    if (schedule.resident.try_emplace(window, schedule.resident_bytes).second) {
-      schedule.resident_bytes += room_for(window);
+  static void keep(Schedule& schedule, const Region& region) {
+    if (schedule.resident.try_emplace(region, schedule.resident_bytes).second) {
+      schedule.resident_bytes += room_for(region);
     }
   }
 

@@ -13,9 +13,9 @@ namespace warpfuse::chunks {
 /// One being packed, one going up, one coming down and one being unpacked. At least 2.
 constexpr int chunks_in_flight = 4;
 
-/// What a window takes of a buffer that holds several.
-inline std::int64_t room_for(const Region& window) {
-  return round_up(window.bytes(), workspace_alignment);
+/// What a region takes of a buffer that holds several.
+inline std::int64_t room_for(const Region& region) {
+  return round_up(region.bytes(), workspace_alignment);
 }
 
 struct Schedule {
@@ -37,7 +37,7 @@ struct Schedule {
   std::vector<Task> chunks;
   Task ending;
 
-  // The device's memory holds the resident windows, the workspace, and then a slot for each chunk
+  // The device's memory holds the resident regions, the workspace, and then a slot for each chunk
   // in flight: what it uploads, and what it downloads. The ending writes over the slots.
   std::map<Region, std::int64_t> resident;  // their offsets
   std::int64_t resident_bytes = 0;

@@ -1,6 +1,5 @@
 #include "cpu/operations.hpp"
 
-#include <algorithm>
 #include <cmath>
 
 #include "cpu/parallel.hpp"

@@ -4,7 +4,6 @@
 
 #include "cuda/cub/kernels.hpp"
 #include "cuda/libraries.hpp"
-#include "kernels/library/cub.hpp"
 #include "support.hpp"
 
 namespace warpfuse::cuda {
@@ -69,8 +68,9 @@ Device::LibraryCall Cub::load(const OpaqueCall& call) {
   std::call_once(loading_, load_every_kernel);
 
   const auto& [shape, dtype] = call.operands[0].spec;
+  const Rows rows{element_count(shape) / shape.back(), shape.back()};
   if (const auto* scan = std::get_if<kind::Scan>(&call.kind)) {
-    const RowScan job{.rows = along_last_axis(shape),
+    const RowScan job{.rows = rows,
                       .bytes = itemsize(dtype),
                       .is_float = is_float(dtype),
                       .multiplies = scan->reduction == Reduction::prod,
@@ -78,7 +78,7 @@ Device::LibraryCall Cub::load(const OpaqueCall& call) {
     return loaded_job(job, call, context_);
   }
   const auto& sort = std::get<kind::Argsort>(call.kind);
-  const RowSort job{.rows = along_last_axis(shape),
+  const RowSort job{.rows = rows,
                     .kept = sort.kept,
                     .bytes = itemsize(dtype),
                     .is_signed = dtype != bool_ && dtype != uint8,

@@ -11,7 +11,6 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "cuda/driver.hpp"
 #include "cuda/kernel_cache.hpp"
 #include "cuda/libraries.hpp"
 #include "cuda/memory_pool.hpp"

@@ -4,7 +4,6 @@
 #include <charconv>
 #include <vector>
 
-#include "cuda/environment.hpp"
 #include "cuda/kernel_file.hpp"
 #include "support.hpp"
 

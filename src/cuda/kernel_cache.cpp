@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <atomic>
 #include <thread>
 #include <unordered_set>
@@ -13,7 +12,6 @@
 #include "device/globals.hpp"
 #include "kernels/headers.hpp"
 #include "process/interruption.hpp"
-#include "support.hpp"
 
 namespace warpfuse {
 namespace cuda {

@@ -7,7 +7,6 @@
 #include <string_view>
 #include <vector>
 
-#include "cuda/environment.hpp"
 #include "cuda/kernel_file.hpp"
 #include "support.hpp"
 
@@ -59,8 +58,8 @@ KernelFolder::KernelFolder(const std::string& path, Mode mode) : mode_(mode) {
 }
 
 std::optional<KernelFolder> KernelFolder::from_environment() {
-  const std::string fill(environment("WARPFUSE_FILL_KERNEL_FOLDER"));
-  const std::string use(environment("WARPFUSE_USE_KERNEL_FOLDER"));
+  const std::string fill = environment("WARPFUSE_FILL_KERNEL_FOLDER");
+  const std::string use = environment("WARPFUSE_USE_KERNEL_FOLDER");
   if (fill.empty() && use.empty()) return std::nullopt;
   if (!fill.empty() && !use.empty()) {
     fail("WARPFUSE_FILL_KERNEL_FOLDER and WARPFUSE_USE_KERNEL_FOLDER are both set: unset one");

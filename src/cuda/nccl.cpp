@@ -9,7 +9,6 @@
 
 #include "cuda/cuda_device.hpp"
 #include "cuda/driver.hpp"
-#include "cuda/environment.hpp"
 #include "cuda/nccl_library.hpp"
 #include "support.hpp"
 
@@ -307,7 +306,7 @@ void check_timeout(Seconds timeout) {
 
 void require_nccl() {
   nccl();
-  if (std::strtol(std::string(environment("NCCL_COMM_BLOCKING")).c_str(), nullptr, 0) == 1) {
+  if (std::strtol(environment("NCCL_COMM_BLOCKING").c_str(), nullptr, 0) == 1) {
     fail(
         "dist: NCCL_COMM_BLOCKING=1 makes every communicator blocking, so a group could not time "
         "out: unset it, in the environment and in nccl.conf");

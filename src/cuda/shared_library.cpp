@@ -4,7 +4,6 @@
 
 #include <array>
 #include <climits>
-#include <string>
 #include <vector>
 
 #include "process/lifetime.hpp"

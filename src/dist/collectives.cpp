@@ -1,8 +1,6 @@
 // Collectives on any axis, and the layers that are only a few of them.
 #include <fmt/ranges.h>
 
-#include <algorithm>
-
 #include "dist/history.hpp"
 #include "graph/views.hpp"
 #include "math/checks.hpp"

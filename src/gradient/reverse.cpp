@@ -1,7 +1,6 @@
 #include "gradient/reverse.hpp"
 
 #include <algorithm>
-#include <map>
 #include <ranges>
 #include <unordered_map>
 

@@ -3,7 +3,6 @@
 
 #include "gradient/custom.hpp"
 #include "gradient/reverse.hpp"
-#include "math/promotion.hpp"
 #include "support.hpp"
 
 namespace warpfuse {

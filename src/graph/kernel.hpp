@@ -31,8 +31,9 @@ struct Port {
 };
 
 struct KernelInfo {
-  std::string_view name;  // among a step's operations
-  std::string_view noun;  // in "... needs its result in memory"
+  std::string_view name;       // among a step's operations
+  std::string_view noun;       // in "... needs its result in memory"
+  bool names_results = false;  // its Results are among a step's operations too
   /// Whether its result is a value of the body, from which more math can go on in registers.
   bool takes_epilogue = false;
   /// Why what reads its result needs another kernel; empty if it may not.

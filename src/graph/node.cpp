@@ -3,11 +3,9 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
-#include <unordered_set>
 
 #include "graph/kernel.hpp"
 #include "process/interruption.hpp"
-#include "support.hpp"
 
 namespace warpfuse {
 namespace {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "graph/node.hpp"
 
 namespace warpfuse {

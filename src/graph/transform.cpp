@@ -1,6 +1,9 @@
 #include "graph/transform.hpp"
 
+#include <algorithm>
 #include <unordered_map>
+
+#include "graph/views.hpp"
 
 namespace warpfuse {
 
@@ -13,14 +16,44 @@ Nodes transform(const Nodes& roots, const Nodes& order,
     }
     return nodes;
   };
-  for (const NodePtr& node : order) {
-    Nodes operands = images_of(node->operands);
-    images[node.get()] =
-        rule(*node, operands == node->operands
-                        ? node
-                        : make_node(node->kind, node->dtype, node->shape, std::move(operands)));
-  }
+  for (const NodePtr& node : order)
+    images[node.get()] = rule(*node, with_operands(node, images_of(node->operands)));
   return images_of(roots);
+}
+
+Graph enclose(const Nodes& outputs, Nodes& inputs, const NodeSet& repeats) {
+  NodeSet given;
+  for (const NodePtr& input : inputs) given.insert(input.get());
+  NodeSet inside = given;
+  const auto is_inside = [&](const NodePtr& node) { return inside.contains(node.get()); };
+  for (const NodePtr& node : topological_order(outputs)) {
+    if (std::ranges::any_of(node->operands, is_inside)) inside.insert(node.get());
+  }
+  const auto is_input = [&](const Node& node) {
+    return given.contains(&node) ||
+           !(inside.contains(&node) || repeats.contains(&node) || node.is<kind::Constant>());
+  };
+  const Nodes order = topological_order(outputs, is_input);
+  for (const NodePtr& node : order) {
+    if (is_input(*node) && !is_inside(node)) inputs.push_back(node);
+  }
+
+  Graph graph;
+  for (const NodePtr& input : inputs) graph.inputs.push_back({input->shape, input->dtype});
+  graph.outputs = transform(outputs, order, [&](const Node& old, const NodePtr& node) {
+    if (!is_input(old)) return node;
+    const auto index = std::ranges::find(inputs, &old, &NodePtr::get) - inputs.begin();
+    return make_node(kind::Input{static_cast<int>(index)}, old.dtype, old.shape);
+  });
+  return graph;
+}
+
+Nodes applied(const Graph& graph, const Nodes& inputs) {
+  return transform(graph.outputs, topological_order(graph.outputs),
+                   [&](const Node& old, const NodePtr& node) {
+                     if (const auto* input = old.as<kind::Input>()) return inputs[input->index];
+                     return with_views_merged(node);
+                   });
 }
 
 }  // namespace warpfuse

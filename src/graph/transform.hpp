@@ -7,6 +7,12 @@
 
 namespace warpfuse {
 
+/// The same operation on these operands: the node itself, if they are its own.
+inline NodePtr with_operands(const NodePtr& node, Nodes operands) {
+  if (operands == node->operands) return node;
+  return make_node(node->kind, node->dtype, node->shape, std::move(operands));
+}
+
 /// Rebuilds a graph in topological `order`. `rule` gets each node, and the same with new operands.
 /// What `order` leaves out stays as it is.
 Nodes transform(const Nodes& roots, const Nodes& order,

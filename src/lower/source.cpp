@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include "lower/code.hpp"
-#include "support.hpp"
 
 namespace warpfuse {
 
@@ -112,26 +111,32 @@ void Source::print_pass(int pass, std::string_view load_parameters,
            apply);
 }
 
-KernelCall Source::finish(std::string_view name, std::string_view run, int max_threads) const {
+KernelCall Source::finish(std::string_view name, std::string_view run, int max_threads) {
+  alias("Index", device_type(packing.index));
+  alias("At", "Point<Index, rank>");
+  return kernel_call(name, run, max_threads, resident_blocks, constants_, arguments, members_);
+}
+
+KernelCall kernel_call(std::string_view name, std::string_view run, int max_threads,
+                       int resident_blocks, std::string_view constants,
+                       const KernelArguments& arguments, std::string_view members) {
   KernelCall call{.entry = {fmt::format("warpfuse_{}", name),
                             fmt::format("wf::{}(arguments);", run), max_threads, resident_blocks}};
   arguments.fill(call);
-  call.body = fmt::format(R"(#include "{}.cuh"
+  call.body =
+      fmt::format(R"(#include "{}.cuh"
 
 namespace wf {{
 
 struct Body {{
-{}  using Index = {};
-  using At = Point<Index, rank>;
-
+{}
 {}{}}};
 static_assert(sizeof(Body) == {});
 
 }}  // namespace wf
 
 )",
-                          name, constants_, device_type(packing.index), arguments.declarations(),
-                          members_, call.arguments.size());
+                  name, constants, arguments.declarations(), members, call.arguments.size());
   return call;
 }
 

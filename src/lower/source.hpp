@@ -59,11 +59,16 @@ class Source {
   std::string state_type(ValueId reduced) const;
 
   /// `run` is the skeleton's function, from "`name`.cuh". The caller fills in the launch.
-  KernelCall finish(std::string_view name, std::string_view run, int max_threads) const;
+  KernelCall finish(std::string_view name, std::string_view run, int max_threads);
 
  private:
   std::string constants_;
   std::string members_;
 };
+
+/// What `Source::finish` gives, for a kernel that has no user's math in it.
+KernelCall kernel_call(std::string_view name, std::string_view run, int max_threads,
+                       int resident_blocks, std::string_view constants,
+                       const KernelArguments& arguments, std::string_view members = "");
 
 }  // namespace warpfuse

@@ -1,6 +1,5 @@
 #include "math/promotion.hpp"
 
-#include <algorithm>
 #include <cmath>
 
 #include "graph/narrow_float.hpp"

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 
 #include "gradient/custom.hpp"
 #include "math/promotion.hpp"

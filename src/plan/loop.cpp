@@ -20,18 +20,12 @@ constexpr std::int64_t max_time_steps = 8;  // in one pass
 /// Beside a pass of so many launches, a copy of the state costs little.
 constexpr std::size_t long_pass = 64;
 
-struct OpaqueArrays {
-  std::vector<Address> operands;
-  std::vector<Address> results;
-};
-
 /// What a loop's steps need to know of the plan around them.
 struct OuterPlan {
+  const Task& task;
   const Slots& slots;
-  const Gpu& gpu;
-  bool deterministic = false;
-  Workspace& workspace;
   Families families;
+  std::vector<Address> operands, results;  // the loop's
 };
 
 NodeSet cheaper_than_reading(const Nodes& operands) {
@@ -67,13 +61,13 @@ Graph recording(const kind::Loop& loop) {
 
 Plan plan_pass(const Graph& graph, int states, std::int64_t time_steps, const OuterPlan& outer) {
   Signature signature = row_major_signature(graph);
-  signature.deterministic = outer.deterministic;
+  signature.deterministic = outer.task.deterministic;
   if (graph.outputs.size() == 1) signature.time_steps = static_cast<int>(time_steps);
   const auto first_record = static_cast<int>(graph.inputs.size() - graph.outputs.size());
   for (int i = states; i < std::ssize(graph.outputs); ++i) {
     signature.overlaps.push_back({i, first_record + i, true});
   }
-  return make_plan(graph, signature, outer.gpu, outer.families);
+  return make_plan(graph, signature, outer.task.gpu, outer.families);
 }
 
 /// Which buffer holds each of the step's inputs, pass by pass. The first buffers are the loop's
@@ -123,16 +117,15 @@ class Rotation {
 
 /// A buffer that the last pass does not read can be its state's result meanwhile.
 std::vector<Address> place_buffers(const Rotation& rotation, const Rotation::Homes& last,
-                                   const Graph& graph, const OpaqueArrays& arrays,
-                                   Workspace& workspace) {
-  std::vector<Address> buffers = arrays.operands;
+                                   const Graph& graph, const OuterPlan& outer) {
+  std::vector<Address> buffers = outer.operands;
   for (int buffer = std::ssize(buffers); buffer < std::ssize(rotation.owners()); ++buffer) {
     const int state = rotation.owners()[buffer];
     const Node& value = *graph.outputs[state];
     const bool is_free = std::ranges::count(last, buffer) == 0 &&
-                         std::ranges::count(buffers, arrays.results[state]) == 0;
-    buffers.push_back(is_free ? arrays.results[state]
-                              : workspace.scratch(value.size() * itemsize(value.dtype)));
+                         std::ranges::count(buffers, outer.results[state]) == 0;
+    buffers.push_back(is_free ? outer.results[state]
+                              : outer.task.workspace.scratch(value.size() * itemsize(value.dtype)));
   }
   return buffers;
 }
@@ -190,18 +183,17 @@ void repeat_from(std::size_t first, std::int64_t times, std::vector<Step>& steps
 
 Address shared_workspace(const Plan& a, const Plan& b, const OuterPlan& outer) {
   const std::int64_t bytes = std::max(a.workspace_bytes, b.workspace_bytes);
-  return bytes > 0 ? outer.workspace.scratch(bytes) : Address();
+  return bytes > 0 ? outer.task.workspace.scratch(bytes) : Address();
 }
 
 /// A loop whose `pass` is listed once, after a copy of the state to where the pass reads it.
 /// Rotating buffers list it several times, which nested loops would multiply.
-std::vector<Step> listed_once(const kind::Loop& loop, const Plan& pass, const OpaqueArrays& arrays,
-                              const OuterPlan& outer) {
-  std::vector<Address> inputs = arrays.operands;
-  inputs.insert(inputs.end(), arrays.results.begin() + loop.states, arrays.results.end());
+std::vector<Step> listed_once(const kind::Loop& loop, const Plan& pass, const OuterPlan& outer) {
+  std::vector<Address> inputs = outer.operands;
+  inputs.insert(inputs.end(), outer.results.begin() + loop.states, outer.results.end());
   std::vector<Step> steps;
   if (loop.count == 1) {
-    add_steps(pass, shared_workspace(pass, pass, outer), inputs, arrays.results, outer, steps);
+    add_steps(pass, shared_workspace(pass, pass, outer), inputs, outer.results, outer, steps);
     return steps;
   }
   Graph same{.scalar_count = outer.slots.scalar_count};
@@ -209,30 +201,29 @@ std::vector<Step> listed_once(const kind::Loop& loop, const Plan& pass, const Op
     const Node& x = *loop.step->outputs[i];
     same.inputs.push_back({x.shape, x.dtype});
     same.outputs.push_back(make_node(kind::Input{i}, x.dtype, x.shape));
-    inputs[i] = outer.workspace.scratch(x.size() * itemsize(x.dtype));
+    inputs[i] = outer.task.workspace.scratch(x.size() * itemsize(x.dtype));
   }
   const Plan copy = plan_pass(same, loop.states, 1, outer);
   const Address workspace = shared_workspace(pass, copy, outer);
   const auto states = [&](const std::vector<Address>& all) {
     return std::span(all).first(loop.states);
   };
-  add_steps(copy, workspace, states(arrays.operands), states(arrays.results), outer, steps);
+  add_steps(copy, workspace, states(outer.operands), states(outer.results), outer, steps);
   const std::size_t first = steps.size();
-  add_steps(copy, workspace, states(arrays.results), states(inputs), outer, steps);
-  add_steps(pass, workspace, inputs, arrays.results, outer, steps);
+  add_steps(copy, workspace, states(outer.results), states(inputs), outer, steps);
+  add_steps(pass, workspace, inputs, outer.results, outer, steps);
   repeat_from(first, loop.count, steps);
   return steps;
 }
 
-std::vector<Step> loop_steps(const kind::Loop& loop, const OpaqueArrays& arrays,
-                             const OuterPlan& outer) {
+std::vector<Step> loop_steps(const kind::Loop& loop, const OuterPlan& outer) {
   Graph whole = recording(loop);
   whole.scalar_count = outer.slots.scalar_count;
   std::optional<Plan> nested;  // planned once, or the work would double at each level
   if (std::ranges::any_of(topological_order(whole.outputs), &Node::is<kind::Loop>)) {
     nested = plan_pass(whole, loop.states, 1, outer);
     if (loop.count == 1 || leaves_of(nested->steps).size() >= long_pass)
-      return listed_once(loop, *nested, arrays, outer);
+      return listed_once(loop, *nested, outer);
   }
   // Before the last pass, a state that takes over a buffer is not written: its output is empty.
   Graph changes = whole;
@@ -254,14 +245,14 @@ std::vector<Step> loop_steps(const kind::Loop& loop, const OpaqueArrays& arrays,
 
   const Rotation rotation(loop, passes);
   const std::vector<Address> buffers =
-      place_buffers(rotation, rotation.before(passes), whole, arrays, outer.workspace);
+      place_buffers(rotation, rotation.before(passes), whole, outer);
   const Address workspace = shared_workspace(usual, last, outer);
 
   std::vector<Step> steps;
   const auto add_pass = [&](std::int64_t pass) {
-    std::vector<Address> inputs, outputs = arrays.results;
+    std::vector<Address> inputs, outputs = outer.results;
     for (const int buffer : rotation.before(pass)) inputs.push_back(buffers[buffer]);
-    inputs.insert(inputs.end(), arrays.results.begin() + loop.states, arrays.results.end());
+    inputs.insert(inputs.end(), outer.results.begin() + loop.states, outer.results.end());
     for (int i = 0; i < loop.states && pass < passes; ++i) {
       outputs[i] = buffers[rotation.before(pass + 1)[i]];
     }
@@ -298,8 +289,8 @@ NodePtr with_fewer_operands(const Node& loop) {
 
 Step loop_step(const Task& task, Families families) {
   const auto [operands, results] = task.opaque_arrays();
-  const OuterPlan outer{task.around.slots, task.gpu, task.deterministic, task.workspace, families};
-  LoopCall whole{loop_steps(*task.group.opaque()->as<kind::Loop>(), {operands, results}, outer)};
+  LoopCall whole{loop_steps(*task.group.opaque()->as<kind::Loop>(),
+                            {task, task.around.slots, families, operands, results})};
   leaves_of(whole.steps);  // refuses too many
   return {.call = std::move(whole)};
 }

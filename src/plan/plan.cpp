@@ -1,7 +1,6 @@
 #include "plan/plan.hpp"
 
 #include <algorithm>
-#include <ranges>
 
 #include "plan/group.hpp"
 #include "plan/overlap.hpp"
@@ -18,9 +17,10 @@ std::vector<std::string> operations_of(const Group& group) {
   const auto visit = [&](const auto& self, const Node* node) -> void {
     if (group.reads.contains(node) || !seen.insert(node).second) return;
     for (const NodePtr& operand : node->operands) self(self, operand.get());
+    const KernelInfo* maker = node->is<kind::Result>() ? kernel_info(*node->operands[0]) : nullptr;
     const bool plumbing = node->is<kind::Constant, kind::Scalar, kind::View, kind::Reshape>() ||
                           is_map(*node, Op::convert) || node->is<kind::Materialize>() ||
-                          (node->is<kind::Result>() && node->shape.size() > 4);
+                          (maker != nullptr && !maker->names_results);
     if (!plumbing && std::ranges::count(names, name(*node)) == 0) names.emplace_back(name(*node));
   };
   for (const Node* node : group.writes) visit(visit, node);
@@ -47,13 +47,13 @@ std::vector<const Node*> read_in_place(const Group& group) {
 /// Turns groups into steps, giving each intermediate its room for as long as it is read.
 class Planner {
  public:
-  Planner(Storage storage, const Signature& signature, const Slots& slots, const Gpu& gpu,
-          Families families)
+  Planner(const Storage& storage, std::vector<Group> groups, const Signature& signature,
+          const Slots& slots, const Gpu& gpu, Families families)
       : gpu_(gpu),
         families_(families),
         signature_(signature),
-        storage_(std::move(storage)),
-        groups_(make_groups(storage_, gpu, families)),
+        storage_(storage),
+        groups_(std::move(groups)),
         overlaps_(signature, slots),
         plan_{slots} {
     around_.buffer = [this](const Node* node) -> const Buffer& { return buffer(node); };
@@ -65,10 +65,6 @@ class Planner {
     around_.approximate = approximate_nodes(storage_.order, arguments, around_.rounded);
     for (const Group& group : groups_) add(group);
     join();
-    for (const Family* family : families) {
-      if (family->merge != nullptr)
-        plan_.steps = family->merge(std::move(plan_.steps), signature, slots);
-    }
     plan_.workspace_bytes = workspace_.bytes();
   }
 
@@ -236,7 +232,7 @@ class Planner {
   const Gpu& gpu_;
   Families families_;
   const Signature& signature_;
-  Storage storage_;
+  const Storage& storage_;
   std::vector<Group> groups_;
   OverlapCheck overlaps_;
   Surroundings around_;
@@ -246,15 +242,21 @@ class Planner {
   Plan plan_;
 };
 
-/// The passes over the graph, in their order.
-std::vector<Rewrite> passes_with(Families families) {
-  std::vector<Rewrite> passes;
-  for (const Family* family : families) passes.push_back(family->expand);
-  passes.push_back(simplify);
-  passes.push_back(contract);
-  for (const Family* family : families) passes.push_back(family->rewrite);
-  std::erase(passes, nullptr);
-  return passes;
+/// Storage, grouping and steps. Outputs are written in place unless that proves unsafe. Delaying
+/// some may regroup the others, so a third attempt delays all that overlap anything.
+Plan plan_steps(const Nodes& outputs, const Signature& signature, const Slots& slots,
+                const Gpu& gpu, Families families) {
+  std::vector<bool> delayed(outputs.size());
+  for (bool first = true;; first = false) {
+    const Storage storage = assign_storage(outputs, signature, slots, delayed);
+    Planner planner(storage, make_groups(storage, gpu, families), signature, slots, gpu, families);
+    if (planner.unsafe_outputs().empty()) return std::move(planner.plan());
+    for (const Overlap& overlap : signature.overlaps) {
+      if (!first || planner.unsafe_outputs().contains(overlap.output)) {
+        delayed[overlap.output] = true;
+      }
+    }
+  }
 }
 
 }  // namespace
@@ -264,22 +266,20 @@ Plan make_plan(const Graph& graph, const Signature& signature, Gpu gpu, Families
   const Slots slots{static_cast<int>(graph.inputs.size()), static_cast<int>(graph.outputs.size()),
                     graph.scalar_count};
   Nodes outputs = graph.outputs;
-  for (const Rewrite pass : passes_with(families)) outputs = pass(outputs, signature, gpu);
-
-  // Outputs are written in place unless that proves unsafe. Delaying some may regroup the others,
-  // so a third attempt delays all that overlap anything.
-  std::vector<bool> delayed(outputs.size());
-  for (bool first = true;; first = false) {
-    Planner planner(assign_storage(outputs, signature, slots, delayed), signature, slots, gpu,
-                    families);
-    planner.plan().partners = graph.partners;
-    if (planner.unsafe_outputs().empty()) return std::move(planner.plan());
-    for (const Overlap& overlap : signature.overlaps) {
-      if (!first || planner.unsafe_outputs().contains(overlap.output)) {
-        delayed[overlap.output] = true;
-      }
-    }
+  const auto apply = [&](Rewrite pass) {
+    if (pass != nullptr) outputs = pass(outputs, signature, gpu);
+  };
+  for (const Family* family : families) apply(family->expand);
+  apply(simplify);
+  apply(contract);
+  for (const Family* family : families) apply(family->rewrite);
+  Plan plan = plan_steps(outputs, signature, slots, gpu, families);
+  for (const Family* family : families) {
+    if (family->merge != nullptr)
+      plan.steps = family->merge(std::move(plan.steps), signature, slots);
   }
+  plan.partners = graph.partners;
+  return plan;
 }
 
 }  // namespace warpfuse

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <ranges>
-#include <unordered_map>
 #include <unordered_set>
 
 #include "graph/broadcasts.hpp"

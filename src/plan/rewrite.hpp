@@ -1,7 +1,6 @@
 // Graph-to-graph passes that belong to no family.
 #pragma once
 
-#include "graph/rounding.hpp"
 #include "graph/transform.hpp"
 #include "step/step.hpp"
 

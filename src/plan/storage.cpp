@@ -4,12 +4,9 @@
 #include <functional>
 #include <map>
 #include <ranges>
-#include <unordered_map>
 
 #include "graph/transform.hpp"
-#include "graph/views.hpp"
 #include "kernels/epilogues.hpp"
-#include "plan/rewrite.hpp"
 #include "warpfuse/expr.hpp"
 
 namespace warpfuse {
@@ -237,8 +234,7 @@ Storage assign_storage(const Nodes& outputs, const Signature& signature, const S
       Nodes operands = node->operands;
       for (std::size_t i = 0; i < operands.size(); ++i)
         operands[i] = copies.at_port(operands[i], kernel->ports[i]);
-      if (operands != node->operands)
-        node = make_node(node->kind, node->dtype, node->shape, operands);
+      node = with_operands(node, operands);
       if (!starts_group(*node)) storage.stored.insert(node.get());
     } else if (node->is<kind::Scatter>()) {
       // A scatter overwrites its target, which must then be of no use to anything else.
@@ -253,8 +249,7 @@ Storage assign_storage(const Nodes& outputs, const Signature& signature, const S
       }
       if (!reuses) operands[0] = copy_of(operands[0]);
       storage.stored.insert(operands[0].get());
-      if (operands != node->operands)
-        node = make_node(node->kind, node->dtype, node->shape, operands);
+      node = with_operands(node, operands);
       storage.stored.insert(node.get());
     } else if (is_opaque(*node)) {
       Nodes operands = node->operands;

@@ -25,13 +25,10 @@ struct Term {
 /// The axes longer than one, with steps in bytes.
 std::vector<Term> terms_of(const ArrayView& array) {
   std::vector<Term> terms;
-  std::int64_t row_major = 1;
+  const Strides strides = strides_of(array);
   for (auto axis = array.shape.size(); axis-- > 0;) {
-    const std::int64_t stride = array.strides.empty() ? row_major : array.strides[axis];
-    if (array.shape[axis] > 1) {
-      terms.push_back({std::abs(stride) * itemsize(array.dtype), array.shape[axis] - 1});
-    }
-    row_major *= array.shape[axis];
+    if (array.shape[axis] > 1)
+      terms.push_back({std::abs(strides[axis]) * itemsize(array.dtype), array.shape[axis] - 1});
   }
   return terms;
 }

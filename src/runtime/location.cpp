@@ -1,12 +1,12 @@
 #include "runtime/location.hpp"
 
-#include <cstdlib>
 #include <sstream>
 
 #include "cpu/evaluator.hpp"
 #include "device/device.hpp"
 #include "device/globals.hpp"
 #include "runtime/layout.hpp"
+#include "support.hpp"
 
 namespace warpfuse {
 namespace {
@@ -20,10 +20,8 @@ std::vector<cpu::HostArray> host_arrays(std::span<const ArrayView> views) {
 
 HostRouting routing_from_environment() {
   HostRouting routing;
-  if (const char* list = std::getenv("WARPFUSE_ALSO_COMPILE")) {
-    std::istringstream names(list);
-    for (std::string name; std::getline(names, name, ',');) routing.also_compile.push_back(name);
-  }
+  std::istringstream names(environment("WARPFUSE_ALSO_COMPILE"));
+  for (std::string name; std::getline(names, name, ',');) routing.also_compile.push_back(name);
   return routing;
 }
 

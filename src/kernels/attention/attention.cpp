@@ -6,7 +6,6 @@
 
 #include "kernels/attention/describe.hpp"
 #include "lower/code.hpp"
-#include "support.hpp"
 
 namespace warpfuse {
 namespace {

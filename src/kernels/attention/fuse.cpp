@@ -1,13 +1,10 @@
 // Chooses attention's tiles, and restates it as the kernel takes it.
 #include <algorithm>
-#include <cmath>
-#include <functional>
 
 #include "gradient/attention_definition.hpp"
 #include "graph/views.hpp"
 #include "kernels/attention/attention.hpp"
 #include "kernels/attention/operands.hpp"
-#include "math/checks.hpp"
 #include "math/promotion.hpp"
 #include "support.hpp"
 

@@ -4,7 +4,6 @@
 #include <ranges>
 #include <unordered_map>
 
-#include "graph/views.hpp"
 #include "math/promotion.hpp"
 #include "support.hpp"
 

@@ -3,7 +3,6 @@
 
 #include "gradient/reverse.hpp"
 #include "kernels/attention/attention.hpp"
-#include "kernels/attention/operands.hpp"
 #include "math/rules.hpp"
 
 namespace warpfuse {

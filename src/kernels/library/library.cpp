@@ -1,9 +1,21 @@
 // The library family: scans and sorts in CUB, and collectives in NCCL.
+#include "graph/row_methods.hpp"
 #include "kernels/family.hpp"
-#include "kernels/library/cub.hpp"
 
 namespace warpfuse {
 namespace {
+
+/// For a Scan or an Argsort. Only with a GPU can CUB say what it needs, so this is a bound.
+std::int64_t cub_scratch_bytes(const Node& node) {
+  const Node& x = *node.operands[0];
+  const Rows rows{x.size() / x.shape.back(), x.shape.back()};
+  // A scan keeps up to 16 bytes for each tile, and no tile has under 256 elements.
+  if (node.is<kind::Scan>()) return warps_scan_whole(rows) ? 0 : x.size() / 16 + (8 << 10);
+  if (rows.length <= max_block_sort) return 0;
+  // Two copies of each key and its position, and 1 KiB of counters for each tile of over 1,024.
+  const std::int64_t pair_bytes = std::max(itemsize(x.dtype), 4) + 4;
+  return sorted_together(rows) * rows.length * (2 * pair_bytes + 1) + (256 << 10);
+}
 
 std::vector<Choice> library_choices(const Task& task) {
   const Node* node = task.group.opaque();
@@ -25,17 +37,6 @@ std::vector<Choice> library_choices(const Task& task) {
 }
 
 }  // namespace
-
-std::int64_t cub_scratch_bytes(const Node& node) {
-  const Node& x = *node.operands[0];
-  const Rows rows = along_last_axis(x.shape);
-  // A scan keeps up to 16 bytes for each tile, and no tile has under 256 elements.
-  if (node.is<kind::Scan>()) return warps_scan_whole(rows) ? 0 : x.size() / 16 + (8 << 10);
-  if (rows.length <= max_block_sort) return 0;
-  // Two copies of each key and its position, and 1 KiB of counters for each tile of over 1,024.
-  const std::int64_t pair_bytes = std::max(itemsize(x.dtype), 4) + 4;
-  return sorted_together(rows) * rows.length * (2 * pair_bytes + 1) + (256 << 10);
-}
 
 extern const Family library_family{.choices = library_choices};
 

@@ -5,7 +5,6 @@
 #include "kernels/matmul/operands.hpp"
 #include "kernels/matmul/rewrites.hpp"
 #include "kernels/reduce/reduce.hpp"
-#include "kernels/reduce/rows.hpp"
 #include "support.hpp"
 
 namespace warpfuse {

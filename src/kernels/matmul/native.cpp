@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "kernels/matmul/cublas.hpp"
-#include "lower/arguments.hpp"
+#include "lower/source.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -26,28 +26,16 @@ Step gated_native_step(const MatmulCall& product, Address gate) {
   arguments.divider("matrix_tiles", int32, down * across);
   arguments.band_order("order", down, std::min<std::int64_t>(down, 12), across);
 
-  KernelCall call{
-      .entry = {"warpfuse_native_matmul", "wf::run_native_matmul(arguments);", block_threads, 1},
-      .launch = {product.batch * down * across, block_threads, 1, shared_bytes}};
-  arguments.fill(call);
-  call.body = fmt::format(R"(#include "native_matmul.cuh"
-
-namespace wf {{
-
-struct Body {{
-  using Element = {};
+  const std::string constants =
+      fmt::format(R"(  using Element = {};
   static constexpr bool a_along_k = {};
   static constexpr bool b_along_k = {};
   static constexpr int shared_bytes = {};
-
-{}}};
-static_assert(sizeof(Body) == {});
-
-}}  // namespace wf
-
 )",
-                          device_type(product.dtype), a_along_k, b_along_k, shared_bytes,
-                          arguments.declarations(), call.arguments.size());
+                  device_type(product.dtype), a_along_k, b_along_k, shared_bytes);
+  KernelCall call =
+      kernel_call("native_matmul", "run_native_matmul", block_threads, 1, constants, arguments);
+  call.launch = {product.batch * down * across, block_threads, 1, shared_bytes};
   return {.family = "matmul",
           .reason = "it runs only where the guard refuses the emulation",
           .bytes = product.bytes(),

@@ -52,8 +52,14 @@ struct NativeTile {
   }
 };
 
-/// Eight warps each take 64 rows by 32 columns. A step's loads run during the step before.
 template <class Body>
+concept NativeMatmulBody = requires(const Body& body, typename Body::Element* element) {
+  needs(body.a_along_k, body.b_along_k, body.shared_bytes, body.gate, body.a, body.b, body.c,
+        body.batch_strides, body.strides, body.m, body.n, body.k, body.matrix_tiles, body.order);
+};
+
+/// Eight warps each take 64 rows by 32 columns. A step's loads run during the step before.
+template <NativeMatmulBody Body>
 WF_DEVICE void run_native_matmul(const Body& body) {
   using T = typename Body::Element;
   using A = NativeTile<T, Body::a_along_k>;

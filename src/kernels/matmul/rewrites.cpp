@@ -2,15 +2,12 @@
 
 #include <algorithm>
 
-#include "graph/rounding.hpp"
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
 #include "kernels/epilogues.hpp"
 #include "kernels/matmul/kernel.hpp"
 #include "math/internal_math.hpp"
-#include "math/products.hpp"
 #include "step/layout.hpp"
-#include "warpfuse/math.hpp"
 
 namespace warpfuse {
 namespace {

@@ -8,7 +8,6 @@
 
 #include "graph/broadcasts.hpp"
 #include "graph/transform.hpp"
-#include "kernels/reduce/rows.hpp"
 #include "lower/code.hpp"
 #include "math/promotion.hpp"
 #include "support.hpp"

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/reduce/rows.hpp"
 #include "support.hpp"
 
 namespace warpfuse {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/family.hpp"
+#include "lower/source.hpp"
 
 namespace warpfuse {
 
@@ -22,5 +23,21 @@ Nodes share_column_sums(const Nodes& outputs, const Signature& signature, const 
 
 /// For a body that has `column_sums`.
 Step rows_and_columns_step(const Body& body, const Gpu& gpu);
+
+// The parts of a kernel's source that work on whole rows.
+
+constexpr int merge_barrier_bytes = 128;  // one barrier for each pass
+
+/// The loads that at least `least_passes` need, to be kept in shared memory.
+Staging loads_to_keep(const Body& body, const Packing& packing, int least_passes);
+
+/// No less than the size of any pass's running totals, for one row.
+int totals_bytes_per_row(const Body& body);
+
+/// Adds `Row`, `enter`, and the totals of each pass.
+void print_rows(Source& source);
+/// Adds `fetch`, and the functions of each pass, whose `apply` takes these parameters last.
+void print_passes(Source& source, std::string_view more_parameters = "");
+void print_finishes(Source& source);
 
 }  // namespace warpfuse

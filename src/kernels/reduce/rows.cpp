@@ -1,4 +1,4 @@
-#include "kernels/reduce/rows.hpp"
+#include "kernels/reduce/reduce.hpp"
 
 #include <algorithm>
 #include <set>

@@ -1,7 +1,6 @@
 // The shape of a stencil kernel's work: a pure function of the body and the GPU.
 #pragma once
 
-#include <array>
 #include <optional>
 
 #include "lower/packing.hpp"
