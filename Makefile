@@ -26,7 +26,7 @@ PYTEST := OMP_WAIT_POLICY=passive \
 TORCH_TESTS = $(wildcard $(patsubst %,tests/python/test_%.py, \
   autograd backend* inside_compile opinfo torch transformers))
 
-.PHONY: demo test build bench lint lint-quick lint-tidy format clean
+.PHONY: demo test build bench bench-wide lint lint-quick lint-tidy format clean
 .PHONY: test-cpp test-downloads test-newest-torch test-package plan-dumps system-packages
 
 demo: build/build.ninja
@@ -64,6 +64,9 @@ plan-dumps: build $(VENV)/test.stamp
 
 bench: build $(VENV)/test.stamp
 	python bench/run.py $(OPTIONS)
+
+bench-wide: build $(VENV)/bench.stamp
+	python bench/wide.py $(OPTIONS)
 
 lint: lint-quick lint-tidy
 
@@ -111,6 +114,10 @@ $(VENV)/build.stamp: pyproject.toml | $(VENV)/pyvenv.cfg
 # PyTorch pins an older CUDA runtime, which must not replace the one that belongs to our nvcc.
 $(VENV)/test.stamp: $(VENV)/build.stamp
 	$(INSTALL) --overrides $(VENV)/build.txt --group test $(if $(GPU),--group gpu-test)
+	touch $@
+
+$(VENV)/bench.stamp: $(VENV)/test.stamp
+	$(INSTALL) --overrides $(VENV)/build.txt --group test --group bench
 	touch $@
 
 $(VENV)/lint.stamp: $(VENV)/build.stamp

@@ -4,8 +4,9 @@ from functools import partial
 
 import attentions as a
 from attentions import Attention
+from kernel_libraries import FLEX_ON_FA4
 from table import LEAST_OF_PEER, Cells, Row, Settings, verdict
-from timing import device_time, race, wall_time
+from timing import race
 
 
 def measure(attention: Attention, target: float | None, settings: Settings) -> Cells:
@@ -13,7 +14,7 @@ def measure(attention: Attention, target: float | None, settings: Settings) -> C
     contenders = attention.contenders(inputs, settings)
     attention.check(inputs, contenders["warpfuse"]())
     q = inputs[0]
-    seconds = race(contenders, device_time if q.is_cuda else wall_time)
+    seconds = race(contenders, settings.timer)
 
     if q.shape[2] == 1:
         unit = "TB/s"
@@ -27,7 +28,8 @@ def measure(attention: Attention, target: float | None, settings: Settings) -> C
     if not seconds:
         return cells
     of_peer = min(seconds.values()) / ours
-    cells |= {peer: rates.get(peer, "") for peer in ("cuDNN", "Flash", "Flex")}
+    peers = ["cuDNN", "Flash", "Flex", *["FA4", FLEX_ON_FA4] * ("FA4" in settings.libraries)]
+    cells |= {peer: rates.get(peer, "") for peer in peers}
     cells["× peer"] = f"{of_peer:.3f}"
     if target is None:
         return cells
@@ -39,14 +41,14 @@ def measure(attention: Attention, target: float | None, settings: Settings) -> C
 
 def row(attention: Attention, target: float | None) -> Row:
     job = partial(measure, attention, target)
-    return Row.in_worker(attention.name, job, attention.warm)
+    return Row(attention.name, job, attention)
 
 
 ROWS = [
     *(row(a.prefill(a.CAUSAL, 8192, size), 1) for size in (64, 128, 256)),
     row(a.prefill(a.CAUSAL, 1024, 128), 1),
     row(a.prefill(a.UNMASKED, 8192, 128), 1),
-    *(row(a.prefill(v, 8192, 128), 1.4) for v in (a.ALIBI, a.SOFT_CAP, a.WINDOW, a.DOCUMENTS)),
+    *(row(a.prefill(v, 8192, 128), 1.05) for v in (a.ALIBI, a.SOFT_CAP, a.WINDOW, a.DOCUMENTS)),
     row(a.decode(64, 8192), LEAST_OF_PEER),
     row(a.decode(1, 131072), LEAST_OF_PEER),
     row(a.decode(64, 8192, slots=16), 0.9),

@@ -11,6 +11,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import warpfuse as wf
+from kernel_libraries import FLEX_ON_FA4, flash_attention, that_work
+from runner import roomy
 from table import Settings
 from timing import Contender
 from workload import PEERS, Array, Formula, Workload
@@ -29,6 +31,7 @@ class Variant:
     # From q, to the arrays that the rules index.
     tables: Callable[[torch.Tensor], list[torch.Tensor]] = lambda q: []
     is_plain: bool = False  # the fixed kernels can do it
+    flash: dict[str, Any] | None = None  # the options with which FlashAttention-4 does it
 
 
 def slopes(q: torch.Tensor) -> list[torch.Tensor]:
@@ -44,17 +47,23 @@ def seven_documents(q: torch.Tensor) -> list[torch.Tensor]:
 
 
 causal = wf.masks.causal()
-UNMASKED = Variant("unmasked", lambda xp: (None, None), is_plain=True)
-CAUSAL = Variant("causal", lambda xp: (causal, None), is_plain=True)
+UNMASKED = Variant("unmasked", lambda xp: (None, None), is_plain=True, flash={})
+CAUSAL = Variant("causal", lambda xp: (causal, None), is_plain=True, flash={"causal": True})
 ALIBI = Variant(
     "causal, ALiBi",
     lambda xp, slope: (causal, lambda s, b, h, i, j: s + slope[h] * (j - i)),
     slopes,
 )
 SOFT_CAP = Variant(
-    "causal, soft cap 30", lambda xp: (causal, lambda s, b, h, i, j: 30 * xp.tanh(s / 30))
+    "causal, soft cap 30",
+    lambda xp: (causal, lambda s, b, h, i, j: 30 * xp.tanh(s / 30)),
+    flash={"causal": True, "softcap": 30.0},
 )
-WINDOW = Variant("causal, window 1024", lambda xp: (wf.masks.sliding_window(1024), None))
+WINDOW = Variant(
+    "causal, window 1024",
+    lambda xp: (wf.masks.sliding_window(1024), None),
+    flash={"causal": True, "window_size": (1023, 0)},
+)
 DOCUMENTS = Variant(
     "causal, seven documents",
     lambda xp, ids: (wf.masks.both(causal, wf.masks.documents(ids)), None),
@@ -90,15 +99,17 @@ class Attention(Workload):
             if q.is_cuda:
                 contenders["cuDNN"] = partial(self.theirs, SDPBackend.CUDNN_ATTENTION, q, k, v)
             contenders["Flash"] = partial(self.theirs, SDPBackend.FLASH_ATTENTION, q, k, v)
+        has_fa4 = "FA4" in settings.libraries
+        if has_fa4 and self.variant.flash is not None:
+            contenders["FA4"] = partial(flash_attention, q, k, v, **self.variant.flash)
         if not self.variant.is_plain and "inductor" in settings.peers:
-            torch.compiler.reset()
             blocks = create_block_mask(mask, None, None, q.shape[2], k.shape[2], q.device)
-            contenders["Flex"] = partial(PEERS["inductor"](flex_attention), q, k, v, score, blocks)
-        return contenders
-
-    def warm(self, settings: Settings) -> None:
-        for run in reversed(self.contenders(self.inputs(settings), settings).values()):
-            run()
+            flex = contenders["Flex"] = partial(
+                PEERS["inductor"](flex_attention), q, k, v, score, blocks
+            )
+            if has_fa4:
+                contenders[FLEX_ON_FA4] = partial(flex, kernel_options={"BACKEND": "FLASH"})
+        return that_work(contenders)
 
     def flops(self, inputs: list[torch.Tensor]) -> int:
         """Each mask here is the same in every batch entry and head."""
@@ -111,6 +122,7 @@ class Attention(Workload):
     def cache_bytes(self, inputs: list[torch.Tensor], contender: str) -> int:
         return int(inputs[1].nbytes + inputs[2].nbytes)
 
+    @roomy()
     def check(self, inputs: list[torch.Tensor], result: Any) -> None:
         """Compares a sample of the heads and queries with the definition in float64."""
         wf.synchronize()

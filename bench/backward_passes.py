@@ -12,6 +12,8 @@ from torch.nn import functional
 import products
 import warpfuse as wf
 from attentions import Attention
+from kernel_libraries import that_work
+from runner import roomy
 from table import Settings
 from timing import Contender
 from workload import Workload
@@ -56,16 +58,11 @@ class Backward:
     def contenders(self, inputs: list[torch.Tensor], settings: Settings) -> dict[str, Contender]:
         *primals, cotangent = inputs
         wanted = needing_gradients(primals)
-        return {
-            name: partial(torch.autograd.grad, forward(), wanted, cotangent, retain_graph=True)
-            for name, forward in self.forward.contenders(primals, settings).items()
-        }
+        backward = partial(torch.autograd.grad, retain_graph=True)
+        forwards = self.forward.contenders(primals, settings).items()
+        return that_work({name: partial(backward, f(), wanted, cotangent) for name, f in forwards})
 
-    def warm(self, settings: Settings) -> None:
-        for name, run in self.contenders(self.inputs(settings), settings).items():
-            if name != "eager":  # which compiles nothing, and takes the most memory
-                run()
-
+    @roomy()
     def check(self, inputs: list[torch.Tensor], gradients: Any) -> None:
         """Compares every gradient with that of PyTorch's formula in float32."""
         wf.synchronize()
@@ -86,6 +83,7 @@ class AttentionBackward(Backward):
             settings = replace(settings, peers=[p for p in settings.peers if p != "inductor"])
         return super().contenders(inputs, settings)
 
+    @roomy()
     def check(self, inputs: list[torch.Tensor], gradients: Any) -> None:
         """Compares the first head and the last with the definition in float64."""
         wf.synchronize()

@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-# A label, the start of its row's name, and the peer that is fastest there.
+# A label, the start of its row's name, and what to call the peer if it is one of PyTorch's own.
 BARS = [
     ("softmax, 4,096 wide", "softmax, 32768×4096", "PyTorch"),
     ("cross entropy", "cross entropy, 8192×128256", "PyTorch"),
@@ -19,6 +19,14 @@ BARS = [
     ("GPT-2 training step", "GPT-2 small", "inductor"),
     ("Llama training step", "Llama, 8 layers", "inductor"),
 ]
+# By the heading of their column of rates.
+LIBRARIES = {
+    "FA4": "FlashAttention-4",
+    "Flex on FA4": "Flex on FlashAttention-4",
+    "QuACK": "QuACK",
+    "QuACK, of copy": "QuACK",
+}
+OWN_PEERS = ["Eager", "Inductor", "Eager, of copy", "Inductor, of copy", "cuDNN", "Flash", "Flex"]
 LEFT, TOP, PITCH, UNIT = 180, 34, 24, 130
 STYLE = (
     "text{font:13px sans-serif;fill:#1f2328}line{stroke:#818b98}rect,circle{fill:#2f81f7}"
@@ -35,18 +43,19 @@ def rows_with(page: str, *columns: str) -> list[dict[str, str]]:
     return [row for row in found if any(row.get(column) for column in columns)]
 
 
-def speed_ups(page: str) -> dict[str, float]:
-    """Each row's time against its fastest peer, by its name. The first of a name counts."""
-    rows = rows_with(page, "× peer", "× inductor")[::-1]
-    return {row["Workload"]: float(row.get("× peer") or row["× inductor"]) for row in rows}
+def fastest_library(row: dict[str, str]) -> str | None:
+    """None if one of PyTorch's own peers is faster."""
+    rates = {peer: float(row[peer]) for peer in (*OWN_PEERS, *LIBRARIES) if row.get(peer)}
+    return LIBRARIES.get(max(rates, key=rates.__getitem__, default=""))
 
 
 def draw(page: str) -> str:
-    rows = speed_ups(page)
+    # The first row of a name counts.
+    rows = {row["Workload"]: row for row in rows_with(page, "× peer", "× inductor")[::-1]}
     bars = [
-        (label, speed, peer)
+        (label, float(row.get("× peer") or row["× inductor"]), fastest_library(row) or peer)
         for label, start, peer in BARS
-        for name, speed in rows.items()
+        for name, row in rows.items()
         if name.startswith(start)
     ]
     gpus = " and ".join(sorted(set(re.findall(r"^(.*), PyTorch \S+\.$", page, re.MULTILINE))))

@@ -11,7 +11,7 @@ from torch.nn import functional
 import warpfuse as wf
 from backward_passes import check_close
 from table import Cells, Row, Settings
-from timing import LONG_HEAD_START, device_time, race, wall_time
+from timing import race
 from workload import Array
 
 conv2d = wf.jit(wf.nn.conv2d)
@@ -72,9 +72,8 @@ def measure(layer: Layer, settings: Settings) -> Cells:
     for i, pair in enumerate(zip([images.movedim(axis, 1), *rest], expected, strict=True)):
         check_close(f"result {i}", *pair)
 
-    timer = partial(device_time, head_start=LONG_HEAD_START) if layer.backward else device_time
     contenders = {"ours": ours, "cuDNN": peer} if x.is_cuda and settings.peers else {"ours": ours}
-    seconds = race(contenders, timer if x.is_cuda else wall_time)
+    seconds = race(contenders, settings.timer)
     flops = 2 * x.numel() * weight[0].numel() * (2 if layer.backward else 1)
     report = conv2d.explain(*own, **options, target=None if x.is_cuda else "h100")
     workspace = (report.backward or report).workspace_bytes
@@ -91,4 +90,4 @@ LAYERS = [
     Layer(64, 512, 14, 3, channels_last=True, backward=True),
     Layer(64, 256, 28, 3, channels_last=True, depthwise=True),
 ]
-ROWS = [Row.in_worker(layer.name, partial(measure, layer)) for layer in LAYERS]
+ROWS = [Row(layer.name, partial(measure, layer)) for layer in LAYERS]

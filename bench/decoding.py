@@ -10,9 +10,9 @@ from statistics import median
 
 import torch
 
+from runner import JobFailed, roomy
 from table import Cells, Row, Settings, verdict
-from timing import device_time, race, wall_time
-from worker import TIMEOUT_SECONDS, JobFailed, Worker
+from timing import quiet, race
 
 LLAMA_3_8B = {
     "model_type": "llama",
@@ -36,13 +36,13 @@ def copy_rate(settings: Settings) -> float:
     """Bytes read and written in a second."""
     source = torch.randn(2**10 if settings.tiny else 2**28, device=settings.device)
     copy = partial(torch.empty_like(source).copy_, source)
-    seconds = race({"copy": copy}, device_time if source.is_cuda else wall_time)["copy"]
+    seconds = race({"copy": copy}, settings.timer)["copy"]
     return float(2 * source.nbytes / seconds)
 
 
 def decode(settings: Settings) -> tuple[float, int]:
     """The seconds that a token takes, and the bytes of weights that it reads."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, roomy(), quiet():
         config = LLAMA_3_8B | (TINY if settings.tiny else {})
         Path(folder, "config.json").write_text(json.dumps(config))
         options = ["--random-weights", "--time", f"--tokens={2 if settings.tiny else NEW_TOKENS}"]
@@ -51,7 +51,6 @@ def decode(settings: Settings) -> tuple[float, int]:
             [settings.build / "examples/llama/llama", *options, folder, *prompt],
             capture_output=True,
             text=True,
-            timeout=TIMEOUT_SECONDS,
         )
     found = re.search(r"(\S+) ms and (\d+) bytes", run.stderr)
     if run.returncode != 0 or not found:
@@ -59,8 +58,8 @@ def decode(settings: Settings) -> tuple[float, int]:
     return float(found[1]) / 1e3, int(found[2])
 
 
-def measure(settings: Settings, worker: Worker) -> Cells:
-    rounds = [(*decode(settings), worker.call(partial(copy_rate, settings))) for _ in range(RUNS)]
+def measure(settings: Settings) -> Cells:
+    rounds = [(*decode(settings), copy_rate(settings)) for _ in range(RUNS)]
     seconds, weight_bytes, copy = (median(column) for column in zip(*rounds, strict=True))
     rate = weight_bytes / seconds
     return {

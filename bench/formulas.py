@@ -1,12 +1,14 @@
 """The memory-bound operators, each as a user would write it in Warpfuse and in PyTorch."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import bfloat16, float32, int64
 from torch.nn import functional
 
+import kernel_libraries
 import warpfuse as wf
 from workload import Array, Formula, Workload
 
@@ -69,7 +71,8 @@ def residual_rms_norm(rows: int, width: int) -> Workload:
         return h, functional.rms_norm(h, weight.shape, weight, eps=1e-6)
 
     arrays = [Array([rows, width]), Array([rows, width]), Array([width])]
-    return Workload("residual add + RMS norm", ours, theirs, arrays)
+    by_library = {"QuACK": kernel_libraries.residual_rms_norm}
+    return Workload("residual add + RMS norm", ours, theirs, arrays, by_library=by_library)
 
 
 def layer_norm(rows: int, width: int, dtype: torch.dtype = bfloat16) -> Workload:
@@ -87,6 +90,7 @@ def softmax(*shape: int, dtype: torch.dtype = bfloat16, axis: int = -1) -> Workl
         lambda x: wf.nn.softmax(x, axis=axis),
         lambda x: functional.softmax(x, dim=axis),
         [Array(shape, dtype)],
+        by_library={"QuACK": kernel_libraries.softmax} if axis == -1 else {},
     )
 
 
@@ -110,6 +114,7 @@ def cross_entropy(rows: int, classes: int, reduction: Literal["mean", "none"] = 
         lambda logits, target: wf.nn.cross_entropy(logits, target, reduction=reduction),
         lambda logits, target: functional.cross_entropy(logits, target, reduction=reduction),
         [Array([rows, classes]), Array([rows], int64, below=classes)],
+        by_library={"QuACK": partial(kernel_libraries.cross_entropy, reduction=reduction)},
     )
 
 

@@ -57,4 +57,4 @@ def measure(settings: Settings) -> Cells:
     return cells | {"Detail": f"GB/s each way: {rates}; {split.explain(x).count} chunks"}
 
 
-ROWS = [Row.in_worker("chunked x·tanh(x) + 1, float32, 2^29 on the host", measure)]
+ROWS = [Row("chunked x·tanh(x) + 1, float32, 2^29 on the host", measure)]

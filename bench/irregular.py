@@ -9,7 +9,7 @@ import torch
 
 import warpfuse as wf
 from table import LEAST_OF_PEER, Cells, Row, Settings, verdict
-from timing import device_time, race, wall_time
+from timing import race
 from workload import Array, Formula
 
 
@@ -72,7 +72,7 @@ def measure(
     contenders = {"ours": partial(ours, x)}
     if settings.peers:
         contenders["peer"] = partial(operation.theirs, x)
-    seconds = race(contenders, device_time if x.is_cuda else wall_time)
+    seconds = race(contenders, settings.timer)
     cells = {"µs": f"{seconds['ours'] * 1e6:.0f}", "× peer": "", "Target": "", "Holds": ""}
     if "peer" in seconds:
         of_peer = seconds["peer"] / seconds["ours"]
@@ -86,7 +86,7 @@ def measure(
 def row(operation: Operation, *shape: int, target: float | None = None) -> Row:
     name = f"{operation.name}, float32, {'×'.join(map(str, shape))}"
     job = partial(measure, operation, list(shape), target)
-    return Row.in_worker(name, job)
+    return Row(name, job)
 
 
 ROWS = [

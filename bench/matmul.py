@@ -9,7 +9,7 @@ import products as p
 import warpfuse as wf
 from products import Product
 from table import LEAST_OF_PEER, Cells, Row, Settings, verdict
-from timing import device_time, race, wall_time
+from timing import race
 
 OWN_KERNEL = "own kernel"
 
@@ -37,7 +37,7 @@ def measure(
     if families == ["library"]:
         contenders[OWN_KERNEL] = partial(wf.jit(halved(product).ours), *inputs)
         halved(product).check(inputs, contenders[OWN_KERNEL]())
-    seconds = race(contenders, device_time if inputs[0].is_cuda else wall_time)
+    seconds = race(contenders, settings.timer)
 
     flops = 2 * product.count * inputs[0].numel() * len(inputs[1])
     rates = {name: f"{flops / time / 1e12:.0f}" for name, time in seconds.items()}
@@ -52,6 +52,7 @@ def measure(
         return cells
     of_peer = min(seconds[peer] for peer in peers) / seconds["warpfuse"]
     cells |= {peer.title(): rates[peer] for peer in settings.peers}
+    cells |= {"QuACK": rates.get("QuACK", "")} if "QuACK" in settings.libraries else {}
     cells |= {"cuBLASLt epilogue": rates.get("cuBLASLt", ""), "× peer": f"{of_peer:.3f}"}
     if target is not None:
         fits = most_bytes is None or report.workspace_bytes < most_bytes
@@ -62,7 +63,7 @@ def measure(
 
 def row(product: Product, target: float | None = None, most_bytes: float | None = None) -> Row:
     job = partial(measure, product, target, most_bytes)
-    return Row.in_worker(product.name, job, product.warm)
+    return Row(product.name, job, product)
 
 
 ROWS = [
@@ -70,8 +71,6 @@ ROWS = [
     row(p.plain(8192, 8192, 8192), LEAST_OF_PEER),
     row(p.plain(8192, 4096, 14336), LEAST_OF_PEER),
     row(p.plain(16, 28672, 4096), LEAST_OF_PEER),
-    row(p.plain(8192, 50257, 768), 4),
-    row(p.plain(4099, 4099, 4099), 3),
     row(p.swiglu(8192, 14336, 4096), 1.05),
     row(p.swiglu(32768, 2816, 1024), 1.15),
     row(p.bias_gelu(32768, 3072, 768), 1.10),

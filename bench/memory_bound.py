@@ -8,13 +8,14 @@ from torch import float16, float32
 import formulas as f
 import warpfuse as wf
 from table import LEAST_OF_PEER, Cells, Row, Settings, verdict
-from timing import device_time, race, wall_time
+from timing import race
 from workload import Workload, as_tuple
 
 
 def measure(workload: Workload, target: float | None, settings: Settings) -> Cells:
     inputs = workload.inputs(settings)
     contenders = workload.contenders(inputs, settings)
+    peers = [name for name in contenders if name != "warpfuse"]
     launches = wf.stats().launches
     outputs = as_tuple(contenders["warpfuse"]())
     launches = wf.stats().launches - launches
@@ -23,7 +24,7 @@ def measure(workload: Workload, target: float | None, settings: Settings) -> Cel
     least_bytes = sum(array.nbytes for array in [*inputs, *outputs])
     source = torch.randn(least_bytes // 8, dtype=float32, device=settings.device)
     contenders["copy"] = partial(torch.empty_like(source).copy_, source)
-    seconds = race(contenders, device_time if source.is_cuda else wall_time)
+    seconds = race(contenders, settings.timer)
 
     of_copy = {name: seconds["copy"] / seconds[name] for name in seconds}
     cells = {
@@ -33,7 +34,9 @@ def measure(workload: Workload, target: float | None, settings: Settings) -> Cel
         "Of copy": f"{of_copy['warpfuse']:.3f}",
         **{f"{peer.title()}, of copy": f"{of_copy[peer]:.2f}" for peer in settings.peers},
     }
-    of_peers = [seconds[peer] / seconds["warpfuse"] for peer in settings.peers]
+    if "QuACK" in settings.libraries:
+        cells["QuACK, of copy"] = f"{of_copy['QuACK']:.2f}" if "QuACK" in seconds else ""
+    of_peers = [seconds[peer] / seconds["warpfuse"] for peer in peers]
     if of_peers:
         cells["× peer"] = f"{min(of_peers):.3f}"
     if target is not None:
@@ -43,7 +46,7 @@ def measure(workload: Workload, target: float | None, settings: Settings) -> Cel
 
 
 def row(workload: Workload, target: float | None = None) -> Row:
-    return Row.in_worker(workload.name, partial(measure, workload, target), workload.warm)
+    return Row(workload.name, partial(measure, workload, target), workload)
 
 
 TARGETS = [
@@ -66,7 +69,6 @@ TARGETS = [
 NEIGHBOURS = [
     row(f.product(2**27 + 1, float16)),
     row(f.swiglu(16383, 11007)),
-    row(f.bias_gelu(65536, 3072)),
     row(f.bias_gelu(65536, 3071)),
     row(f.cast(32768, 4096)),
     row(f.rotary(256, 4096, 128)),
@@ -83,7 +85,6 @@ NEIGHBOURS = [
     row(f.softmax(4096, 32000, dtype=float32)),
     row(f.softmax(1024, 262144)),
     row(f.softmax(64, 512, 4096, axis=1)),
-    row(f.capped_softmax(32768, 4096)),
     row(f.cross_entropy(8192, 50257, "none")),
     row(f.reduction("row sum", "sum", 1, 131072, 4096)),
     row(f.reduction("row argmax", "argmax", 1, 4096, 128256)),

@@ -1,6 +1,5 @@
 """What a call costs besides its kernels: launching, compiling, loading and planning."""
 
-import functools
 import json
 import os
 import subprocess
@@ -17,9 +16,9 @@ import attentions as a
 import formulas as f
 import products
 import warpfuse as wf
+from runner import JobFailed, alone, in_new_process
 from table import Cells, Row, Settings, verdict
-from timing import host_time, race, wall_time
-from worker import JobFailed, Worker, in_new_process
+from timing import host_time, quiet, race, wall_time
 from workload import Workload
 
 PROCESSES_PER_ROW = 3
@@ -35,23 +34,24 @@ def at_most(limit: float, value: float, unit: str, detail: str = "") -> Cells:
     }
 
 
-@functools.cache
+@alone()
 def cpp_seconds(build: Path) -> dict[str, float]:
-    output = subprocess.check_output([build / "bench" / "overhead"], timeout=120)
+    output = subprocess.check_output([build / "bench" / "overhead"])
     return dict(json.loads(output))
 
 
-def cpp_call(settings: Settings, _: Worker) -> Cells:
+def cpp_call(settings: Settings) -> Cells:
     if settings.device == "cpu":
         return {"Detail": "needs a GPU"}
-    call, bare = (cpp_seconds(settings.build)[key] * 1e6 for key in ("warm_call", "bare_launch"))
+    seconds = cpp_seconds(settings.build)
+    call, bare = seconds["warm_call"] * 1e6, seconds["bare_launch"] * 1e6
     return at_most(2, call - bare, "µs", f"call {call:.2f} µs, bare launch {bare:.2f} µs")
 
 
 def planning(nodes: int, limit: float) -> Row:
     return Row(
         f"tracing and planning {nodes:,} nodes",
-        lambda settings, _: at_most(limit, cpp_seconds(settings.build)[f"plan_{nodes}"], "s"),
+        lambda settings: at_most(limit, cpp_seconds(settings.build)[f"plan_{nodes}"], "s"),
     )
 
 
@@ -66,10 +66,10 @@ def python_call(workload: Workload) -> Row:
             return {"Detail": detail}
         return at_most(0.5, seconds["warpfuse"] / seconds["inductor"], "×", detail)
 
-    return Row.in_worker(
+    return Row(
         "warm call from Python, over a `torch.compile` call",
         measure,
-        workload.warm,
+        workload,
     )
 
 
@@ -89,14 +89,15 @@ def first_call(label: str, workload: Workload, warm_cache: bool, limit_ms: float
     def time_once(settings: Settings, folder: str, from_disk: bool) -> float:
         use_cache(folder)
         inputs, results = workload.inputs(settings), []
-        seconds = wall_time(lambda: results.append(call(wf.jit(workload.ours), inputs)))
+        with quiet():
+            seconds = wall_time(lambda: results.append(call(wf.jit(workload.ours), inputs)))
         workload.check(inputs, results[0])
         stats = wf.stats()
         if (stats.compiles > 0, stats.disk_hits > 0) != (not from_disk, from_disk):
             raise JobFailed(f"{stats.compiles} compiles and {stats.disk_hits} disk hits")
         return seconds
 
-    def measure(settings: Settings, _: Worker) -> Cells:
+    def measure(settings: Settings) -> Cells:
         with tempfile.TemporaryDirectory() as root:
             folders = [f"{root}/{0 if warm_cache else i}" for i in range(PROCESSES_PER_ROW)]
             if warm_cache:
@@ -119,9 +120,9 @@ def compiles(label: str, at_length: Callable[[int], Workload]) -> Row:
         total, steps = wf.stats().compiles, len(function.explain(*inputs).steps)
         return at_most(6, total / steps, "compiles a step", at_length(LONGEST).name)
 
-    def measure(settings: Settings, _: Worker) -> Cells:
+    def measure(settings: Settings) -> Cells:
         with tempfile.TemporaryDirectory() as folder:
-            return in_new_process(partial(count, settings, folder))
+            return count(settings, folder)
 
     return Row(f"every {label} from 1 to {LONGEST}", measure)
 

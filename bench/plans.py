@@ -20,9 +20,8 @@ def main() -> None:
     torch.randn = torch.empty  # memory that is never touched costs nothing
     for rows in run.TABLES.values():
         for row in rows:
-            work = getattr(row.warm, "__self__", None)
-            if isinstance(work, Workload | Backward):
-                work.contenders(work.inputs(SETTINGS), SETTINGS)["warpfuse"]()
+            if isinstance(row.work, Workload | Backward):
+                row.work.contenders(row.work.inputs(SETTINGS), SETTINGS)["warpfuse"]()
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ from torch import bfloat16, float32, float64
 import warpfuse as wf
 from backward_passes import check_close
 from exact import errors
+from runner import roomy
 from table import Cells, Row, Settings, verdict
-from timing import Contender, device_time, race, wall_time
+from timing import Contender, race
 from workload import Array
 
 E4M3 = torch.float8_e4m3fn
@@ -80,11 +81,10 @@ def wide(dtype: torch.dtype, side: int, settings: Settings, refused: bool = Fals
 
 
 def measure(make: Callable[[Settings], Race], target: float | None, settings: Settings) -> Cells:
-    job = make(settings)
-    if settings.device == "cuda" and settings.peers:
-        seconds = race({"ours": job.ours, "peer": job.peer}, device_time)
-    else:
-        seconds = race({"ours": job.ours}, device_time if settings.device == "cuda" else wall_time)
+    with roomy():
+        job = make(settings)
+    peers = {"peer": job.peer} if settings.device == "cuda" and settings.peers else {}
+    seconds = race({"ours": job.ours, **peers}, settings.timer)
     rates = {name: f"{job.flops / time / 1e12:.0f}" for name, time in seconds.items()}
     cells = {"µs": f"{seconds['ours'] * 1e6:.0f}", "TFLOP/s": rates["ours"]}
     if "peer" in seconds:
@@ -104,7 +104,7 @@ def measure_error(dtype: torch.dtype, precision: str | int | None, settings: Set
     else:
         ours = partial(wf.matmul, x.to(dtype), w.to(dtype).T, precision=precision)
     found = errors(x, w.T, ours(), side=16)
-    seconds = race({"ours": ours}, device_time if x.is_cuda else wall_time)["ours"]
+    seconds = race({"ours": ours}, settings.timer)["ours"]
     return {
         "TFLOP/s": f"{2 * x.numel() * len(w) / seconds / 1e12:.0f}",
         "Mean error": f"{found.mean():.1e}",
@@ -113,7 +113,7 @@ def measure_error(dtype: torch.dtype, precision: str | int | None, settings: Set
 
 
 def speed(name: str, make: Callable[[Settings], Race], target: float | None = None) -> Row:
-    return Row.in_worker(name, partial(measure, make, target))
+    return Row(name, partial(measure, make, target))
 
 
 ROWS = [
@@ -127,11 +127,9 @@ ROWS = [
     speed("grouped, 8 experts, 16384×14336×4096", partial(grouped, 8, 16384, 14336, 4096)),
     speed("float32, 3001×3001×3001", partial(wide, float32, 3001)),
     speed("float64, 12288×12288×12288", partial(wide, float64, 12288)),
-    speed("float32, refused by the guard", partial(wide, float32, 8192, refused=True)),
-    speed("float64, refused by the guard", partial(wide, float64, 8192, refused=True)),
 ]
 ERRORS = [
-    Row.in_worker(name, partial(measure_error, dtype, precision))
+    Row(name, partial(measure_error, dtype, precision))
     for name, dtype, precision in [
         ("FP8", E4M3, None),
         ("bfloat16", bfloat16, None),

@@ -8,7 +8,9 @@ import torch
 from torch import bfloat16, float32, int64
 from torch.nn import functional
 
+import kernel_libraries
 import warpfuse as wf
+from runner import roomy
 from workload import Array, Formula, Workload
 
 
@@ -30,7 +32,13 @@ def operands(m: int, n: int, k: int, dtype: torch.dtype = bfloat16) -> list[Arra
 
 
 def plain(m: int, n: int, k: int) -> Product:
-    return Product("`x @ w.mT`", lambda x, w: x @ w.mT, lambda x, w: x @ w.mT, operands(m, n, k))
+    return Product(
+        "`x @ w.mT`",
+        lambda x, w: x @ w.mT,
+        lambda x, w: x @ w.mT,
+        operands(m, n, k),
+        by_library={"QuACK": kernel_libraries.product},
+    )
 
 
 def residual(m: int, n: int, k: int) -> Product:
@@ -39,6 +47,7 @@ def residual(m: int, n: int, k: int) -> Product:
         lambda x, w, stream: stream + x @ w.mT,
         lambda x, w, stream: torch.addmm(stream, x, w.mT),
         [*operands(m, n, k), Array([m, n])],
+        by_library={"QuACK": kernel_libraries.product},
     )
 
 
@@ -65,6 +74,7 @@ def bias_gelu(
         lambda x, w, bias: functional.gelu(functional.linear(x, w, bias), approximate=approximate),
         [*operands(m, n, k, dtype), Array([n], dtype)],
         other_peers={"cuBLASLt": by_cublas} if form == "tanh" else {},
+        by_library={"QuACK": kernel_libraries.bias_gelu} if form == "tanh" else {},
     )
 
 
@@ -90,6 +100,7 @@ def capped_cross_entropy(m: int, n: int, k: int) -> Product:
 
 
 class Nearest(Product):
+    @roomy()
     def check(self, inputs: list[torch.Tensor], result: Any) -> None:
         """Either side of a near tie is right, so this compares distances and not indices."""
         wf.synchronize()

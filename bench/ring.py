@@ -8,8 +8,8 @@ import torch
 
 import warpfuse as wf
 from table import Cells, Row, Settings, verdict
+from timing import ROUNDS, quiet
 
-ROUNDS = 3
 MOST_WORK, MOST_IMBALANCE = 1.15, 1.10
 
 
@@ -29,7 +29,10 @@ def measure(ranks: int, tokens: int, has_target: bool, settings: Settings) -> Ce
     for rank in range(ranks):
         group = wf.dist.Group.spec(rank, ranks)
         jobs.append((wf.jit(partial(ring, group)), [wf.dist.shard(x, group, 2) for x in whole]))
-    rounds = [[kernel_seconds(*job) for job in jobs] for _ in range(ROUNDS)]
+    for job in jobs:
+        kernel_seconds(*job)  # which compiles
+    with quiet():
+        rounds = [[kernel_seconds(*job) for job in jobs] for _ in range(ROUNDS)]
     single, *each = map(median, zip(*rounds, strict=True))
 
     work, imbalance = sum(each) / single, max(each) / mean(each)
@@ -46,7 +49,7 @@ def measure(ranks: int, tokens: int, has_target: bool, settings: Settings) -> Ce
 
 
 def row(ranks: int, tokens: int, has_target: bool = False) -> Row:
-    return Row.in_worker(
+    return Row(
         f"causal ring of {ranks}, 1×16×{tokens}×128",
         partial(measure, ranks, tokens, has_target),
     )

@@ -10,7 +10,7 @@ from torch.nn import functional
 import warpfuse as wf
 from lattices import lattice_step, star
 from table import LEAST_OF_PEER, Cells, Row, Settings, verdict
-from timing import Contender, device_time, race, wall_time
+from timing import Contender, race
 from workload import PEERS, Array, Formula, Workload
 
 TORCH_MODES = {"constant": "constant", "wrap": "circular", "reflect": "reflect"}
@@ -50,10 +50,9 @@ class Simulation:
             "copy": partial(torch.empty_like(source).copy_, source),
         }
         if self.has_peer and "inductor" in settings.peers:
-            torch.compiler.reset()
             theirs = PEERS["inductor"](self.step.theirs)
             contenders["peer"] = partial(self.repeated, theirs, *inputs)
-        seconds = race(contenders, device_time if source.is_cuda else wall_time)
+        seconds = race(contenders, settings.timer)
 
         of_copy = self.count * seconds["copy"] / seconds["ours"]
         cells = {"µs": f"{seconds['ours'] * 1e6:.0f}", "Of copy": f"{of_copy:.3f}"}
@@ -69,10 +68,10 @@ class Simulation:
         return cells | {"Kernels": str(sum(step.runs for step in steps))}
 
     def row(self) -> Row:
-        return Row.in_worker(
+        return Row(
             self.step.name + (f", {self.count} steps" if self.count > 1 else ""),
             self.measure,
-            self.step.warm if self.has_peer else None,
+            self.step,
         )
 
 

@@ -3,13 +3,11 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tabulate import tabulate
 
-from worker import Worker
+from timing import Timer, device_time, wall_time
 
 # A row's results, by column heading.
 Cells = dict[str, str]
@@ -21,23 +19,20 @@ LEAST_OF_PEER = 0.98
 class Settings:
     device: str  # as PyTorch names it
     tiny: bool  # shrink every shape, to try the benchmark itself
-    peers: Sequence[str]
+    peers: Sequence[str]  # of PyTorch's
     build: Path
+    libraries: Sequence[str] = ()  # the other peers
+
+    @property
+    def timer(self) -> Timer:
+        return device_time if self.device == "cuda" else wall_time
 
 
 @dataclass(frozen=True)
 class Row:
     name: str
-    # Runs in the main process, which must start no CUDA: GPU work goes to a Worker.
-    measure: Callable[[Settings, Worker], Cells]
-    # Fills the peers' compile caches. Many of these run at once, before anything is timed.
-    warm: Callable[[Settings], None] | None = None
-
-    @staticmethod
-    def in_worker(
-        name: str, job: Callable[[Settings], Cells], warm: Callable[[Settings], Any] | None = None
-    ) -> "Row":
-        return Row(name, lambda settings, worker: worker.call(partial(job, settings)), warm)
+    measure: Callable[[Settings], Cells]  # in a new process, which has started no CUDA
+    work: object = None  # its Workload or Backward, if it has one
 
 
 def verdict(holds: bool) -> str:

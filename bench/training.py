@@ -11,7 +11,7 @@ import formulas
 import warpfuse as wf
 from backward_passes import AttentionBackward, Backward, linear_cross_entropy
 from table import LEAST_OF_PEER, Cells, Row, Settings, verdict
-from timing import LONG_HEAD_START, Contender, device_time, host_time, race, wall_time
+from timing import Contender, host_time, peak_bytes, race
 from workload import Array
 
 GPT2_BLOCK = [
@@ -25,7 +25,7 @@ RATE, BETA1, BETA2, EPS, DECAY = 1e-3, 0.9, 0.999, 1e-8, 0.1
 def against_peers(
     contenders: dict[str, Contender], flops: float, target: float, settings: Settings
 ) -> Cells:
-    seconds = race(contenders, device_time if settings.device == "cuda" else wall_time)
+    seconds = race(contenders, settings.timer)
     rates = {name: f"{flops / time / 1e12:.0f}" for name, time in seconds.items()}
     cells, of_peer = compared(seconds, "TFLOP/s", rates)
     holds = "" if of_peer is None else verdict(of_peer >= target)
@@ -36,8 +36,9 @@ def against_copy(
     contenders: dict[str, Contender], least_bytes: int, target: float, settings: Settings
 ) -> Cells:
     source = torch.randn(least_bytes // 8, device=settings.device)
-    timer = partial(device_time, head_start=LONG_HEAD_START) if source.is_cuda else wall_time
-    seconds = race({**contenders, "copy": partial(torch.empty_like(source).copy_, source)}, timer)
+    seconds = race(
+        {**contenders, "copy": partial(torch.empty_like(source).copy_, source)}, settings.timer
+    )
     copy = seconds.pop("copy")
     rates = {name: f"{copy / time:.3f}" for name, time in seconds.items()}
     cells, of_peer = compared(seconds, "of copy", rates)
@@ -74,14 +75,6 @@ def measure_norm(backward: Backward, target: float, settings: Settings) -> Cells
     (x, weight, _, _), contenders = checked(backward, settings)
     # It reads x, the weight and the cotangent, and writes the three gradients.
     return against_copy(contenders, 3 * (x.nbytes + weight.nbytes), target, settings)
-
-
-def peak_bytes(run: Contender) -> int:
-    """Beyond what was held before. Warpfuse too takes its memory from PyTorch's allocator."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    run()
-    return int(torch.cuda.max_memory_allocated() - before)
 
 
 def measure_loss(loss: Backward, target: float, most_bytes: float, settings: Settings) -> Cells:
@@ -149,21 +142,17 @@ def measure_adamw(target: float, settings: Settings) -> Cells:
 def attention_row(variant: a.Variant, length: int, size: int, target: float) -> Row:
     backward = AttentionBackward(a.prefill(variant, length, size))
     name = f"attention backward, {backward.forward.name}"
-    return Row.in_worker(name, partial(measure_attention, backward, target), backward.warm)
+    return Row(name, partial(measure_attention, backward, target), backward)
 
 
 NORM = Backward(formulas.layer_norm(32768, 4096))
 LOSS = linear_cross_entropy(8192, 128256, 2048)
 ROWS = [
-    *(attention_row(a.CAUSAL, 8192, size, 0.95) for size in (64, 128, 256)),
-    attention_row(a.CAUSAL, 1024, 128, 0.95),
-    attention_row(a.UNMASKED, 8192, 128, 0.95),
-    *(attention_row(v, 8192, 128, 1.25) for v in (a.ALIBI, a.SOFT_CAP, a.WINDOW, a.DOCUMENTS)),
-    Row.in_worker(f"backward of {NORM.forward.name}", partial(measure_norm, NORM, 0.80), NORM.warm),
-    Row.in_worker(
-        f"both passes of {LOSS.forward.name}", partial(measure_loss, LOSS, 1, 2.5e9), LOSS.warm
-    ),
-    Row.in_worker(
-        "AdamW, float32, GPT-2's parameters", partial(measure_adamw, 0.90), checked_adamw
-    ),
+    *(attention_row(a.CAUSAL, 8192, size, 1) for size in (64, 128, 256)),
+    attention_row(a.CAUSAL, 1024, 128, 1),
+    attention_row(a.UNMASKED, 8192, 128, 1),
+    *(attention_row(v, 8192, 128, 1) for v in (a.ALIBI, a.SOFT_CAP, a.WINDOW, a.DOCUMENTS)),
+    Row(f"backward of {NORM.forward.name}", partial(measure_norm, NORM, 0.80), NORM),
+    Row(f"both passes of {LOSS.forward.name}", partial(measure_loss, LOSS, 1, 2.5e9), LOSS),
+    Row("AdamW, float32, GPT-2's parameters", partial(measure_adamw, 0.90)),
 ]

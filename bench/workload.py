@@ -1,13 +1,15 @@
 """One formula, in Warpfuse and in PyTorch, with its inputs and the check of its result."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 
 import warpfuse as wf
+from kernel_libraries import that_work
+from runner import roomy
 from table import Settings
 from timing import Contender
 
@@ -15,10 +17,7 @@ Formula = Callable[..., Any]
 
 PEERS: dict[str, Callable[[Formula], Formula]] = {
     "eager": lambda formula: formula,
-    # What inductor tuned in `warm`, on a GPU shared with other processes, must not be kept.
-    "inductor": lambda formula: torch.compile(
-        formula, dynamic=False, fullgraph=True, options={"autotune_local_cache": False}
-    ),
+    "inductor": lambda formula: torch.compile(formula, dynamic=False, fullgraph=True),
 }
 
 
@@ -49,6 +48,7 @@ class Workload:
     ours: Formula
     theirs: Formula
     arrays: Sequence[Array]
+    by_library: Mapping[str, Formula] = field(default_factory=dict, kw_only=True)
 
     @property
     def shape(self) -> Sequence[int]:
@@ -65,15 +65,12 @@ class Workload:
         return [array.make(settings) for array in self.arrays]
 
     def contenders(self, inputs: list[torch.Tensor], settings: Settings) -> dict[str, Contender]:
-        if "inductor" in settings.peers:
-            torch.compiler.reset()  # or rows that share a formula would reach its recompile limit
         functions = {name: PEERS[name](self.theirs) for name in settings.peers}
+        functions |= {name: f for name, f in self.by_library.items() if name in settings.libraries}
         functions = {"warpfuse": wf.jit(self.ours), **functions}
-        return {name: partial(function, *inputs) for name, function in functions.items()}
+        return that_work({name: partial(function, *inputs) for name, function in functions.items()})
 
-    def warm(self, settings: Settings) -> None:
-        self.contenders(self.inputs(settings), settings)["inductor"]()
-
+    @roomy()
     def check(self, inputs: list[torch.Tensor], result: Any) -> None:
         """Compares every element with PyTorch's formula in float64."""
         wf.synchronize()

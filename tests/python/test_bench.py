@@ -1,27 +1,37 @@
 """The benchmark's own logic, on tiny shapes."""
 
+import json
 import os
+import re
 import subprocess
 import sys
-from contextlib import closing
+import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
+import architectures
 import attentions
 import backward_passes
+import chains
 import chart
 import convolution
 import exact
 import formulas
+import kernel_libraries
 import matmul
 import products
+import runner
+import steps
+import timing
+import wide
 from emulator import uncompiled
 from table import Settings
-from worker import JobFailed, Worker
 
 ROOT = Path(__file__).parents[2]
+forks = pytest.mark.filterwarnings("ignore:.*fork")
 
 
 def tiny_page(folder, *options):
@@ -112,14 +122,127 @@ def test_one_wrong_block_of_a_gradient_fails_the_check(error):
         backward_passes.check_close("dx", ours, right)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_failure_or_a_crash_does_not_lose_later_jobs():
-    with closing(Worker()) as worker:
-        with pytest.raises(JobFailed, match="ZeroDivisionError"):
-            worker.call(lambda: 1 / 0)
-        with pytest.raises(JobFailed, match="code 3"):
-            worker.call(lambda: os._exit(3))
-        assert worker.call(lambda: 6 * 7) == 42
+@forks
+def test_a_failure_a_crash_or_a_hang_does_not_lose_other_jobs():
+    def partly():
+        runner.publish("so far")
+        return 1 / 0
+
+    jobs = [partly, lambda: os._exit(3), lambda: time.sleep(600), lambda: 6 * 7]
+    outcomes = sorted(runner.side_by_side(jobs, 2, timeout=2), key=lambda o: o.number)
+    assert [(o.result, o.failure) for o in outcomes] == [
+        ("so far", "ZeroDivisionError: division by zero"),
+        (None, "the process ended with code 3"),
+        (None, "no result after 2 s"),
+        (42, None),
+    ]
+
+
+@forks
+def test_other_jobs_and_their_children_stand_still_while_one_is_alone():
+    ticks, done = runner.PROCESSES.RawValue("q"), runner.PROCESSES.RawValue("b")
+
+    def tick():
+        while not done.value:
+            ticks.value += 1
+            time.sleep(0.005)
+
+    def timed():
+        while not ticks.value:
+            time.sleep(0.005)
+        with runner.alone():
+            before = ticks.value
+            time.sleep(0.2)
+            during = ticks.value - before
+        done.value = 1
+        return during
+
+    jobs = [partial(runner.in_new_process, tick), timed]
+    outcomes = {o.number: o for o in runner.side_by_side(jobs, 2, timeout=30)}
+    assert not any(outcome.failure for outcome in outcomes.values())
+    assert outcomes[1].result <= 1  # the signal may still be on its way
+
+
+@forks
+def test_a_room_holds_one_job_and_one_that_runs_out_of_memory_is_tried_again():
+    inside, entries = runner.PROCESSES.RawValue("q"), runner.PROCESSES.RawValue("q")
+
+    @runner.roomy()
+    def job():
+        entries.value += 1
+        if entries.value == 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        inside.value += 1
+        time.sleep(0.05)
+        crowd = inside.value
+        inside.value -= 1
+        return crowd
+
+    assert [o.result for o in runner.side_by_side([job] * 3, 3, rooms=1)] == [1, 1, 1]
+
+
+def test_every_other_round_goes_backwards():
+    turns = []
+    timing.race({"a": lambda: "a", "b": lambda: "b"}, lambda run: turns.append(run()) or 1)
+    assert "".join(turns) == "abbaab"
+
+
+@pytest.mark.parametrize(
+    ("peer", "stays"), [(torch.ones, True), (torch.zeros, False), (len, False)]
+)
+def test_a_library_counts_only_if_it_gives_our_result(peer, stays):
+    contenders = {"warpfuse": partial(torch.ones, 3), "QuACK": partial(peer, 3)}
+    assert ("QuACK" in kernel_libraries.that_work(contenders)) == stays
+
+
+def test_the_chart_names_a_library_that_is_the_fastest_peer():
+    page = "|Workload|cuDNN|FA4|× peer|\n|-|-|-|-|\n|causal, 4×16×8192×128|600|{}|0.9|\n"
+    assert "0.90 × FlashAttention-4" in chart.draw(page.format(650))
+    assert "0.90 × cuDNN" in chart.draw(page.format(550))
+
+
+def test_cliffs_are_checked_and_reach_the_page(tmp_path):
+    text = tiny_page(tmp_path, "--tables", "cliffs", "--rows", "vector|ELU|loop|host|iterate")
+    assert text.count("tiny shapes.") == 1
+
+
+def test_a_seed_draws_the_same_rows_each_time_and_another_seed_others():
+    def names(seed):
+        return [case.name for case in (*architectures.draw(seed), *chains.draw(seed, 8))]
+
+    assert names(0) == names(0)
+    assert len(set(names(0)) - set(names(1))) > 24
+    assert all(mode in str(names(0)) for mode in (*steps.MODES, "channels last", "float32"))
+
+
+@pytest.mark.parametrize("error", [1.05, float("nan")])
+def test_one_wrong_gradient_of_a_model_fails_the_check(error):
+    build = partial(chains.build, [("Linear", 8, 8), ("GELU",)], [2, 5, 8], True)
+    step = steps.Case("", "", "training", build).step("cpu")
+    found = step()
+    exact = step.exact()
+    usual = steps.errors(found, exact)
+    assert steps.fault(usual, usual) is None
+    found["0.weight"] = found["0.weight"] * error
+    assert steps.fault(steps.errors(found, exact), usual).startswith("0.weight is off by")
+
+
+def test_the_wide_suite_reports_steps_and_takes_its_peer_from_an_earlier_run(tmp_path):
+    name = next(chains.draw(13, 1)).name
+    earlier = {"name": name, "inductor": {"seconds": 1e-9, "peak": 1, "first": 1}}
+    hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    (tmp_path / "old.json").write_text(json.dumps({"hardware": hardware, "rows": [earlier]}))
+    options = ["--tiny", "--seed", "13", "--models", "0", "--chains", "1", "--peers"]
+    files = [tmp_path / "old.json", "--output", tmp_path / "new.json"]
+    text = subprocess.check_output(
+        [sys.executable, wide.__file__, *options, *files],
+        env={**os.environ, "WARPFUSE_ALSO_COMPILE": ""},
+        text=True,
+    )
+    (row,) = json.loads((tmp_path / "new.json").read_text())["rows"]
+    assert all(step["family"] in step["text"] for step in row["warpfuse"]["steps"])
+    assert row["warpfuse"]["steps"][0]["text"] in text
+    assert re.search(rf"^0.00 .* {re.escape(name)}\*$", text, re.MULTILINE), text
 
 
 @pytest.mark.parametrize("name", chart.CHARTS)

@@ -4,7 +4,6 @@ import json
 import shutil
 import struct
 import subprocess
-from contextlib import closing
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from safetensors.torch import load_file, save_file
 import decoding
 from emulator import BUILD
 from table import Settings
-from worker import Worker
 
 TINY = {
     "vocab_size": 96,
@@ -388,14 +386,12 @@ def test_a_layer_of_llama_3_is_seven_kernels(tmp_path):
     assert "feed_forward, on h200 (sm_90a): 2 steps" in plans
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_the_benchmark_counts_the_weights_of_a_step():
     settings = Settings("cpu", tiny=True, peers=[], build=BUILD)
     layer = 2 * 64 + (64 + 16 + 16 + 64 + 3 * 64) * 64
     size = 2 if torch.cuda.is_available() else 4
     assert decoding.decode(settings)[1] == size * (64 + layer + 64 + 256 * 64)
-    with closing(Worker()) as worker:
-        assert decoding.ROWS[0].measure(settings, worker)["Target, of copy"] == "0.75"
+    assert decoding.ROWS[0].measure(settings)["Target, of copy"] == "0.75"
 
 
 @pytest.mark.gpu

@@ -1,0 +1,80 @@
+"""The peers beyond PyTorch's own, each of which counts where it is installed."""
+
+from importlib.metadata import distributions
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from timing import Contender
+
+PACKAGES = {"FA4": "flash-attn-4", "QuACK": "quack-kernels", "FLA": "fla-core"}
+FLEX_ON_FA4 = "Flex on FA4"
+
+
+def is_installed(library: str) -> bool:
+    return any(distributions(name=PACKAGES[library]))
+
+
+def that_work(contenders: dict[str, Contender]) -> dict[str, Contender]:
+    """Without the libraries that refuse the row, or whose result is not about the same as ours."""
+    for name in contenders.keys() & {*PACKAGES, FLEX_ON_FA4}:
+        ours = tree_leaves(contenders["warpfuse"]())
+        try:
+            for own, theirs in zip(ours, tree_leaves(contenders[name]()), strict=True):
+                if not (own - theirs).norm() <= 0.05 * own.norm():
+                    raise ValueError("its result differs from ours")
+        except Exception as error:
+            print(f"{name} is left out of a row: {error!r:.300}", flush=True)
+            del contenders[name]
+    return contenders
+
+
+# Each imports its library when it is called, since that may start CUDA.
+
+
+def flash_attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
+    from flash_attn.cute import flash_attn_func
+
+    result, _ = flash_attn_func(*(x.transpose(1, 2) for x in (q, k, v)), **options)
+    return result.transpose(1, 2)
+
+
+def softmax(x: Any) -> Any:
+    import quack
+
+    return quack.softmax(x)
+
+
+def cross_entropy(logits: Any, target: Any, reduction: str) -> Any:
+    import quack
+
+    return quack.cross_entropy(logits, target, reduction=reduction)
+
+
+def residual_rms_norm(x: Any, residual: Any, weight: Any) -> Any:
+    import quack
+
+    return quack.rmsnorm(x, weight, residual=residual, eps=1e-6, prenorm=True)[::-1]
+
+
+# QuACK's products run in its default configuration, since it takes minutes to tune one.
+
+
+def product(x: Any, w: Any, stream: torch.Tensor | None = None) -> Any:
+    from quack.gemm_interface import gemm, gemm_add
+
+    return gemm(x, w.mT, tuned=False) if stream is None else gemm_add(x, w.mT, stream, tuned=False)
+
+
+def bias_gelu(x: Any, w: Any, bias: Any) -> Any:
+    from quack.gemm_interface import gemm_act
+
+    options = {"activation": "gelu_tanh_approx", "store_preact": False, "tuned": False}
+    return gemm_act(x, w.mT, bias=bias, **options)[1]
+
+
+def recurrence(x: Any, g: Any) -> Any:
+    from fla.ops.hgrn import fused_recurrent_hgrn
+
+    return fused_recurrent_hgrn(x, g)[0]
