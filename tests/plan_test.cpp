@@ -318,16 +318,17 @@ TEST(InPlace, TakesADetourOnlyWhenItMust) {
 }
 
 TEST(Workspace, ReusesAndJoinsWhatIsReleased) {
-  Workspace workspace;
+  Workspace workspace(0);
+  const auto offset = [&](Address address) { return workspace.rooms()[address.slot].offset; };
   const Address first = workspace.allocate(1);
   const Address second = workspace.allocate(300);
   const Address third = workspace.allocate(256);
-  EXPECT_EQ(third.offset, 768);
+  EXPECT_EQ(offset(third), 768);
   workspace.release(second);
   workspace.release(first);
-  EXPECT_EQ(workspace.allocate(700), first);
+  EXPECT_EQ(offset(workspace.allocate(700)), 0);
   workspace.release(third);
-  EXPECT_EQ(workspace.allocate(512), third);
+  EXPECT_EQ(offset(workspace.allocate(512)), 768);
   EXPECT_EQ(workspace.bytes(), 1280);
 }
 

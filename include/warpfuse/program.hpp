@@ -16,6 +16,7 @@
 namespace warpfuse {
 
 struct Graph;
+class Keeper;
 class Split;
 
 /// The run-time arguments of one call.
@@ -54,7 +55,8 @@ class Program {
   const Graph& graph() const;
 
   /// Checks the arguments, then runs on the CPU or queues the work on `call.options.stream`.
-  void run(const Call& call) const;
+  /// A Keeper, which is opaque outside the library, makes the outputs that are only Specs.
+  void run(const Call& call, Keeper* keeper = nullptr) const;
 
   /// Plans and compiles for a named target, starting no CUDA. With no name, the target is the
   /// arrays' GPU, or else the current one, or else "h100".

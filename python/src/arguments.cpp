@@ -40,14 +40,20 @@ nb::object map_leaves(nb::handle tree, const std::function<nb::object(nb::handle
   return map_nest(tree, replace, 0);
 }
 
-Arguments::Arguments(const nb::tuple& args, const nb::dict& kwargs, bool runs, bool constant_floats)
+Arguments::Arguments(const nb::tuple& args, const nb::dict& kwargs, bool runs,
+                     bool constant_floats, bool follows_autocast)
     : args_(args), kwargs_(kwargs), runs_(runs), constant_floats_(constant_floats) {
   key_.reserve(512);
   inputs.reserve(8);
   arrays.reserve(8);
   add_items(args, false, 1);
   if (!kwargs.empty()) add_items(kwargs, false, 1);
-  if (const auto dtype = autocast()) add_key(Tag::number, static_cast<int>(*dtype));
+  if (!follows_autocast || !is_torch() || !library_->is_autocasting().is(Py_True)) return;
+  if (const nb::object dtype = library_->adapter.attr("autocast_type")(first_array_);
+      !dtype.is_none()) {
+    autocast_ = to_dtype(dtype);
+    add_key(Tag::number, static_cast<int>(*autocast_));
+  }
 }
 
 void Arguments::add_key(Tag tag, std::uint64_t word) {
@@ -146,12 +152,6 @@ std::vector<bool> Arguments::tracked() const {
   return wanted;
 }
 
-std::optional<DType> Arguments::autocast() const {
-  if (!is_torch() || !library_->is_autocasting().is(Py_True)) return std::nullopt;
-  const nb::object dtype = library_->adapter.attr("autocast_type")(first_array_);
-  return dtype.is_none() ? std::nullopt : std::optional(to_dtype(dtype));
-}
-
 ArrayView Arguments::view(nb::handle array, Use use) {
   const Library* library = library_of(array);
   if (library == nullptr) {
@@ -165,7 +165,12 @@ ArrayView Arguments::view(nb::handle array, Use use) {
   if (library_ == nullptr) {
     library_ = library;
     first_array_ = nb::borrow(array);
-    location_ = *view.location;
+    location_ = view.location.value_or(Location::cpu());
+    is_meta_ = !view.location;
+  }
+  if (runs_ && is_meta_ == view.location.has_value()) {
+    fail("the arrays of one call must lie on one device, not on both meta and {}",
+         name(view.location.value_or(location_)));
   }
   // Each library orders its work and reuses its memory by a stream of its own.
   if (runs_ && library != library_ && view.location == location_ && !location_.is_cpu()) {

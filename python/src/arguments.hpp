@@ -21,7 +21,8 @@ class Arguments {
 
  public:
   /// With `constant_floats`, floats key the trace as integers do.
-  Arguments(const nb::tuple& args, const nb::dict& kwargs, bool runs, bool constant_floats);
+  Arguments(const nb::tuple& args, const nb::dict& kwargs, bool runs, bool constant_floats,
+            bool follows_autocast = true);
 
   /// Equal for calls that trace alike, as long as `objects` live.
   nb::bytes key() const { return nb::bytes(key_.data(), key_.size()); }
@@ -35,9 +36,11 @@ class Arguments {
   /// Which inputs PyTorch's autograd wants gradients for. Empty if there are none.
   std::vector<bool> tracked() const;
   /// The type of products, where PyTorch's autocast is on.
-  std::optional<DType> autocast() const;
+  std::optional<DType> autocast() const { return autocast_; }
   bool is_torch() const { return library_ != nullptr && library_->torch != nullptr; }
   bool runs() const { return runs_; }
+  /// Whether the arrays are on PyTorch's meta device, where a call only makes its results.
+  bool is_meta() const { return is_meta_; }
 
   /// Null if the call has no arrays.
   const Library* library() const { return library_; }
@@ -60,7 +63,8 @@ class Arguments {
   void add_object(nb::handle object);
 
   nb::handle args_, kwargs_;
-  bool runs_, constant_floats_;
+  bool runs_, constant_floats_, is_meta_ = false;
+  std::optional<DType> autocast_;
   std::pmr::string key_{&memory_};
   Views views_{&memory_};
   const Library* library_ = nullptr;

@@ -67,7 +67,7 @@ TypeInfo classify(nb::handle object) {
 }
 
 const char* use_name(Use use) {
-  return std::array{"inspect", "read", "write", "fill"}[static_cast<int>(use)];
+  return std::array{"inspect", "read", "write", "fill", "write"}[static_cast<int>(use)];
 }
 
 /// Whether the tensor means nothing but the numbers in its memory.
@@ -158,18 +158,26 @@ ArrayView Views::of_torch(nb::handle tensor, const Library& library, Use use) {
       fail("out= is a tensor that autograd tracks, and it would miss the write");
     }
   }
-  if ((use == Use::read || use == Use::write) && !is_plain_tensor(tensor, library)) {
-    owners_.push_back(library.adapter.attr("export")(tensor, use_name(use)));
-  } else {
-    owners_.push_back(nb::borrow(tensor));
+  static const nb::handle is_meta = interned("is_meta");
+  if (nb::getattr(tensor, is_meta).is(Py_True)) return of_meta(tensor, library);
+  if (use != Use::inspect && use != Use::fill && !is_plain_tensor(tensor, library)) {
+    tensor = owners_.emplace_back(library.adapter.attr("export")(tensor, use_name(use)));
   }
   DLTensor described;
-  if (library.torch->dltensor_from_py_object_no_sync(owners_.back().ptr(), &described) != 0) {
+  if (library.torch->dltensor_from_py_object_no_sync(tensor.ptr(), &described) != 0) {
     nb::raise_python_error();
   }
   ArrayView view = kept(view_dlpack(described));
-  if (is_only_an_offset(view, owners_.back())) view.data = nullptr;
+  if (is_only_an_offset(view, tensor)) view.data = nullptr;
   return view;
+}
+
+ArrayView Views::of_meta(nb::handle tensor, const Library& library) {
+  const nb::object description = library.adapter.attr("describe")(tensor);
+  return {.data = tensor.ptr(),  // its identity, so that it can be both an input and out=
+          .dtype = nb::cast<DType>(description[0]),
+          .shape = keep(nb::cast<Shape>(description[1])),
+          .strides = keep(nb::cast<Strides>(description[2]))};
 }
 
 // The capsule is only borrowed: it stays unconsumed, so its own destructor frees the tensor.

@@ -40,11 +40,13 @@ std::string class_name(nb::handle object);
 enum class Use {
   inspect,  // nothing runs
   read,
-  write,  // the caller's `out=`
-  fill,   // a result that was just allocated
+  write,   // the caller's `out=`
+  fill,    // a result that was just allocated
+  update,  // an input that a compiled graph overwrites, as autograd knows
 };
 
-/// Describes the arrays of one call, and keeps them alive until it ends.
+/// Describes the arrays of one call, which the caller keeps alive. A tensor on PyTorch's meta
+/// device has no location, as a Spec has none.
 class Views {
  public:
   explicit Views(std::pmr::memory_resource* memory = std::pmr::get_default_resource())
@@ -57,6 +59,7 @@ class Views {
 
  private:
   ArrayView of_torch(nb::handle tensor, const Library& library, Use use);
+  ArrayView of_meta(nb::handle tensor, const Library& library);
   ArrayView of_capsule(nb::handle capsule);
   ArrayView of_address(const nb::tuple& description);
   ArrayView kept(ArrayView view);

@@ -24,9 +24,12 @@ struct Traced {
   nb::object result;    // the function's result, with `...` in place of each output
   nb::object captured;  // a list of the arrays that follow the arguments among the inputs
   Guards guards;
-  nb::object references;  // to the objects whose addresses are in the key
+  nb::object references;           // to the objects whose addresses are in the key
+  nb::object places = nb::none();  // for `execute_boxed`, once it has run
 
-  std::array<nb::object*, 4> objects() { return {&result, &captured, &guards.owned, &references}; }
+  std::array<nb::object*, 5> objects() {
+    return {&result, &captured, &guards.owned, &references, &places};
+  }
   const Program& program() const { return nb::inst_ptr<Runnable>(runnable)->program; }
 
   /// Adds the captured arrays to the inputs, unless one has changed its shape or type in place.
@@ -187,6 +190,13 @@ nb::object take_out(const nb::dict& kwargs) {
   return kwargs.empty() ? nb::none() : kwargs.attr("pop")("out", nb::none());
 }
 
+nb::object result_of_call(const Traced& traced, const Arguments& arguments) {
+  auto next = arguments.results.begin();
+  return map_leaves(traced.result, [&](nb::handle leaf) {
+    return leaf.is(Py_Ellipsis) ? *next++ : nb::borrow(leaf);
+  });
+}
+
 nb::object call_with(const Runner& runner, nb::handle self, const nb::tuple& args,
                      const nb::dict& kwargs) {
   const nb::object out = take_out(kwargs);
@@ -204,10 +214,24 @@ nb::object call_with(const Runner& runner, nb::handle self, const nb::tuple& arg
 
   auto [arguments, entry, traced] = TracedCall(self, args, kwargs, true, out);
   execute(traced.runnable, arguments, runner);
-  auto next = arguments.results.begin();
-  return map_leaves(traced.result, [&](nb::handle leaf) {
-    return leaf.is(Py_Ellipsis) ? *next++ : nb::borrow(leaf);
-  });
+  return result_of_call(traced, arguments);
+}
+
+/// Empties `box`, so that the call has the last reference to what only the list held. The method
+/// `_places` says where the outputs go. See `execute_boxed`.
+nb::object call_boxed(nb::handle self, nb::list box) {
+  auto args = nb::steal<nb::tuple>(PyList_AsTuple(box.ptr()));
+  const nb::dict none;
+  Arguments arguments(args, none, true, false, false);
+  const nb::object entry = find_or_trace(self, arguments);
+  Traced& traced = *nb::inst_ptr<Traced>(entry);
+  if (traced.places.is_none()) {
+    traced.places = nb::list(self.attr("_places")(nb::handle(traced.runnable).attr("outputs")));
+  }
+  box.clear();
+  args.reset();
+  execute_boxed(traced.runnable, arguments, traced.places);
+  return result_of_call(traced, arguments);
 }
 
 nb::object call_chunked(nb::handle self, const BoundChunker& bound, nb::handle progress,
@@ -288,6 +312,7 @@ void bind_function(nb::module_& module) {
            [](nb::handle self, const nb::args& args, const nb::kwargs& kwargs) {
              return call_with(nullptr, self, args, kwargs);
            })
+      .def("_call_boxed", call_boxed)
       .def("_bind", bind)
       .def("_run_chunked", call_chunked, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("_explain_chunked", explain_chunked)

@@ -5,10 +5,19 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <map>
 
 #include "gil.hpp"
+#include "graph/transform.hpp"
+#include "graph/views.hpp"
+#include "plan/plan.hpp"
+#include "runtime/call_key.hpp"
 #include "runtime/faults.hpp"
+#include "runtime/lifetimes.hpp"
+#include "runtime/location.hpp"
 #include "support.hpp"
+#include "tracing.hpp"
+#include "warpfuse/math.hpp"
 #include "warpfuse/runtime.hpp"
 
 namespace warpfuse::python {
@@ -17,26 +26,32 @@ namespace {
 /// ContextVars, which `warpfuse.options` sets.
 PyObject* deterministic_variable = nullptr;
 PyObject* portable_variable = nullptr;
+/// The list of the open blocks of `warpfuse.torch.record`.
+PyObject* recordings = nullptr;
 
-nb::object allocate(Runnable& runnable, const Arguments& arguments, std::size_t output) {
+[[noreturn]] void fail_to_allocate(nb::python_error& cause, const Spec& spec, Location location) {
+  fail_from(cause, fmt::format("cannot allocate {} bytes on {} for a result of {}{}",
+                               element_count(spec.shape) * itemsize(spec.dtype), name(location),
+                               name(spec.dtype), spec.shape));
+}
+
+nb::object allocate_result(Runnable& runnable, const Arguments& arguments, std::size_t output) {
   const std::vector<Spec>& specs = runnable.program.outputs();
+  const auto location = arguments.is_meta() ? std::nullopt : std::optional(arguments.location());
   try {
     if (!runnable.allocators.is_valid() || runnable.library != arguments.library() ||
-        runnable.location != arguments.location()) {
+        runnable.location != location) {
       nb::list made;
       const nb::object allocator = nb::module_::import_("warpfuse._libraries").attr("allocator");
       const nb::handle like = arguments.library() ? arguments.first_array() : Py_None;
       for (const Spec& spec : specs) made.append(allocator(like, spec));
       runnable.library = arguments.library();
-      runnable.location = arguments.location();
+      runnable.location = location;
       runnable.allocators = std::move(made);
     }
     return nb::borrow(PyList_GET_ITEM(runnable.allocators.ptr(), output))();
   } catch (nb::python_error& cause) {
-    const auto& [shape, dtype] = specs[output];
-    fail_from(cause, fmt::format("cannot allocate {} bytes on {} for a result of {}{}",
-                                 element_count(shape) * itemsize(dtype), name(arguments.location()),
-                                 name(dtype), shape));
+    fail_to_allocate(cause, specs[output], arguments.location());
   }
 }
 
@@ -55,18 +70,96 @@ void share_faults_of_autograd() {
   if (std::string_view(name.data()).starts_with("pt_autograd")) share_faults();
 }
 
-void run(const Program& program, const Arguments& arguments) {
+/// Gives its plan to each recording that has a target. Returns the last such target, or "".
+std::string note_in_recordings(const Program& program, const Call& call) {
+  std::string target;
+  if (PyList_GET_SIZE(recordings) == 0) return target;
+  for (nb::handle recording : nb::tuple(nb::handle(recordings))) {
+    const nb::object named = recording.attr("target");
+    if (named.is_none()) continue;
+    target = nb::str(named).c_str();
+    Report report = [&] {
+      const Unlocked unlocked;
+      return program.explain(call, target);
+    }();
+    recording.attr("plans").attr("append")(std::move(report));
+  }
+  return target;
+}
+
+/// Its methods are called without Python's lock.
+class BoxKeeper final : public Keeper {
+ public:
+  BoxKeeper(const Program& program, Arguments& arguments, nb::handle places)
+      : program_(program), arguments_(arguments), places_(places) {}
+
+  void* make_output(int index) override {
+    const Relocked locked;
+    return arguments_.view(result(index), Use::fill).data;
+  }
+
+  void drop_input(int index) override {
+    const Relocked locked;
+    arguments_.arrays[index] = nb::none();
+  }
+
+  std::shared_ptr<void> make_room(std::int64_t bytes) override {
+    if (!arguments_.is_meta()) return allocate(bytes, arguments_.location(), options);
+    const Relocked locked;
+    const nb::object allocator = arguments_.library()->adapter.attr("allocator");
+    const auto drop = [](void* tensor) {
+      const Relocked locked_again;
+      nb::handle(static_cast<PyObject*>(tensor)).dec_ref();
+    };
+    return {allocator(arguments_.first_array(), spec({bytes}, uint8))().release().ptr(), drop};
+  }
+
+  /// With the lock. Allocates it, the first time.
+  nb::handle result(std::size_t index) {
+    nb::object& array = arguments_.results[index];
+    try {
+      if (array.is_none()) array = nb::handle(PyList_GET_ITEM(places_.ptr(), index))();
+    } catch (nb::python_error& cause) {
+      fail_to_allocate(cause, program_.outputs()[index], arguments_.location());
+    }
+    return array;
+  }
+
+  Options options;
+
+ private:
+  const Program& program_;
+  Arguments& arguments_;
+  nb::handle places_;
+};
+
+/// Makes and drops meta tensors as a call on `target` would real ones, so that they can be counted.
+void rehearse(const Program& program, const Call& call, const std::string& target, Keeper& keeper) {
+  const Unlocked unlocked;
+  const CallKey key(program.graph(), program.outputs(), call);
+  const Plan plan = make_plan(program.graph(), key.signature(), named_gpu(target));
+  std::vector<std::uint64_t> words(plan.slots.count() + plan.rooms.size());
+  Lifetimes(plan).follow(call, keeper, words, [](auto...) {});
+}
+
+void run(const Program& program, const Arguments& arguments, BoxKeeper* keeper = nullptr) {
   const Library& library = *arguments.library();
   const Location location = arguments.location();
   library.refuse_recording();
   share_faults_of_autograd();
   TorchAllocator torch_allocator(library.torch);
   Call call = to_call(arguments);
+  const std::string target = note_in_recordings(program, call);
+  if (arguments.is_meta()) {
+    if (keeper != nullptr && !target.empty()) rehearse(program, call, target, *keeper);
+    return;
+  }
   call.options.stream = library.current_stream(location);
   if (library.torch != nullptr && !location.is_cpu()) call.options.allocator = &torch_allocator;
+  if (keeper != nullptr) keeper->options = call.options;
 
   const Unlocked unlocked;
-  program.run(call);
+  program.run(call, keeper);
   // A library that names no stream cannot be told when its memory is written, or free again.
   if (!library.has_streams && !location.is_cpu()) synchronize(location, call.options.stream);
 }
@@ -94,6 +187,27 @@ nb::list call_program(nb::handle self, nb::handle arrays, const std::vector<doub
   arguments.scalars.assign(scalars.begin(), scalars.end());
   execute(self, arguments);
   return to_list(arguments.results);
+}
+
+/// The program's outputs as part of the trace in progress.
+nb::list inline_program(const Runnable& self, nb::handle arrays, nb::handle floats) {
+  const Graph& graph = self.program.graph();
+  const Nodes order = topological_order(graph.outputs);
+  // Its chunks take their turns after those that the trace has already.
+  std::map<std::int64_t, std::int64_t> serials;
+  for (const NodePtr& node : order) serials[serial_of(*node)];
+  for (auto& [old, renewed] : serials) renewed = next_serial();
+  const auto rule = [&](const Node& old, const NodePtr& node) {
+    if (const auto* input = old.as<kind::Input>()) return to_expr(arrays[input->index]).node();
+    if (const auto* scalar = old.as<kind::Scalar>())
+      return astype(to_expr(floats[scalar->index]), float64).node();
+    return serial_of(old) < 0 ? with_views_merged(node)
+                              : with_serial(*node, serials[serial_of(old)]);
+  };
+  nb::list outputs;
+  for (const NodePtr& node : transform(graph.outputs, order, rule))
+    outputs.append(wrap(Expr(node)));
+  return outputs;
 }
 
 }  // namespace
@@ -129,7 +243,7 @@ void execute(nb::handle runnable, Arguments& arguments, const Runner& runner) {
   for (std::size_t i = 0; i < count; ++i) {
     nb::object& array = arguments.results[i];
     if (array.is_none()) {
-      array = allocate(state, arguments, i);
+      array = allocate_result(state, arguments, i);
       arguments.outputs[i] = arguments.view(array, Use::fill);
     } else if (library_of(array)->torch != nullptr) {
       written_tensors.push_back(array);
@@ -140,7 +254,30 @@ void execute(nb::handle runnable, Arguments& arguments, const Runner& runner) {
   library_of(written_tensors[0])->adapter.attr("mark_written")(to_list(written_tensors));
 }
 
+void execute_boxed(nb::handle runnable, Arguments& arguments, nb::handle places) {
+  const nb::object chosen = with_seed(runnable, arguments);
+  const Program& program = nb::inst_ptr<Runnable>(chosen)->program;
+  std::vector<nb::handle> updated;
+  for (std::size_t i = 0; const Spec& spec : program.outputs()) {
+    const nb::handle place = PyList_GET_ITEM(places.ptr(), i++);
+    if (PyLong_Check(place.ptr())) {
+      const nb::handle array = arguments.arrays[nb::cast<std::size_t>(place)];
+      updated.push_back(arguments.results.emplace_back(nb::borrow(array)));
+      arguments.outputs.push_back(arguments.view(array, Use::update));
+    } else {
+      arguments.results.push_back(nb::none());
+      arguments.outputs.push_back(ArrayView::of(spec));
+    }
+  }
+  BoxKeeper keeper(program, arguments, places);
+  run(program, arguments, &keeper);
+  for (std::size_t i = 0; i < arguments.results.size(); ++i) keeper.result(i);
+  if (!updated.empty()) arguments.library()->adapter.attr("mark_written")(to_list(updated));
+}
+
 void bind_programs(nb::module_& module) {
+  recordings = nb::list().release().ptr();
+  module.attr("recordings") = nb::handle(recordings);
   deterministic_variable = PyContextVar_New("deterministic", nullptr);
   module.attr("deterministic") = nb::handle(deterministic_variable);
   portable_variable = PyContextVar_New("portable", nullptr);
@@ -148,6 +285,9 @@ void bind_programs(nb::module_& module) {
 
   nb::class_<Runnable>(module, "Program")
       .def("__call__", call_program)
+      .def("inline", inline_program)
+      .def_prop_ro("communicates",
+                   [](const Runnable& self) { return !self.program.graph().partners.empty(); })
       .def_prop_ro(
           "outputs", [](const Runnable& self) { return self.program.outputs(); },
           nb::rv_policy::move)

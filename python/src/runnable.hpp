@@ -18,7 +18,7 @@ struct Runnable {
   // A function for each output that allocates it, as the last call needed them.
   nb::object allocators;
   const Library* library = nullptr;
-  Location location;
+  std::optional<Location> location;  // none for the meta device
 };
 
 /// With the options in force.
@@ -33,6 +33,11 @@ using Runner = std::function<void(const Program&, const Arguments&)>;
 
 /// Leaves an array for each output in `arguments.results`, which may hold the caller's `out=`.
 void execute(nb::handle runnable, Arguments& arguments, const Runner& runner = nullptr);
+
+/// For the back end of `torch.compile`. It lets go of each input after the last step that reads it,
+/// and makes each output before the first that writes it. `places` has a function for each output
+/// that allocates it, or else the index of the input that it overwrites. Autograd does not follow.
+void execute_boxed(nb::handle runnable, Arguments& arguments, nb::handle places);
 
 /// `_core.Chunker`.
 struct BoundChunker {

@@ -8,7 +8,7 @@ import importlib
 import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ._core import DType, Error, Spec
@@ -166,7 +166,12 @@ class Torch(Library):
         import torch
 
         kind = like.device.type
-        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        is_on = not like.is_meta and torch.is_autocast_enabled(kind)
+        return torch.get_autocast_dtype(kind) if is_on else None
+
+    def describe(self, tensor: Any) -> tuple[DType, Sequence[int], Sequence[int]]:
+        """For a tensor on the meta device, which DLPack refuses."""
+        return to_dtype(tensor.dtype), tensor.shape, tensor.stride()
 
     def draw_seed(self, like: Any) -> Any:
         import torch
@@ -193,19 +198,28 @@ class Torch(Library):
         return array.resolve_neg()
 
     def allocator(self, like: Any, spec: Spec) -> Allocate:
-        # PyTorch makes the results itself: tensors that it imports through DLPack cannot be
-        # resized, and ignore record_stream.
-        import torch
+        return tensor_allocator(like.device, spec)
 
-        shape, dtype, device = spec.shape, getattr(torch, spec.dtype.name), like.device
-        empty = functools.partial(torch.empty, shape, dtype=dtype, device=device)
-        if device.type == "cpu":
-            return empty
-        # What torch.compile's code calls. It skips the dispatcher, but takes no device.
-        empty_here = torch._C._dynamo.guards._empty_strided_cuda
-        strides = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
-        current_device, index = torch._C._cuda_getDevice, device.index
-        return lambda: empty_here(shape, strides, dtype) if current_device() == index else empty()
+
+def tensor_allocator(device: Any, spec: Spec, order: Sequence[int] | None = None) -> Allocate:
+    """For a tensor that is the row-major `spec` once it is permuted by `order`.
+
+    PyTorch makes results itself: tensors that it imports through DLPack cannot be resized, and
+    ignore record_stream.
+    """
+    import torch
+
+    axes = sorted(range(len(spec.shape)), key=order.__getitem__ if order else None)
+    shape = tuple(spec.shape[axis] for axis in axes)
+    strides = tuple(math.prod(max(n, 1) for n in spec.shape[axis + 1 :]) for axis in axes)
+    dtype = getattr(torch, spec.dtype.name)
+    empty = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    if device.type != "cuda":
+        return empty
+    # What torch.compile's code calls. It skips the dispatcher, but takes no device.
+    empty_here = torch._C._dynamo.guards._empty_strided_cuda
+    current_device, index = torch._C._cuda_getDevice, device.index
+    return lambda: empty_here(shape, strides, dtype) if current_device() == index else empty()
 
 
 ADAPTERS = [

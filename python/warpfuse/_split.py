@@ -42,10 +42,18 @@ class Split:
         return self.backwards[given]
 
     def run_backward(
-        self, saved: Sequence[Any], cotangents: Sequence[Any], scalars: list[float]
+        self,
+        saved: Sequence[Any],
+        cotangents: Sequence[Any],
+        scalars: list[Any],
+        inline: bool = False,
     ) -> list[Any]:
-        """A gradient for each input. Here and in `cotangents`, None stands for zeros."""
+        """A gradient for each input. Here and in `cotangents`, None stands for zeros.
+
+        With `inline`, the arrays are Exprs of the trace in progress.
+        """
         program, reached = self.backward(tuple(cotangent is not None for cotangent in cotangents))
         arrays = [*saved, *(cotangent for cotangent in cotangents if cotangent is not None)]
-        gradients = dict(zip(reached, program(arrays, scalars) if reached else (), strict=True))
+        run = program.inline if inline else program
+        gradients = dict(zip(reached, run(arrays, scalars) if reached else (), strict=True))
         return [gradients.get(i) for i in range(self.input_count)]

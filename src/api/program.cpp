@@ -154,17 +154,18 @@ const std::vector<Spec>& Program::outputs() const { return state_->outputs; }
 int Program::scalar_count() const { return state_->graph.scalar_count; }
 const Graph& Program::graph() const { return state_->graph; }
 
-void Program::run(const Call& call) const {
+void Program::run(const Call& call, Keeper* keeper) const {
   state_->count_call();
-  const Location location = state_->checked_location(call);
+  const Location location = keeper != nullptr ? location_of(call) : state_->checked_location(call);
   Device* device = device_at(location);
   const CallKey key(state_->graph, state_->outputs, call, device);
   if (location.is_cpu() && state_->is_diverted(key)) return;
   if (location.is_cpu()) state_->also_compile(key);
-  if (device == nullptr) return evaluate_on_host(state_->graph, call);
+  if (device == nullptr) return evaluate_on_host(state_->graph, call, keeper);
 
   state_->launch_unless_faulted(*device, call.options.stream, [&] {
     const auto plan = state_->plan_for(key, *device);
+    if (keeper != nullptr) return plan->launch(call, *keeper);
     const std::int64_t bytes = plan->workspace_bytes();
     plan->launch(call, bytes > 0 ? allocate(bytes, location, call.options) : nullptr);
   });

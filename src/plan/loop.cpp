@@ -166,10 +166,11 @@ Step relocated(Step step, const std::vector<Address>& slots) {
 /// The launches of `plan`, which reads the `inputs` and writes the `outputs`.
 void add_steps(const Plan& plan, const Address& workspace, std::span<const Address> inputs,
                std::span<const Address> outputs, const OuterPlan& outer, std::vector<Step>& steps) {
-  std::vector<Address> slots{workspace, {Slots::fault}, {Slots::random_state}};
+  std::vector<Address> slots{{Slots::none}, {Slots::fault}, {Slots::random_state}};
   slots.insert(slots.end(), inputs.begin(), inputs.end());
   slots.insert(slots.end(), outputs.begin(), outputs.end());
   for (int i = 0; i < outer.slots.scalar_count; ++i) slots.push_back({outer.slots.scalar(i)});
+  for (const Room& room : plan.rooms) slots.push_back({workspace.slot, room.offset});
   for (const Step& step : plan.steps) steps.push_back(relocated(step, slots));
 }
 

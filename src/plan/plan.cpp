@@ -55,6 +55,7 @@ class Planner {
         storage_(storage),
         groups_(std::move(groups)),
         overlaps_(signature, slots),
+        workspace_(slots.room(0)),
         plan_{slots} {
     around_.buffer = [this](const Node* node) -> const Buffer& { return buffer(node); };
     around_.same_memory = std::bind_front(&OverlapCheck::same_memory, &overlaps_);
@@ -66,6 +67,7 @@ class Planner {
     for (const Group& group : groups_) add(group);
     join();
     plan_.workspace_bytes = workspace_.bytes();
+    plan_.rooms = workspace_.rooms();
   }
 
   Plan& plan() { return plan_; }

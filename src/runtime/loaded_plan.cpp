@@ -41,6 +41,8 @@ LoadedPlan::LoadedPlan(Plan plan, Device& device, bool profiling)
     : device_(device),
       slots_(plan.slots),
       workspace_bytes_(plan.workspace_bytes),
+      rooms_(plan.rooms),
+      lifetimes_(plan),
       partners_(plan, device, profiling) {
   std::vector<Device::KernelStep> kernel_steps;
   for (const auto& [step, runs] : leaves_of(plan.steps)) {
@@ -88,7 +90,6 @@ std::vector<LoadedPlan::LoadedStep> LoadedPlan::load(std::span<Step> steps,
 
 void LoadedPlan::bind(const Call& call, std::span<std::byte> workspace,
                       std::span<std::uint64_t> words) const {
-  words[Slots::workspace] = word_of(workspace.data());
   if (has_checks_) words[Slots::fault] = word_of(&faults_of_thread(device_));
   words[Slots::random_state] = word_of(device_.random_state());
   for (int i = 0; i < slots_.input_count; ++i)
@@ -99,6 +100,8 @@ void LoadedPlan::bind(const Call& call, std::span<std::byte> workspace,
   for (int i = 0; i < slots_.scalar_count; ++i) {
     words[slots_.scalar(i)] = std::bit_cast<std::uint64_t>(call.scalars[i]);
   }
+  for (int i = 0; i < std::ssize(rooms_); ++i)
+    words[slots_.room(i)] = word_of(workspace.data()) + rooms_[i].offset;
   device_.begin_call(call.inputs, call.outputs, workspace);
 }
 
@@ -128,7 +131,7 @@ void LoadedPlan::launch(const Call& call, const std::shared_ptr<void>& workspace
   alignas(std::max_align_t) std::array<std::byte, 8192> buffer;  // keeps most calls off the heap
   std::pmr::monotonic_buffer_resource memory(buffer.data(), buffer.size());
 
-  std::pmr::vector<std::uint64_t> words(slots_.count(), &memory);
+  std::pmr::vector<std::uint64_t> words(slots_.count() + rooms_.size(), &memory);
   bind(call, {static_cast<std::byte*>(workspace.get()), static_cast<std::size_t>(workspace_bytes_)},
        words);
   Stream stream = call.options.stream;
@@ -149,13 +152,31 @@ void LoadedPlan::launch(const Call& call, const std::shared_ptr<void>& workspace
   device_.record_use(owners, stream);
 }
 
+void LoadedPlan::launch(const Call& call, Keeper& keeper) const {
+  alignas(std::max_align_t) std::array<std::byte, 8192> buffer;
+  std::pmr::monotonic_buffer_resource memory(buffer.data(), buffer.size());
+
+  std::pmr::vector<std::uint64_t> words(slots_.count() + rooms_.size(), &memory);
+  bind(call, {}, words);
+  Stream stream = call.options.stream;
+  auto* arguments = static_cast<std::byte*>(memory.allocate(max_argument_bytes_));
+  const auto queue_step = [&](std::size_t step, auto readable, auto writable) {
+    device_.begin_call(readable, writable, {});
+    queue({&steps_[step], 1}, words, arguments, stream);
+  };
+  partners_.compare(stream);
+  lifetimes_.follow(call, keeper, words, std::cref(queue_step));
+  partners_.join(stream);
+  globals().launches += launches_;
+}
+
 std::vector<StepRun> LoadedPlan::time(const Call& call, const Device::Work& before_run) const {
   // The random state lies behind the workspace. Any value will do for it.
   const std::size_t state_offset = round_up(workspace_bytes_, sizeof(std::int64_t));
   const std::size_t bytes = state_offset + sizeof(std::int64_t);
   const std::shared_ptr<void> memory = allocate(bytes, *call.location(), call.options);
   const std::span workspace(static_cast<std::byte*>(memory.get()), bytes);
-  std::vector<std::uint64_t> words(slots_.count());
+  std::vector<std::uint64_t> words(slots_.count() + rooms_.size());
   bind(call, workspace, words);
   words[Slots::random_state] = word_of(&workspace[state_offset]);
 
@@ -188,7 +209,7 @@ std::vector<StepRun> LoadedPlan::time(const Call& call, const Device::Work& befo
     float gate = 1;
     if (step->gate) {
       device_.synchronize(call.options.stream);
-      device_.copy(&gate, &workspace[step->gate->address.offset], sizeof(gate));
+      device_.copy(&gate, step->gate->address.in(words), sizeof(gate));
     }
     runs.push_back({seconds[runs.size() + 1], gate == 0});
   }

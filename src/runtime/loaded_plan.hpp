@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "device/device.hpp"
+#include "runtime/lifetimes.hpp"
 #include "runtime/partners.hpp"
 #include "warpfuse/program.hpp"
 
@@ -31,6 +32,8 @@ class LoadedPlan {
 
   /// Queues every step. The call must have the plan's signature.
   void launch(const Call& call, const std::shared_ptr<void>& workspace) const;
+  /// The same, with no workspace: each array is held only while steps use it.
+  void launch(const Call& call, Keeper& keeper) const;
 
   /// Times each step. `before_run` is queued ahead of each run of them all. Random
   /// numbers come from a state of their own.
@@ -68,6 +71,8 @@ class LoadedPlan {
   Device& device_;
   Slots slots_;
   std::int64_t workspace_bytes_;
+  std::vector<Room> rooms_;
+  Lifetimes lifetimes_;
   std::size_t max_argument_bytes_ = 0;
   std::int64_t launches_ = 0;
   bool has_checks_ = false;  // which may report a fault

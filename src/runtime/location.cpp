@@ -6,6 +6,7 @@
 #include "device/device.hpp"
 #include "device/globals.hpp"
 #include "runtime/layout.hpp"
+#include "runtime/lifetimes.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -51,8 +52,12 @@ std::shared_ptr<void> allocate(std::size_t bytes, Location location, const Optio
   return {data, std::free};
 }
 
-void evaluate_on_host(const Graph& graph, const Call& call) {
-  cpu::evaluate(graph, host_arrays(call.inputs), host_arrays(call.outputs), call.scalars,
+void evaluate_on_host(const Graph& graph, const Call& call, Keeper* keeper) {
+  std::vector<cpu::HostArray> outputs = host_arrays(call.outputs);
+  for (int i = 0; keeper != nullptr && i < std::ssize(outputs); ++i) {
+    if (!call.outputs[i].location) outputs[i].data = keeper->make_output(i);
+  }
+  cpu::evaluate(graph, host_arrays(call.inputs), outputs, call.scalars,
                 globals().host_random_state);
 }
 

@@ -13,6 +13,6 @@ Location location_of(const Call& call);
 std::shared_ptr<void> allocate(std::size_t bytes, Location location, const Options& options);
 
 /// Runs a call on CPU arrays, already checked, with the reference evaluator.
-void evaluate_on_host(const Graph& graph, const Call& call);
+void evaluate_on_host(const Graph& graph, const Call& call, Keeper* keeper = nullptr);
 
 }  // namespace warpfuse

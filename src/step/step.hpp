@@ -53,7 +53,7 @@ Signature row_major_signature(const Graph& graph);
 
 /// A call supplies one 64-bit word for each slot: an address, or a float argument's bits.
 struct Slots {
-  static constexpr int workspace = 0;
+  static constexpr int none = 0;          // of an Address that nothing uses
   static constexpr int fault = 1;         // the Faults, which the host can read at any time
   static constexpr int random_state = 2;  // one int64 on the device
   int input_count = 0;
@@ -64,6 +64,8 @@ struct Slots {
   int output(int index) const { return input(input_count) + index; }
   int scalar(int index) const { return output(output_count) + index; }
   int count() const { return scalar(scalar_count); }
+  /// Each of a plan's rooms has a slot too, after all those.
+  int room(int index) const { return count() + index; }
 };
 
 /// Where kernels report an index out of range: one word, written whole, zero while all is well.
@@ -236,12 +238,19 @@ struct Step {
   }
 };
 
+/// The part of the workspace that holds an intermediate, or a step's scratch.
+struct Room {
+  std::int64_t offset = 0;
+  std::int64_t bytes = 0;
+};
+
 struct Plan {
   Slots slots;
   std::vector<Step> steps;
   std::int64_t workspace_bytes = 0;
   std::vector<dist::Partner> partners;
   int time_steps = 1;  // of those that the signature allows
+  std::vector<Room> rooms;
 };
 
 /// A step that is no loop, and how often it runs in a call.

@@ -18,16 +18,18 @@ Address Workspace::allocate(std::int64_t bytes) {
     if (gap->second > bytes) gaps_[offset + bytes] = gap->second - bytes;
     gaps_.erase(gap);
   }
-  used_[offset] = bytes;
+  const Address address{first_slot_ + static_cast<int>(rooms_.size())};
+  rooms_.push_back({offset, bytes});
   if (__builtin_add_overflow(offset, bytes, &bytes) || bytes > std::int64_t{1} << 60) {
     fail("the intermediate arrays need more than 2^60 bytes");
   }
   end_ = std::max(end_, bytes);
-  return {Slots::workspace, offset};
+  return address;
 }
 
 void Workspace::release(Address address) {
-  auto gap = gaps_.insert(used_.extract(address.offset)).position;
+  const auto [offset, bytes] = rooms_[address.slot - first_slot_];
+  auto gap = gaps_.emplace(offset, bytes).first;
   const auto absorb_next = [&](auto first) {
     const auto next = std::next(first);
     if (next == gaps_.end() || first->first + first->second != next->first) return;

@@ -9,6 +9,9 @@ namespace warpfuse {
 /// Lays a plan's intermediates out in one allocation, reusing the room of those that are dead.
 class Workspace {
  public:
+  /// Each room gets a slot of its own, so a call may also allocate them one by one.
+  explicit Workspace(int first_slot) : first_slot_(first_slot) {}
+
   Address allocate(std::int64_t bytes);
   void release(Address address);
 
@@ -17,10 +20,12 @@ class Workspace {
   void release_scratch();
 
   std::int64_t bytes() const { return end_; }
+  const std::vector<Room>& rooms() const { return rooms_; }
 
  private:
-  std::map<std::int64_t, std::int64_t> used_;  // sizes, by offset
-  std::map<std::int64_t, std::int64_t> gaps_;
+  int first_slot_;
+  std::vector<Room> rooms_;
+  std::map<std::int64_t, std::int64_t> gaps_;  // sizes, by offset
   std::vector<Address> scratch_;
   std::int64_t end_ = 0;
 };

@@ -57,6 +57,7 @@ std::string dump(const LoopCall&) { return ""; }  // its leaves are listed
 
 std::string dump(const Plan& plan) {
   std::string text = fmt::format("workspace {}\n", plan.workspace_bytes);
+  for (const auto [offset, bytes] : plan.rooms) text += fmt::format("room {} {}\n", offset, bytes);
   for (const auto& [step, runs] : leaves_of(plan.steps)) {
     text += fmt::format("\n{} {} x{}: {}\n{} bytes, {} FLOPs, {} tiles, {} time steps, {}{}{}\n",
                         step.family, step.operations, runs, step.reason, step.bytes, step.flops,

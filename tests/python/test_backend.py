@@ -218,7 +218,7 @@ def test_precompiling_from_traced_values_leaves_nothing_to_compile(monkeypatch):
     with uncompiled():
         with_gradients(function, x, w)
         for segment in made:
-            segment.precompile([node.meta["val"] for node in segment.inputs], "h100")
+            segment.compile_ahead("h100")
         before = wf.stats()
         with wf.torch.record("h100"):
             with_gradients(function, x, w)

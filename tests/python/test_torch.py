@@ -77,7 +77,6 @@ def test_tensors_with_no_plain_memory_are_refused():
     x = ones("cpu")
     for call in (
         lambda: double(x.to_sparse()),
-        lambda: double(x.to("meta")),
         lambda: double(torch._efficientzerotensor(4)),
         lambda: torch.vmap(double)(x),
     ):

@@ -43,8 +43,8 @@ class Trace(NamedTuple):
     split: Split | None
     constants: list[float | int]  # each scalar, or else its place among the call's `floats`
 
-    def scalars(self, floats: Sequence[Any]) -> list[float]:
-        return [floats[c].item() if isinstance(c, int) else c for c in self.constants]
+    def scalars(self, floats: Sequence[Any]) -> list[Any]:
+        return [floats[c] if isinstance(c, int) else c for c in self.constants]
 
 
 def shapes_of(lengths: Iterable[Any], ranks: Iterable[int]) -> list[tuple[Any, ...]]:
@@ -64,6 +64,7 @@ class Site:
     formulas: list[Formula]
     input_ranks: list[int]
     options: dict[str, bool]
+    has_own_options: bool  # other than those around the compiled code
     make_trace: Callable[[tuple[int, ...]], Trace]
 
     def __post_init__(self) -> None:
@@ -107,7 +108,7 @@ def call(inputs: list[Any], floats: list[Any], integers: list[int], handle: str)
     site = find(handle)
     trace = site.trace(lengths_of(inputs, integers))
     with site.own_options():
-        return trace.program(inputs, trace.scalars(floats))
+        return trace.program(inputs, trace.scalars([x.item() for x in floats]))
 
 
 def fake_call(inputs: list[Any], floats: list[Any], integers: list[Any], handle: str) -> list[Any]:
@@ -127,7 +128,8 @@ def call_backward(
     trace = site.trace(tuple(lengths))
     assert trace.split
     with site.own_options():
-        found = trace.split.run_backward(saved, cotangents, trace.scalars(floats))
+        scalars = trace.scalars([x.item() for x in floats])
+        found = trace.split.run_backward(saved, cotangents, scalars)
     gradients = [found[i] for i, _ in site.signature.gradients]
     if all(gradient is not None for gradient in gradients):
         return gradients

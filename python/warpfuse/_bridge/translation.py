@@ -247,7 +247,8 @@ class Translation:
         """Returns the arrays that it uses."""
         self.tensors = list(self.snapshot.tensors)
         arguments = leaves(self.copies[1:3])
-        if arguments and torch.is_autocast_enabled(kind := self.fake(arguments[0]).device.type):
+        kind = self.fake(arguments[0]).device.type if arguments else "meta"
+        if kind != "meta" and torch.is_autocast_enabled(kind):
             self.tracer.autocast = torch.get_autocast_dtype(kind)
         return self.tracer.bind(self.copies, runs)[1]
 
@@ -384,7 +385,7 @@ class Translation:
         samples = [(lengths_at(sizes), first.output_lengths), *probe(sizes, sample_at)]
         outer = options_in_force()
         options = functools.reduce(dict.__or__, option_blocks(self.tx), outer)
-        site = Site(first.signature, fit(samples), ranks, options, make_trace)
+        site = Site(first.signature, fit(samples), ranks, options, options != outer, make_trace)
 
         @functools.lru_cache(MAX_TRACES)
         def fits(*values: int) -> bool:

@@ -166,7 +166,8 @@ def scaled_dot_product_attention(
     settings = is_causal, keywords.get("scale"), dropout_p
     out, _ = attention(q4.expand(-1, heads, -1, -1), k4, v4, mask, seed, *settings)
 
-    return in_order(out.reshape(expected.shape), axis_order(expected))
+    out = out.reshape(expected.shape)
+    return out if out.is_meta else in_order(out, axis_order(expected))  # meta stands for a GPU
 
 
 def recompute_masks(joint: Graph) -> None:

@@ -7,14 +7,15 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
-from .._core import Error
+from .._core import Error, deterministic, portable, recordings
 from .._jit import options, options_in_force
 from ._attention import attention_kept_whole
 from ._decompositions import decompositions
 from ._flex import mark_own_gradients
 from ._layouts import composites_laid_out, keep_strides_of_updated_results, update_by_copies
+from ._meta import meta_composites_broken_up
 from ._partition import partition
-from ._recording import recordings
+from ._recording import recorded
 from ._segments import cut_into_segments
 
 AOT_SETTINGS = {
@@ -43,17 +44,21 @@ class Passes:
 
     def compile(self, module: GraphModule, is_forward: bool) -> Callable[..., Any]:
         outer, left_to_pytorch = cut_into_segments(module)
+        forward, is_deterministic = outer.forward, torch._C._get_deterministic_algorithms
 
         def run(arguments: list[Any]) -> Any:
+            has_options = deterministic.get(False) or portable.get(False) or is_deterministic()
+            if not (has_options or self.options or recordings):
+                return forward(arguments)
             chosen = {name: True for name, is_on in options_in_force().items() if is_on}
             if is_forward:
                 self.options |= chosen
-            if torch.are_deterministic_algorithms_enabled():
+            else:
+                chosen |= self.options
+            if is_deterministic():
                 chosen["deterministic"] = True
-            for recording in recordings:
-                recording.left_to_pytorch.update(left_to_pytorch)
-            with options(**(chosen if is_forward else chosen | self.options)):
-                return outer.forward(arguments)
+            with options(**chosen), recorded(arguments, left_to_pytorch):
+                return forward(arguments)
 
         run._boxed_call = True  # type: ignore[attr-defined]  # it empties the list as it goes
         return run
@@ -68,7 +73,12 @@ def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
         update_by_copies(module)
         mark_own_gradients(module)
     passes = Passes()
-    with attention_kept_whole(), composites_laid_out(), torch._functorch.config.patch(AOT_SETTINGS):
+    with (
+        attention_kept_whole(),
+        composites_laid_out(),
+        meta_composites_broken_up(inputs),
+        torch._functorch.config.patch(AOT_SETTINGS),
+    ):
         return aot_autograd(
             fw_compiler=passes.forward,
             bw_compiler=passes.backward,

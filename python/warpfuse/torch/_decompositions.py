@@ -80,7 +80,7 @@ def hardtanh_backward(cotangent: Any, x: Any, low: float, high: float) -> Any:
 def is_at_most(x: Any, threshold: Any) -> Any:
     if not x.is_floating_point():
         return x <= torch.sym_int(threshold)
-    return (x if x.is_cuda or threshold == 0 else widened(x)) <= threshold
+    return (x if not x.is_cpu or threshold == 0 else widened(x)) <= threshold
 
 
 def threshold(x: Any, threshold: Any, value: Any) -> Any:

@@ -21,7 +21,7 @@ def keeps_digits(node: Node, position: int) -> bool:
     """Whether eager's 16-bit kernel takes a scalar there as a float32. Most round it first."""
     name = node.target.overloadpacket.__name__
     if name in ("add", "sub"):
-        return bool(node.meta["val"].is_cuda)
+        return not node.meta["val"].is_cpu
     return name == "mul" or (name in ("div", "floor_divide") and position == 1)
 
 

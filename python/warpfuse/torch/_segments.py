@@ -4,97 +4,102 @@ A view belongs to neither side. Whoever needs it takes it again from its base, s
 stored, and it shares memory just as it was traced to.
 """
 
+import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
+from torch.utils._python_dispatch import _disable_current_modes
 
 import warpfuse as wf
 
+from .._core import Spec
+from .._libraries import tensor_allocator
+from . import _calls  # noqa: F401  # it adds to the table of lowerings
 from ._lowering import SelfContained, is_size, lower
-from ._recording import recordings
-from ._support import attribute, axis_order, example, inverse_of, is_view, refusals, tensors_of
+from ._support import attribute, axis_order, example, is_view, refusals, tensors_of
+from ._updates import Updates
 
 aten = torch.ops.aten
 # Kernels compile while PyTorch goes on tracing. Whatever fails there raises from the real call.
 ahead = ThreadPoolExecutor(4, "warpfuse-precompile")
 
 
-class Segment:
-    """One jitted function, whose results lie in memory as they were traced to."""
+class Segment(SelfContained):
+    """One jitted function, whose results lie in memory as they were traced to.
 
-    __name__ = "warpfuse_segment"  # for the code that FX writes
+    A graph calls `box`, drops its own references, and gives the list to `_call_boxed`. So a tensor
+    that nothing else needs is freed after the last step that reads it. The traced graph has
+    autocast's casts and autograd's work in it already, so that call follows neither.
+    """
 
-    def __init__(self, nodes: list[Node], inputs: list[Node], outputs: list[Node], device: Any):
-        self.device = device
-        # An update of an input is written in place. Any other result is made row-major, with its
-        # axes in their traced order.
-        self.updated = [
-            inputs.index(node.args[0]) if node.target is aten.copy_.default else None
-            for node in outputs
-        ]
-        orders = [
-            axis_order(node.meta["val"]) if updated is None else None
-            for node, updated in zip(outputs, self.updated, strict=True)
-        ]
-        self.inverses = [order and inverse_of(order) for order in orders]
-        self.nodes, self.inputs, self.outputs, self.orders = nodes, inputs, outputs, orders
-        self.function = SelfContained(self.trace)
+    def __init__(
+        self,
+        nodes: list[Node],
+        inputs: list[Node],
+        outputs: list[Node],
+        places: dict[Node, Node],
+        device: Any,
+    ) -> None:
+        super().__init__(self.trace)
+        self.nodes, self.inputs, self.outputs, self.device = nodes, inputs, outputs, device
+        with _disable_current_modes():
+            self.like = torch.empty(0, device=device)  # since a segment may read no tensor
+        # An update of an input is written in place, to this argument. Any other result is made
+        # row-major, with its axes in their traced order.
+        self.updated = [1 + inputs.index(places[n]) if n in places else None for n in outputs]
+        self.orders = [None if n in places else axis_order(n.meta["val"]) for n in outputs]
 
     def trace(self, like: Any, *arguments: Any) -> list[Any]:
         values = dict(zip(self.inputs, arguments, strict=True))
         for node in self.nodes:
             is_graph = node.op == "get_attr"
             values[node] = attribute(node) if is_graph else lower(node, values.__getitem__)
-        return [like] + [
+        results = [
             wf.permute_dims(values[node], order) if order else values[node]
             for node, order in zip(self.outputs, self.orders, strict=True)
         ]
+        return results if any(map(tensors_of, self.outputs)) else [*results, like]
 
-    def out_for(self, arguments: Sequence[Any]) -> list[Any]:
-        return [None, *(None if i is None else arguments[i] for i in self.updated)]
+    def _places(self, specs: list[Spec]) -> list[Any]:
+        """For each array that `trace` returns, its allocator or the argument that it updates."""
+        described = zip(self.outputs, self.updated, self.orders, strict=True)
+        arrays = [(i, order) for node, i, order in described if tensors_of(node)] or [(None, None)]
+        return [
+            updated or tensor_allocator(self.device, spec, order)
+            for spec, (updated, order) in zip(specs, arrays, strict=True)
+        ]
 
-    def precompile(self, traced: list[Any], target: str | None = None) -> None:
-        """For the traced sizes, on CPU tensors that lie alike and whose memory is never touched."""
+    def box(self, *arguments: Any) -> list[Any]:
+        return [self.like, *arguments]
+
+    def compile_ahead(self, target: str | None = None) -> None:
+        """For the traced sizes."""
 
         def stand_in(x: Any) -> Any:
             if not isinstance(x, torch.Tensor):
                 return example(x)
             shape, strides = ([example(n) for n in lengths] for lengths in (x.shape, x.stride()))
-            return torch.empty(0, dtype=x.dtype).set_(torch.UntypedStorage(0), 0, shape, strides)
+            return torch.empty_strided(shape, strides, dtype=x.dtype, device="meta")
 
-        arguments = [stand_in(x) for x in traced]
+        arguments = [stand_in(x) for x in self.box(*(node.meta["val"] for node in self.inputs))]
+        out = [updated and arguments[updated] for updated in self.updated]
         with torch.cuda.device(self.device if target is None else -1):
-            out = self.out_for(arguments)
-            self.function.precompile(torch.empty(0), *arguments, out=out, target=target)
-
-    def __call__(self, *arguments: Any) -> list[Any]:
-        like = torch.empty(0, device=self.device)  # since a segment may read no tensor
-        out = self.out_for(arguments)
-        # The graph has autocast's casts and autograd's work in it already.
-        with torch.no_grad(), torch._C._DisableAutocast():
-            for recording in recordings:
-                if recording.target:
-                    explain = self.function.explain
-                    plan = explain(like, *arguments, out=out, target=recording.target)
-                    recording.plans.append(plan)
-            _, *results = self.function(like, *arguments, out=out)
-            return [
-                result.permute(inverse).detach() if inverse else result
-                for result, inverse in zip(results, self.inverses, strict=True)
-            ]
+            self.precompile(*arguments, out=out if any(self.updated) else None, target=target)
 
 
 class Cutter:
     def __init__(self, module: GraphModule) -> None:
         self.nodes: list[Node] = list(module.graph.nodes)
         devices = [tensor.device for node in self.nodes for tensor in tensors_of(node)]
-        self.device = next((d for d in devices if d.type == "cuda"), torch.device("cpu"))
+        found = (device for kind in ("cuda", "meta") for device in devices if device.type == kind)
+        self.device = next(found, torch.device("cpu"))
         self.refused = refusals(self.nodes, self.device)
+        self.updates = Updates(self.nodes, self.refused)
         self.views: set[Node] = set()
         for node in self.nodes:
             if self.is_shared(node):
@@ -104,6 +109,8 @@ class Cutter:
         self.left_to_pytorch: dict[str, str] = {}
 
     def is_shared(self, node: Node) -> bool:
+        if node in self.updates.targets:
+            return False
         if node.op == "get_attr":
             return isinstance(attribute(node), GraphModule)
         if node.target is operator.getitem:
@@ -126,6 +133,9 @@ class Cutter:
         for node in self.nodes:
             if node in self.views or node in run:
                 continue
+            if self.updates.is_done(node):
+                self.copies[node] = self.copy(node.args[0])
+                continue
             reads_run = any(source in run for source in self.reached(node))
             if node not in self.refused or (reads_run and is_size(node)):
                 run[node] = None
@@ -133,7 +143,7 @@ class Cutter:
                 continue
             # Anything else goes ahead of the run, and leaves it open.
             if reads_run or node.op == "output" or writes(node):
-                self.add_segment(run)
+                self.add_segment(run, node)
                 run = {}
             self.copy(node)
             if (why := self.refused[node]) is not None:
@@ -148,20 +158,23 @@ class Cutter:
                 self.copies[node].target = aten.reshape.default
         return self.copies[node]
 
-    def add_segment(self, run: dict[Node, None]) -> None:
+    def add_segment(self, run: dict[Node, None], following: Node) -> None:
         if not run:
             return
         reached = {source for node in run for source in self.reached(node)}
-        inputs = sorted(reached - self.views - run.keys())
         outputs = [
             node
             for node in run
             if writes(node) or any(reader not in run for reader in self.readers(node))
         ]
-        segment = Segment(sorted(reached & self.views | run.keys()), inputs, outputs, self.device)
+        places = self.updates.place(outputs, lambda node: node < following)
+        inputs = sorted(reached - self.views - run.keys() | {*places.values()})
+        nodes = sorted(reached & self.views | run.keys())
+        segment = Segment(nodes, inputs, outputs, places, self.device)
         if self.device.type == "cuda":
-            ahead.submit(segment.precompile, [node.meta["val"] for node in inputs])
-        results = self.outer.call_function(segment, tuple(map(self.on_device, inputs)))
+            ahead.submit(segment.compile_ahead)
+        box = self.outer.call_function(named(segment.box), tuple(map(self.on_device, inputs)))
+        results = self.outer.call_function(named(segment._call_boxed), (box,))
         for position, node in enumerate(outputs):
             self.copies[node] = self.outer.call_function(operator.getitem, (results, position))
 
@@ -170,6 +183,13 @@ class Cutter:
         if all(tensor.device == self.device for tensor in tensors_of(node)):
             return self.copy(node)
         return self.outer.call_method("to", (self.copy(node), self.device), {"non_blocking": True})
+
+
+def named(method: Callable[..., Any]) -> Callable[..., Any]:
+    """As an object that FX keeps, and does not look up by a qualified name."""
+    function = functools.partial(method)
+    vars(function).update(__name__=f"warpfuse_{method.__name__}", __module__=__name__)
+    return function
 
 
 def writes(node: Node) -> bool:

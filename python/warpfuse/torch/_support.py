@@ -151,8 +151,6 @@ def refusals(nodes: list[Node], device: Any) -> dict[Node, str | None]:
                     refused[node] = None
             elif node.op != "call_function" or not (tensors_of(node) or reads_data(node)):
                 refused[node] = None
-            elif str(node.target).startswith("warpfuse.") and lowering_of(node.target) is None:
-                refused[node] = None  # a jitted function
             else:
                 try:
                     check(node, device, node in gaps_show)

@@ -77,7 +77,8 @@ std::map<std::size_t, int> independent_runs(const std::vector<Step>& steps,
         writes.insert(entry->second);
     }
     // Room in the workspace is reused on the assumption that steps run in their order.
-    if (writes.contains(Slots::workspace) || writes.contains(Slots::random_state)) continue;
+    if (writes.lower_bound(slots.room(0)) != writes.end() || writes.contains(Slots::random_state))
+      continue;
     const std::size_t place = &step - steps.data();
     if (!runs.contains(place - 1) || meets(reads, written) || meets(writes, written) ||
         meets(writes, read)) {

@@ -1,0 +1,130 @@
+#include "runtime/lifetimes.hpp"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <memory_resource>
+
+#include "step/workspace.hpp"
+#include "support.hpp"
+
+namespace warpfuse {
+namespace {
+
+/// An allocation takes the host about as long as the GPU needs to write and read this much.
+constexpr std::int64_t max_small_room = 4 << 20;
+/// A small room is also at most this part of what the plan moves, so sharing wastes little.
+constexpr std::int64_t small_room_divisor = 256;
+
+void add_used_slots(const Step& step, std::vector<int>& slots) {
+  const auto kernel = [&](const KernelCall& call) {
+    for (const Patch& patch : call.patches) slots.push_back(patch.slot);
+  };
+  const auto product = [&](const MatmulCall& call) {
+    for (const Address& each : {call.a.address, call.b.address, call.c.address, call.scratch})
+      slots.push_back(each.slot);
+  };
+  const auto opaque = [&](const OpaqueCall& call) {
+    for (const OpaqueCall::Array& array : call.operands) slots.push_back(array.address.slot);
+    for (const OpaqueCall::Array& array : call.results) slots.push_back(array.address.slot);
+    slots.push_back(call.scratch.slot);
+  };
+  const auto loop = [&](const LoopCall& call) {
+    for (const Step& each : call.steps) add_used_slots(each, slots);
+  };
+  std::visit(Overloaded{kernel, product, opaque, loop}, step.call);
+}
+
+}  // namespace
+
+Lifetimes::Lifetimes(const Plan& plan) : slots_(plan.slots), turns_(plan.steps.size()) {
+  std::vector<int> first(slots_.count() + plan.rooms.size(), -1), last = first;
+  std::vector<int> used;
+  bool is_sending = false;
+  std::int64_t moved = 0;
+  for (int number = 0; const Step& step : plan.steps) {
+    if (!is_sending) used.clear();  // a collective uses its arrays until a step joins it
+    add_used_slots(step, used);
+    is_sending = (is_sending || step.collective() != nullptr) && !step.joins;
+    for (const int slot : used) {
+      if (first[slot] < 0) first[slot] = number;
+      last[slot] = number;
+    }
+    moved += std::min(step.bytes, max_small_room * small_room_divisor);
+    ++number;
+  }
+
+  for (int i = 0; i < slots_.input_count; ++i) {
+    const int after = last[Slots::input(i)] + 1;
+    if (after < std::ssize(turns_)) turns_[after].dropped.push_back(i);
+  }
+  for (int i = 0; i < slots_.output_count; ++i) {
+    if (const int step = first[slots_.output(i)]; step >= 0) turns_[step].outputs.push_back(i);
+  }
+  for (int i = 0; i < std::ssize(plan.rooms); ++i) {
+    room_bytes_.push_back(plan.rooms[i].bytes);
+    if (first[slots_.room(i)] < 0) continue;
+    turns_[first[slots_.room(i)]].rooms.push_back(i);
+    turns_[last[slots_.room(i)]].freed.push_back(i);
+  }
+  share_small_rooms(std::min(max_small_room, moved / small_room_divisor));
+}
+
+void Lifetimes::share_small_rooms(std::int64_t most_bytes) {
+  const auto is_small = [&](int room) { return room_bytes_[room] <= most_bytes; };
+  Workspace workspace(0);
+  std::map<int, Address> placed;
+  for (Turn& turn : turns_) {
+    for (const int room : turn.rooms) {
+      if (is_small(room)) placed[room] = workspace.allocate(room_bytes_[room]);
+    }
+    for (const int room : turn.freed) {
+      if (is_small(room)) workspace.release(placed[room]);
+    }
+    std::erase_if(turn.rooms, is_small);
+    std::erase_if(turn.freed, is_small);
+  }
+  for (const auto& [room, address] : placed)
+    shared_.push_back({slots_.room(room), workspace.rooms()[address.slot].offset});
+  room_bytes_.push_back(workspace.bytes());
+}
+
+void Lifetimes::follow(const Call& call, Keeper& keeper, std::span<std::uint64_t> words,
+                       const Queue& queue) const {
+  static constexpr std::int64_t zero = 0;
+  const ArrayView absent{.shape = {&zero, 1}};
+  alignas(std::max_align_t) std::array<std::byte, 8192> buffer;  // keeps most calls off the heap
+  std::pmr::monotonic_buffer_resource memory(buffer.data(), buffer.size());
+  std::pmr::vector<ArrayView> readable(call.inputs.begin(), call.inputs.end(), &memory);
+  // The outputs, and then the rooms.
+  std::pmr::vector<ArrayView> writable(call.outputs.size() + room_bytes_.size(), absent, &memory);
+  std::pmr::vector<std::shared_ptr<void>> rooms(room_bytes_.size(), &memory);
+  const auto make_room = [&](std::size_t room) {
+    rooms[room] = keeper.make_room(room_bytes_[room]);
+    writable[call.outputs.size() + room] = {rooms[room].get(), uint8, {&room_bytes_[room], 1}};
+    return reinterpret_cast<std::uintptr_t>(rooms[room].get());
+  };
+
+  const std::uint64_t start = room_bytes_.back() > 0 ? make_room(rooms.size() - 1) : 0;
+  for (const auto& [slot, offset] : shared_) words[slot] = start + offset;
+  for (std::size_t step = 0; step < turns_.size(); ++step) {
+    const Turn& turn = turns_[step];
+    for (const int input : turn.dropped) {
+      keeper.drop_input(input);
+      readable[input] = absent;
+    }
+    for (const int output : turn.outputs) {
+      ArrayView& array = writable[output] = call.outputs[output];
+      if (!array.location) array.data = keeper.make_output(output);
+      words[slots_.output(output)] = reinterpret_cast<std::uintptr_t>(array.data);
+    }
+    for (const int room : turn.rooms) words[slots_.room(room)] = make_room(room);
+    queue(step, readable, writable);
+    for (const int room : turn.freed) {
+      rooms[room] = nullptr;
+      writable[call.outputs.size() + room] = absent;
+    }
+  }
+}
+
+}  // namespace warpfuse

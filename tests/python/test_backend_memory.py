@@ -1,0 +1,193 @@
+"""What compiled graphs hold and copy, mostly seen on meta tensors, where nothing runs."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import warpfuse as wf
+import warpfuse.torch
+from backend_checks import assert_agrees, compiled, fresh, leaves  # noqa: F401
+from emulator import emulated, uncompiled
+
+pytestmark = pytest.mark.usefixtures("fresh")
+
+
+def steps_of(recording):
+    return [[(s.family, s.bytes, s.source) for s in plan.steps] for plan in recording.plans]
+
+
+def moved_bytes(recording):
+    return sum(step.bytes for plan in recording.plans for step in plan.steps)
+
+
+def test_meta_tensors_give_the_plans_of_real_ones():
+    def loss(x, w, labels):
+        nothing = torch.tensor([], device=x.device)
+        return F.cross_entropy(torch.cat([nothing, x.T.sin()]) @ w, labels)
+
+    found = []
+    for device in ("cpu", "meta"):
+        x, w = leaves((16, 8), (16, 32), device=device)
+        with wf.torch.record("h100") as recording:
+            compiled(loss)(x, w, torch.zeros(8, dtype=torch.long, device=device)).backward()
+        assert not recording.left_to_pytorch and w.grad.device.type == device
+        found.append(steps_of(recording))
+    assert len(found[0]) == 2 and found[0] == found[1]
+
+
+def test_a_jitted_call_is_recorded_and_takes_meta_tensors():
+    function = wf.jit(lambda x, y: wf.exp(x) * y)
+    x, y = leaves((2**20, 2**16), (2**16,), device="meta")
+    with wf.torch.record("a100") as recording:
+        function(x, y.detach()).sum().backward()
+    assert x.grad.is_meta and x.grad.shape == x.shape
+    assert [plan.architecture for plan in recording.plans] == ["sm_80"] * 2
+    with pytest.raises(wf.Error, match="both meta and cpu"):
+        function(x, torch.ones(2**16))
+    with pytest.raises(wf.Error, match="h1000"), wf.torch.record("h1000"):
+        pass
+
+
+def test_a_backward_pass_frees_what_was_kept_as_it_goes():
+    def layers(x, w):
+        for _ in range(8):
+            x = (x @ w).tanh()
+        return x.sum()
+
+    def peak():
+        x, w = (torch.empty(n, 1024, device="meta", dtype=torch.bfloat16) for n in (2**18, 1024))
+        with wf.torch.record("h100") as recording:
+            compiled(layers)(x.requires_grad_(), w).backward()
+        return recording.peak_bytes / x.nbytes
+
+    # The input and eight activations, and then one gradient. Holding them all would take twelve.
+    assert 9 < peak() < 10.5
+
+
+def test_kernels_touch_only_what_is_still_held():
+    """The emulator refuses an access to an array that is not yet made, or already freed."""
+
+    def function(x, w, v):
+        y = (x @ w).tanh().cumsum(0)
+        return (y - y.mean(0)).softmax(-1) @ v
+
+    with emulated():
+        assert_agrees(function, *leaves((24, 16), (16, 40), (40, 8)), tolerance=1e-4)
+
+
+@wf.jit
+def append_row(x, position, cache):
+    return cache.at[position].set(x)
+
+
+@wf.jit
+def first_rows(cache, x):
+    return cache[:2] * x
+
+
+def read_by_pytorch(cache, position, x):
+    cache.index_copy_(0, position, x * 2)
+    return torch.special.i0(cache[4:7]) + 1
+
+
+def updated_twice(cache, position, x):
+    cache[position] = x
+    first = torch.special.i0(cache[4:7])
+    cache[position + 1] = first[1:2]
+    return torch.special.i0(cache[4:7])
+
+
+def updated_through_a_view(cache, position, x):
+    cache.view(-1, 4, 16)[position] = x.view(1, 4, 16)
+    return torch.special.i0(cache[4:7])
+
+
+def read_by_a_jitted_call(cache, position, x):
+    cache[position - 4] = x
+    return first_rows(cache, x) + 1
+
+
+def updated_by_a_jitted_call(cache, position, x):
+    append_row(x, position, cache, out=cache)
+    return torch.special.i0(cache[4:7])
+
+
+def old_value_read_later(cache, position, x):
+    new = cache.index_copy(0, position, x)
+    y = torch.special.i0(new[4:7]) + cache[4:7]
+    cache.copy_(new)
+    return y
+
+
+def new_value_returned(cache, position, x):
+    new = cache.index_copy(0, position, x)
+    cache.copy_(new)
+    cache[position] += torch.special.i0(new[5])
+    return new
+
+
+IN_PLACE = [
+    read_by_pytorch,
+    updated_twice,
+    updated_through_a_view,
+    read_by_a_jitted_call,
+    updated_by_a_jitted_call,
+]
+
+
+@pytest.mark.parametrize("function", [*IN_PLACE, old_value_read_later, new_value_returned])
+def test_an_update_is_in_place_whoever_reads_it(device, function):
+    arguments = torch.tensor([5], device=device), torch.rand(1, 64, device=device)
+    ours = torch.rand(1000, 64, device=device)
+    theirs = ours.clone()
+    with wf.torch.record("h100") as recording, uncompiled():
+        found = compiled(function)(ours, *arguments)
+        moved = moved_bytes(recording)
+        torch.testing.assert_close((found, ours), (function(theirs, *arguments), theirs))
+    assert (moved < ours.nbytes / 20) == (function in IN_PLACE)
+
+
+def test_a_jitted_call_joins_the_plan_in_both_passes(device):
+    @wf.jit
+    def decayed(x, unused, rate):
+        return wf.tanh(x * rate) * 0.5
+
+    def function(x, y, rate):
+        return decayed(x.sin(), y, rate).cos() * y
+
+    joined = compiled(function)
+    for length, rate in ((8, 0.5), (12, 0.25), (20, 2.0)):  # both become symbolic
+        x, y = leaves((length, 4), (length, 4), device=device)
+        with wf.torch.record("h100") as recording:
+            found = joined(x, y, rate)
+            found = found, torch.autograd.grad(found.sum(), (x, y))
+        expected = (x.sin() * rate).tanh().mul(0.5).cos() * y
+        torch.testing.assert_close(found, (expected, torch.autograd.grad(expected.sum(), (x, y))))
+        assert len(recording.plans) == 2
+
+
+def test_joined_calls_keep_their_loops_rules_and_draws(device):
+    @wf.jit
+    def mixed(x, rate):
+        y = wf.iterate(lambda y: y * rate + x, x, 3)
+        return wf.attention(y, x, x, score=lambda s, b, h, i, j: s + rate * (j - i))
+
+    noisy = wf.jit(lambda x: x * wf.random.uniform(x.shape))
+    with uncompiled():
+        assert_agrees(lambda x: mixed(mixed(x, 0.5), 0.25), *leaves((1, 2, 8, 16), device=device))
+        x = torch.ones(1000, device=device, requires_grad=True)
+        first, second = compiled(lambda x: (noisy(x), noisy(x)))(x)
+    assert not torch.equal(first, second)
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], first)
+
+
+def test_a_call_with_options_of_its_own_keeps_its_plan(device):
+    def function(x):
+        with wf.options(deterministic=True):
+            return wf.exp(x) + 1
+
+    x = torch.randn(8, device=device)
+    with wf.torch.record("h100") as recording:
+        torch.testing.assert_close(compiled(function)(x), x.exp() + 1)
+    assert len(recording.plans) == 2
+    assert "options of its own" in recording.left_to_pytorch["warpfuse.call.default"]
