@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
@@ -285,6 +287,19 @@ class Model(torch.nn.Module):
         return self.down(self.norm(functional.gelu(self.up(x))))
 
 
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.LayerNorm(16)
+        self.q, self.k, self.v, self.out = (torch.nn.Linear(16, 16) for _ in range(4))
+
+    def forward(self, x):
+        y = self.norm(x)
+        heads = (f(y).unflatten(-1, (-1, 4)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        y = functional.scaled_dot_product_attention(*heads, is_causal=True)
+        return x + self.out(y.transpose(1, 2).flatten(2))
+
+
 def inside_torch_compile(group, device):
     @torch.compile(backend="warpfuse", fullgraph=True)
     def model(x):
@@ -334,6 +349,39 @@ def fsdp2(group, device):
         return fully_shard(model, mesh=mesh)
 
     train(group, device, wrap)
+
+
+def pipeline(group, device):
+    whole = torch.nn.Sequential(*(Block() for _ in range(group.size))).to(device)
+    own = copy.deepcopy(whole[group.rank])
+    own.compile(backend="warpfuse")
+    stage = PipelineStage(own, group.rank, group.size, torch.device(device))
+    schedule = ScheduleGPipe(stage, n_microbatches=2, loss_fn=functional.mse_loss)
+    x, y = randn(device, (4, 6, 16), (4, 6, 16))
+    with wf.torch.record("h100") as recording:
+        schedule.step(x) if group.rank == 0 else schedule.step(target=y)
+    assert recording.plans and not recording.left_to_pytorch
+    functional.mse_loss(whole(x), y).backward()
+    for ours, theirs in zip(own.parameters(), whole[group.rank].parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+
+
+def dtensors(group, device):
+    whole = Block().to(device)
+    styles = dict.fromkeys("qkv", ColwiseParallel()) | {"out": RowwiseParallel()}
+    mesh = init_device_mesh(device, (group.size,))
+    shared = parallelize_module(copy.deepcopy(whole), mesh, styles)
+    (x,) = randn(device, (4, 6, 16))
+    with wf.torch.record("h100") as recording:
+        found = torch.compile(shared, backend="warpfuse", fullgraph=True)(x)
+        found.square().mean().backward()
+    assert recording.plans
+    assert all(name.startswith("_c10d_functional.") for name in recording.left_to_pytorch)
+    (expected := whole(x)).square().mean().backward()
+    torch.testing.assert_close(found, expected)
+    for name in (*styles, "norm"):
+        ours, theirs = (getattr(model, name).weight.grad for model in (shared, whole))
+        torch.testing.assert_close(ours.full_tensor() if name in styles else ours, theirs)
 
 
 # ---- Ranks that disagree, though their collectives have the same shapes.

@@ -90,6 +90,10 @@ def test_a_model_trains_under_ddp_and_fsdp2(size, device):
     check_cases(size, device, [cases.ddp, cases.fsdp2, cases.inside_torch_compile])
 
 
+def test_a_model_trains_in_a_pipeline_and_on_dtensors(device):
+    check_cases(2, device, [cases.pipeline, cases.dtensors])
+
+
 @pytest.mark.parametrize("back_end", ["cpu", "emulator", pytest.param("cuda", marks=ON_GPU)])
 def test_ranks_that_disagree_get_no_result(back_end):
     check_cases(2, back_end, [cases.disagreements])
