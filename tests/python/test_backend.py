@@ -252,11 +252,6 @@ def test_a_loss_keeps_no_wide_copy_of_the_logits():
     assert sum(x.nbytes for x in loss.grad_fn.saved_tensors) < 1.1 * logits.nbytes
 
 
-def test_modes_are_refused():
-    with pytest.raises(Exception, match="takes no mode or options"):
-        compiled(torch.sin, mode="max-autotune")(torch.ones(2))
-
-
 def test_strides_from_channels_last(device):
     def function(x, y):
         padded, larger = F.pad(x, (1, 1, 1, 1), "reflect"), F.interpolate(x, scale_factor=2)

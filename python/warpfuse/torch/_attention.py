@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._functorch._aot_autograd.functional_utils import is_fun, sync_functional_tensor
 from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -144,6 +145,8 @@ def scaled_dot_product_attention(
         or torch._C._are_functorch_transforms_active()
     ):
         return as_pytorch_would()
+    for x in filter(is_fun, tensors):
+        sync_functional_tensor(x)  # a view of an updated tensor is made again, which must be traced
     with disable_proxy_modes_tracing():
         expected = as_pytorch_would()  # its checks, its shape and its layout
 

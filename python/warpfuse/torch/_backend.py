@@ -1,5 +1,6 @@
 """From Dynamo's graph to something to call. AOTAutograd makes the backward pass."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 from .._core import Error, deterministic, portable, recordings
-from .._jit import options, options_in_force
+from .._jit import options_in_force, set_options
 from ._attention import attention_kept_whole
 from ._decompositions import decompositions
 from ._flex import mark_own_gradients
@@ -18,6 +19,7 @@ from ._partition import partition
 from ._recording import recorded
 from ._segments import cut_into_segments
 
+CUDA_GRAPHS = "triton.cudagraphs"
 AOT_SETTINGS = {
     # In eager code, `backward` is called outside autocast, and follows the forward pass's types.
     "backward_pass_autocast": "off",
@@ -31,48 +33,63 @@ AOT_SETTINGS = {
 class Passes:
     """Compiles the forward and the backward graph of one function."""
 
-    def __init__(self) -> None:
+    def __init__(self, replays: bool) -> None:
+        self.replays = None
+        if replays:
+            from ._replay import Replays  # which imports much of inductor
+
+            self.replays = Replays()
         # Any that a forward pass has had, since a backward pass runs on a thread that does not see
         # them. Each only gives up some speed.
         self.options: dict[str, bool] = {}
 
-    def forward(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        return self.compile(module, is_forward=True)
-
-    def backward(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        return self.compile(module, is_forward=False)
-
-    def compile(self, module: GraphModule, is_forward: bool) -> Callable[..., Any]:
+    def compile(self, kind: str, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        """`kind` is "inference", "forward" or "backward"."""
         outer, left_to_pytorch = cut_into_segments(module)
-        forward, is_deterministic = outer.forward, torch._C._get_deterministic_algorithms
+        forward = self.replays.of(outer.forward, module, kind) if self.replays else outer.forward
+        is_deterministic = torch._C._get_deterministic_algorithms
 
         def run(arguments: list[Any]) -> Any:
             has_options = deterministic.get(False) or portable.get(False) or is_deterministic()
             if not (has_options or self.options or recordings):
                 return forward(arguments)
-            chosen = {name: True for name, is_on in options_in_force().items() if is_on}
-            if is_forward:
-                self.options |= chosen
-            else:
+            chosen = options_in_force()
+            if kind == "forward":
+                self.options |= {name: True for name, is_on in chosen.items() if is_on}
+            elif kind == "backward":
                 chosen |= self.options
             if is_deterministic():
                 chosen["deterministic"] = True
-            with options(**chosen), recorded(arguments, left_to_pytorch):
+            with set_options(**chosen), recorded(arguments, left_to_pytorch):
                 return forward(arguments)
 
         run._boxed_call = True  # type: ignore[attr-defined]  # it empties the list as it goes
         return run
 
 
-def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
-    """What `backend="warpfuse"` names."""
-    if settings:
-        raise Error(f"the warpfuse back end takes no mode or options, but was given {settings}")
+def wants_cuda_graphs(mode: str | None, given: dict[str, Any]) -> bool:
+    """That is all that inductor's modes and options mean here, since costs choose the kernels."""
+    modes = torch._inductor.list_mode_options()
+    if mode is not None and mode not in modes:
+        raise Error(f"there is no mode {mode!r}; these are: {', '.join(modes)}")
+    if others := given.keys() - {CUDA_GRAPHS}:
+        raise Error(f"the warpfuse back end has only the option {CUDA_GRAPHS}, not {min(others)}")
+    return bool((modes[mode or "default"] | given).get(CUDA_GRAPHS))
+
+
+def backend(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    name: str | None = None,
+) -> Any:
+    """What `backend="warpfuse"` names. It takes these keywords of `torch.compile`."""
+    passes = Passes(replays=wants_cuda_graphs(mode, options or {}))
     if isinstance(module, GraphModule):
         keep_strides_of_updated_results(module)
         update_by_copies(module)
         mark_own_gradients(module)
-    passes = Passes()
     with (
         attention_kept_whole(),
         composites_laid_out(),
@@ -80,8 +97,9 @@ def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
         torch._functorch.config.patch(AOT_SETTINGS),
     ):
         return aot_autograd(
-            fw_compiler=passes.forward,
-            bw_compiler=passes.backward,
+            inference_compiler=functools.partial(passes.compile, "inference"),
+            fw_compiler=functools.partial(passes.compile, "forward"),
+            bw_compiler=functools.partial(passes.compile, "backward"),
             decompositions=decompositions(),
             partition_fn=partition,
             keep_inference_input_mutations=True,

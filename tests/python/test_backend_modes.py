@@ -1,0 +1,137 @@
+"""`mode=` and `options=` of `torch.compile`, and the CUDA graphs that they ask for."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+import warpfuse as wf
+import warpfuse.torch
+from backend_checks import compiled, fresh, leaves, with_gradients  # noqa: F401
+from emulator import uncompiled
+from models import tiny
+
+pytestmark = pytest.mark.usefixtures("fresh")
+
+
+def replayed(function):
+    return compiled(function, mode="reduce-overhead")
+
+
+def launches_of(call):
+    """Those that Warpfuse made itself. A replay makes none."""
+    before = wf.stats().launches
+    call()
+    return wf.stats().launches - before
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"mode": mode} for mode in ("default", "reduce-overhead", "max-autotune-no-cudagraphs")]
+    + [{"options": {"triton.cudagraphs": True}}],
+    ids=str,
+)
+def test_the_standard_modes_are_taken(device, settings):
+    function = compiled(lambda x: x.sin().sum(0), **settings)
+    for _ in range(4):
+        (x,) = leaves((5, 3), device=device)
+        expected = with_gradients(lambda x: x.sin().sum(0), x)
+        torch.testing.assert_close(with_gradients(function, x), expected)
+
+
+def test_other_modes_and_options_are_refused():
+    with pytest.raises(Exception, match=r"no mode 'fast'; these are: .*reduce-overhead"):
+        compiled(torch.sin, mode="fast")(torch.ones(2))
+    with pytest.raises(Exception, match="not epilogue_fusion"):
+        compiled(torch.sin, options={"epilogue_fusion": False})(torch.ones(2))
+
+
+@pytest.mark.gpu
+def test_a_replay_reads_new_inputs_and_an_overwritten_result_raises():
+    def function(x, w):
+        return torch.lgamma((x @ w).softmax(-1) + 1).cumsum(0)
+
+    ours, w = replayed(function), torch.randn(64, 96, device="cuda")
+    for length in (32, 32, 32, 32, 48, 48, 48, 48, 32):
+        x = torch.randn(length, 64, device="cuda")
+        torch.testing.assert_close(ours(x, w), function(x, w), rtol=1e-4, atol=1e-4)
+    x = torch.randn(48, 64, device="cuda")
+    assert launches_of(lambda: ours(x, w)) == 0
+    torch.compiler.cudagraph_mark_step_begin()
+    earlier = ours(x, w)
+    ours(x + 1, w)
+    with pytest.raises(RuntimeError, match="overwritten"):
+        earlier + 1
+
+
+@pytest.mark.gpu
+def test_training_by_replay_follows_eager():
+    layers = torch.nn.Linear(32, 64), torch.nn.BatchNorm1d(64), torch.nn.GELU()
+    theirs = torch.nn.Sequential(*layers, torch.nn.Linear(64, 8)).cuda().double()
+    ours = copy.deepcopy(theirs)
+    function = replayed(ours)
+
+    def train(model, forward, x):
+        forward(x).square().mean().backward()
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight -= 0.1 * weight.grad
+        model.zero_grad()
+
+    for _ in range(5):
+        x = torch.randn(16, 32, device="cuda", dtype=torch.float64)
+        train(ours, function, x), train(theirs, theirs, x)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    assert launches_of(lambda: train(ours, function, x)) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["static", "plain", "misaligned"])
+def test_a_replay_updates_its_input_once(kind):
+    total = torch.zeros(1001, device="cuda")[1 if kind == "misaligned" else 0 :]
+    if kind != "plain":
+        torch._dynamo.mark_static_address(total)
+    function, x = replayed(lambda total, x: total.add_(x) * 2), torch.ones_like(total)
+    for count in range(1, 6):
+        assert (function(total, x) == 2 * count).all() and (total == count).all()
+    assert (launches_of(lambda: function(total, x)) == 0) == (kind == "static")
+
+
+@pytest.mark.gpu
+def test_a_replay_draws_new_numbers_and_sees_new_floats():
+    x = torch.ones(1000, device="cuda")
+    drop = replayed(lambda x: F.dropout(x, 0.5))
+    assert len({tuple(drop(x).tolist()) for _ in range(5)}) == 5
+    scale = replayed(lambda x, rate: x * rate)
+    for rate in (0.5, 0.25, 2.0, 3.0, 4.0, 5.0):
+        assert (scale(x, rate) == rate).all()
+
+
+@pytest.mark.gpu
+def test_options_and_recordings_are_not_replayed_over():
+    function, x = replayed(lambda x: x.sin()), torch.ones(8, device="cuda")
+    assert [launches_of(lambda: function(x)) for _ in range(4)][2:] == [0, 0]
+    with wf.options(deterministic=True):
+        assert launches_of(lambda: function(x)) == 1
+    with wf.torch.record("h100") as recording:
+        function(x)
+    assert len(recording.plans) == 1
+
+
+def test_generate_compiles_its_steps_on_a_static_cache(device):
+    model, ids = tiny("llama").to(device).eval(), torch.randint(307, (2, 7), device=device)
+    settings = {"do_sample": False, "min_new_tokens": 12, "max_new_tokens": 12}
+    expected = model.generate(ids, **settings)
+    config = transformers.CompileConfig(backend="warpfuse")
+    config._compile_all_devices = True
+    counters = torch._dynamo.utils.counters
+    graphs, skips = counters["aot_autograd"]["ok"], counters["inductor"]["cudagraph_skips"]
+    with uncompiled():
+        found = model.generate(
+            ids, cache_implementation="static", compile_config=config, **settings
+        )
+    assert torch.equal(found, expected)
+    assert counters["aot_autograd"]["ok"] > graphs
+    assert counters["inductor"]["cudagraph_skips"] == skips
