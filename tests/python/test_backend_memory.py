@@ -147,6 +147,17 @@ def test_an_update_is_in_place_whoever_reads_it(device, function):
     assert (moved < ours.nbytes / 20) == (function in IN_PLACE)
 
 
+def test_an_update_with_symbolic_sizes_finds_its_target(device):
+    def function(x, total, other):
+        total += x * x.shape[0]
+        return other + 1
+
+    for length in (3, 5):
+        x, total, other = (torch.ones(length, device=device) for _ in range(3))
+        compiled(function, dynamic=True)(x, total, other)
+        assert [y.tolist() for y in (x, total, other)] == [[n] * length for n in (1, 1 + length, 1)]
+
+
 def test_a_jitted_call_joins_the_plan_in_both_passes(device):
     @wf.jit
     def decayed(x, unused, rate):

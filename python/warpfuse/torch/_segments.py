@@ -49,9 +49,10 @@ class Segment(SelfContained):
         self.nodes, self.inputs, self.outputs, self.device = nodes, inputs, outputs, device
         with _disable_current_modes():
             self.like = torch.empty(0, device=device)  # since a segment may read no tensor
-        # An update of an input is written in place, to this argument. Any other result is made
-        # row-major, with its axes in their traced order.
-        self.updated = [1 + inputs.index(places[n]) if n in places else None for n in outputs]
+        # An update of an input is written in place, to this one of the call's arrays. Any other
+        # result is made row-major, with its axes in their traced order.
+        arrays = [None, *filter(tensors_of, inputs)]
+        self.updated = [arrays.index(places[n]) if n in places else None for n in outputs]
         self.orders = [None if n in places else axis_order(n.meta["val"]) for n in outputs]
 
     def trace(self, like: Any, *arguments: Any) -> list[Any]:
@@ -66,7 +67,7 @@ class Segment(SelfContained):
         return results if any(map(tensors_of, self.outputs)) else [*results, like]
 
     def _places(self, specs: list[Spec]) -> list[Any]:
-        """For each array that `trace` returns, its allocator or the argument that it updates."""
+        """For each array that `trace` returns, its allocator or the array that it updates."""
         described = zip(self.outputs, self.updated, self.orders, strict=True)
         arrays = [(i, order) for node, i, order in described if tensors_of(node)] or [(None, None)]
         return [
@@ -87,7 +88,8 @@ class Segment(SelfContained):
             return torch.empty_strided(shape, strides, dtype=x.dtype, device="meta")
 
         arguments = [stand_in(x) for x in self.box(*(node.meta["val"] for node in self.inputs))]
-        out = [updated and arguments[updated] for updated in self.updated]
+        arrays = [x for x in arguments if isinstance(x, torch.Tensor)]
+        out = [updated and arrays[updated] for updated in self.updated]
         with torch.cuda.device(self.device if target is None else -1):
             self.precompile(*arguments, out=out if any(self.updated) else None, target=target)
 
