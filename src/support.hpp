@@ -30,6 +30,13 @@ bool is_among(T value, std::initializer_list<T> list) {
   return std::ranges::find(list, value) != list.end();
 }
 
+/// 64-bit FNV-1a, in hexadecimal. Stored files depend on it, and std::hash may change.
+inline std::string stable_hash(std::string_view bytes) {
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const unsigned char byte : bytes) hash = (hash ^ byte) * 0x100000001b3;
+  return fmt::format("{:016x}", hash);
+}
+
 /// Empty if the variable is not set.
 inline std::string environment(const char* name) {
   const char* value = std::getenv(name);

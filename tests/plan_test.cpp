@@ -233,8 +233,8 @@ TEST(Accesses, AreProvedAlignedOrStagedThroughSharedMemory) {
   EXPECT_THAT(kernel(aligned).source(), testing::Not(HasSubstr("Adjacent")));
   const auto channels_last = [](Expr x) { return permute_dims(x, {0, 2, 3, 1}); };
   for (const std::int64_t channels : {3, 256}) {
-    EXPECT_EQ(kernel(plan(channels_last, Spec{{4, channels, 56, 56}})).entry.name,
-              "warpfuse_transpose");
+    EXPECT_THAT(kernel(plan(channels_last, Spec{{4, channels, 56, 56}})).entry.name,
+                testing::StartsWith("warpfuse_transpose_"));
   }
 }
 

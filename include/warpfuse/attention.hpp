@@ -63,6 +63,17 @@ inline Expr paged_attention(const Expr& q, const PagedCache& cache,
   return paged_attention_with_lse(q, cache, query_ends, options).values;
 }
 
+/// What both show, what either shows, and what one hides.
+inline Mask operator&(const Mask& first, const Mask& second) {
+  return [=](Expr b, Expr h, Expr i, Expr j) { return first(b, h, i, j) & second(b, h, i, j); };
+}
+inline Mask operator|(const Mask& first, const Mask& second) {
+  return [=](Expr b, Expr h, Expr i, Expr j) { return first(b, h, i, j) | second(b, h, i, j); };
+}
+inline Mask operator~(const Mask& mask) {
+  return [=](Expr b, Expr h, Expr i, Expr j) { return ~mask(b, h, i, j); };
+}
+
 namespace masks {
 
 /// Query i sees keys up to i + offset. An offset of keys - queries aligns the two at their ends.
@@ -87,10 +98,8 @@ inline Mask documents(const Expr& ids) {
 inline Mask key_padding(const Expr& lengths) {
   return [=](Expr b, Expr, Expr, Expr j) { return j < lengths[b]; };
 }
-/// What both show.
-inline Mask both(const Mask& first, const Mask& second) {
-  return [=](Expr b, Expr h, Expr i, Expr j) { return first(b, h, i, j) & second(b, h, i, j); };
-}
+/// `first & second`, which two lambdas cannot spell.
+inline Mask both(const Mask& first, const Mask& second) { return first & second; }
 
 }  // namespace masks
 }  // namespace warpfuse

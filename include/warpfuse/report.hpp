@@ -21,6 +21,14 @@ struct Ceilings {
   std::string origin;  // "measured", "recorded", "published" or "estimated"
 };
 
+/// Where the user's Python asked for an operation.
+struct Origin {
+  std::string module;  // its path in a PyTorch model, such as "layers.0.mlp"; or empty
+  std::string file;    // empty if PyTorch kept no stack
+  int line = 0;
+  bool operator==(const Origin&) const = default;
+};
+
 /// One launch of a plan.
 struct StepReport {
   std::string family;                   // "map", "reduce", "matmul", "attention" or "library"
@@ -33,6 +41,10 @@ struct StepReport {
   bool skipped = false;
   std::int64_t runs = 1;  // in a call: more inside `iterate`. The other figures are of one run
   int time_steps = 1;     // of `iterate`, that one run takes
+
+  /// The arrays in memory that its fused operations start from and end in, in their traced types.
+  std::vector<Spec> reads, writes;
+  std::vector<Origin> origins;  // of those operations, each once
 
   double seconds = 0;  // measured by `profile`, predicted by `explain`
   /// The ceiling that it meets first: "memory", "tensor", "float32", "float64" or "link".
@@ -47,6 +59,7 @@ struct StepReport {
   double infiniband_seconds = 0;
 
   // The rest is zero or empty for a library step.
+  std::string kernel;  // its name in a profiler
   std::int64_t blocks = 0;
   int threads = 0;
   int cluster = 0;

@@ -34,6 +34,7 @@ void bind_gradients(nb::module_& module) {
     return wrap_all(detail::value_and_gradients(traced, to_exprs(primals)).second);
   });
   module.def("iterate", [](nb::handle step, nb::handle state, nb::handle count) {
+    const AtUsersLine scope;
     const auto traced = [&](const Exprs& x, const Expr& number) {
       const nb::object pair = step(wrap_all(x), wrap(number));
       return Stepped{to_exprs(pair[0]), to_exprs(pair[1])};

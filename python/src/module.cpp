@@ -84,6 +84,7 @@ NB_MODULE(_core, module) {
   bind_expr(module);
   bind_groups(module);
   bind_operations(module);
+  bind_origins(module);
   bind_gradients(module);
   bind_programs(module);
   bind_chunked(module);

@@ -17,6 +17,7 @@ void bind_guards(nb::module_& module);
 /// Where compiled kernels are kept.
 void bind_kernels(nb::module_& module);
 void bind_operations(nb::module_& module);
+void bind_origins(nb::module_& module);
 void bind_programs(nb::module_& module);
 void bind_reports(nb::module_& module);
 

@@ -182,7 +182,9 @@ class Registry {
  private:
   // Every function is bound through this one signature, which keeps the build short.
   void add(const char* name, std::function<nb::object(const nb::args&)> call) {
-    module_.def(name, [call = std::move(call)](const nb::args& args) { return call(args); });
+    module_.def(
+        name, [call = std::move(call)](const nb::args& args) { return call(args); },
+        nb::call_guard<AtUsersLine>());
   }
 
   nb::module_ module_;
@@ -236,10 +238,13 @@ void bind_operations(nb::module_& module) {
   def("parallel_moe", dist::moe);
   def("paged_attention", paged_attention_with_lse);
   def("dtype", +[](DType dtype) { return dtype; });
-  ops.def("asarray", [](const nb::args& args) {
-    const auto dtype = from_python<std::optional<DType>>(args[1]);
-    return wrap(asarray(to_expr(args[0], dtype), dtype));
-  });
+  ops.def(
+      "asarray",
+      [](const nb::args& args) {
+        const auto dtype = from_python<std::optional<DType>>(args[1]);
+        return wrap(asarray(to_expr(args[0], dtype), dtype));
+      },
+      nb::call_guard<AtUsersLine>());
 }
 
 }  // namespace warpfuse::python

@@ -41,10 +41,19 @@ void bind_gpus(nb::module_& module) {
 
 void bind_reports(nb::module_& module) {
   bind_gpus(module);
+  nb::class_<Origin>(module, "Origin", "Where the user's code asked for an operation.")
+      .def_ro("module", &Origin::module)
+      .def_ro("file", &Origin::file)
+      .def_ro("line", &Origin::line)
+      .def("__repr__", [](const Origin& self) { return to_string(self); });
   nb::class_<StepReport>(module, "Step", "One launch of a plan.")
       .def_ro("family", &StepReport::family)
       .def_ro("operations", &StepReport::operations)
       .def_ro("reason", &StepReport::reason)
+      .def_ro("reads", &StepReport::reads)
+      .def_ro("writes", &StepReport::writes)
+      .def_ro("origins", &StepReport::origins)
+      .def_ro("kernel", &StepReport::kernel)
       .def_ro("bytes", &StepReport::bytes)
       .def_ro("flops", &StepReport::flops)
       .def_ro("precision", &StepReport::precision)

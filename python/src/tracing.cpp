@@ -15,6 +15,7 @@ namespace warpfuse::python {
 namespace {
 
 thread_local Tracing* current_tracing = nullptr;
+constexpr nb::call_guard<AtUsersLine> at_users_line;
 
 Expr list_to_expr(nb::handle list, std::optional<DType> dtype, int depth) {
   if (depth > max_rank) fail("lists are nested deeper than the limit of {} axes", max_rank);
@@ -108,7 +109,8 @@ void bind_operators(nb::class_<PyExpr>& type) {
   };
   for (const Operator& row : operators) {
     const auto def = [&](const char* prefix, auto method) {
-      type.def(fmt::format("__{}{}__", prefix, row.name).c_str(), method, nb::arg().none());
+      type.def(fmt::format("__{}{}__", prefix, row.name).c_str(), method, nb::arg().none(),
+               at_users_line);
     };
     const Binary function = row.function;
     def("", [=](const PyExpr& a, nb::handle b) { return wrap(function(a.get(), to_expr(b))); });
@@ -123,7 +125,9 @@ void bind_operators(nb::class_<PyExpr>& type) {
                                  {"__abs__", abs},
                                  {"__invert__", bitwise_invert}};
   for (const UnaryFunction& row : unary) {
-    type.def(row.name, [call = row.call](const PyExpr& x) { return wrap(call(x.get())); });
+    type.def(
+        row.name, [call = row.call](const PyExpr& x) { return wrap(call(x.get())); },
+        at_users_line);
   }
 }
 
@@ -171,7 +175,7 @@ void bind_at(nb::module_& module) {
             self.checked("check_inside")
                 .get(to_mode(mode), fill.is_none() ? std::nullopt : std::optional(to_expr(fill))));
       },
-      nb::kw_only(), "mode"_a = nb::none(), "fill_value"_a = nb::none());
+      nb::kw_only(), "mode"_a = nb::none(), "fill_value"_a = nb::none(), at_users_line);
   struct Update {
     const char* name;
     decltype(&At::set) method;
@@ -185,7 +189,8 @@ void bind_at(nb::module_& module) {
           return wrap(
               (self.checked(row.check).*row.method)(to_expr(values), to_mode(mode), unique));
         },
-        "values"_a, nb::kw_only(), "mode"_a = nb::none(), "unique_indices"_a = false);
+        "values"_a, nb::kw_only(), "mode"_a = nb::none(), "unique_indices"_a = false,
+        at_users_line);
   }
 }
 
@@ -292,19 +297,20 @@ void bind_expr(nb::module_& module) {
                      return reinterpret_cast<std::uintptr_t>(x.unchecked().raw_node().get());
                    })
       .def("_unchecked", [](const PyExpr& x) { return wrap(x.unchecked()); })
-      .def("_transposed", [](const PyExpr& x) { return wrap(x.unchecked().T()); })
+      .def(
+          "_transposed", [](const PyExpr& x) { return wrap(x.unchecked().T()); }, at_users_line)
       .def(
           "_get",
           [](const PyExpr& x, nb::handle index) {
             return wrap(select(x.unchecked(), index).get());
           },
-          nb::arg().none())
+          nb::arg().none(), at_users_line)
       .def(
           "_set",
           [](PyExpr& x, nb::handle index, nb::handle values) {
             assign(x, select(x.unchecked(), index).set(to_expr(values)));
           },
-          nb::arg().none(), nb::arg().none());
+          nb::arg().none(), nb::arg().none(), at_users_line);
   bind_operators(type);
   bind_at(module);
 

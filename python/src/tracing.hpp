@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "module.hpp"
+#include "origins.hpp"
 #include "support.hpp"
 #include "warpfuse/program.hpp"
 
@@ -25,6 +26,7 @@ class Tracing {
 
   Trace trace;
   nb::list captured;
+  Lines lines;
 
  private:
   struct Allowed {

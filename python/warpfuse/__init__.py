@@ -9,8 +9,9 @@ from . import _core, _dtypes, _methods, dist, masks, nn, random
 from ._attention import attention, paged_attention
 from ._chunked import Chunked, chunked
 from ._core import (
-    Ceilings, Chunks, DType, Error, Expr, Kept, Report, Spec, Stats, Step, close_kernel_folder,
-    fill_kernel_folder, gpu_count, roofline_svg, seed, spec, stats, synchronize, use_kernel_folder,
+    Ceilings, Chunks, DType, Error, Expr, Kept, Origin, Report, Spec, Stats, Step,
+    close_kernel_folder, fill_kernel_folder, gpu_count, roofline_svg, seed, spec, stats,
+    synchronize, use_kernel_folder,
 )  # fmt: skip
 from ._creation import (
     arange, asarray, astype, empty, empty_like, eye, from_dlpack, full, full_like, linspace,
@@ -46,8 +47,8 @@ from ._reductions import (
 # isort: on
 
 __all__ = [
-    "Ceilings", "Chunked", "Chunks", "DType", "Error", "Expr", "Jitted", "Kept", "Report", "Spec",
-    "Stats", "Step",
+    "Ceilings", "Chunked", "Chunks", "DType", "Error", "Expr", "Jitted", "Kept", "Origin",
+    "Report", "Spec", "Stats", "Step",
     "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "argsort", "asarray",
     "asin",
     "asinh", "astype", "atan", "atan2", "atanh", "attention", "bfloat16", "bitwise_and",

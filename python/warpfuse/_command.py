@@ -15,7 +15,7 @@ from ._operators import OPERATORS, Operator
 JSON_VERSION = 1
 GPU_FIELDS = "name architecture sm_count threads_per_sm shared_bytes_per_block"
 CEILING_FIELDS = "bytes tensor_flops float32_flops float64_flops origin"
-STEP_FIELDS = "family operations bytes flops seconds bound share occupancy waves idle hints"
+STEP_FIELDS = "family operations kernel bytes flops seconds bound share occupancy waves idle hints"
 
 
 def fields(source: object, names: str) -> dict[str, Any]:

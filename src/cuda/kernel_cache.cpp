@@ -12,6 +12,7 @@
 #include "device/globals.hpp"
 #include "kernels/headers.hpp"
 #include "process/interruption.hpp"
+#include "support.hpp"
 
 namespace warpfuse {
 namespace cuda {

@@ -46,12 +46,6 @@ std::optional<KernelFile> KernelFile::read(const fs::path& path) {
   return file;
 }
 
-std::string stable_hash(std::string_view bytes) {
-  std::uint64_t hash = 0xcbf29ce484222325;
-  for (const unsigned char byte : bytes) hash = (hash ^ byte) * 0x100000001b3;
-  return fmt::format("{:016x}", hash);
-}
-
 std::optional<std::string> read_file(const fs::path& path) {
   constexpr std::uintmax_t max_bytes = 1 << 30;  // far more than any kernel has
   std::error_code error;

@@ -27,9 +27,6 @@ struct KernelFile {
   static std::optional<KernelFile> read(const std::filesystem::path& path);
 };
 
-/// 64-bit FNV-1a, in hexadecimal. Stored files depend on it, and std::hash may change.
-std::string stable_hash(std::string_view bytes);
-
 /// Nothing if it is no regular file, or cannot be read.
 std::optional<std::string> read_file(const std::filesystem::path& path);
 /// Makes the folder if need be. A reader sees all of the file or none. Throws with the reason.

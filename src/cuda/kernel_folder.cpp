@@ -34,7 +34,7 @@ int format_in(std::string_view text) {
 
 std::string_view architecture_in(std::string_view key) { return key.substr(0, key.find(' ')); }
 
-/// "warpfuse_reduce", from the source's last line.
+/// The kernel's name, from the source's last line.
 std::string_view entry_in(std::string_view key) {
   const std::size_t start = key.rfind("warpfuse_");
   if (start == std::string_view::npos) return "kernel";

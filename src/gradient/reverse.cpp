@@ -61,6 +61,7 @@ class Sweep {
   }
 
   void visit(const NodePtr& node) {
+    const OriginScope scope(node->origin);
     const Gradient cotangent = received(*node);
     if (node->is<kind::Attention, kind::AttentionGradient, kind::Custom>() || is_opaque(*node)) {
       if (cotangent) results_[node.get()][0].add(*cotangent);

@@ -10,6 +10,8 @@
 namespace warpfuse {
 namespace {
 
+thread_local const OriginPtr* current_origin = nullptr;
+
 /// Destroying operands from a destructor would recurse once for each link of a chain. So the
 /// outermost destructor keeps a list, and the ones that it triggers only add to it.
 struct OwnedNode : Node {
@@ -28,11 +30,6 @@ struct OwnedNode : Node {
     dying = nullptr;
   }
 };
-
-std::string_view reduction_name(Reduction reduction) {
-  static constexpr std::array names = {"sum", "prod", "max", "min", "argmax", "argmin", "sum_exp"};
-  return names.at(static_cast<std::size_t>(reduction));
-}
 
 Typing typing_from_operands(const Node& node) {
   if (is_float(node.dtype) && node.dtype != float32) return Typing::fixed;
@@ -72,11 +69,17 @@ bool kind::Constant::operator==(const Constant& other) const {
          std::visit(bits, value) == std::visit(bits, other.value);
 }
 
+OriginScope::OriginScope(OriginPtr origin) : origin_(std::move(origin)), outer_(current_origin) {
+  if (origin_) current_origin = &origin_;
+}
+OriginScope::~OriginScope() { current_origin = outer_; }
+
 NodePtr make_node(Kind kind, DType dtype, Shape shape, Nodes operands) {
   check_interruption();  // every long stage of planning makes nodes or walks them
   Node node{std::move(kind), dtype, std::move(shape), std::move(operands)};
   check_shape(name(node), node.shape);
   node.typing = typing_from_operands(node);
+  if (current_origin != nullptr) node.origin = *current_origin;
   if (node.size() == 0) {
     node.kind =
         kind::Constant{is_float(dtype) ? Number(0.0) : Number(std::int64_t{0}), node.typing};
@@ -87,7 +90,7 @@ NodePtr make_node(Kind kind, DType dtype, Shape shape, Nodes operands) {
 
 std::string_view name(const Node& node) {
   if (const auto* map = node.as<kind::Map>()) return info(map->op).name;
-  if (const auto* reduce = node.as<kind::Reduce>()) return reduction_name(reduce->reduction);
+  if (const auto* reduce = node.as<kind::Reduce>()) return name(reduce->reduction);
   if (is_opaque_result(node)) return name(*node.operands[0]);
   if (node.kind == Kind(kind::Scan{Reduction::prod})) return "cumulative_prod";
   if (const auto* collective = node.as<kind::Collective>()) return name(collective->exchange);
@@ -102,6 +105,11 @@ std::string_view name(const Node& node) {
       "collective"};
   static_assert(names.size() == std::variant_size_v<Kind>);
   return names.at(node.kind.index());
+}
+
+std::string_view name(Reduction reduction) {
+  static constexpr std::array names = {"sum", "prod", "max", "min", "argmax", "argmin", "sum_exp"};
+  return names.at(static_cast<std::size_t>(reduction));
 }
 
 std::string_view name(Exchange exchange) {

@@ -266,6 +266,8 @@ using Kind =
 struct Node;
 using NodePtr = std::shared_ptr<const Node>;
 using Nodes = std::vector<NodePtr>;
+struct Origin;
+using OriginPtr = std::shared_ptr<const Origin>;
 
 struct Node {
   Kind kind;
@@ -275,6 +277,7 @@ struct Node {
   /// `make_node` finds it. An integer or bool is not `fixed` if it comes from a float that is not.
   Typing typing{};
   mutable std::weak_ptr<const Node> wide = {};  // what `in_float64` made of it
+  OriginPtr origin = {};                        // for reports alone; null if it is not known
 
   template <class K>
   const K* as() const {
@@ -322,9 +325,23 @@ Nodes opaque_results(Kind kind, Nodes operands);
 /// are freed without recursion, however deep the graph.
 NodePtr make_node(Kind kind, DType dtype, Shape shape, Nodes operands = {});
 
+/// The nodes that this thread makes in the scope get this origin. A null one leaves the outer
+/// scope's in force.
+class OriginScope {
+ public:
+  explicit OriginScope(OriginPtr origin);
+  OriginScope(const OriginScope&) = delete;
+  ~OriginScope();
+
+ private:
+  OriginPtr origin_;
+  const OriginPtr* outer_;
+};
+
 /// What reports call the node: "add", "sum", "gather".
 std::string_view name(const Node& node);
 std::string_view name(Exchange exchange);
+std::string_view name(Reduction reduction);
 
 /// Result `index` of a node that has several.
 inline NodePtr result_of(const NodePtr& node, int index, DType dtype, Shape shape) {

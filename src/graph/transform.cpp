@@ -16,8 +16,10 @@ Nodes transform(const Nodes& roots, const Nodes& order,
     }
     return nodes;
   };
-  for (const NodePtr& node : order)
+  for (const NodePtr& node : order) {
+    const OriginScope scope(node->origin);
     images[node.get()] = rule(*node, with_operands(node, images_of(node->operands)));
+  }
   return images_of(roots);
 }
 

@@ -10,11 +10,12 @@ namespace warpfuse {
 /// The same operation on these operands: the node itself, if they are its own.
 inline NodePtr with_operands(const NodePtr& node, Nodes operands) {
   if (operands == node->operands) return node;
+  const OriginScope scope(node->origin);
   return make_node(node->kind, node->dtype, node->shape, std::move(operands));
 }
 
 /// Rebuilds a graph in topological `order`. `rule` gets each node, and the same with new operands.
-/// What `order` leaves out stays as it is.
+/// What `order` leaves out stays as it is. The nodes that `rule` makes have the old one's origin.
 Nodes transform(const Nodes& roots, const Nodes& order,
                 const std::function<NodePtr(const Node& old, NodePtr)>& rule);
 

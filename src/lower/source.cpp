@@ -2,9 +2,50 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <limits>
+
 #include "lower/code.hpp"
+#include "support.hpp"
 
 namespace warpfuse {
+namespace {
+
+/// A word for a kernel's name. The heaviest are chosen.
+struct Word {
+  std::string_view text;
+  int weight = 0;
+};
+
+/// Values that print alike must give one word, or equal kernels would be compiled twice.
+std::optional<Word> word_for(const Value& value) {
+  constexpr int most = std::numeric_limits<int>::max();
+  if (const auto* reduced = value.as<value::Reduced>()) return Word{name(reduced->reduction), most};
+  if (value.is<value::CheckedIndex>()) return Word{"index", most};
+  const auto* apply = value.as<value::Apply>();
+  if (apply == nullptr || info(apply->op).cuda_float == "{0}") return std::nullopt;
+  const OpInfo& op = info(apply->op == Op::divide_by_shared ? Op::divide : apply->op);
+  return Word{op.name, op.cost};
+}
+
+/// "_max_exp_sum": the body's reductions and costliest operations, in their order.
+std::string words_for(const Body& body) {
+  constexpr std::size_t max_words = 4;
+  std::vector<Word> words;
+  for (const Value& value : body.values) {
+    const std::optional<Word> word = word_for(value);
+    if (word && std::ranges::count(words, word->text, &Word::text) == 0) words.push_back(*word);
+  }
+  // Nearly every kernel adds and multiplies.
+  const auto is_cheap = [](const Word& word) { return word.weight <= 1; };
+  if (!std::ranges::all_of(words, is_cheap)) std::erase_if(words, is_cheap);
+  while (words.size() > max_words) words.erase(std::ranges::min_element(words, {}, &Word::weight));
+  std::string text;
+  for (const Word& word : words) text += fmt::format("_{}", word.text);
+  return text;
+}
+
+}  // namespace
 
 Source::Source(const Body& body, const Packing& packing, const Shape& steps, Staging staging)
     : body(body), packing(packing), staging(std::move(staging)) {
@@ -114,14 +155,15 @@ void Source::print_pass(int pass, std::string_view load_parameters,
 KernelCall Source::finish(std::string_view name, std::string_view run, int max_threads) {
   alias("Index", device_type(packing.index));
   alias("At", "Point<Index, rank>");
-  return kernel_call(name, run, max_threads, resident_blocks, constants_, arguments, members_);
+  return kernel_call(name, run, max_threads, resident_blocks, constants_, arguments, members_,
+                     words_for(body));
 }
 
 KernelCall kernel_call(std::string_view name, std::string_view run, int max_threads,
                        int resident_blocks, std::string_view constants,
-                       const KernelArguments& arguments, std::string_view members) {
-  KernelCall call{.entry = {fmt::format("warpfuse_{}", name),
-                            fmt::format("wf::{}(arguments);", run), max_threads, resident_blocks}};
+                       const KernelArguments& arguments, std::string_view members,
+                       std::string_view words) {
+  KernelCall call;
   arguments.fill(call);
   call.body =
       fmt::format(R"(#include "{}.cuh"
@@ -137,6 +179,11 @@ static_assert(sizeof(Body) == {});
 
 )",
                   name, constants, arguments.declarations(), members, call.arguments.size());
+  // The hash tells apart kernels that do the same in other types, layouts or tiles.
+  const std::string hash =
+      stable_hash(fmt::format("{}{} {} {}", call.body, run, max_threads, resident_blocks));
+  call.entry = {fmt::format("warpfuse_{}{}_{}", name, words, hash.substr(hash.size() - 4)),
+                fmt::format("wf::{}(arguments);", run), max_threads, resident_blocks};
   return call;
 }
 

@@ -58,7 +58,8 @@ class Source {
   std::string element_type(ValueId id) const;
   std::string state_type(ValueId reduced) const;
 
-  /// `run` is the skeleton's function, from "`name`.cuh". The caller fills in the launch.
+  /// `run` is the skeleton's function, from "`name`.cuh". The caller fills in the launch. The
+  /// kernel's name is a pure function of its source, such as "warpfuse_reduce_max_exp_sum_3fa9".
   KernelCall finish(std::string_view name, std::string_view run, int max_threads);
 
  private:
@@ -69,6 +70,7 @@ class Source {
 /// What `Source::finish` gives, for a kernel that has no user's math in it.
 KernelCall kernel_call(std::string_view name, std::string_view run, int max_threads,
                        int resident_blocks, std::string_view constants,
-                       const KernelArguments& arguments, std::string_view members = "");
+                       const KernelArguments& arguments, std::string_view members = "",
+                       std::string_view words = "");
 
 }  // namespace warpfuse

@@ -57,4 +57,8 @@ Cone find_cone(const std::vector<Vertex>& vertices, int root, const std::vector<
 /// The groups, in an order that can run.
 std::vector<Group> make_groups(const Storage& storage, const Gpu& gpu, Families families);
 
+/// Fills in what reports say of one of the group's steps. One whose family has named its
+/// operations goes on from an earlier step, and so does not read the group's arrays.
+void label(const Group& group, Step& step);
+
 }  // namespace warpfuse

@@ -10,24 +10,6 @@
 namespace warpfuse {
 namespace {
 
-/// The names of what a group computes, in order and each once.
-std::vector<std::string> operations_of(const Group& group) {
-  std::vector<std::string> names;
-  NodeSet seen;
-  const auto visit = [&](const auto& self, const Node* node) -> void {
-    if (group.reads.contains(node) || !seen.insert(node).second) return;
-    for (const NodePtr& operand : node->operands) self(self, operand.get());
-    const KernelInfo* maker = node->is<kind::Result>() ? kernel_info(*node->operands[0]) : nullptr;
-    const bool plumbing = node->is<kind::Constant, kind::Scalar, kind::View, kind::Reshape>() ||
-                          is_map(*node, Op::convert) || node->is<kind::Materialize>() ||
-                          (maker != nullptr && !maker->names_results);
-    if (!plumbing && std::ranges::count(names, name(*node)) == 0) names.emplace_back(name(*node));
-  };
-  for (const Node* node : group.writes) visit(visit, node);
-  if (names.empty()) names.emplace_back("copy");
-  return names;
-}
-
 /// What the group reads at no place but each point's own.
 std::vector<const Node*> read_in_place(const Group& group) {
   std::vector<const Node*> in_place;
@@ -178,8 +160,7 @@ class Planner {
               signature_.deterministic,
               groups_.size() == 1 ? signature_.time_steps : 1};
     for (Step& step : steps_of(task)) {
-      if (step.operations.empty()) step.operations = operations_of(group);
-      if (step.reason.empty()) step.reason = group.reason;
+      label(group, step);
       plan_.time_steps = step.time_steps;
       plan_.steps.push_back(std::move(step));
     }

@@ -61,6 +61,11 @@ Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device*
   for (const auto& [step, times] : leaves_of(plan.steps)) {
     StepReport row{step.family, step.operations, step.reason,
                    step.bytes,  step.flops,      step.precision};
+    row.reads = step.read_specs;
+    row.writes = step.written_specs;
+    for (const OriginPtr& origin : step.origins) {
+      if (std::ranges::count(row.origins, *origin) == 0) row.origins.push_back(*origin);
+    }
     row.runs = times;
     row.time_steps = step.time_steps;
     const StepRun* run = report.measured ? &runs[report.steps.size()] : nullptr;
@@ -68,6 +73,7 @@ Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device*
     if (row.skipped) row.bytes = step.gate->bytes, row.flops = 0;
     if (const auto* kernel = std::get_if<KernelCall>(&step.call)) {
       const cuda::Cubin::Facts& facts = (*cubin++)->facts;
+      row.kernel = kernel->entry.name;
       row.blocks = kernel->launch.blocks;
       row.threads = kernel->launch.threads;
       row.cluster = kernel->launch.cluster;

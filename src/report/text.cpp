@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <ostream>
+#include <set>
 
 namespace warpfuse {
 namespace {
@@ -24,6 +26,42 @@ std::string remark(std::string_view kind, std::string_view text) {
     text.remove_prefix(std::min(line.size() + 1, text.size()));
   }
   return lines;
+}
+
+std::string at_lines(const Origin& place, std::string_view lines) {
+  if (place.file.empty()) return place.module;
+  return fmt::format("{}{}{}:{}", place.module, place.module.empty() ? "" : " at ", place.file,
+                     lines);
+}
+
+/// "bfloat16[8, 64] x2, float32[64]".
+std::string listed(const std::vector<Spec>& arrays) {
+  std::vector<std::string> names;
+  names.reserve(arrays.size());
+  for (const auto& [shape, dtype] : arrays)
+    names.push_back(fmt::format("{}{}", name(dtype), shape));
+  return summary(names);
+}
+
+/// "layers.0.norm at model.py:61, 62; layers.0 at model.py:240".
+std::string listed(const std::vector<Origin>& origins) {
+  constexpr std::size_t max_places = 6;
+  std::vector<std::pair<Origin, std::set<int>>> places;  // the lines of each module and file
+  for (const Origin& origin : origins) {
+    const Origin place{origin.module, std::filesystem::path(origin.file).filename()};
+    auto found = std::ranges::find(places, place, [](const auto& each) { return each.first; });
+    if (found == places.end()) found = places.insert(found, {place, {}});
+    found->second.insert(origin.line);
+  }
+  std::vector<std::string> texts;
+  for (const auto& [place, lines] : places) {
+    texts.push_back(at_lines(place, fmt::to_string(fmt::join(lines, ", "))));
+  }
+  if (texts.size() > max_places) {
+    texts.resize(max_places);
+    texts.back() = fmt::format("and {} more", places.size() - max_places + 1);
+  }
+  return fmt::to_string(fmt::join(texts, "; "));
 }
 
 std::string heading_of(const Report& report) {
@@ -52,7 +90,9 @@ std::string rows_of(const StepReport& step, std::size_t number) {
                   step.share ? rate : "-", percent(step.share), scaled(step.bytes, "B"),
                   scaled(step.flops, "FLOP"), of_kernel(percent(step.occupancy)),
                   of_kernel(std::to_string(step.waves)), of_kernel(percent(step.idle)));
-  text += remark("fused:", summary(step.operations)) + remark("ended:", step.reason);
+  text += remark("fused:", summary(step.operations)) + remark("from:", listed(step.origins));
+  text += remark("in:", listed(step.reads)) + remark("out:", listed(step.writes));
+  text += remark("ended:", step.reason);
   if (step.bound == "link") {
     text += remark(
         "sends:",
@@ -70,6 +110,7 @@ std::string rows_of(const StepReport& step, std::size_t number) {
         remark("type:", step.precision + (step.skipped ? "; the guard skips this product" : ""));
   }
   if (is_kernel) {
+    text += remark("name:", step.kernel);
     text +=
         remark("grid:",
                fmt::format("{} x {} threads{}, with {} registers each and {} of shared memory",
@@ -122,6 +163,10 @@ std::string escaped(std::string_view text) {
     }
   }
   return markup;
+}
+
+std::string to_string(const Origin& origin) {
+  return at_lines(origin, std::to_string(origin.line));
 }
 
 std::string to_string(const Ceilings& most) {

@@ -19,6 +19,7 @@ std::string summary(const std::vector<std::string>& operations);
 /// As the content of an XML or HTML element.
 std::string escaped(std::string_view text);
 
+std::string to_string(const Origin& origin);
 std::string to_string(const Ceilings& most);
 
 }  // namespace warpfuse

@@ -229,6 +229,9 @@ struct Step {
   bool joins = false;
   /// Whether it may trade places with independent neighbours, and also share their launch.
   enum class Sharing : std::uint8_t { none, order, launch } sharing{};
+  /// For reports: the arrays that its group reads and writes, and its operations' origins.
+  std::vector<Spec> read_specs, written_specs;
+  std::vector<OriginPtr> origins;
   NodePtr kernel;  // the Kernel that it runs, if its work depends on data
   std::variant<KernelCall, MatmulCall, OpaqueCall, LoopCall> call;
 

@@ -1,5 +1,6 @@
 """Kernel folders: filled by one process, and used by another."""
 
+import re
 import shutil
 
 import numpy as np
@@ -69,7 +70,7 @@ def test_a_folder_in_use_loads_no_nvrtc(folder):
             print(json.dumps([str(error), "libnvrtc" in open("/proc/self/maps").read()]))
     """)
     message, loaded = finish(user)
-    assert "warpfuse_map for sm_90a" in message
+    assert re.search(r"warpfuse_map_sin_\w{4} for sm_90a", message)
     assert "computes [sin]" in message
     assert not loaded
 

@@ -48,7 +48,8 @@ def excerpt(report, *marks, constants=""):
     source = report.steps[0].source
     assert all(mark in source for mark in marks)
     kept = [part for part in source.strip().split("\n\n") if any(mark in part for mark in marks)]
-    text = "\n\n".join(kept)
+    # A kernel's name ends in a hash of all its source, most of which is left out.
+    text = re.sub(r"(KERNEL\(\w+_)\w{4},", r"\1<hash>,", "\n\n".join(kept))
     return re.sub(rf"^  static constexpr (?!.*({constants})).*\n", "", text, flags=re.MULTILINE)
 
 

@@ -14,8 +14,9 @@ from torch.fx.node import map_arg
 
 import warpfuse as wf
 
-from .._core import DType, Error, Expr
+from .._core import DType, Error, Expr, call_at
 from .._libraries import to_dtype
+from ._origins import origin_of
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
@@ -69,8 +70,10 @@ def lower(node: Node, value_of: Callable[[Node], Any]) -> Any:
     lowering = lowering_of(node.target)
     if lowering is None:
         raise Error(f"Warpfuse has no {node.target}")
-    result = lowering(node, *args, **{k: v for k, v in kwargs.items() if k not in PLACEMENT})
-    return typed_like(result, node.meta["val"])
+    kwargs = {name: value for name, value in kwargs.items() if name not in PLACEMENT}
+    return call_at(
+        *origin_of(node), lambda: typed_like(lowering(node, *args, **kwargs), node.meta["val"])
+    )
 
 
 def typed_like(result: Any, traced: Any) -> Any:

@@ -127,7 +127,7 @@ NodePtr attention_node(const AttentionConfig& config, DType dtype, const Shape& 
   }
   return kernel_node({.name = name_of(config.pass),
                       .noun = "attention",
-                      .names_results = config.pass == Pass::forward || sums_scores(config.pass),
+                      .names_results = config.pass == Pass::forward,
                       .ends_group = "attention fuses only its mask and score",
                       .can_write = can_write},
                      config, dtype, shape, ports);

@@ -27,6 +27,7 @@ Step batched_step(const std::vector<const Step*>& steps) {
   const std::size_t capacity = batch_capacity(batch);
   const std::size_t body_bytes = batch.arguments.size();
   batch.body += fmt::format("using Bodies = wf::Batch<wf::Body, {}>;\n", capacity);
+  batch.entry.name += "_batch";
   batch.entry.parameter = "Bodies";
   batch.arguments.assign(capacity * (body_bytes + sizeof(int)), {});
   batch.patches.clear();
@@ -49,6 +50,9 @@ Step batched_step(const std::vector<const Step*>& steps) {
     merged.demands.add(steps[i]->demands);
     std::ranges::copy(steps[i]->reads, std::back_inserter(merged.reads));
     std::ranges::copy(steps[i]->writes, std::back_inserter(merged.writes));
+    std::ranges::copy(steps[i]->read_specs, std::back_inserter(merged.read_specs));
+    std::ranges::copy(steps[i]->written_specs, std::back_inserter(merged.written_specs));
+    std::ranges::copy(steps[i]->origins, std::back_inserter(merged.origins));
   }
   std::memcpy(batch.arguments.data() + capacity * body_bytes, starts.data(),
               capacity * sizeof(int));
