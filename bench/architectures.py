@@ -132,7 +132,9 @@ def image_model(name: str, batch: int, side: int, tiny: bool) -> Built:
         model.conv_head = torch.nn.Conv2d(80, model.conv_head.out_channels, 1)
     elif hasattr(model, "blocks"):
         model.blocks = model.blocks[:2]
-    return model, {"x": torch.randn(2 if tiny else batch, 3, side, side)}
+    if tiny:
+        batch, side = 2, side if len(IMAGES[name][0]) == 1 else 32  # some take only one side
+    return model, {"x": torch.randn(batch, 3, side, side)}
 
 
 def diffusion_model(name: str, batch: int, side: int, tiny: bool) -> Built:

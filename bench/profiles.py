@@ -1,7 +1,10 @@
 """Where a compiled step's time goes: by Warpfuse's steps, and by CUDA's kernels."""
 
+import contextlib
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -10,22 +13,39 @@ import torch
 import warpfuse as wf
 import warpfuse.torch
 from timing import Contender, quiet, synchronize
-from warpfuse.torch._lowering import SelfContained
+from warpfuse.torch._segments import Segment
+
+wanted: list[list[wf.Report]] = []  # where the reports go, while `plan_steps` runs
 
 
-def measured(function: Any, *arguments: Any, target: str, **options: Any) -> Any:
-    return function.profile(*arguments, **options)
+@contextlib.contextmanager
+def reporting() -> Iterator[None]:
+    """What is compiled inside will profile its plans, whenever `plan_steps` runs it."""
+    plain = Segment.box
+
+    def box(segment: Segment, *arguments: Any) -> list[Any]:
+        boxed = plain(segment, *arguments)
+        for plans in wanted:
+            out = [updated and boxed[updated] for updated in segment.updated]
+            on_gpu = segment.device.type == "cuda"
+            report = segment.profile if on_gpu else partial(segment.explain, target="h200")
+            with torch.no_grad(), torch._C._DisableAutocast():
+                plans.append(report(*boxed, out=out if any(segment.updated) else None))
+        return boxed
+
+    with mock.patch.object(Segment, "box", box):
+        yield
 
 
 def plan_steps(run: Contender) -> dict[str, Any]:
     """Each step of each plan, in order. With no GPU, the times are those predicted for an H200."""
-    report = measured if torch.cuda.is_initialized() else SelfContained.explain
-    with (
-        quiet(),
-        mock.patch.object(SelfContained, "explain", report),
-        wf.torch.record("h200") as recording,
-    ):
-        run()
+    plans: list[wf.Report] = []
+    wanted.append(plans)
+    try:
+        with quiet(), wf.torch.record() as recording:
+            run()
+    finally:
+        wanted.clear()
     steps = [
         {
             "plan": number,
@@ -37,12 +57,12 @@ def plan_steps(run: Contender) -> dict[str, Any]:
             "operations": step.operations,
             "text": text.rstrip(),
         }
-        for number, plan in enumerate(recording.plans)
+        for number, plan in enumerate(plans)
         for step, text in zip(
             plan.steps, re.split(r"\n(?= {0,3}\d+  )", str(plan))[1:], strict=True
         )
     ]
-    workspaces = [plan.workspace_bytes for plan in recording.plans]
+    workspaces = [plan.workspace_bytes for plan in plans]
     return {"steps": steps, "workspaces": workspaces, "left": recording.left_to_pytorch}
 
 

@@ -44,6 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+@profiles.reporting()
 def measure(case: Case, backends: list[str], device: str, tiny: bool) -> Result:
     torch._dynamo.config.recompile_limit = 64  # the back ends share it
     step = case.step(device, tiny)
