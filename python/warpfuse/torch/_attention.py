@@ -12,7 +12,6 @@ import torch
 from torch._functorch._aot_autograd.functional_utils import is_fun, sync_functional_tensor
 from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils.checkpoint import CheckpointPolicy
 
 import warpfuse as wf
@@ -20,7 +19,8 @@ import warpfuse as wf
 from .. import _core
 from .._core import Expr
 from ._layouts import COMPOSITE, in_order, traced_as
-from ._lowering import is_float, lowers
+from ._lowering import is_float
+from ._operators import define, needs_aten
 from ._support import axis_order, is_view, tensors_of
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -51,13 +51,11 @@ def attend(q: Expr, k: Expr, v: Expr, mask: Any, seed: Any, *settings: Any) -> A
     return wf.attention(q, k, v, **rules, scale=scale, return_lse=True, dropout=dropout, seed=seed)
 
 
-@lowers("warpfuse::attention")
 def attend_forward(*args: Any) -> Any:
     out, _ = attend(*args)
     return out, _core.softmax_statistics(out)
 
 
-@lowers("warpfuse::attention_backward")
 def attend_backward(cotangent: Expr, out: Expr, kept: Expr, learns_mask: bool, *args: Any) -> Any:
     count = 4 if learns_mask else 3
     return pull_back(
@@ -82,20 +80,6 @@ def empty_results(q: Any, k: Any, v: Any, *rest: Any) -> Any:
 def empty_gradients(cotangent: Any, out: Any, kept: Any, learns_mask: bool, *args: Any) -> Any:
     found = [heads_within_tokens(x, x.shape[-1]) for x in args[:3]]
     return [*found, args[3].new_empty(args[3].shape)] if learns_mask else found
-
-
-def define(name: str, schema: str, lowering: Callable[..., Any], empty: Callable[..., Any]) -> Any:
-    """The operator runs by itself only where the back end leaves it out of a segment."""
-    function = wf.Jitted(lowering, constant_floats=True)
-
-    def run(*args: Any) -> Any:
-        out = empty(*args)
-        function(*args, out=out)
-        return out
-
-    operator = torch.library.custom_op(f"warpfuse::{name}", run, mutates_args=(), schema=schema)
-    operator.register_fake(empty)
-    return operator
 
 
 ARGUMENTS = (
@@ -139,11 +123,7 @@ def scaled_dot_product_attention(
     def as_pytorch_would() -> Any:
         return SDPA._op_dk(COMPOSITE, q, k, v, attn_mask, dropout_p, is_causal, **keywords)
 
-    tensors = [x for x in (q, k, v, attn_mask) if x is not None]
-    if (
-        any(map(is_traceable_wrapper_subclass, tensors))
-        or torch._C._are_functorch_transforms_active()
-    ):
+    if needs_aten(q, k, v, attn_mask):
         return as_pytorch_would()
     for x in filter(is_fun, tensors):
         sync_functional_tensor(x)  # a view of an updated tensor is made again, which must be traced

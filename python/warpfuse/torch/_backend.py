@@ -17,6 +17,7 @@ from ._layouts import composites_laid_out, keep_strides_of_updated_results, upda
 from ._meta import meta_composites_broken_up
 from ._partition import partition
 from ._recording import recorded
+from ._rewrites import rewritten
 from ._segments import cut_into_segments
 
 CUDA_GRAPHS = "triton.cudagraphs"
@@ -101,6 +102,9 @@ def backend(
             fw_compiler=functools.partial(passes.compile, "forward"),
             bw_compiler=functools.partial(passes.compile, "backward"),
             decompositions=decompositions(),
-            partition_fn=partition,
+            inference_compiler=lambda module, inputs: passes.forward(rewritten(module), inputs),
+            partition_fn=lambda joint, *args, **kwargs: partition(
+                rewritten(joint), *args, **kwargs
+            ),
             keep_inference_input_mutations=True,
         )(module, inputs)

@@ -9,8 +9,11 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
 from . import _flex, _indexing, _math  # noqa: F401  # they fill the table
+from ._convolution import convolution, convolution_backward
 from ._layouts import with_eager_strides
 from ._lowering import lowering_of
+from ._norms import folded_batch_norm, folded_batch_norm_backward, native_group_norm
+from ._pooling import adaptive_max_rules
 
 aten = torch.ops.aten
 
@@ -18,7 +21,7 @@ aten = torch.ops.aten
 BEYOND_CORE = """
     _log_softmax _softmax _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update_functional
-    native_batch_norm native_batch_norm_backward batch_norm_backward native_group_norm
+    native_batch_norm native_batch_norm_backward batch_norm_backward
     native_layer_norm elu hardtanh leaky_relu index_select diagonal_copy
     dist std_mean amin amax aminmax  lerp linalg_vector_norm repeat
 """
@@ -141,6 +144,7 @@ def for_floats(rule: Callable[..., Any]) -> Callable[..., Any]:
 def decompositions() -> dict[Any, Callable[..., Any]]:
     more = get_decompositions([getattr(aten, name) for name in BEYOND_CORE.split()])
     rules = {**_core_aten_decompositions_post_autograd(), **more}
+    rules |= adaptive_max_rules(2) | adaptive_max_rules(3)
     for rule in nll_loss_backward, native_dropout, hardtanh_backward, threshold, threshold_backward:
         rules[getattr(aten, rule.__name__).default] = rule
     rules[aten.index_fill.int_Scalar] = rules[aten.index_fill.int_Tensor] = index_fill
@@ -151,6 +155,11 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
             if not overload.endswith("out") and not packs_scalars:
                 rules[getattr(packet, overload)] = for_each(name)
     rules[aten.logit.default] = with_rounded_bounds(rules[aten.logit.default])
+    rules[aten.native_group_norm.default] = native_group_norm
+    for op in aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit_no_training:
+        rules[op.default] = folded_batch_norm(rules[op.default])
+    backward = aten.native_batch_norm_backward.default
+    rules[backward] = folded_batch_norm_backward(rules[backward])
     for op in rules:
         # These round integers otherwise than PyTorch's kernels do.
         if op.overloadpacket in (aten.linspace, aten.logspace):
@@ -158,4 +167,6 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         elif op.overloadpacket in (aten.xlogy, aten.special_xlog1py) and not op._schema.is_mutable:
             rules[op] = with_rounded_numbers(rules[op])
     needed = {op: rule for op, rule in rules.items() if lowering_of(op) is None}
-    return with_eager_strides(needed | {aten.detach.default: detach})
+    for own in detach, convolution, convolution_backward:
+        needed[getattr(aten, own.__name__).default] = own
+    return with_eager_strides(needed)

@@ -11,6 +11,7 @@ from torch._prims_common import compute_elementwise_output_strides, suggest_memo
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
+from ._resampling import with_our_gradient
 from ._support import axis_order, inverse_of, is_dense, order_of
 
 aten = torch.ops.aten
@@ -72,6 +73,12 @@ LAYOUTS: dict[str, Layout] = {
     "cudnn_batch_norm": as_an_image,
     "max_unpool2d": as_an_image_or_row_major,
     "roll": rolled,
+}
+
+UPSAMPLING = {
+    "nearest": [f"upsample_nearest{rank}d" for rank in (1, 2, 3)],
+    "nearest-exact": [f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)],
+    "linear": ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"],
 }
 
 
@@ -140,9 +147,11 @@ def composites_laid_out() -> Iterator[None]:
     kernel = laid_out(lambda *args: one_hot._op_dk(COMPOSITE, *args), row_major)
     with contextlib.ExitStack() as stack:
         stack.enter_context(traced_as(one_hot, {COMPOSITE: kernel}))
-        for name in ("upsample_nearest", "_upsample_nearest_exact"):
-            for op in (getattr(aten, f"{name}{rank}d").vec for rank in (1, 2, 3)):
-                kernels = {key: laid_out(f, as_an_image) for key, f in op.py_kernels.items()}
+        for mode, names in UPSAMPLING.items():
+            for op in (getattr(aten, name).vec for name in names):
+                kernel = op.py_kernels[COMPOSITE]
+                kernel = kernel if mode == "linear" else laid_out(kernel, as_an_image)
+                kernels = dict.fromkeys(op.py_kernels, with_our_gradient(kernel, mode))
                 stack.enter_context(traced_as(op, kernels))
         yield
 

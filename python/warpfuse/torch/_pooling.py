@@ -1,0 +1,381 @@
+"""Pooling and its gradients. Each element gathers from its windows, so none needs atomics."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._meta_registrations import pooling_output_shape
+from torch.fx import Graph, Node
+
+import warpfuse as wf
+
+from .._core import Error, Expr
+from ._editing import add_call, become, shape_of
+from ._lowering import cast, is_float, lowers, with_node
+from ._operators import define, empty_image
+from ._resampling import Band, along_last, banded
+
+aten = torch.ops.aten
+# A kernel reads each element of a window with an instruction of its own, up to this many.
+MAX_TAPS = 32
+
+
+@dataclasses.dataclass
+class Windows:
+    """Along one axis."""
+
+    length: int
+    count: int
+    size: int
+    stride: int
+    padding: int = 0
+    dilation: int = 1
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    @property
+    def depth(self) -> int:
+        """How many may cover one element."""
+        return -(-self.span // self.stride)
+
+    @property
+    def overhang(self) -> int:
+        return max((self.count - 1) * self.stride - self.padding + self.span - self.length, 0)
+
+    @property
+    def are_tiles(self) -> bool:
+        is_apart = self.size == self.stride or self.count == 1
+        return is_apart and self.dilation == 1 and not self.padding and not self.overhang
+
+    def starts(self) -> Any:
+        return wf.arange(self.count) * self.stride - self.padding
+
+    def first_inside(self) -> Any:
+        """Each window's first place that is not padding."""
+        outside = wf.maximum(-self.starts(), 0) if self.padding else 0
+        return outside if self.dilation == 1 else outside + -outside % self.dilation
+
+    def last_covering(self) -> tuple[Any, Any]:
+        """For each element, the last window that starts by it, and the element's place there."""
+        padded = wf.arange(self.length) + self.padding
+        if self.stride.bit_count() > 1:
+            return padded // self.stride, padded % self.stride
+        return padded >> self.stride.bit_length() - 1, padded & self.stride - 1
+
+
+def per_axis(rank: int, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1) -> Any:
+    """ATen lets one number stand for all axes."""
+    lists = ([x] if isinstance(x, int) else x for x in (size, stride or size, padding, dilation))
+    return [list(x) * (rank // len(x)) for x in lists]
+
+
+def windows_of(lengths: Any, counts: Any, *settings: Any) -> list[Windows]:
+    rank = len(settings[0])
+    return list(map(Windows, lengths[-rank:], counts[-rank:], *settings))
+
+
+def windows_over(x: Any, is_ceiled: bool, *settings: Any) -> list[Windows]:
+    def count(length: Any, *window: int) -> Any:
+        size, stride, padding, dilation = window
+        return pooling_output_shape(length, size, padding, stride, dilation, is_ceiled)
+
+    return windows_of(x.shape, list(map(count, x.shape[-len(settings[0]) :], *settings)), *settings)
+
+
+def has_few_taps(sizes: Sequence[int]) -> bool:
+    return math.prod(sizes) <= MAX_TAPS
+
+
+def taps(x: Expr, axes: list[Windows], fill: Any) -> Iterator[tuple[Sequence[int], Expr]]:
+    """Each place in a window, with what all the windows have there."""
+    widths = [(0, 0)] * (x.ndim - len(axes)) + [(w.padding, w.overhang) for w in axes]
+    padded = wf.pad(x, widths, constant_values=fill)
+    for places in itertools.product(*(range(0, w.span, w.dilation) for w in axes)):
+        ends = [at + (w.count - 1) * w.stride + 1 for at, w in zip(places, axes, strict=True)]
+        yield places, padded[(..., *map(slice, places, ends, (w.stride for w in axes)))]
+
+
+def tiles(x: Expr, axes: list[Windows]) -> tuple[Any, tuple[int, ...]]:
+    """Large windows as axes of their own, to be reduced."""
+    if not all(w.are_tiles for w in axes):
+        raise Error(f"its windows have over {MAX_TAPS} elements, and overlap or are padded")
+    covered = x[(..., *(slice(w.count * w.size) for w in axes))]
+    shape = [*x.shape[: -len(axes)], *(n for w in axes for n in (w.count, w.size))]
+    return covered.reshape(shape), tuple(range(1 - 2 * len(axes), 0, 2))
+
+
+def coverings(axes: list[Windows], *pooled: Expr) -> Iterator[tuple[list[Any], list[Any]]]:
+    """For each window that may cover an element: the element's place there, and its values."""
+    windows, places = map(along_last, zip(*(w.last_covering() for w in axes), strict=True))
+    backs = [sorted({at // w.stride for at in range(0, w.span, w.dilation)}) for w in axes]
+    is_stencil = all(w.stride == 1 for w in axes)
+    if is_stencil:
+        widths = [(w.span - 1, max(w.length + w.padding - w.count, 0)) for w in axes]
+        pooled = tuple(wf.pad(y, [(0, 0)] * (y.ndim - len(axes)) + widths) for y in pooled)
+    for back in itertools.product(*backs):
+        if is_stencil:
+            starts = [w.span - 1 + w.padding - n for n, w in zip(back, axes, strict=True)]
+            at = [slice(start, start + w.length) for start, w in zip(starts, axes, strict=True)]
+            values = [y[(..., *at)] for y in pooled]
+        else:
+            at = list(map(operator.sub, windows, back))
+            values = [y.at[(..., *at)].get(mode="fill", fill_value=0) for y in pooled]
+        yield [at + n * w.stride for at, n, w in zip(places, back, axes, strict=True)], values
+
+
+def add_up(terms: Any) -> Any:
+    return functools.reduce(operator.add, terms)
+
+
+# Maxima. An offset numbers the places in a window, and usually fits a byte.
+
+
+def offset_of(places: Sequence[Any], axes: list[Windows]) -> Any:
+    offset = places[0]
+    for place, w in zip(places[1:], axes[1:], strict=True):
+        offset = offset * (w.depth * w.stride) + place
+    return offset
+
+
+def offset_type(axes: list[Windows]) -> Any:
+    return torch.uint8 if math.prod(w.depth * w.stride for w in axes) <= 256 else torch.int32
+
+
+def unravelled(offsets: Any, lengths: Sequence[int]) -> list[Any]:
+    return [offsets // math.prod(lengths[i + 1 :]) % n for i, n in enumerate(lengths)]
+
+
+def max_pool(x: Expr, is_ceiled: bool, *settings: Any) -> tuple[Any, Any]:
+    axes = windows_over(x, is_ceiled, *settings)
+    if not has_few_taps(settings[0]):
+        tiled, within = tiles(x, axes)
+        offsets = offset_of(unravelled(wf.argmax(tiled, within), settings[0]), axes)
+        return wf.max(tiled, within), cast(offsets, offset_type(axes))
+    # Where nothing exceeds the padding, the first element that is not padding wins.
+    offsets = cast(offset_of(along_last([w.first_inside() for w in axes]), axes), wf.int32)
+    (_, best), *others = taps(x, axes, -math.inf if is_float(x.dtype) else wf.iinfo(x.dtype).min)
+    for places, tap in others:
+        offsets = wf.where((tap > best) | wf.isnan(tap), offset_of(places, axes), offsets)
+        best = wf.maximum(best, tap)
+    return best, wf.broadcast_to(cast(offsets, offset_type(axes)), best.shape)
+
+
+def max_pool_backward(cotangent: Expr, offsets: Expr, lengths: Any, *settings: Any) -> Any:
+    axes = windows_of(lengths, cotangent.shape, *settings)
+    return add_up(
+        wf.where(chosen == cast(offset_of(places, axes), wf.int32), share, 0)
+        for places, (share, chosen) in coverings(axes, cotangent, offsets)
+    )
+
+
+def empty_maxima(x: Any, is_ceiled: bool, *settings: Any) -> Any:
+    axes = windows_over(x, is_ceiled, *settings)
+    counts = [w.count for w in axes]
+    return empty_image(x, counts), empty_image(x, counts, offset_type(axes))
+
+
+SETTINGS = "int[] size, int[] stride, int[] padding, int[] dilation"
+define(
+    "max_pool",
+    f"(Tensor x, bool is_ceiled, {SETTINGS}) -> (Tensor, Tensor)",
+    max_pool,
+    empty_maxima,
+)
+define(
+    "max_pool_backward",
+    f"(Tensor cotangent, Tensor offsets, SymInt[] lengths, {SETTINGS}) -> Tensor",
+    max_pool_backward,
+    lambda cotangent, offsets, lengths, *settings: empty_image(cotangent, lengths),
+)
+
+
+def rank_of(node: Node) -> int:
+    return 3 if "pool3d" in str(node.target) else 2
+
+
+@with_node("max_pool2d_with_indices.default max_pool3d_with_indices.default")
+def max_pool_with_indices(node: Node, x: Expr, *args: Any) -> Any:
+    settings = per_axis(rank_of(node), *args[:4])
+    axes = windows_over(x, any(args[4:]), *settings)
+    values, offsets = max_pool(x, any(args[4:]), *settings)
+    places = unravelled(cast(offsets, wf.int32), [w.depth * w.stride for w in axes])
+    indices = 0
+    for start, place, w in zip(along_last([w.starts() for w in axes]), places, axes, strict=True):
+        indices = indices * w.length + start + place
+    return values, indices
+
+
+# Means.
+
+
+def shares(axes: list[Windows], counts_padding: bool = True, divisor: int | None = None) -> Any:
+    """Of each element in its window's mean."""
+
+    def size(w: Windows) -> Any:
+        margin = w.padding if counts_padding else 0
+        if max(w.padding, w.overhang) <= margin:
+            return w.size
+        return wf.minimum(w.starts() + w.size, w.length + margin) - wf.maximum(w.starts(), -margin)
+
+    return 1 / (divisor or math.prod(along_last([size(w) for w in axes])))
+
+
+def require_floats(x: Expr) -> None:
+    if not is_float(x.dtype):
+        raise Error("it averages integers")
+
+
+def mean_pool(x: Expr, axes: list[Windows], share: Any) -> Any:
+    require_floats(x)
+    if has_few_taps([w.size for w in axes]):
+        return add_up(tap for _, tap in taps(x, axes, 0)) * share
+    return wf.sum(*tiles(cast(x, wf.result_type(x.dtype, wf.float32)), axes)) * share
+
+
+def mean_pool_backward(cotangent: Expr, axes: list[Windows], share: Any) -> Any:
+    if not has_few_taps([w.depth for w in axes]):
+        raise Error(f"over {MAX_TAPS} windows cover an element")
+
+    def term(places: list[Any], value: Any) -> Any:
+        inside = [at < w.size for at, w in zip(places, axes, strict=True) if w.size % w.stride]
+        return wf.where(functools.reduce(operator.and_, inside), value, 0) if inside else value
+
+    return add_up(term(places, *values) for places, values in coverings(axes, cotangent * share))
+
+
+@with_node("avg_pool2d.default avg_pool3d.default")
+def avg_pool(node: Node, x: Expr, *args: Any) -> Any:
+    axes = windows_over(x, any(args[3:4]), *per_axis(rank_of(node), *args[:3]))
+    return mean_pool(x, axes, shares(axes, *args[4:]))
+
+
+@with_node("avg_pool2d_backward.default avg_pool3d_backward.default")
+def avg_pool_backward(node: Node, cotangent: Expr, x: Expr, *args: Any) -> Any:
+    axes = windows_of(x.shape, cotangent.shape, *per_axis(rank_of(node), *args[:3]))
+    return mean_pool_backward(cotangent, axes, shares(axes, *args[4:]))
+
+
+# Adaptive windows: number i reaches from i * length / count to (i + 1) * length / count, outwards.
+
+
+def even_windows(lengths: Sequence[int], counts: Sequence[int]) -> list[Windows] | None:
+    if 0 in counts:
+        raise Error("it has no windows")
+    pairs = list(zip(lengths[-len(counts) :], counts, strict=True))
+    even = [Windows(length, count, length // count, length // count) for length, count in pairs]
+    return None if any(length % count for length, count in pairs) else even
+
+
+def adaptive_share(length: int, count: int, window: Expr, element: Expr) -> Any:
+    start, end = window * length // count, -(-(window + 1) * length // count)
+    return wf.where((start <= element) & (element < end), 1 / (end - start), 0)
+
+
+def adaptive_band(length: int, count: int) -> Band:
+    width = length // count + (2 if length % count else 0)
+    share = functools.partial(adaptive_share, length, count)
+    return Band(wf.arange(count) * length // count, width, share)
+
+
+@lowers("_adaptive_avg_pool2d.default _adaptive_avg_pool3d.default")
+def adaptive_avg_pool(x: Expr, counts: Sequence[int]) -> Any:
+    require_floats(x)
+    if axes := even_windows(x.shape, counts):
+        return mean_pool(x, axes, shares(axes))
+    return banded(x, list(map(adaptive_band, x.shape[-len(counts) :], counts)))
+
+
+@with_node("_adaptive_avg_pool2d_backward.default _adaptive_avg_pool3d_backward.default")
+def adaptive_avg_pool_backward(node: Node, cotangent: Expr, x: Expr) -> Any:
+    def band(length: int, count: int) -> Band:
+        def share(element: Expr, window: Expr) -> Any:
+            return adaptive_share(length, count, window, element)
+
+        return Band(wf.arange(length) * count // length, -(-count // length) + 1, share)
+
+    counts = cotangent.shape[-rank_of(node) :]
+    if axes := even_windows(x.shape, counts):
+        return mean_pool_backward(cotangent, axes, shares(axes))
+    return banded(cotangent, list(map(band, x.shape[-len(counts) :], counts)))
+
+
+def even_sizes(x: Any, counts: Sequence[Any]) -> list[int] | None:
+    pairs = list(zip(x.shape[-len(counts) :], counts, strict=True))
+    is_known = all(isinstance(n, int) and n > 0 for pair in pairs for n in pair)
+    is_even = is_known and not any(length % count for length, count in pairs)
+    return [length // count for length, count in pairs] if is_even else None
+
+
+def adaptive_max_rules(rank: int) -> dict[Any, Callable[..., Any]]:
+    """Where the windows are all alike, it is plain pooling."""
+
+    def forward(x: Any, counts: Sequence[Any]) -> Any:
+        sizes = even_sizes(x, counts)
+        pool = getattr(aten, f"max_pool{rank}d_with_indices")
+        return pool(x, sizes) if sizes else NotImplemented
+
+    def backward(cotangent: Any, x: Any, indices: Any) -> Any:
+        sizes = even_sizes(x, cotangent.shape[-rank:])
+        pool = getattr(aten, f"max_pool{rank}d_with_indices_backward")
+        return (
+            pool(cotangent, x, *per_axis(rank, sizes), False, indices) if sizes else NotImplemented
+        )
+
+    name = f"adaptive_max_pool{rank}d"
+    return {
+        getattr(aten, name).default: forward,
+        getattr(aten, f"{name}_backward").default: backward,
+    }
+
+
+# What the backward pass keeps. ATen's gradients take the whole input for its shape, and indices
+# of eight bytes.
+
+MAXIMA = {
+    aten.max_pool2d_with_indices_backward.default: aten.max_pool2d_with_indices.default,
+    aten.max_pool3d_with_indices_backward.default: aten.max_pool3d_with_indices.default,
+}
+MEANS = (
+    *(aten.avg_pool2d_backward.default, aten._adaptive_avg_pool2d_backward.default),
+    *(aten.avg_pool3d_backward.default, aten._adaptive_avg_pool3d_backward.default),
+)
+
+
+def keep_offsets(backward: Node) -> None:
+    cotangent, x, *args, is_ceiled, indices = backward.args
+    while indices.target is aten.alias.default:
+        indices = indices.args[0]
+    forward = indices.args[0] if indices.target is operator.getitem else None
+    if forward is None or forward.target is not MAXIMA[backward.target]:
+        return
+    rank = rank_of(forward)
+    settings = per_axis(rank, *args)
+    size, stride, padding, dilation = settings
+    are_tiles = size == stride and not any(padding) and max(dilation) == 1 and not is_ceiled
+    if settings != per_axis(rank, *forward.args[1:5]) or not (has_few_taps(size) or are_tiles):
+        return
+    ours, lengths = torch.ops.warpfuse, shape_of(x, backward)[-rank:]
+    pooled = add_call(forward, ours.max_pool.default, forward.args[0], is_ceiled, *settings)
+    offsets = add_call(forward, operator.getitem, pooled, 1)
+    for user in list(forward.users):
+        if user.args[1] == 0:
+            user.update_arg(0, pooled)
+    become(backward, ours.max_pool_backward.default, cotangent, offsets, lengths, *settings)
+
+
+def keep_less_of_pooling(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if node.target in MAXIMA:
+            keep_offsets(node)
+        elif node.target in MEANS:
+            like = {"dtype": node.meta["val"].dtype, "device": node.meta["val"].device}
+            nothing = add_call(node, aten.scalar_tensor.default, 0, **like)
+            shape = shape_of(node.args[1], node)
+            node.update_arg(1, add_call(node, aten.expand.default, nothing, shape))

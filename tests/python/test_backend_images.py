@@ -1,0 +1,173 @@
+"""Convolutions' layouts, norms, pooling and upsampling, through the `torch.compile` back end."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import warpfuse as wf
+import warpfuse.torch
+from backend_checks import assert_agrees, compiled, fresh, leaves, with_gradients  # noqa: F401
+from emulator import emulated, uncompiled
+
+pytestmark = pytest.mark.usefixtures("fresh")
+CONVOLUTIONS = ["aten.convolution.default", "aten.convolution_backward.default"]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down = nn.Sequential(
+            nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.SiLU(), nn.MaxPool2d(3, 2, 1)
+        )
+        self.middle = nn.Sequential(nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 3, padding=1, groups=8))
+        self.up = nn.Sequential(nn.Upsample(scale_factor=2), nn.ConvTranspose2d(16, 4, 3))
+
+    def forward(self, x):
+        x = self.down(x)
+        y = self.up(torch.cat([x, self.middle(x) + x], 1))
+        return y, y[:, 1:], x.view(len(x), -1).cumsum(1), x.permute(0, 2, 3, 1).tanh()
+
+
+NETWORKS = {
+    "2-D": (Block, (2, 3, 8, 6)),
+    "1-D": (
+        lambda: nn.Sequential(nn.Conv1d(4, 6, 3), nn.GELU(), nn.Conv1d(6, 5, 3, 2)),
+        (2, 4, 12),
+    ),
+    "3-D": (
+        lambda: nn.Sequential(nn.Conv3d(2, 4, 2), nn.AvgPool3d(2), nn.Conv3d(4, 3, (1, 1, 2))),
+        (2, 2, 5, 5, 7),
+    ),
+}
+
+
+def step(function, network, x):
+    results = function(x)
+    results = results if isinstance(results, tuple) else (results,)
+    loss = sum(y.float().sin().mean() for y in results)
+    return [*results, *torch.autograd.grad(loss, [x, *network.parameters()])]
+
+
+@pytest.fixture
+def operands(monkeypatch):
+    """What the compiled code hands to PyTorch's convolutions."""
+    seen, call = [], torch._ops.OpOverload.__call__
+
+    def watched(op, /, *args, **kwargs):
+        if str(op) in CONVOLUTIONS:
+            seen.extend(x for x in args if type(x) in (torch.Tensor, nn.Parameter))
+        return call(op, *args, **kwargs)
+
+    monkeypatch.setattr(torch._ops.OpOverload, "__call__", watched)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("name", "dynamic"), [*((name, False) for name in NETWORKS), ("1-D", True)]
+)
+def test_convolutions_get_channels_last_and_no_bias(device, name, dynamic, operands):
+    make, shape = NETWORKS[name]
+    ours, (x,) = make().to(device), leaves(shape, device=device)
+    theirs = copy.deepcopy(ours)
+    with wf.torch.record() as recording, uncompiled():
+        found = step(compiled(ours, dynamic=dynamic), ours, x)
+    assert operands and all(y.ndim > 3 and y.movedim(1, -1).is_contiguous() for y in operands)
+    assert sorted(recording.left_to_pytorch) == CONVOLUTIONS
+    tolerance = dict.fromkeys(["rtol", "atol"], 1e-4 if device == "cpu" else 1e-2)  # TF32
+    torch.testing.assert_close(found, step(theirs, theirs, x), check_stride=True, **tolerance)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), **tolerance)
+    if name == "2-D":
+        assert found[1].data_ptr() == found[0][:, 1:].data_ptr()
+
+
+@pytest.mark.parametrize(("dtype", "groups"), [(torch.float64, 1), (torch.bfloat16, 2)])
+def test_convolutions_that_would_lose_keep_their_layout(dtype, groups, operands):
+    x, weight = torch.randn(2, 6, 5, 5, dtype=dtype), torch.randn(4, 6 // groups, 3, 3, dtype=dtype)
+    compiled(lambda x: F.conv2d(x.relu(), weight, groups=groups))(x)
+    assert operands and all(y.is_contiguous() for y in operands)
+
+
+def test_a_result_with_restored_strides_may_be_changed_in_place(device):
+    def function(x, weight):
+        return F.conv2d(x, weight).permute(0, 2, 3, 1) * 2
+
+    inputs = leaves((2, 3, 5, 6), (4, 3, 2, 2), device=device)
+    found, expected = (f(*inputs).add_(1) for f in (compiled(function), function))
+    torch.testing.assert_close(found, expected, check_stride=True, rtol=0.02, atol=0.02)
+
+
+NORMS = {
+    "batch": lambda: nn.BatchNorm2d(8),
+    "batch, frozen": lambda: nn.BatchNorm2d(8).eval(),
+    "batch, plain": lambda: nn.BatchNorm2d(8, affine=False),
+    "group": lambda: nn.GroupNorm(2, 8),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_folded_norms_are_right_to_the_last_digits(device, name):
+    ours = NORMS[name]().to(device, torch.float16)
+    for parameter in ours.parameters():
+        nn.init.normal_(parameter)
+    exact = copy.deepcopy(ours).double()
+    x = (torch.randn(4, 8, 5, 3, device=device) + 20).half().requires_grad_()
+    with uncompiled():
+        found = with_gradients(compiled(ours), x)
+    expected = with_gradients(exact, x.detach().double().requires_grad_())
+    for y, z in zip([*found, *ours.buffers()], [*expected, *exact.buffers()], strict=True):
+        assert (y - z).abs().max() <= 4e-3 * z.abs().max()
+
+
+RESAMPLINGS = {
+    "max": lambda x: F.max_pool2d(x, 3, 2, 1),
+    "max, dilated": lambda x: F.max_pool2d(x, (2, 3), (1, 3), (1, 0), 2, ceil_mode=True),
+    "max, stencil": lambda x: F.max_pool2d(x, 3, 1, 1),
+    "max, adaptive": lambda x: F.adaptive_max_pool2d(x, (1, 2)),
+    "max, 1-D": lambda x: F.max_pool1d(x.flatten(2), 4, 3),
+    "mean": lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+    "mean, large": lambda x: F.avg_pool2d(x, 7),
+    "mean, adaptive": lambda x: F.adaptive_avg_pool2d(x, (7, 5)),
+    "nearest": lambda x: F.interpolate(x, scale_factor=2),
+    "nearest, uneven": lambda x: F.interpolate(x, (13, 7), mode="nearest-exact"),
+    "bilinear": lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+    "bilinear, far": lambda x: F.interpolate(x, (41, 5), mode="bilinear", align_corners=True),
+}
+
+
+@pytest.mark.parametrize("name", RESAMPLINGS)
+def test_resampling_has_no_atomics_and_keeps_little(device, name):
+    function = RESAMPLINGS[name]
+    x = leaves((2, 10, 12, 8), device=device)[0].permute(0, 3, 1, 2)
+    with wf.torch.record("h100") as recording:
+        assert_agrees(function, x)
+    assert not any("scatter" in step.operations for plan in recording.plans for step in plan.steps)
+    y = compiled(function)(x)
+    kept = sum(z.nbytes for z in y.grad_fn.saved_tensors)
+    assert kept == (y.numel() if name.startswith("max") else 0)
+
+
+def test_pooling_kernels_with_ties_and_nan():
+    def function(x):
+        return F.max_pool2d(x, 3, 2, 1, return_indices=True)
+
+    x = torch.randint(3, (2, 8, 7, 6)).float()
+    x[0, 0], x[1, :, 2:4, 3] = -torch.inf, torch.nan
+    x.requires_grad_()
+    with emulated():
+        found = with_gradients(compiled(function), x)
+    torch.testing.assert_close(found, with_gradients(function, x), equal_nan=True)
+
+
+def test_resampling_with_changing_sizes(device):
+    def function(x):
+        y = F.interpolate(F.max_pool2d(x, 3, 2, 1), scale_factor=2, mode="bilinear")
+        return F.avg_pool2d(y, 2)
+
+    symbolic = compiled(function, dynamic=True)
+    for size in (9, 12):
+        (x,) = leaves((2, 3, size, size + 5), device=device)
+        with uncompiled():
+            torch.testing.assert_close(with_gradients(symbolic, x), with_gradients(function, x))
