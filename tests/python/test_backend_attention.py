@@ -52,6 +52,40 @@ def test_attention_with_other_numbers_of_axes(device):
     assert_agrees(function, *heads(device))
 
 
+def repeat_kv(x, count):
+    batch, groups, length, size = x.shape
+    repeated = x[:, :, None].expand(batch, groups, count, length, size)
+    return repeated.reshape(batch, groups * count, length, size)
+
+
+REPEATS = {
+    "expand": lambda x: repeat_kv(x, 2),
+    "one group": lambda x: repeat_kv(x[:, :1], 4),
+    "interleave": lambda x: x.transpose(1, 2).repeat_interleave(2, 2).transpose(1, 2),
+    "cast": lambda x: repeat_kv(x.float() * 2, 2).bfloat16().contiguous(),
+}
+
+
+@pytest.mark.parametrize("name", [*REPEATS, "tile", "read twice"])
+def test_repeated_keys_and_values_become_grouped_heads(device, name):
+    def function(q, k, v):
+        if name == "tile":
+            return sdpa(q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1))
+        k, v = (REPEATS.get(name, REPEATS["expand"])(x) for x in (k, v))
+        return sdpa(q, k, v, is_causal=True) + (k[:, :, :1] if name == "read twice" else 0)
+
+    inputs = heads(device, torch.bfloat16, size=64)
+    with uncompiled():
+        assert_agrees(function, *inputs, tolerance=0.07)
+        out = compiled(function)(*inputs)
+    kept = [x.shape for x in out.grad_fn.saved_tensors]
+    assert name not in REPEATS or all(math.prod(shape) != 2 * 4 * 40 * 64 for shape in kept)
+    if name == "expand":
+        assert families(function, *inputs) == families(
+            lambda *x: sdpa(*x, is_causal=True) + 0, *inputs
+        )
+
+
 def test_attention_draws_the_same_dropout_going_back(device):
     q, k, _ = heads(device, keys=16)
     v = torch.eye(16, device=device).expand(2, 2, 16, 16).clone().requires_grad_()

@@ -129,6 +129,7 @@ RESAMPLINGS = {
     "max, 1-D": lambda x: F.max_pool1d(x.flatten(2), 4, 3),
     "mean": lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
     "mean, large": lambda x: F.avg_pool2d(x, 7),
+    "mean, large, padded": lambda x: F.avg_pool2d(x, 7, 3, 2),
     "mean, adaptive": lambda x: F.adaptive_avg_pool2d(x, (7, 5)),
     "nearest": lambda x: F.interpolate(x, scale_factor=2),
     "nearest, uneven": lambda x: F.interpolate(x, (13, 7), mode="nearest-exact"),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
-from . import _flex, _indexing, _math  # noqa: F401  # they fill the table
+from . import _flex, _indexing, _math, _products, _strided  # noqa: F401  # they fill the table
 from ._convolution import convolution, convolution_backward
 from ._layouts import with_eager_strides
 from ._lowering import lowering_of
@@ -54,6 +54,13 @@ def native_dropout(x: Any, p: float, train: bool | None) -> Any:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     kept = torch.rand_like(x, dtype=torch.float32) >= p
     return x * kept * (1 / (1 - p) if p < 1 else 0), kept
+
+
+def bernoulli(x: Any, p: Any = None, *, generator: Any = None) -> Any:
+    if generator is not None:
+        return NotImplemented
+    draws = torch.rand_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+    return (draws < (x if p is None else p)).to(x.dtype)
 
 
 def detach(x: Any) -> Any:
@@ -147,6 +154,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     rules |= adaptive_max_rules(2) | adaptive_max_rules(3)
     for rule in nll_loss_backward, native_dropout, hardtanh_backward, threshold, threshold_backward:
         rules[getattr(aten, rule.__name__).default] = rule
+    rules |= dict.fromkeys([aten.bernoulli.default, aten.bernoulli.p], bernoulli)
     rules[aten.index_fill.int_Scalar] = rules[aten.index_fill.int_Tensor] = index_fill
     for name in FOR_EACH.split():
         packet = getattr(aten, f"_foreach_{name}")

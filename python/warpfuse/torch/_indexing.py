@@ -1,4 +1,4 @@
-"""Lowerings of views, joins, gathers and scatters."""
+"""Lowerings of views, joins, gathers, scatters and searches."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,7 +11,11 @@ from torch.fx import Node
 import warpfuse as wf
 
 from .._core import Error, Expr
-from ._lowering import cast, lowers, type_of, with_node
+from ._lowering import cast, is_float, lowers, type_of, with_node
+from ._support import example
+
+# A GPU makes this many in about the time that cutting a plan costs.
+MAX_COMPARISONS = 1 << 25
 
 
 def along(x: Expr, dim: int, index: Any) -> tuple[Any, ...]:
@@ -150,3 +154,50 @@ def scatter(x: Expr, dim: int, index: Expr, values: Any, accumulate: bool) -> An
 
 lowers("scatter.src scatter.value")(partial(scatter, accumulate=False))
 lowers("scatter_add.default")(partial(scatter, accumulate=True))
+
+
+@lowers("scatter_reduce.two")
+def scatter_reduce(
+    x: Expr, dim: int, index: Expr, values: Expr, reduce: str, *, include_self: bool = True
+) -> Any:
+    if reduce not in ("sum", "mean") or x.dtype == wf.bool:
+        raise Error("Warpfuse's scatters only set and add numbers")
+    counts = scatter(wf.zeros(x.shape, wf.int32), dim, index, 1, accumulate=True)
+    start = x if include_self else wf.where(counts > 0, 0, x)
+    total = scatter(start, dim, index, values, accumulate=True)
+    if reduce == "sum":
+        return total
+    counts = wf.maximum(counts + int(include_self), 1)
+    return total / counts if is_float(x.dtype) else total // counts
+
+
+@lowers("searchsorted.Tensor")
+def searchsorted(
+    ordered: Expr, x: Expr, *, right: bool = False, side: Any = None, sorter: Any = None, **_: Any
+) -> Any:
+    common = wf.result_type(ordered.dtype, x.dtype)
+    side = side or ("right" if right else "left")
+    # In PyTorch, NaN goes after all else, even NaN.
+    found = wf.searchsorted(cast(ordered, common), cast(x, common), side, sorter)
+    return wf.where(wf.isnan(x), len(ordered), found)
+
+
+lowers("bucketize.Tensor")(lambda x, ordered, **settings: searchsorted(ordered, x, **settings))
+
+
+@with_node("histc.default")
+def histc(node: Node, x: Expr, bins: int = 100, min: Any = 0, max: Any = 0) -> Any:
+    """Each bin counts its own, as for the experts of a router. Atomics on so few would queue."""
+    if example(node.args[0].meta["val"].numel()) * bins > MAX_COMPARISONS:
+        raise Error("it has too many values to compare each with every bin")
+    if isinstance(min, Expr) or isinstance(max, Expr) or not min < max:
+        raise Error("its range is not known in advance")
+    values = x.reshape(x.size)
+    if is_float(x.dtype):
+        values = cast(values, wf.result_type(x.dtype, wf.float32))
+        places = cast((values - min) * bins / (max - min), wf.int32)
+    else:
+        values, min, max = cast(values, wf.int64), int(min), int(max)
+        places = (values - min) * bins // (max - min)
+    places = wf.where((values >= min) & (values <= max), wf.minimum(places, bins - 1), -1)
+    return wf.count_nonzero(cast(places, wf.int32) == wf.arange(bins)[:, None], 1)

@@ -51,8 +51,7 @@ class Windows:
 
     @property
     def are_tiles(self) -> bool:
-        is_apart = self.size == self.stride or self.count == 1
-        return is_apart and self.dilation == 1 and not self.padding and not self.overhang
+        return self.size == self.stride and not self.padding and not self.overhang
 
     def starts(self) -> Any:
         return wf.arange(self.count) * self.stride - self.padding
@@ -104,8 +103,6 @@ def taps(x: Expr, axes: list[Windows], fill: Any) -> Iterator[tuple[Sequence[int
 
 def tiles(x: Expr, axes: list[Windows]) -> tuple[Any, tuple[int, ...]]:
     """Large windows as axes of their own, to be reduced."""
-    if not all(w.are_tiles for w in axes):
-        raise Error(f"its windows have over {MAX_TAPS} elements, and overlap or are padded")
     covered = x[(..., *(slice(w.count * w.size) for w in axes))]
     shape = [*x.shape[: -len(axes)], *(n for w in axes for n in (w.count, w.size))]
     return covered.reshape(shape), tuple(range(1 - 2 * len(axes), 0, 2))
@@ -152,7 +149,14 @@ def unravelled(offsets: Any, lengths: Sequence[int]) -> list[Any]:
     return [offsets // math.prod(lengths[i + 1 :]) % n for i, n in enumerate(lengths)]
 
 
+def takes_maxima(is_ceiled: bool, size: Any, stride: Any, padding: Any, dilation: Any) -> bool:
+    are_tiles = size == stride and not any(padding) and max(dilation) == 1 and not is_ceiled
+    return are_tiles or has_few_taps(size)
+
+
 def max_pool(x: Expr, is_ceiled: bool, *settings: Any) -> tuple[Any, Any]:
+    if not takes_maxima(is_ceiled, *settings):
+        raise Error(f"its windows have over {MAX_TAPS} elements, and overlap or are padded")
     axes = windows_over(x, is_ceiled, *settings)
     if not has_few_taps(settings[0]):
         tiled, within = tiles(x, axes)
@@ -236,6 +240,8 @@ def mean_pool(x: Expr, axes: list[Windows], share: Any) -> Any:
     require_floats(x)
     if has_few_taps([w.size for w in axes]):
         return add_up(tap for _, tap in taps(x, axes, 0)) * share
+    if not all(w.are_tiles for w in axes):
+        return banded(x, [Band(w.starts(), w.size, lambda *_: 1.0) for w in axes]) * share
     return wf.sum(*tiles(cast(x, wf.result_type(x.dtype, wf.float32)), axes)) * share
 
 
@@ -357,9 +363,7 @@ def keep_offsets(backward: Node) -> None:
         return
     rank = rank_of(forward)
     settings = per_axis(rank, *args)
-    size, stride, padding, dilation = settings
-    are_tiles = size == stride and not any(padding) and max(dilation) == 1 and not is_ceiled
-    if settings != per_axis(rank, *forward.args[1:5]) or not (has_few_taps(size) or are_tiles):
+    if settings != per_axis(rank, *forward.args[1:5]) or not takes_maxima(is_ceiled, *settings):
         return
     ours, lengths = torch.ops.warpfuse, shape_of(x, backward)[-rank:]
     pooled = add_call(forward, ours.max_pool.default, forward.args[0], is_ceiled, *settings)

@@ -4,6 +4,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ._channels_last import put_channels_last
+from ._grouped_heads import fold_repeated_heads
 from ._pooling import keep_less_of_pooling
 from ._support import example, is_view, tensors_of
 
@@ -33,6 +34,8 @@ def put_small_updates_last(graph: Graph) -> None:
 
 
 def rewritten(module: GraphModule) -> GraphModule:
+    module.graph.eliminate_dead_code()
+    fold_repeated_heads(module.graph)
     keep_less_of_pooling(module.graph)
     module.graph.eliminate_dead_code()
     put_channels_last(module.graph)
