@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("fresh")
 VIEWS = {
     "a run": lambda y: y.as_strided((3, 1, 4), (1, 7, 3), 5),
     "overlapping": lambda y: y.as_strided((5, 3, 2), (2, 1, 0), 1),
-    "scattered": lambda y: y.as_strided_scatter(y[0, :2, 0] * 3, (2, 5), (20, 2), 3),
+    "scattered": lambda y: y.flatten().as_strided_scatter(y[0, :2, 0] * 3, (2, 5), (20, 2), 3),
     "pooled": lambda y: F.adaptive_avg_pool2d(y, 1),
     "windows": lambda y: y.unfold(3, 3, 1).unfold(2, 2, 2),
     "constant": lambda y: y * torch.tensor([1.0, 2, 3, 4, 5], device=y.device),

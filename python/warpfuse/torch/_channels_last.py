@@ -65,6 +65,13 @@ def laid_out(like: Any, order: list[int] | None) -> Any:
     return like.new_empty([like.shape[axis] for axis in order]).permute(inverse_of(order))
 
 
+def as_on_a_gpu(result: Node, before: Node) -> Node:
+    """On meta tensors, a convolution's result is always row-major."""
+    batch, channels, *lengths = shape_of(result, before)
+    flat = add_call(before, aten.view.default, result, [batch, *lengths, channels])
+    return add_call(before, aten.permute.default, flat, [0, -1, *range(1, len(lengths) + 1)])
+
+
 class Propagation:
     def __init__(self) -> None:
         self.twins: dict[Node, Node] = {}
@@ -101,6 +108,8 @@ class Propagation:
             dilation, extra = [1, *dilation], [0, *extra]
         settings = bias, stride, padding, dilation, transposed, extra, *rest
         twin = add_call(node, node.target, *operands, *settings)
+        if node.target is FORWARD and value(twin).is_meta:
+            twin = as_on_a_gpu(twin, node)
         for old in [node] if node.target is FORWARD else list(node.users):
             new = twin if old is node else add_call(old, operator.getitem, twin, old.args[1])
             if is_1d and value(new).ndim == 4:

@@ -107,9 +107,8 @@ def has_gaps(node: Node) -> bool:
 
 def whose_gaps_show(nodes: list[Node]) -> set[Node]:
     """Those whose strides reach the caller, or that `as_strided` may read."""
-    if any("as_strided" in str(node.target) for node in nodes):
-        return set(nodes)
     found = set(nodes[-1].all_input_nodes)
+    found.update(node.args[0] for node in nodes if "aten.as_strided" in str(node.target))
     for node in reversed(nodes):
         if node in found and (is_view(node) or node.target is operator.getitem or has_gaps(node)):
             found.update(node.all_input_nodes[:1])
