@@ -125,7 +125,7 @@ def scaled_dot_product_attention(
 
     if needs_aten(q, k, v, attn_mask):
         return as_pytorch_would()
-    for x in filter(is_fun, tensors):
+    for x in filter(is_fun, (q, k, v, attn_mask)):
         sync_functional_tensor(x)  # a view of an updated tensor is made again, which must be traced
     with disable_proxy_modes_tracing():
         expected = as_pytorch_would()  # its checks, its shape and its layout

@@ -98,11 +98,12 @@ def backend(
         torch._functorch.config.patch(AOT_SETTINGS),
     ):
         return aot_autograd(
-            inference_compiler=functools.partial(passes.compile, "inference"),
+            inference_compiler=lambda module, inputs: passes.compile(
+                "inference", rewritten(module), inputs
+            ),
             fw_compiler=functools.partial(passes.compile, "forward"),
             bw_compiler=functools.partial(passes.compile, "backward"),
             decompositions=decompositions(),
-            inference_compiler=lambda module, inputs: passes.forward(rewritten(module), inputs),
             partition_fn=lambda joint, *args, **kwargs: partition(
                 rewritten(joint), *args, **kwargs
             ),
