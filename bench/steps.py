@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -75,8 +77,8 @@ class Step:
         if self.mode == "inference":
             with torch.no_grad():
                 return {"the result": function(self.model, self.arguments)}
-        device = self.tensors[0].device.type
-        with torch.autocast(device, torch.bfloat16, enabled=self.mode == "autocast"):
+        autocast = partial(torch.autocast, self.tensors[0].device.type, torch.bfloat16)
+        with autocast() if self.mode == "autocast" else nullcontext():
             result = function(self.model, self.arguments)
         if self.cotangent is None:
             self.cotangent = (torch.randn_like if result.ndim else torch.ones_like)(result)

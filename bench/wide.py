@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -24,6 +25,7 @@ from timing import device_time, host_time, peak_bytes, race, synchronize, wall_t
 
 # The check of the largest row, in float32, beside what the other processes hold.
 BYTES_PER_ROOM = 25 * 2**30
+BUSY = 0.83  # the least share of a step that kernels take, unless it waits for the host
 OUTPUT = Path(wf.__file__).parents[2] / "wide.json"  # in the build folder
 Result = dict[str, Any]  # of a row, with the figures of each back end under its name
 
@@ -46,6 +48,7 @@ def parse_arguments() -> argparse.Namespace:
 
 @profiles.reporting()
 def measure(case: Case, backends: list[str], device: str, tiny: bool) -> Result:
+    warnings.simplefilter("ignore", UserWarning)  # PyTorch's advice, for every row
     torch._dynamo.config.recompile_limit = 64  # the back ends share it
     step = case.step(device, tiny)
     result: Result = {}
@@ -98,7 +101,10 @@ def line(row: Result) -> str:
         return "/".join(f"{x:.{digits}f}" for x in sides)
 
     slowdown = ratio(row, "seconds")
+    busy = [sum(seconds for _, seconds in side.get("top", [])) for side in (ours, theirs)]
+    waits = all(busy) and min(busy[0] / ours["seconds"], busy[1] / theirs["seconds"]) < BUSY
     notes = [
+        waits and f"waits for the host, and kernels alone give {busy[1] / busy[0]:.2f}",
         ours.get("fault") and f"WRONG: {ours['fault']}",
         theirs.get("fault") and f"inductor is wrong: {theirs['fault']}",
         row["failure"] and "FAILED: " + " ".join(row["failure"].split())[:200],
