@@ -13,7 +13,7 @@ import torch
 import warpfuse as wf
 import warpfuse.torch
 from timing import Contender, quiet, synchronize
-from warpfuse.torch._segments import Segment
+from warpfuse.torch._segment import Segment
 
 wanted: list[list[wf.Report]] = []  # where the reports go, while `plan_steps` runs
 
@@ -24,14 +24,13 @@ def reporting() -> Iterator[None]:
     plain = Segment.box
 
     def box(segment: Segment, *arguments: Any) -> list[Any]:
-        boxed = plain(segment, *arguments)
         for plans in wanted:
-            out = [updated and boxed[updated] for updated in segment.updated]
+            given = segment.like, *arguments
             on_gpu = segment.device.type == "cuda"
             report = segment.profile if on_gpu else partial(segment.explain, target="h200")
             with torch.no_grad(), torch._C._DisableAutocast():
-                plans.append(report(*boxed, out=out if any(segment.updated) else None))
-        return boxed
+                plans.append(report(*given, out=segment.out_for(given)))
+        return plain(segment, *arguments)
 
     with mock.patch.object(Segment, "box", box):
         yield

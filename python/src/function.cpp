@@ -1,6 +1,8 @@
 // A call from Python: find or make the trace, gather the outputs, run.
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 
@@ -24,12 +26,10 @@ struct Traced {
   nb::object result;    // the function's result, with `...` in place of each output
   nb::object captured;  // a list of the arrays that follow the arguments among the inputs
   Guards guards;
-  nb::object references;           // to the objects whose addresses are in the key
-  nb::object places = nb::none();  // for `execute_boxed`, once it has run
+  nb::object references;      // to the objects whose addresses are in the key
+  std::vector<Place> places;  // for `execute_boxed`, once it has run
 
-  std::array<nb::object*, 5> objects() {
-    return {&result, &captured, &guards.owned, &references, &places};
-  }
+  std::array<nb::object*, 4> objects() { return {&result, &captured, &guards.owned, &references}; }
   const Program& program() const { return nb::inst_ptr<Runnable>(runnable)->program; }
 
   /// Adds the captured arrays to the inputs, unless one has changed its shape or type in place.
@@ -217,20 +217,27 @@ nb::object call_with(const Runner& runner, nb::handle self, const nb::tuple& arg
   return result_of_call(traced, arguments);
 }
 
-/// Empties `box`, so that the call has the last reference to what only the list held. The method
-/// `_places` says where the outputs go. See `execute_boxed`.
+/// Empties `box`, so that the call has the last reference to what only the list held. Its last
+/// item is `donated`, and the method `_places` says where the outputs go. See `execute_boxed`.
 nb::object call_boxed(nb::handle self, nb::list box) {
+  const auto donated = nb::cast<nb::bytes>(box.attr("pop")());
   auto args = nb::steal<nb::tuple>(PyList_AsTuple(box.ptr()));
   const nb::dict none;
   Arguments arguments(args, none, true, false, false);
   const nb::object entry = find_or_trace(self, arguments);
   Traced& traced = *nb::inst_ptr<Traced>(entry);
-  if (traced.places.is_none()) {
-    traced.places = nb::list(self.attr("_places")(nb::handle(traced.runnable).attr("outputs")));
+  if (traced.places.empty()) {
+    std::vector<Place> places;
+    for (nb::handle place : self.attr("_places")(traced.runnable.attr("outputs"))) {
+      places.push_back({place.attr("allocate"), place.attr("reuse"),
+                        nb::cast<Strides>(place.attr("strides")),
+                        nb::cast<std::optional<int>>(place.attr("updated"))});
+    }
+    if (traced.places.empty()) traced.places = std::move(places);  // or another thread uses its own
   }
   box.clear();
   args.reset();
-  execute_boxed(traced.runnable, arguments, traced.places);
+  execute_boxed(traced.runnable, arguments, traced.places, {donated.c_str(), donated.size()});
   return result_of_call(traced, arguments);
 }
 

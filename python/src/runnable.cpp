@@ -90,11 +90,17 @@ std::string note_in_recordings(const Program& program, const Call& call) {
 /// Its methods are called without Python's lock.
 class BoxKeeper final : public Keeper {
  public:
-  BoxKeeper(const Program& program, Arguments& arguments, nb::handle places)
-      : program_(program), arguments_(arguments), places_(places) {}
+  BoxKeeper(const Program& program, Arguments& arguments, std::span<const Place> places,
+            std::string_view donated)
+      : program_(program), arguments_(arguments), places_(places), donated_(donated) {}
 
-  void* make_output(int index) override {
+  bool is_donated(int input) const override {
+    return input < std::ssize(donated_) && donated_[input] != 0;  // a seed comes after them
+  }
+
+  void* make_output(int index, std::optional<int> over) override {
     const Relocked locked;
+    if (over) arguments_.results[index] = places_[index].reuse(arguments_.arrays[*over]);
     return arguments_.view(result(index), Use::fill).data;
   }
 
@@ -118,7 +124,7 @@ class BoxKeeper final : public Keeper {
   nb::handle result(std::size_t index) {
     nb::object& array = arguments_.results[index];
     try {
-      if (array.is_none()) array = nb::handle(PyList_GET_ITEM(places_.ptr(), index))();
+      if (array.is_none()) array = places_[index].allocate();
     } catch (nb::python_error& cause) {
       fail_to_allocate(cause, program_.outputs()[index], arguments_.location());
     }
@@ -130,7 +136,8 @@ class BoxKeeper final : public Keeper {
  private:
   const Program& program_;
   Arguments& arguments_;
-  nb::handle places_;
+  std::span<const Place> places_;
+  std::string_view donated_;
 };
 
 /// Makes and drops meta tensors as a call on `target` would real ones, so that they can be counted.
@@ -254,22 +261,22 @@ void execute(nb::handle runnable, Arguments& arguments, const Runner& runner) {
   library_of(written_tensors[0])->adapter.attr("mark_written")(to_list(written_tensors));
 }
 
-void execute_boxed(nb::handle runnable, Arguments& arguments, nb::handle places) {
+void execute_boxed(nb::handle runnable, Arguments& arguments, std::span<const Place> places,
+                   std::string_view donated) {
   const nb::object chosen = with_seed(runnable, arguments);
   const Program& program = nb::inst_ptr<Runnable>(chosen)->program;
   std::vector<nb::handle> updated;
   for (std::size_t i = 0; const Spec& spec : program.outputs()) {
-    const nb::handle place = PyList_GET_ITEM(places.ptr(), i++);
-    if (PyLong_Check(place.ptr())) {
-      const nb::handle array = arguments.arrays[nb::cast<std::size_t>(place)];
+    if (const Place& place = places[i++]; place.updated) {
+      const nb::handle array = arguments.arrays[*place.updated];
       updated.push_back(arguments.results.emplace_back(nb::borrow(array)));
       arguments.outputs.push_back(arguments.view(array, Use::update));
     } else {
       arguments.results.push_back(nb::none());
-      arguments.outputs.push_back(ArrayView::of(spec));
+      arguments.outputs.push_back({nullptr, spec.dtype, spec.shape, place.strides});
     }
   }
-  BoxKeeper keeper(program, arguments, places);
+  BoxKeeper keeper(program, arguments, places, donated);
   run(program, arguments, &keeper);
   for (std::size_t i = 0; i < arguments.results.size(); ++i) keeper.result(i);
   if (!updated.empty()) arguments.library()->adapter.attr("mark_written")(to_list(updated));

@@ -34,10 +34,18 @@ using Runner = std::function<void(const Program&, const Arguments&)>;
 /// Leaves an array for each output in `arguments.results`, which may hold the caller's `out=`.
 void execute(nb::handle runnable, Arguments& arguments, const Runner& runner = nullptr);
 
+/// Where an output of `execute_boxed` lies. See `Place` in torch/_segments.py.
+struct Place {
+  nb::object allocate, reuse;
+  Strides strides;
+  std::optional<int> updated;
+};
+
 /// For the back end of `torch.compile`. It lets go of each input after the last step that reads it,
-/// and makes each output before the first that writes it. `places` has a function for each output
-/// that allocates it, or else the index of the input that it overwrites. Autograd does not follow.
-void execute_boxed(nb::handle runnable, Arguments& arguments, nb::handle places);
+/// and makes each output before the first that writes it. `donated` has a byte for each input,
+/// which is nonzero if that may be overwritten. Autograd does not follow.
+void execute_boxed(nb::handle runnable, Arguments& arguments, std::span<const Place> places,
+                   std::string_view donated);
 
 /// `_core.Chunker`.
 struct BoundChunker {

@@ -198,21 +198,21 @@ class Torch(Library):
         return array.resolve_neg()
 
     def allocator(self, like: Any, spec: Spec) -> Allocate:
-        return tensor_allocator(like.device, spec)
+        return tensor_allocator(like.device, spec.dtype, spec.shape, dense_strides(spec.shape))
 
 
-def tensor_allocator(device: Any, spec: Spec, order: Sequence[int] | None = None) -> Allocate:
-    """For a tensor that is the row-major `spec` once it is permuted by `order`.
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
 
-    PyTorch makes results itself: tensors that it imports through DLPack cannot be resized, and
-    ignore record_stream.
-    """
+
+def tensor_allocator(
+    device: Any, kind: DType, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> Allocate:
+    # PyTorch makes the results itself: tensors that it imports through DLPack cannot be resized,
+    # and ignore record_stream.
     import torch
 
-    axes = sorted(range(len(spec.shape)), key=order.__getitem__ if order else None)
-    shape = tuple(spec.shape[axis] for axis in axes)
-    strides = tuple(math.prod(max(n, 1) for n in spec.shape[axis + 1 :]) for axis in axes)
-    dtype = getattr(torch, spec.dtype.name)
+    dtype = getattr(torch, kind.name)
     empty = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     if device.type != "cuda":
         return empty

@@ -27,7 +27,8 @@ Demands demands_of(const Body& body) {
 /// the merge that comes between orders them, unless there is a second pass.
 bool spares(const Body& body, ValueId store, const Access& read) {
   const auto& [to, update] = *body.values[store].as<value::Store>();
-  return read.index == to.index && to.index.terms.empty() && update == Update::set &&
+  return read.index == to.index && itemsize(read.dtype) == itemsize(to.dtype) &&
+         read.array.offset == to.array.offset && to.index.terms.empty() && update == Update::set &&
          (body.passes == 1 || !body.per_row(store));
 }
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory_resource>
 
+#include "runtime/layout.hpp"
 #include "step/workspace.hpp"
 #include "support.hpp"
 
@@ -35,6 +36,21 @@ void add_used_slots(const Step& step, std::vector<int>& slots) {
   std::visit(Overloaded{kernel, product, opaque, loop}, step.call);
 }
 
+/// The slots that the first of these steps reads only where it writes `slot`.
+std::vector<int> read_in_place_of(int slot, std::span<const Step> steps) {
+  // The last step of its group lists the accesses.
+  const auto listing = std::ranges::find_if_not(steps, &std::vector<Address>::empty, &Step::writes);
+  if (listing == steps.end()) return {};
+  std::map<int, bool> spared;
+  for (const auto& [array, in_place_of] : listing->reads)
+    spared.try_emplace(array.slot, true).first->second &= std::ranges::count(in_place_of, slot) > 0;
+  std::vector<int> slots;
+  for (const auto& [read, is_spared] : spared) {
+    if (is_spared) slots.push_back(read);
+  }
+  return slots;
+}
+
 }  // namespace
 
 Lifetimes::Lifetimes(const Plan& plan) : slots_(plan.slots), turns_(plan.steps.size()) {
@@ -58,13 +74,22 @@ Lifetimes::Lifetimes(const Plan& plan) : slots_(plan.slots), turns_(plan.steps.s
     const int after = last[Slots::input(i)] + 1;
     if (after < std::ssize(turns_)) turns_[after].dropped.push_back(i);
   }
+  const auto fresh = [&](int index, int slot) {
+    Fresh array{index};
+    for (const int read : read_in_place_of(slot, std::span(plan.steps).subspan(first[slot]))) {
+      if (read >= Slots::input(0) && read < slots_.output(0) && last[read] == first[slot])
+        array.may_overwrite.push_back(read - Slots::input(0));
+    }
+    return array;
+  };
   for (int i = 0; i < slots_.output_count; ++i) {
-    if (const int step = first[slots_.output(i)]; step >= 0) turns_[step].outputs.push_back(i);
+    const int slot = slots_.output(i);
+    if (first[slot] >= 0) turns_[first[slot]].outputs.push_back(fresh(i, slot));
   }
   for (int i = 0; i < std::ssize(plan.rooms); ++i) {
     room_bytes_.push_back(plan.rooms[i].bytes);
     if (first[slots_.room(i)] < 0) continue;
-    turns_[first[slots_.room(i)]].rooms.push_back(i);
+    turns_[first[slots_.room(i)]].rooms.push_back(fresh(i, slots_.room(i)));
     turns_[last[slots_.room(i)]].freed.push_back(i);
   }
   share_small_rooms(std::min(max_small_room, moved / small_room_divisor));
@@ -75,13 +100,13 @@ void Lifetimes::share_small_rooms(std::int64_t most_bytes) {
   Workspace workspace(0);
   std::map<int, Address> placed;
   for (Turn& turn : turns_) {
-    for (const int room : turn.rooms) {
+    for (const auto& [room, inputs] : turn.rooms) {
       if (is_small(room)) placed[room] = workspace.allocate(room_bytes_[room]);
     }
     for (const int room : turn.freed) {
       if (is_small(room)) workspace.release(placed[room]);
     }
-    std::erase_if(turn.rooms, is_small);
+    std::erase_if(turn.rooms, [&](const Fresh& room) { return is_small(room.index); });
     std::erase_if(turn.freed, is_small);
   }
   for (const auto& [room, address] : placed)
@@ -99,26 +124,55 @@ void Lifetimes::follow(const Call& call, Keeper& keeper, std::span<std::uint64_t
   // The outputs, and then the rooms.
   std::pmr::vector<ArrayView> writable(call.outputs.size() + room_bytes_.size(), absent, &memory);
   std::pmr::vector<std::shared_ptr<void>> rooms(room_bytes_.size(), &memory);
-  const auto make_room = [&](std::size_t room) {
-    rooms[room] = keeper.make_room(room_bytes_[room]);
-    writable[call.outputs.size() + room] = {rooms[room].get(), uint8, {&room_bytes_[room], 1}};
-    return reinterpret_cast<std::uintptr_t>(rooms[room].get());
+  std::pmr::vector<bool> is_lent(call.inputs.size(), false, &memory);  // to a room, which drops it
+
+  const auto take_input = [&](const Fresh& array, std::int64_t bytes,
+                              std::optional<DType> dtype) -> std::optional<int> {
+    for (const int index : array.may_overwrite) {
+      ArrayView& input = readable[index];
+      if (!keeper.is_donated(index) || (dtype && input.dtype != *dtype)) continue;
+      const bool is_aligned =
+          !input.location || reinterpret_cast<std::uintptr_t>(input.data) % vector_bytes == 0;
+      if (const auto [begin, end] = extent(input); !is_aligned || begin != 0 || end != bytes)
+        continue;
+      input = absent;
+      return index;
+    }
+    return std::nullopt;
+  };
+  const auto make_output = [&](const Fresh& output) {
+    ArrayView& array = writable[output.index] = call.outputs[output.index];
+    if (array.data == nullptr) {
+      const auto over = take_input(output, extent(array).end, array.dtype);
+      array.data = keeper.make_output(output.index, over);
+    }
+    return reinterpret_cast<std::uintptr_t>(array.data);
+  };
+  const auto make_room = [&](const Fresh& room) {
+    const std::int64_t& bytes = room_bytes_[room.index];
+    std::shared_ptr<void>& owner = rooms[room.index];
+    if (const auto over = take_input(room, bytes, std::nullopt)) {
+      is_lent[*over] = true;
+      owner = {call.inputs[*over].data, [&keeper, over](void*) { keeper.drop_input(*over); }};
+    } else {
+      owner = keeper.make_room(bytes);
+    }
+    writable[call.outputs.size() + room.index] = {owner.get(), uint8, {&bytes, 1}};
+    return reinterpret_cast<std::uintptr_t>(owner.get());
   };
 
-  const std::uint64_t start = room_bytes_.back() > 0 ? make_room(rooms.size() - 1) : 0;
+  const std::uint64_t start =
+      shared_.empty() ? 0 : make_room({static_cast<int>(room_bytes_.size()) - 1});
   for (const auto& [slot, offset] : shared_) words[slot] = start + offset;
   for (std::size_t step = 0; step < turns_.size(); ++step) {
     const Turn& turn = turns_[step];
     for (const int input : turn.dropped) {
-      keeper.drop_input(input);
+      if (!is_lent[input]) keeper.drop_input(input);
       readable[input] = absent;
     }
-    for (const int output : turn.outputs) {
-      ArrayView& array = writable[output] = call.outputs[output];
-      if (!array.location) array.data = keeper.make_output(output);
-      words[slots_.output(output)] = reinterpret_cast<std::uintptr_t>(array.data);
-    }
-    for (const int room : turn.rooms) words[slots_.room(room)] = make_room(room);
+    for (const Fresh& output : turn.outputs)
+      words[slots_.output(output.index)] = make_output(output);
+    for (const Fresh& room : turn.rooms) words[slots_.room(room.index)] = make_room(room);
     queue(step, readable, writable);
     for (const int room : turn.freed) {
       rooms[room] = nullptr;

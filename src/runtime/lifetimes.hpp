@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -16,8 +17,11 @@ namespace warpfuse {
 class Keeper {
  public:
   virtual ~Keeper() = default;
-  /// For an output that the call describes by a Spec: row-major, and aligned to `vector_bytes`.
-  virtual void* make_output(int index) = 0;
+  /// Whether nothing needs the input's values after the call, so that its memory may be reused.
+  virtual bool is_donated(int input) const = 0;
+  /// For an output that the call gives no memory: aligned to `vector_bytes`. It lies `over` a
+  /// donated input of its type and extent, if that is given.
+  virtual void* make_output(int index, std::optional<int> over) = 0;
   /// No step that is still to be queued reads this input.
   virtual void drop_input(int index) = 0;
   /// Aligned to `workspace_alignment`.
@@ -38,10 +42,15 @@ class Lifetimes {
               const Queue& queue) const;
 
  private:
+  /// An output or a room that a step is the first to use.
+  struct Fresh {
+    int index = 0;
+    std::vector<int> may_overwrite;  // inputs that the step is the last to read, and in place
+  };
   struct Turn {
-    std::vector<int> dropped;         // inputs, before the step
-    std::vector<int> outputs, rooms;  // that it is the first to use
-    std::vector<int> freed;           // rooms, after it
+    std::vector<int> dropped;  // inputs, before the step
+    std::vector<Fresh> outputs, rooms;
+    std::vector<int> freed;  // rooms, after it
   };
   void share_small_rooms(std::int64_t most_bytes);
 

@@ -55,7 +55,7 @@ std::shared_ptr<void> allocate(std::size_t bytes, Location location, const Optio
 void evaluate_on_host(const Graph& graph, const Call& call, Keeper* keeper) {
   std::vector<cpu::HostArray> outputs = host_arrays(call.outputs);
   for (int i = 0; keeper != nullptr && i < std::ssize(outputs); ++i) {
-    if (!call.outputs[i].location) outputs[i].data = keeper->make_output(i);
+    if (!call.outputs[i].location) outputs[i].data = keeper->make_output(i, std::nullopt);
   }
   cpu::evaluate(graph, host_arrays(call.inputs), outputs, call.scalars,
                 globals().host_random_state);

@@ -7,6 +7,8 @@
 namespace warpfuse {
 
 Address Workspace::allocate(std::int64_t bytes) {
+  const Address address{first_slot_ + static_cast<int>(rooms_.size())};
+  Room& room = rooms_.emplace_back(Room{.bytes = bytes});
   bytes = round_up(bytes, workspace_alignment);
   // The first gap that fits; one at the end always does, by growing.
   const auto gap = std::ranges::find_if(gaps_, [&](const auto& gap) {
@@ -18,8 +20,7 @@ Address Workspace::allocate(std::int64_t bytes) {
     if (gap->second > bytes) gaps_[offset + bytes] = gap->second - bytes;
     gaps_.erase(gap);
   }
-  const Address address{first_slot_ + static_cast<int>(rooms_.size())};
-  rooms_.push_back({offset, bytes});
+  room.offset = offset;
   if (__builtin_add_overflow(offset, bytes, &bytes) || bytes > std::int64_t{1} << 60) {
     fail("the intermediate arrays need more than 2^60 bytes");
   }
@@ -29,7 +30,7 @@ Address Workspace::allocate(std::int64_t bytes) {
 
 void Workspace::release(Address address) {
   const auto [offset, bytes] = rooms_[address.slot - first_slot_];
-  auto gap = gaps_.emplace(offset, bytes).first;
+  auto gap = gaps_.emplace(offset, round_up(bytes, workspace_alignment)).first;
   const auto absorb_next = [&](auto first) {
     const auto next = std::next(first);
     if (next == gaps_.end() || first->first + first->second != next->first) return;

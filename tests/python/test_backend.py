@@ -11,7 +11,7 @@ import warpfuse as wf
 import warpfuse.torch
 from backend_checks import assert_agrees, compiled, fresh, leaves, with_gradients  # noqa: F401
 from emulator import uncompiled
-from warpfuse.torch._segments import Segment
+from warpfuse.torch._segment import Segment
 
 pytestmark = pytest.mark.usefixtures("fresh")
 

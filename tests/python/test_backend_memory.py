@@ -1,5 +1,7 @@
 """What compiled graphs hold and copy, mostly seen on meta tensors, where nothing runs."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -60,8 +62,66 @@ def test_a_backward_pass_frees_what_was_kept_as_it_goes():
             compiled(layers)(x.requires_grad_(), w).backward()
         return recording.peak_bytes / x.nbytes
 
-    # The input and eight activations, and then one gradient. Holding them all would take twelve.
-    assert 9 < peak() < 10.5
+    # The input and eight activations, whose memory the gradients take.
+    assert 9 < peak() < 9.5
+
+
+def classify(x, w, labels):
+    return F.cross_entropy(F.linear(x, w).flatten(0, 1).float(), labels)
+
+
+@pytest.mark.parametrize("classes", [32000, 50257])
+@pytest.mark.parametrize("where", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_gradient_of_logits_takes_their_memory(where, classes):
+    x, w = leaves((4, 2048, 64), (classes, 64), device=where, dtype=torch.bfloat16)
+    labels = torch.randint(classes, (8192,), device=where)
+    if where == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+    with wf.torch.record("h100") as recording:
+        compiled(classify)(x, w, labels).backward()
+    peak = torch.cuda.max_memory_allocated() - before if where == "cuda" else recording.peak_bytes
+    assert 1 < peak / (8192 * classes * 2) < 1.25
+
+
+@pytest.mark.parametrize("where", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_what_was_saved_is_overwritten_unless_the_graph_is_retained(where):
+    device = "cuda" if where == "cuda" else "cpu"
+    x, w = leaves((2, 16, 64), (301, 64), device=device, dtype=torch.bfloat16)
+    labels = torch.randint(301, (32,), device=device)
+    with emulated() if where == "emulator" else contextlib.nullcontext():
+        loss = compiled(classify)(x, w, labels)
+        (logits,) = [y for y in loss.grad_fn.saved_tensors if y.numel() == 32 * 301]
+        before = logits.clone()
+        first = torch.autograd.grad(loss, (x, w), retain_graph=True)
+        assert logits.stride(-2) == 320 and torch.equal(logits, before)
+        second = torch.autograd.grad(loss, (x, w))
+    assert not torch.equal(logits, before)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    expected = torch.autograd.grad(classify(x, w, labels), (x, w))
+    torch.testing.assert_close(second, expected, rtol=0.02, atol=2e-3)
+
+
+def test_a_result_takes_the_memory_of_a_dead_one_of_pytorchs(device):
+    def once(x):
+        return (torch.special.i0(x) * 2).T
+
+    def twice(x):
+        y = torch.special.i0(x)
+        return torch.special.i0(y * 0.5) + y[0]
+
+    def aliased(x):
+        y = torch.special.i0(x)
+        z = y * 2
+        return z, z.sum() * torch.view_as_complex(y.view(8, 8, 2)).imag
+
+    x = torch.rand(8, 16, device=device)
+    with emulated() if device == "cpu" else contextlib.nullcontext():
+        for function in (once, twice, aliased):
+            torch.testing.assert_close(compiled(function)(x), function(x), check_stride=True)
+    with wf.torch.record("h100") as recording:
+        compiled(once)(x.to("meta"))
+    assert recording.peak_bytes == 2 * x.nbytes
 
 
 def test_kernels_touch_only_what_is_still_held():

@@ -14,6 +14,7 @@ from ._attention import attention_kept_whole
 from ._decompositions import decompositions
 from ._flex import mark_own_gradients
 from ._layouts import composites_laid_out, keep_strides_of_updated_results, update_by_copies
+from ._liveness import take_donated
 from ._meta import meta_composites_broken_up
 from ._partition import partition
 from ._recording import recorded
@@ -46,7 +47,8 @@ class Passes:
 
     def compile(self, kind: str, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         """`kind` is "inference", "forward" or "backward"."""
-        outer, left_to_pytorch = cut_into_segments(module)
+        donated = take_donated(module.graph) if kind == "backward" else ()
+        outer, left_to_pytorch = cut_into_segments(module, donated)
         forward = self.replays.of(outer.forward, module, kind) if self.replays else outer.forward
         is_deterministic = torch._C._get_deterministic_algorithms
 

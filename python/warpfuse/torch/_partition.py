@@ -1,5 +1,6 @@
 """What the backward pass keeps, and what it makes again."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,45 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .._core import Error
+from .._libraries import dense_strides
 from ._attention import recompute_masks
+from ._liveness import unshared
+from ._support import axis_order, is_view, tensors_of
+
+aten = torch.ops.aten
+PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+HAS_PADDED_ROWS = "warpfuse_has_padded_rows"  # a key of a node's `meta`
+LONG_ROW = 256
+
+
+def padded_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Of long rows of 16-bit values, as the planner's own copies have them."""
+    return dense_strides([*shape[:-1], shape[-1] + -shape[-1] % 64])
+
+
+def pad_saved_products(forward: Graph, backward: Graph, num_fwd_outputs: int) -> None:
+    """Aligns the rows of the products that only the backward pass sees, such as logits.
+
+    Their stores are then whole vectors, and their gradients, which products read by TMA, can take
+    their memory.
+    """
+    if any("as_strided" in str(node.target) for node in (*forward.nodes, *backward.nodes)):
+        return
+    results = forward.output_node().args[0]
+    alone = unshared([node for node in results if isinstance(node, Node)])
+    inputs = {node.name: node for node in backward.find_nodes(op="placeholder")}
+    for saved in results[num_fwd_outputs:]:
+        chain = [saved]
+        while is_view(chain[-1]):
+            chain.append(chain[-1].args[0])
+        if chain[-1].target not in PRODUCTS or saved not in alone:
+            continue
+        values = [x for node in chain for x in tensors_of(node)]
+        length = values[-1].shape[-1]
+        is_odd = isinstance(length, int) and length > LONG_ROW and length % 8
+        keeps_rows = all(x.ndim > 1 and str(x.shape[-1]) == str(length) for x in values)
+        if is_odd and keeps_rows and values[0].itemsize == 2 and not any(map(axis_order, values)):
+            chain[-1].meta[HAS_PADDED_ROWS] = inputs[saved.name].meta[HAS_PADDED_ROWS] = True
 
 
 def draws(graph: Graph) -> dict[str, Node]:
@@ -41,6 +80,7 @@ def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
             forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
         twice = draws(forward.graph).keys() & draws(backward.graph).keys()
         if not twice:
+            pad_saved_products(forward.graph, backward.graph, kwargs["num_fwd_outputs"])
             return forward, backward
         if twice <= marked:
             raise Error(f"the backward pass would draw other numbers for {min(twice)}")

@@ -19,6 +19,7 @@ from torch.fx import GraphModule
 
 from .._core import recordings
 from .._jit import options_in_force
+from ._segment import keeps_graph
 from ._support import attribute, tensors_of
 
 Boxed = Callable[[list[Any]], Any]
@@ -77,8 +78,11 @@ class Replays:
         graphs: dict[tuple[bool, ...], Boxed] = {}  # by the options, which choose other kernels
 
         def replay(arguments: list[Any]) -> Any:
-            # The trees would update an aligned copy, and a recording would see no plans.
-            if recordings or any(arguments[i].data_ptr() % ALIGNMENT for i in updated):
+            # A recording would see no plans, a second backward pass would find what was saved
+            # overwritten, and the trees would update an aligned copy.
+            if recordings or (is_backward and keeps_graph()):
+                return unrecorded(arguments)
+            if any(arguments[i].data_ptr() % ALIGNMENT for i in updated):
                 return unrecorded(arguments)
             key = tuple(options_in_force().values())
             if key not in graphs:

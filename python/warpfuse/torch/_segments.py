@@ -6,22 +6,19 @@ stored, and it shares memory just as it was traced to.
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
-from torch.utils._python_dispatch import _disable_current_modes
 
-import warpfuse as wf
-
-from .._core import Spec
-from .._libraries import tensor_allocator
 from . import _calls  # noqa: F401  # it adds to the table of lowerings
-from ._lowering import SelfContained, is_size, lower
-from ._support import attribute, axis_order, example, is_view, refusals, tensors_of
+from ._liveness import has_read, is_fresh, readers, unshared
+from ._lowering import is_size
+from ._segment import Segment
+from ._support import attribute, is_view, refusals, tensors_of
 from ._updates import Updates
 
 aten = torch.ops.aten
@@ -29,73 +26,9 @@ aten = torch.ops.aten
 ahead = ThreadPoolExecutor(4, "warpfuse-precompile")
 
 
-class Segment(SelfContained):
-    """One jitted function, whose results lie in memory as they were traced to.
-
-    A graph calls `box`, drops its own references, and gives the list to `_call_boxed`. So a tensor
-    that nothing else needs is freed after the last step that reads it. The traced graph has
-    autocast's casts and autograd's work in it already, so that call follows neither.
-    """
-
-    def __init__(
-        self,
-        nodes: list[Node],
-        inputs: list[Node],
-        outputs: list[Node],
-        places: dict[Node, Node],
-        device: Any,
-    ) -> None:
-        super().__init__(self.trace)
-        self.nodes, self.inputs, self.outputs, self.device = nodes, inputs, outputs, device
-        with _disable_current_modes():
-            self.like = torch.empty(0, device=device)  # since a segment may read no tensor
-        # An update of an input is written in place, to this one of the call's arrays. Any other
-        # result is made row-major, with its axes in their traced order.
-        arrays = [None, *filter(tensors_of, inputs)]
-        self.updated = [arrays.index(places[n]) if n in places else None for n in outputs]
-        self.orders = [None if n in places else axis_order(n.meta["val"]) for n in outputs]
-
-    def trace(self, like: Any, *arguments: Any) -> list[Any]:
-        values = dict(zip(self.inputs, arguments, strict=True))
-        for node in self.nodes:
-            is_graph = node.op == "get_attr"
-            values[node] = attribute(node) if is_graph else lower(node, values.__getitem__)
-        results = [
-            wf.permute_dims(values[node], order) if order else values[node]
-            for node, order in zip(self.outputs, self.orders, strict=True)
-        ]
-        return results if any(map(tensors_of, self.outputs)) else [*results, like]
-
-    def _places(self, specs: list[Spec]) -> list[Any]:
-        """For each array that `trace` returns, its allocator or the array that it updates."""
-        described = zip(self.outputs, self.updated, self.orders, strict=True)
-        arrays = [(i, order) for node, i, order in described if tensors_of(node)] or [(None, None)]
-        return [
-            updated or tensor_allocator(self.device, spec, order)
-            for spec, (updated, order) in zip(specs, arrays, strict=True)
-        ]
-
-    def box(self, *arguments: Any) -> list[Any]:
-        return [self.like, *arguments]
-
-    def compile_ahead(self, target: str | None = None) -> None:
-        """For the traced sizes."""
-
-        def stand_in(x: Any) -> Any:
-            if not isinstance(x, torch.Tensor):
-                return example(x)
-            shape, strides = ([example(n) for n in lengths] for lengths in (x.shape, x.stride()))
-            return torch.empty_strided(shape, strides, dtype=x.dtype, device="meta")
-
-        arguments = [stand_in(x) for x in self.box(*(node.meta["val"] for node in self.inputs))]
-        arrays = [x for x in arguments if isinstance(x, torch.Tensor)]
-        out = [updated and arrays[updated] for updated in self.updated]
-        with torch.cuda.device(self.device if target is None else -1):
-            self.precompile(*arguments, out=out if any(self.updated) else None, target=target)
-
-
 class Cutter:
-    def __init__(self, module: GraphModule) -> None:
+    def __init__(self, module: GraphModule, donated: Iterable[Node]) -> None:
+        self.donated = set(donated)
         self.nodes: list[Node] = list(module.graph.nodes)
         devices = [tensor.device for node in self.nodes for tensor in tensors_of(node)]
         found = (device for kind in ("cuda", "meta") for device in devices if device.type == kind)
@@ -169,16 +102,24 @@ class Cutter:
             for node in run
             if writes(node) or any(reader not in run for reader in self.readers(node))
         ]
-        places = self.updates.place(outputs, lambda node: node < following)
+        places = self.updates.place(outputs, following)
         inputs = sorted(reached - self.views - run.keys() | {*places.values()})
         nodes = sorted(reached & self.views | run.keys())
-        segment = Segment(nodes, inputs, outputs, places, self.device)
+        # The planner takes two inputs for separate memory.
+        donated = {node for node in unshared(inputs) if self.is_donated(node, following)}
+        segment = Segment(nodes, inputs, outputs, places, donated, self.device)
         if self.device.type == "cuda":
             ahead.submit(segment.compile_ahead)
         box = self.outer.call_function(named(segment.box), tuple(map(self.on_device, inputs)))
         results = self.outer.call_function(named(segment._call_boxed), (box,))
         for position, node in enumerate(outputs):
             self.copies[node] = self.outer.call_function(operator.getitem, (results, position))
+
+    def is_donated(self, node: Node, following: Node) -> bool:
+        is_own = node in self.donated or is_fresh(node, self.refused)
+        if not is_own or node in self.updates.targets or writes(node):
+            return False
+        return all(has_read(reader, following, self.refused) for reader in readers(node))
 
     def on_device(self, node: Node) -> Node:
         """PyTorch lets a scalar on the CPU meet tensors on a GPU."""
@@ -198,9 +139,11 @@ def writes(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
-def cut_into_segments(module: GraphModule) -> tuple[GraphModule, dict[str, str]]:
+def cut_into_segments(
+    module: GraphModule, donated: Iterable[Node] = ()
+) -> tuple[GraphModule, dict[str, str]]:
     """A module that takes a list of arguments; and the operations left to PyTorch, with why."""
-    cutter = Cutter(module)
+    cutter = Cutter(module, donated)
     graph = cutter.run()
     graph.set_codegen(_BoxedCodeGen())
     return GraphModule(module, graph), cutter.left_to_pytorch
