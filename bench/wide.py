@@ -104,7 +104,7 @@ def line(row: Result) -> str:
     busy = [sum(seconds for _, seconds in side.get("top", [])) for side in (ours, theirs)]
     waits = all(busy) and min(busy[0] / ours["seconds"], busy[1] / theirs["seconds"]) < BUSY
     notes = [
-        waits and f"waits for the host, and kernels alone give {busy[1] / busy[0]:.2f}",
+        f"waits for the host; kernels alone give {busy[1] / busy[0]:.2f}" if waits else None,
         ours.get("fault") and f"WRONG: {ours['fault']}",
         theirs.get("fault") and f"inductor is wrong: {theirs['fault']}",
         row["failure"] and "FAILED: " + " ".join(row["failure"].split())[:200],
