@@ -71,9 +71,12 @@ def lower(node: Node, value_of: Callable[[Node], Any]) -> Any:
     if lowering is None:
         raise Error(f"Warpfuse has no {node.target}")
     kwargs = {name: value for name, value in kwargs.items() if name not in PLACEMENT}
-    return call_at(
-        *origin_of(node), lambda: typed_like(lowering(node, *args, **kwargs), node.meta["val"])
-    )
+
+    def apply() -> Any:
+        result = typed_like(lowering(node, *args, **kwargs), node.meta["val"])
+        return wf.astype(result, result.dtype) if node.meta.get("is_rounded") else result
+
+    return call_at(*origin_of(node), apply)
 
 
 def typed_like(result: Any, traced: Any) -> Any:

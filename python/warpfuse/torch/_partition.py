@@ -13,6 +13,7 @@ from .._core import Error
 from .._libraries import dense_strides
 from ._attention import recompute_masks
 from ._liveness import unshared
+from ._rounding import round_alike
 from ._support import axis_order, is_view, tensors_of
 
 aten = torch.ops.aten
@@ -81,6 +82,7 @@ def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         twice = draws(forward.graph).keys() & draws(backward.graph).keys()
         if not twice:
             pad_saved_products(forward.graph, backward.graph, kwargs["num_fwd_outputs"])
+            round_alike(forward.graph, backward.graph)
             return forward, backward
         if twice <= marked:
             raise Error(f"the backward pass would draw other numbers for {min(twice)}")
