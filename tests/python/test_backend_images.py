@@ -99,6 +99,31 @@ def test_a_result_with_restored_strides_may_be_changed_in_place(device):
     torch.testing.assert_close(found, expected, check_stride=True, rtol=0.02, atol=0.02)
 
 
+OURS = {
+    "patches": (lambda: nn.Conv2d(3, 8, 4, 4), (2, 3, 9, 14), False),
+    "patches, channels last": (lambda: nn.Conv2d(3, 5, (2, 3), (2, 3)), (2, 3, 4, 9), True),
+    "tubes": (lambda: nn.Conv3d(3, 8, 2, 2), (1, 3, 4, 4, 6), False),
+    "one by one": (lambda: nn.Conv2d(8, 16, 1), (2, 8, 3, 5), False),
+    "one": (lambda: nn.Conv1d(8, 16, 1), (2, 8, 5), True),
+    "filter": (lambda: nn.Conv1d(6, 6, 4, padding=3, groups=6), (2, 6, 11), True),
+    "filter, dilated": (lambda: nn.Conv1d(6, 6, 3, 1, 5, 2, groups=6), (2, 6, 11), False),
+}
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_convolutions_that_are_products_or_shifts_cut_no_plan(device, name):
+    make, shape, is_last = OURS[name]
+    network = nn.Sequential(nn.Tanh(), make(), nn.SiLU()).to(device)
+    x = torch.randn(shape, device=device)
+    x = (x.movedim(1, -1).contiguous().movedim(-1, 1) if is_last else x).requires_grad_()
+    with wf.torch.record() as recording, uncompiled():
+        found = step(compiled(network), network, x)
+    assert not recording.left_to_pytorch
+    tolerance = dict.fromkeys(["rtol", "atol"], 1e-5 if device == "cpu" else 1e-2)  # TF32
+    torch.testing.assert_close(found, step(network, network, x), **tolerance)
+    assert found[0].stride() == network(x).stride()
+
+
 NORMS = {
     "batch": lambda: nn.BatchNorm2d(8),
     "batch, frozen": lambda: nn.BatchNorm2d(8).eval(),
@@ -131,6 +156,9 @@ RESAMPLINGS = {
     "mean, large": lambda x: F.avg_pool2d(x, 7),
     "mean, large, padded": lambda x: F.avg_pool2d(x, 7, 3, 2),
     "mean, adaptive": lambda x: F.adaptive_avg_pool2d(x, (7, 5)),
+    "reflect": lambda x: F.pad(x, (2, 1, -1, 3), "reflect"),
+    "replicate": lambda x: F.pad(x, (0, 3, 1, -2), "replicate"),
+    "every third": lambda x: x[..., 4:11:3] * 2,
     "nearest": lambda x: F.interpolate(x, scale_factor=2),
     "nearest, uneven": lambda x: F.interpolate(x, (13, 7), mode="nearest-exact"),
     "bilinear": lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),

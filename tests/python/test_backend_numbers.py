@@ -113,3 +113,26 @@ def test_bytes_wrap_as_eagerly(device):
     x = torch.tensor([-1.5, 300.0, 255.9], device=device)
     u = torch.tensor([0, 200, 255], device=device, dtype=torch.uint8)
     torch.testing.assert_close(compiled(function)(x, u), function(x, u))
+
+
+def test_the_backward_pass_makes_again_the_values_of_the_forward_one(device):
+    def function(z):
+        return (30 * torch.tanh(z / 30)).float().logsumexp(-1)
+
+    z = (25 + torch.randn(64, 8, device=device)).bfloat16().requires_grad_()
+    (gradient,) = torch.autograd.grad(compiled(function)(z).sum(), z)
+    weights = gradient.float() / (1 - torch.tanh(z.float() / 30) ** 2)
+    assert (weights.sum(-1) - 1).abs().max() < 0.02
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_gradient_of_a_cross_entropy_is_one_map(device, dtype):
+    def function(x):
+        return F.cross_entropy(x, target)
+
+    x = torch.randn(6, 100, device=device, dtype=dtype, requires_grad=True)
+    target = torch.tensor([3, -100, 99, 0, 7, 7], device=device)
+    with wf.torch.record("h100") as recording:
+        found = torch.autograd.grad(compiled(function)(x), x)
+    torch.testing.assert_close(found, torch.autograd.grad(function(x), x), rtol=0.05, atol=1e-5)
+    assert {step.family for step in recording.plans[-1].steps} == {"map"}

@@ -12,17 +12,17 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from ._convolution import BACKWARD, FORWARD, Convolution
 from ._editing import add_call, add_node, become, shape_of, traced_value
 from ._lowering import lowering_of
 from ._support import axes_by_stride, axis_order, example, inverse_of, is_dense, is_view
 
 aten = torch.ops.aten
-FORWARD, BACKWARD = aten.convolution.default, aten.convolution_backward.default
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 # With the pointwise operations, these leave each axis its meaning.
 KEEP_AXES = (
     *("_to_copy", "convert_element_type", "copy", "rand_like", "randn_like", "full_like"),
-    *("cat", "constant_pad_nd", "flip", "index", "_unsafe_index", "slice_scatter"),
+    *("cat", "flip", "index", "_unsafe_index", "slice_scatter"),
 )
 
 
@@ -35,16 +35,12 @@ def operand_count(convolution: Node) -> int:
     return 2 if convolution.target is FORWARD else 3
 
 
-def gains(convolution: Node) -> bool:
-    weight = value(convolution.args[operand_count(convolution) - 1])
-    groups = convolution.args[8 if convolution.target is FORWARD else 9]
-    is_narrow = weight.dtype in (torch.float16, torch.bfloat16)
-    is_tf32 = weight.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"
-    if groups == 1:
-        return bool(is_narrow or is_tf32)
-    # cuDNN has fast kernels for groups of only some widths.
-    width = example(weight.shape[1])
-    return bool(width == 1 and (is_narrow or is_tf32)) or (is_narrow and width in (4, 8, 16, 32))
+def gains(node: Node) -> bool:
+    traced = Convolution.of(node)
+    width = example(traced.weight.shape[1])
+    if traced.groups == 1 or width == 1:
+        return traced.has_tensor_cores or traced.is_filter
+    return traced.is_narrow and width in (4, 8, 16, 32)  # cuDNN's other groups are slow this way
 
 
 def has_channels_last(x: Any) -> bool:
@@ -56,7 +52,7 @@ def keeps_axes(node: Node) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload):
         return False
     name = node.target.overloadpacket.__name__
-    is_resampling = "pool" in name or "upsample" in name
+    is_resampling = any(word in name for word in ("pool", "upsample", "_pad"))
     return torch.Tag.pointwise in node.target.tags or name in KEEP_AXES or is_resampling
 
 
@@ -65,8 +61,15 @@ def laid_out(like: Any, order: list[int] | None) -> Any:
     return like.new_empty([like.shape[axis] for axis in order]).permute(inverse_of(order))
 
 
+def last_order(x: Any) -> list[int]:
+    return [0, *range(2, x.ndim), 1]
+
+
 def as_on_a_gpu(result: Node, before: Node) -> Node:
     """On meta tensors, a convolution's result is always row-major."""
+    if Convolution.of(result).mixes_channels:
+        result.meta["val"] = traced_value(result, laid_out, result, last_order(value(result)))
+        return result
     batch, channels, *lengths = shape_of(result, before)
     flat = add_call(before, aten.view.default, result, [batch, *lengths, channels])
     return add_call(before, aten.permute.default, flat, [0, -1, *range(1, len(lengths) + 1)])
@@ -82,7 +85,8 @@ class Propagation:
 
     def visit(self, node: Node) -> None:
         if node.target in (FORWARD, BACKWARD):
-            self.convolution(node)
+            traced = Convolution.of(node)
+            (self.ours if traced.is_filter or traced.embeds_patches else self.convolution)(node)
         elif node.target is operator.getitem or is_view(node):
             self.view(node)
         elif lowering_of(node.target) is not None and not depends_on_strides(node):
@@ -97,6 +101,16 @@ class Propagation:
             is_ready = value(x).is_contiguous(**wanted)
             self.copies[node] = x if is_ready else add_call(before, aten.clone.default, x, **wanted)
         return self.copies[node]
+
+    def ours(self, node: Node) -> None:
+        """A convolution that takes its operands as they lie."""
+        node.args = map_arg(node.args, self.twin)
+        traced = Convolution.of(node)
+        order = axis_order(traced.x)
+        if node.target is FORWARD and traced.embeds_patches:
+            order = last_order(traced.x)
+        for old in [node] if node.target is FORWARD else [n for n in node.users if n.args[1] == 0]:
+            self.reorder(old, order)
 
     def convolution(self, node: Node) -> None:
         count = operand_count(node)
@@ -156,8 +170,12 @@ class Propagation:
         if node.target is aten.clone.default:
             return self.replace(node, leader)
         for old in results:
-            new_value = traced_value(old, laid_out, old, order)
-            self.replace(old, add_node(old, new_value, old.target, *old.args, **old.kwargs))
+            self.reorder(old, order)
+
+    def reorder(self, old: Node, order: list[int] | None) -> None:
+        """A segment lays out its results as their traced values lie."""
+        new_value = traced_value(old, laid_out, old, order)
+        self.replace(old, add_node(old, new_value, old.target, *old.args, **old.kwargs))
 
     def replace(self, old: Node, new: Node) -> None:
         order = axis_order(value(old))

@@ -12,7 +12,7 @@ from . import _flex, _indexing, _math, _products, _strided  # noqa: F401  # they
 from ._convolution import convolution, convolution_backward
 from ._layouts import with_eager_strides
 from ._lowering import lowering_of
-from ._norms import folded_batch_norm, folded_batch_norm_backward, native_group_norm
+from ._norms import folded_batch_norm, folded_batch_norm_backward, native_group_norm, widened
 from ._pooling import adaptive_max_rules
 
 aten = torch.ops.aten
@@ -77,10 +77,6 @@ def index_fill(x: Any, dim: int, index: Any, value: Any) -> Any:
 
 
 # Some kernels round a number to a 16-bit type where PyTorch's rules do not, or the reverse.
-
-
-def widened(x: Any) -> Any:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def hardtanh_backward(cotangent: Any, x: Any, low: float, high: float) -> Any:

@@ -64,11 +64,52 @@ def cat(node: Node, arrays: Sequence[Expr], dim: int = 0) -> Any:
 
 
 @lowers("constant_pad_nd")
-def pad(x: Expr, widths: Sequence[int], value: Any = 0) -> Any:
+def pad(x: Expr, widths: Sequence[int], value: Any = 0, mode: Any = "constant") -> Any:
     pairs = [*zip(widths[::2], widths[1::2], strict=True), *[(0, 0)] * x.ndim][: x.ndim][::-1]
     grown = [(max(before, 0), max(after, 0)) for before, after in pairs]
     kept = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in pairs)
-    return wf.pad(x, grown, constant_values=cast(value, x.dtype))[kept] if x.ndim else x
+    return wf.pad(x, grown, mode, constant_values=cast(value, x.dtype))[kept] if x.ndim else x
+
+
+def padded_along(x: Expr, dim: int, before: int, after: int) -> Any:
+    return wf.pad(x, [(before, after) if axis == dim else (0, 0) for axis in range(x.ndim)])
+
+
+def pad_backward(cotangent: Expr, x: Expr, widths: Sequence[int], mode: str) -> Any:
+    """Folds each margin back onto the elements that it repeats."""
+    total = pad(cotangent, [max(-width, 0) for width in widths])
+    for dim, width in zip(range(x.ndim)[::-1], widths[::2], strict=False):
+        length, before = x.shape[dim], max(width, 0)
+        margins = slice_(total, dim, 0, before), slice_(total, dim, before + length)
+        total = slice_(total, dim, before, before + length)
+        for margin, is_first in zip(margins, (True, False), strict=True):
+            if margin.shape[dim]:
+                gap = int(mode == "reflect")
+                fold = wf.flip(margin, dim) if gap else wf.sum(margin, dim, keepdims=True)
+                rest = length - gap - fold.shape[dim]
+                total = total + padded_along(fold, dim, *((gap, rest) if is_first else (rest, gap)))
+    return total
+
+
+for name, mode in ("reflection", "reflect"), ("replication", "edge"):
+    for rank in 1, 2, 3:
+        lowers(f"{name}_pad{rank}d.default")(partial(pad, mode=mode))
+        lowers(f"{name}_pad{rank}d_backward.default")(partial(pad_backward, mode=mode))
+
+
+def interleaved(x: Expr, part: Expr, dim: int, first: int, step: int) -> Any:
+    """With `part` at every `step`-th place from `first` on."""
+    length, before = x.shape[dim], first // step
+    runs = -(-length // step)
+
+    def spread(y: Expr) -> Expr:
+        whole = padded_along(y, dim, before, runs - before - y.shape[dim])
+        return slice_(wf.repeat(whole, step, dim), dim, 0, length)
+
+    lengths = [n if axis == dim else 1 for axis, n in enumerate(part.shape)]
+    phase = wf.tile(wf.arange(step) == first % step, (runs,))[:length]
+    chosen = spread(wf.ones(lengths, wf.bool)) & phase[(..., *[None] * (x.ndim - 1 - dim))]
+    return wf.where(chosen, spread(part), x)
 
 
 @with_node("slice_scatter")
@@ -76,9 +117,11 @@ def slice_scatter(
     node: Node, x: Expr, part: Expr, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
     # A join fuses with what follows, but a scatter can update an input in place.
-    if step != 1 or node.all_input_nodes[0].op == "placeholder":
+    if node.all_input_nodes[0].op == "placeholder":
         return x.at[along(x, dim, slice(start, end, step))].set(part)
     first, _, _ = slice(start, end).indices(x.shape[dim])
+    if step != 1:
+        return interleaved(x, cast(part, x.dtype), dim % x.ndim, first, step)
     after = slice_(x, dim, first + part.shape[dim])
     return wf.concat([slice_(x, dim, 0, first), cast(part, x.dtype), after], dim)
 

@@ -11,7 +11,7 @@ from torch._prims_common import compute_elementwise_output_strides, suggest_memo
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from ._resampling import with_our_gradient
+from ._resampling import by_repeating, with_our_gradient
 from ._support import axis_order, inverse_of, is_dense, order_of
 
 aten = torch.ops.aten
@@ -61,13 +61,14 @@ def rolled(result: Any, args: Sequence[Any]) -> Any:
 
 # These are traced as a formula of several operations, each of which has its own say.
 FORMULAS = "clamp copysign div floor_divide logaddexp logical_and logical_or logical_xor"
+# These are traced as row-major.
+PADS = "reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d"
 IMAGES_ON_THE_CPU = """
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update_functional
-    reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
 """
 LAYOUTS: dict[str, Layout] = {
-    **dict.fromkeys(IMAGES_ON_THE_CPU.split(), as_an_image_on_the_cpu),
+    **dict.fromkeys(f"{IMAGES_ON_THE_CPU} {PADS}".split(), as_an_image_on_the_cpu),
     **dict.fromkeys(["binary_cross_entropy", "floor_divide", "heaviside"], elementwise),
     **dict.fromkeys(["masked_fill", "repeat"], row_major),
     "cudnn_batch_norm": as_an_image,
@@ -111,7 +112,7 @@ def kept_whole(op: Any) -> Rule:
 
 
 def with_eager_strides(rules: dict[Any, Rule]) -> dict[Any, Rule]:
-    packets = [getattr(aten, name) for name in FORMULAS.split()]
+    packets = [getattr(aten, name) for name in f"{FORMULAS} {PADS}".split()]
     overloads = [getattr(packet, name) for packet in packets for name in packet.overloads()]
     whole = {op: kept_whole(op) for op in overloads if layout_of(op)}
     return {
@@ -150,7 +151,7 @@ def composites_laid_out() -> Iterator[None]:
         for mode, names in UPSAMPLING.items():
             for op in (getattr(aten, name).vec for name in names):
                 kernel = op.py_kernels[COMPOSITE]
-                kernel = kernel if mode == "linear" else laid_out(kernel, as_an_image)
+                kernel = kernel if mode == "linear" else laid_out(by_repeating(kernel), as_an_image)
                 kernels = dict.fromkeys(op.py_kernels, with_our_gradient(kernel, mode))
                 stack.enter_context(traced_as(op, kernels))
         yield

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 Rule = Callable[..., Any]
 
@@ -18,14 +19,19 @@ def is_narrow(x: Any) -> bool:
     return x.dtype in (torch.float16, torch.bfloat16)
 
 
+def widened(x: Any) -> Any:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def by_channel(vector: Any, x: Any) -> Any:
-    return vector.float().reshape(-1, *[1] * (x.ndim - 2))
+    return widened(vector).reshape(-1, *[1] * (x.ndim - 2))
 
 
 def normalized(x: Any, mean: Any, rstd: Any, weight: Any, bias: Any) -> Any:
     factor = rstd if weight is None else rstd * weight
     if not is_narrow(x):
-        return (x - mean) * factor if bias is None else (x - mean) * factor + bias
+        y = (x - mean) * factor
+        return (y if bias is None else y + bias).to(x.dtype)
     term = -mean * factor if bias is None else bias - mean * factor
     return (x.float() * factor + term).to(x.dtype)
 
@@ -36,12 +42,12 @@ def folded_batch_norm(rule: Rule) -> Rule:
     def apply(x: Any, weight: Any, bias: Any, mean: Any, var: Any, *settings: Any) -> Any:
         results = rule(x, weight, bias, mean, var, *settings)
         *is_training, _, eps = settings
-        if not is_narrow(x) or not x.numel():
+        if statically_known_true(x.numel() == 0):
             return results
         if any(is_training):
             axes = [0, *range(2, x.ndim)]
-            var, mean = torch.var_mean(x.float(), axes, correction=0, keepdim=True)
-        vectors = mean, torch.rsqrt(var.float() + eps), weight, bias
+            var, mean = torch.var_mean(widened(x), axes, correction=0, keepdim=True)
+        vectors = mean, torch.rsqrt(widened(var) + eps), weight, bias
         return normalized(x, *(v if v is None else by_channel(v, x) for v in vectors)), *results[1:]
 
     return apply
@@ -72,8 +78,7 @@ def native_group_norm(
 ) -> Any:
     split = groups, channels // groups
     rows = x.reshape(batch, *split, size)
-    wide = rows.float() if is_narrow(x) else rows
-    var, mean = torch.var_mean(wide, [2, 3], correction=0, keepdim=True)
+    var, mean = torch.var_mean(widened(rows), [2, 3], correction=0, keepdim=True)
     rstd = torch.rsqrt(var + eps)
     vectors = [v if v is None else v.reshape(*split, 1) for v in (weight, bias)]
     y = normalized(rows, mean, rstd, *vectors).reshape(x.shape)

@@ -18,7 +18,7 @@ from .._core import Error, Expr
 from ._editing import add_call, become, shape_of
 from ._lowering import cast, is_float, lowers, with_node
 from ._operators import define, empty_image
-from ._resampling import Band, along_last, banded
+from ._resampling import Band, along_last, banded, repeated
 
 aten = torch.ops.aten
 # A kernel reads each element of a window with an instruction of its own, up to this many.
@@ -112,15 +112,19 @@ def coverings(axes: list[Windows], *pooled: Expr) -> Iterator[tuple[list[Any], l
     """For each window that may cover an element: the element's place there, and its values."""
     windows, places = map(along_last, zip(*(w.last_covering() for w in axes), strict=True))
     backs = [sorted({at // w.stride for at in range(0, w.span, w.dilation)}) for w in axes]
-    is_stencil = all(w.stride == 1 for w in axes)
-    if is_stencil:
-        widths = [(w.span - 1, max(w.length + w.padding - w.count, 0)) for w in axes]
+    # Views are faster than gathers, if each run of `stride` elements has the same windows.
+    has_runs = not any(w.padding % w.stride or w.length % w.stride for w in axes)
+    if has_runs:
+        widths = [(w.depth - 1, max((w.length + w.padding) // w.stride - w.count, 0)) for w in axes]
         pooled = tuple(wf.pad(y, [(0, 0)] * (y.ndim - len(axes)) + widths) for y in pooled)
     for back in itertools.product(*backs):
-        if is_stencil:
-            starts = [w.span - 1 + w.padding - n for n, w in zip(back, axes, strict=True)]
-            at = [slice(start, start + w.length) for start, w in zip(starts, axes, strict=True)]
-            values = [y[(..., *at)] for y in pooled]
+        if has_runs:
+            pairs = [
+                (w.depth - 1 + w.padding // w.stride - n, w)
+                for n, w in zip(back, axes, strict=True)
+            ]
+            at = [slice(start, start + w.length // w.stride) for start, w in pairs]
+            values = [repeated(y[(..., *at)], [w.stride for w in axes]) for y in pooled]
         else:
             at = list(map(operator.sub, windows, back))
             values = [y.at[(..., *at)].get(mode="fill", fill_value=0) for y in pooled]
@@ -348,9 +352,11 @@ MAXIMA = {
     aten.max_pool2d_with_indices_backward.default: aten.max_pool2d_with_indices.default,
     aten.max_pool3d_with_indices_backward.default: aten.max_pool3d_with_indices.default,
 }
-MEANS = (
+LINEAR = (
     *(aten.avg_pool2d_backward.default, aten._adaptive_avg_pool2d_backward.default),
     *(aten.avg_pool3d_backward.default, aten._adaptive_avg_pool3d_backward.default),
+    *(getattr(aten, f"reflection_pad{rank}d_backward").default for rank in (1, 2, 3)),
+    *(getattr(aten, f"replication_pad{rank}d_backward").default for rank in (1, 2, 3)),
 )
 
 
@@ -378,7 +384,7 @@ def keep_less_of_pooling(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.target in MAXIMA:
             keep_offsets(node)
-        elif node.target in MEANS:
+        elif node.target in LINEAR:
             like = {"dtype": node.meta["val"].dtype, "device": node.meta["val"].device}
             nothing = add_call(node, aten.scalar_tensor.default, 0, **like)
             shape = shape_of(node.args[1], node)

@@ -1,4 +1,4 @@
-"""Maps in which each result is a weighted sum of a few neighbours, and the gradient of upsampling.
+"""Maps in which each result is a weighted sum of a few neighbours, and upsampling.
 
 PyTorch's rules upsample by a gather, whose own gradient would add atomically.
 """
@@ -38,6 +38,14 @@ def along_last(vectors: Sequence[Any]) -> list[Any]:
         x[(..., *[None] * (len(vectors) - 1 - axis))] if isinstance(x, Expr) else x
         for axis, x in enumerate(vectors)
     ]
+
+
+def repeated(x: Expr, counts: Sequence[int]) -> Any:
+    """Each element, along the last axes."""
+    outer, pairs = x.shape[: -len(counts)], list(zip(x.shape[-len(counts) :], counts, strict=True))
+    spread = x[(..., *[slice(None), None] * len(counts))]
+    spread = wf.broadcast_to(spread, [*outer, *itertools.chain(*pairs)])
+    return spread.reshape([*outer, *map(math.prod, pairs)])
 
 
 def weighted(values: Any, weight: Any) -> Any:
@@ -112,6 +120,12 @@ def upsample_backward(cotangent: Expr, lengths: Any, factors: Any, mode: str) ->
     return functools.reduce(operator.add, (cotangent[(..., *phase)] for phase in phases))
 
 
+repeat = define(
+    "upsample",
+    "(Tensor x, int[] factors) -> Tensor",
+    repeated,
+    lambda x, factors: empty_image(x, list(map(operator.mul, x.shape[2:], factors))),
+)
 gradient = define(
     "upsample_backward",
     "(Tensor cotangent, SymInt[] lengths, float[] factors, str mode) -> Tensor",
@@ -130,6 +144,22 @@ class Upsample(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, cotangent: Any) -> Any:
         return gradient(cotangent, *ctx.settings), *ctx.others
+
+
+def by_repeating(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Whole factors of nearest upsampling need no gather."""
+
+    def apply(x: Any, counts: Any, factors: Any) -> Any:
+        sizes = [*x.shape[2:], *(counts or ())]
+        found = factors
+        if not factors and counts and all(isinstance(n, int) and n > 0 for n in sizes):
+            found = list(map(operator.truediv, counts, sizes))
+        is_whole = found and all(isinstance(f, float) and f >= 1 and f % 1 == 0 for f in found)
+        if needs_aten(x) or not is_whole or len(found) != x.ndim - 2:
+            return kernel(x, counts, factors)
+        return repeat(x, list(map(int, found)))
+
+    return apply
 
 
 def with_our_gradient(kernel: Callable[..., Any], mode: str) -> Callable[..., Any]:
