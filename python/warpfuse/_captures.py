@@ -15,6 +15,7 @@ from typing import Any
 
 from . import _core
 from ._core import Error, Expr
+from ._habits import raise_if_habit
 from ._runs import Runs
 from ._state import (
     blank_instance,
@@ -160,9 +161,10 @@ def trace(
         try:
             # New handles, since an earlier attempt may have assigned to its own.
             result = before.call(*_core.map_leaves(own_handle, (args, kwargs)))
-        except Exception:
+        except Exception as error:
             after = walk()
             if not missed_arrays():
+                raise_if_habit(error)
                 raise
         else:
             after = walk()

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from . import _creation, _manipulation, _reductions, _views
 from ._core import DType, Error, Expr
+from ._habits import refuse_torch_function
 from ._libraries import dtype_name
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
@@ -58,6 +59,7 @@ def install() -> None:
     members: dict[str, object] = {
         "__array_namespace__": array_namespace,
         "__array_ufunc__": None,  # so that NumPy leaves `scalar * expr` to us
+        "__torch_function__": classmethod(refuse_torch_function),
         "__getitem__": _views.get_item,
         "__setitem__": _views.set_item,
         "__len__": length,
