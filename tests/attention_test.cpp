@@ -99,13 +99,26 @@ TEST_P(Attention, DocumentsAndSlopesThroughViews) {
     const Score alibi = [&](Expr s, Expr, Expr h, Expr i, Expr j) {
       return s + slope[h] * (j - i);
     };
-    const Mask mask = masks::both(masks::causal(), masks::documents(ids));
+    const Mask mask = masks::causal() & masks::documents(ids);
     return permute_dims(attention(part[0], part[1], part[2], {mask, alibi}), {0, 2, 1, 3});
   };
   std::vector<double> ids(2 * 530);
   for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = (i >= 390) + (i >= 400) + (i >= 660);
   check_both(attend, random({2, 530, 3, 2, 16}, float16), uniform({2}, float32, 0, 0.1),
              tensor(ids, {2, 530}, int64));
+}
+
+TEST_P(Attention, MasksCombine) {
+  const auto sinks = [](Expr, Expr, Expr, Expr j) { return j < 4; };
+  const Mask combined = (masks::causal() & ~masks::causal(-40)) | sinks;
+  const Mask by_hand = [](Expr, Expr, Expr i, Expr j) {
+    return ((j <= i) & (j > i - 40)) | (j < 4);
+  };
+  const auto gap = [&](Expr q, Expr k) {
+    return max(abs(attention(q, k, k, {combined}) - attention(q, k, k, {by_hand})));
+  };
+  const Shape shape{1, 1, 300, 16};
+  EXPECT_EQ(jit(gap)(random(shape, bfloat16), random(shape, bfloat16)).to_vector()[0], 0);
 }
 
 TEST_P(Attention, ADenseMaskAndTables) {

@@ -113,7 +113,12 @@ void bind_operators(nb::class_<PyExpr>& type) {
                at_users_line);
     };
     const Binary function = row.function;
-    def("", [=](const PyExpr& a, nb::handle b) { return wrap(function(a.get(), to_expr(b))); });
+    def("", [=, is_reflected = row.symbol != nullptr](const PyExpr& a, nb::handle b) -> nb::object {
+      // A `masks.Combinable` has operators of its own.
+      if (is_reflected && PyTuple_Check(b.ptr()) && PyCallable_Check(b.ptr()))
+        return nb::not_implemented();
+      return wrap(function(a.get(), to_expr(b)));
+    });
     if (row.symbol == nullptr) continue;
     def("r", [=](const PyExpr& b, nb::handle a) { return wrap(function(to_expr(a), b.get())); });
     def("i", [=, symbol = row.symbol](nb::handle a, nb::handle b) {

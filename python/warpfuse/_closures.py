@@ -11,6 +11,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple, cast
 
 from ._jit import Jitted, Signature
+from .masks import Combinable
 
 MAX_DEPTH = 8  # of functions that close over functions
 
@@ -40,11 +41,15 @@ def template_of(definition: Definition) -> FunctionType | None:
 
 
 def is_tuple_of_functions(value: object) -> bool:
-    return type(value) is tuple and all(isinstance(item, FunctionType) for item in value)
+    if isinstance(value, Combinable):
+        return True
+    return type(value) is tuple and all(isinstance(x, (FunctionType, Combinable)) for x in value)
 
 
 def take_apart(value: Any, outer: tuple[FunctionType, ...] = ()) -> Any:
     """Parts, or else the value itself, which is right too but is traced on its own."""
+    if isinstance(value, Combinable):
+        return Combinable(take_apart(value.function, outer))
     if is_tuple_of_functions(value):
         return tuple(take_apart(item, outer) for item in value)
     if not isinstance(value, FunctionType) or value.__kwdefaults__ or vars(value):
@@ -70,6 +75,8 @@ def take_apart(value: Any, outer: tuple[FunctionType, ...] = ()) -> Any:
 
 
 def put_together(value: Any) -> Any:
+    if isinstance(value, Combinable):
+        return Combinable(put_together(value.function))
     if type(value) is tuple:
         return tuple(map(put_together, value))
     if not isinstance(value, Parts):

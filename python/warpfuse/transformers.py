@@ -146,7 +146,7 @@ def attend(
         whole = broadcast_to(array, (*q.shape[:3], k.shape[2]))
         return lambda *indices: whole[indices]
 
-    conditions: list[masks.Mask] = []
+    conditions: list[Any] = []
     terms = [] if bias is None else [lookup(bias)]
     if function is not None:
         shows = on_exprs(put_together(function))

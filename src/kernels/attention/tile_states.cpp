@@ -116,7 +116,9 @@ class Judge {
     switch (op) {
       case Op::bitwise_and: return Bounds{x[0].low & x[1].low, x[0].high & x[1].high};
       case Op::bitwise_or: return Bounds{x[0].low | x[1].low, x[0].high | x[1].high};
-      case Op::bitwise_invert: return Bounds{!x[0].high, !x[0].low};
+      case Op::equal:  // as `~x` is `x == false`
+        return Bounds{(x[0].low & x[1].low) | !(x[0].high | x[1].high),
+                      (x[0].high & x[1].high) | !(x[0].low | x[1].low)};
       case Op::where:
         return Bounds{(x[1].low | !x[0].high) & (x[2].low | x[0].low),
                       (x[1].high & x[0].high) | (x[2].high & !x[0].low)};
