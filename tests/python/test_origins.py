@@ -1,5 +1,6 @@
 """Where a step comes from: its arrays, the user's lines and modules, and its kernel's name."""
 
+import functools
 import inspect
 import re
 
@@ -122,13 +123,22 @@ class Block(torch.nn.Module):
         return hidden.sin()
 
 
+def decorated(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        return function(*args)
+
+    return wrapper
+
+
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = torch.nn.ModuleList([Block()])
 
+    @decorated
     def forward(self, x):
-        return self.layers[0](x).exp()
+        return torch.nn.functional.softsign(self.layers[0](x))
 
 
 def test_the_back_end_names_modules_in_both_passes():
@@ -141,6 +151,6 @@ def test_the_back_end_names_modules_in_both_passes():
     assert forward == backward == {
         ("layers.0.up", __file__, line_of(Block, "self.up(x)")),
         ("layers.0", __file__, line_of(Block, "sin")),
-        ("", __file__, line_of(Model, "exp")),
+        ("", __file__, line_of(Model, "softsign")),
     }  # fmt: skip
     assert f"layers.0.up at test_origins.py:{line_of(Block, 'self.up(x)')}" in str(recording)
