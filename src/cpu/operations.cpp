@@ -77,7 +77,8 @@ struct Accumulator {
           position = here;
         }
         return;
-      case Reduction::sum_exp: fail("the reference evaluator takes no rewritten graph");
+      case Reduction::sum_exp:
+      case Reduction::squared_deviations: fail("the reference evaluator takes no rewritten graph");
     }
   }
 };

@@ -108,7 +108,8 @@ std::string_view name(const Node& node) {
 }
 
 std::string_view name(Reduction reduction) {
-  static constexpr std::array names = {"sum", "prod", "max", "min", "argmax", "argmin", "sum_exp"};
+  static constexpr std::array names = {"sum",    "prod",   "max",     "min",
+                                       "argmax", "argmin", "sum_exp", "squared_deviations"};
   return names.at(static_cast<std::size_t>(reduction));
 }
 

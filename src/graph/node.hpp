@@ -53,7 +53,9 @@ enum class Reduction : std::uint8_t {
   min,
   argmax,  // the first extremum or NaN, as an int64 row-major position in the reduced axes
   argmin,
-  sum_exp,  // sum(exp(x - max(x))) in one pass; only the planner's rewrite makes it
+  // Only the planner's rewrites make these, to save a pass.
+  sum_exp,             // sum(exp(x - max(x)))
+  squared_deviations,  // sum(square(x - mean(x)))
 };
 
 enum class Update : std::uint8_t { set, add, max };  // only the planner makes `max`

@@ -67,6 +67,7 @@ void cpu_loop(const T* const* x, T* result, int count) {
 /// One spelling serves floats and integers, unless the row says otherwise.
 struct Extras {
   std::string_view fast = {};
+  int fast_cost = 6;
   std::string_view integer = {};
   decltype(OpInfo::interval) interval = nullptr;
 };
@@ -80,6 +81,7 @@ constexpr OpInfo row(Op op, std::string_view name, int cost, Function /*cpu*/,
     std::get<CpuLoop<double>>(info.cpu) = cpu_loop<Function, double>;
     info.cuda_float = cuda;
     info.cuda_fast = extras.fast;
+    info.fast_cost = std::min(extras.fast_cost, cost);
   }
   if constexpr (takes_integers(rule)) {
     std::get<CpuLoop<std::int64_t>>(info.cpu) = cpu_loop<Function, std::int64_t>;
@@ -153,9 +155,12 @@ constexpr std::array<OpInfo, op_count> table = {
     ROW(rsqrt, floating, 4, UNARY(1 / std::sqrt(a)), "reciprocal_sqrt({0})"),
     ROW(hypot, floating, 25, BINARY(std::hypot(a, b)), "hypotenuse({0}, {1})"),
     ROW(exp, floating, 8, UNARY(std::exp(a)), "exp({0})", .fast = "fast_exp({0})"),
-    STANDARD_UNARY(expm1, floating, 25),
-    STANDARD_UNARY(log, floating, 25),
-    STANDARD_UNARY(log1p, floating, 25),
+    ROW(expm1, floating, 25, UNARY(std::expm1(a)), "expm1({0})", .fast = "fast_expm1({0})",
+        .fast_cost = 10),
+    ROW(log, floating, 25, UNARY(std::log(a)), "log({0})", .fast = "fast_log({0})",
+        .fast_cost = 11),
+    ROW(log1p, floating, 25, UNARY(std::log1p(a)), "log1p({0})", .fast = "fast_log1p({0})",
+        .fast_cost = 11),
     STANDARD_UNARY(log2, floating, 25),
     STANDARD_UNARY(log10, floating, 25),
     ROW(logaddexp, floating, 40, BINARY(scalar::logaddexp(a, b)), "logaddexp({0}, {1})"),
@@ -172,7 +177,8 @@ constexpr std::array<OpInfo, op_count> table = {
     STANDARD_UNARY(asinh, floating, 40),
     STANDARD_UNARY(acosh, floating, 40),
     STANDARD_UNARY(atanh, floating, 40),
-    STANDARD_UNARY(erf, floating, 25),
+    ROW(erf, floating, 25, UNARY(std::erf(a)), "erf({0})", .fast = "fast_erf({0})",
+        .fast_cost = 16),
     ROW(multiply_add, floating, 1, TERNARY(std::fma(a, b, c)), "fma({0}, {1}, {2})",
         .fast = "fmaf({0}, {1}, {2})"),
     ROW(divide_by_shared, floating, 8, BINARY(a / b), "{0} / {1}",

@@ -121,6 +121,7 @@ struct OpInfo {
   TypeRule rule{};
   /// Roughly the GPU instructions it takes in float32; decides what is cheap to recompute.
   int cost = 1;
+  int fast_cost = 1;  // of `cuda_fast`
   CpuLoops cpu;
   /// CUDA spellings, as format strings over the operands' names ("{0} + {1}"). They call only
   /// CUDA's built-in math and kernels/device/math.cuh. The printer converts the result to its type.

@@ -18,6 +18,8 @@ struct Joiner {
   const Broadcast& space;
   bool needs_rows = false;  // at every point, it reads a reduction of the group's
   bool returns = false;     // its result is broadcast over the points again
+  Broadcast rows;           // the space of the two together, in memory order
+  bool transposes = false;  // between them, they walk large arrays along different axes
 };
 
 /// A group that is to become steps.

@@ -159,6 +159,15 @@ void arrange(Body& body) {
   sort_axes(body, outward, true);
   const auto kept = static_cast<int>(std::ranges::count(body.axes, false, &Body::Axis::reduced));
   settle(body, body.column_sums.empty() ? kept - 1 : -1);
+  // Packs follow the main access's vectors, and a store that misses them costs more than a load.
+  const Affine& main = *body.values[body.main].index();
+  for (const ValueId id : body.all<value::Store>()) {
+    const Affine& index = *body.values[id].index();
+    if (body.values[body.main].is<value::Load>() && body.streams(id) && index != main &&
+        index.terms.empty() && index.strides[body.inner] == 1) {
+      body.main = id;
+    }
+  }
 }
 
 void arrange_rules(Body& body) { settle(body, -1); }

@@ -102,17 +102,15 @@ std::string Code::expression(ValueId id) {
     return arguments.from_slot(fmt::format("scalar{}", id), "double", {scalar.slot});
   };
   const auto position = [&](const value::Position& position) {
-    // Knowing the low bits lets four elements share one block of random words.
-    if (source_.packing.counts_elements(body_, position.index)) {
-      return fmt::format("(({}) & -pack_size) + element", sum(id, false));
-    }
-    return fmt::format(
-        "{} + {}",
-        arguments.number(fmt::format("start{}", id), source_.packing.index, position.index.offset),
-        sum(id, true));
+    // Knowing the low bits lets a whole pack share one test of which piece of a `concat` it is in.
+    return source_.packing.counts_elements(body_, position.index)
+               ? fmt::format("(({}) & -pack_size) + element", position_of(id, false))
+               : position_of(id, true);
   };
   const auto apply = [&](const value::Apply& apply) {
     if (apply.op == Op::convert) return fmt::format("convert<{}>({})", type, operand(0));
+    if (const auto words = apply.op == Op::random_bits ? random_words(id) : std::nullopt)
+      return *words + "[element]";
     fmt::dynamic_format_arg_store<fmt::format_context> operands;
     for (const ValueId each : value.operands) operands.push_back(use(each));
     const OpInfo& op = info(apply.op);
@@ -167,7 +165,29 @@ std::string Code::expression(ValueId id) {
                     value.kind);
 }
 
+std::optional<std::string> Code::random_words(ValueId id) {
+  const std::vector<ValueId>& operands = body_.values[id].operands;
+  ValueId position = operands[2];
+  if (body_.values[position].kind == Value::Kind(value::Apply{Op::convert}))
+    position = body_.values[position].operands[0];
+  const auto* counted = body_.values[position].as<value::Position>();
+  if (counted == nullptr || !source_.packing.counts_elements(body_, counted->index) ||
+      source_.packing.pack_size < 4 || body_.varies(operands[0]) || body_.varies(operands[1])) {
+    return std::nullopt;
+  }
+  const std::string seed = use(operands[0]), counter = use(operands[1]);
+  line(fmt::format("const RandomWords<pack_size> words{}({}, {}, {});", id, seed, counter,
+                   position_of(position, false)));
+  return fmt::format("words{}", id);
+}
+
 // ---- Addresses
+
+std::string Code::position_of(ValueId id, bool of_element) {
+  const std::string start = source_.arguments.number(
+      fmt::format("start{}", id), source_.packing.index, body_.values[id].index()->offset);
+  return fmt::format("{} + {}", start, sum(id, of_element));
+}
 
 std::string Code::stride(ValueId id, int axis) {
   const std::int64_t stride = body_.values[id].index()->strides[axis];
@@ -207,7 +227,12 @@ std::string Code::address(ValueId id, bool of_element) {
 std::string Code::step(ValueId id) {
   const Access& access = *body_.values[id].access();
   if (access.index.strides[body_.inner] != 1 || access.misaligned()) return stride(id, body_.inner);
-  return source_.packing.aligns(body_, access) ? "Aligned{}" : "Adjacent{}";
+  const Packing& packing = source_.packing;
+  if (packing.aligns(body_, access)) return "Aligned{}";
+  const bool streams_in = body_.values[id].is<value::Load>() && body_.streams(id) &&
+                          !packing.shifted && !source_.staging.slots.contains(id);
+  return streams_in ? fmt::format("Unaligned<{}>{{}}", packing.alignment(body_, access))
+                    : "Adjacent{}";
 }
 
 std::string Code::exists(ValueId id, ValueId guard) {
@@ -314,8 +339,9 @@ void Code::store(ValueId id) {
 void Code::accumulate(ValueId id) {
   std::vector<std::string> parts;
   for (const ValueId operand : body_.values[id].operands) parts.push_back(use(operand));
-  if (body_.values[id].as<value::Reduced>()->reduction == Reduction::sum_exp) {
-    parts.emplace_back("1");
+  if (is_among(body_.values[id].as<value::Reduced>()->reduction,
+               {Reduction::sum_exp, Reduction::squared_deviations})) {
+    parts.emplace_back("1");  // its weight, or its count
   }
   line(fmt::format("{} terms{}[pack_size];", source_.state_type(id), id));
   element_line(fmt::format("terms{}[element] = {{{}}};", id, fmt::join(parts, ", ")));

@@ -42,6 +42,10 @@ class Code {
   const std::string& text();
 
  private:
+  /// Declares the random words of a whole pack, if its elements share Philox blocks, and names
+  /// them.
+  std::optional<std::string> random_words(ValueId id);
+  std::string position_of(ValueId id, bool of_element);
   bool knows(ValueId id) const { return !variables_[id].empty(); }
   void load(ValueId id, bool from_staging);
   std::string expression(ValueId id);

@@ -42,13 +42,17 @@ bool Packing::aligns(const Body& body, const Access& access) const {
            (access.array == main.array ||
             std::min(access.alignment, main.alignment) == vector_bytes);
   }
-  const int needed = std::min(bytes(access), vector_bytes);
-  return access.alignment % needed == 0 &&
-         pack_spacing(body, access.index) * itemsize(access.dtype) % needed == 0;
+  return alignment(body, access) == std::min(bytes(access), vector_bytes);
+}
+
+int Packing::alignment(const Body& body, const Access& access) const {
+  const int most = std::gcd(std::min(bytes(access), vector_bytes), access.alignment);
+  return static_cast<int>(
+      std::gcd(pack_spacing(body, access.index) * itemsize(access.dtype), most));
 }
 
 bool Packing::counts_elements(const Body& body, const Affine& index) const {
-  return !ragged && index.offset == 0 && index.terms.empty() && index.strides[body.inner] == 1 &&
+  return !ragged && index.terms.empty() && index.strides[body.inner] == 1 &&
          pack_spacing(body, index) % pack_size == 0;
 }
 
@@ -56,8 +60,8 @@ int work_per_point(const Body& body) {
   int work = 1;
   for (const ValueId id : body.all<value::Apply>()) {
     const auto& apply = *body.values[id].as<value::Apply>();
-    if (!body.per_row(id))
-      work += std::clamp(info(apply.op).cost, 1, apply.fast ? 6 : max_unrolled_work);
+    const OpInfo& op = info(apply.op);
+    if (!body.per_row(id)) work += std::max(apply.fast ? op.fast_cost : op.cost, 1);
   }
   return work;
 }
@@ -108,16 +112,25 @@ Packing choose_packing(const Body& body, int max_size) {
                          main.index.terms.empty() && !main.misaligned();
   packing.ragged = length % packing.pack_size != 0 || (can_shift && !packing.aligns(body, main));
   packing.shifted = packing.ragged && can_shift;
-  // In a short ragged row, most packs would be partial.
-  return packing.ragged && length < 4 * packing.pack_size ? Packing{.index = packing.index}
-                                                          : packing;
+  if (!packing.ragged || length >= 64 * packing.pack_size) return packing;
+  // In a short ragged row, many packs would be partial. Smaller ones may all be whole.
+  Packing whole{.pack_size = std::gcd(packing.pack_size, static_cast<int>(length)),
+                .index = packing.index};
+  while (whole.pack_size > 1 && !whole.aligns(body, main)) whole.pack_size /= 2;
+  return length < 4 * packing.pack_size || 2 * whole.pack_size >= packing.pack_size ? whole
+                                                                                    : packing;
 }
 
 int choose_unroll(const Body& body, const Packing& packing, int bytes_in_flight) {
-  int loaded = 0;
+  // A point lies in only one piece of a `concat`, but each piece takes registers.
+  int always = 0, guarded = 0, widest = 0;
   for (const ValueId id : body.all<value::Load>()) {
-    if (body.streams(id)) loaded += packing.bytes(*body.values[id].access());
+    const Access& access = *body.values[id].access();
+    if (!body.streams(id)) continue;
+    (access.guard == no_value ? always : guarded) += packing.bytes(access);
+    if (access.guard != no_value) widest = std::max(widest, packing.bytes(access));
   }
+  const int loaded = always + std::max(widest, guarded / 2);
   return power_of_two_within(
       std::min({bytes_in_flight / std::max(loaded, 1), packing.pack_size == 1 ? 8 : 4,
                 max_unrolled_work / (work_per_point(body) * packing.pack_size)}));

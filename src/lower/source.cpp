@@ -115,6 +115,7 @@ std::string Source::state_type(ValueId reduced) const {
     case Reduction::sum: return fmt::format("Sum<{}>", type);
     case Reduction::prod: return fmt::format("Prod<{}>", type);
     case Reduction::sum_exp: return fmt::format("SumExp<{}, {}>", type, fast);
+    case Reduction::squared_deviations: return fmt::format("Welford<{}>", type);
     case Reduction::max:
     case Reduction::min: return fmt::format("Extremum<{}, {}>", type, reduction == Reduction::max);
     default:

@@ -12,11 +12,13 @@ namespace {
 
 /// At the speed of a copy, a Hopper has time for about this many instructions for each element.
 constexpr double spare_work = 32;
+/// And for this many in all, in the time of a launch.
+constexpr double launch_work = 1e8;
 
 /// Numbers the different ways in which the root's points lead to a node's elements.
 class Routes {
  public:
-  explicit Routes(std::int64_t points) { named(identity_pattern(points)); }
+  explicit Routes(const Layout& order) : order_(order) { named(identity_pattern(order.span())); }
 
   const std::optional<Broadcast>& pattern(int route) const { return routes_[route].pattern; }
   /// The share of the points at which a value on this route is computed.
@@ -51,12 +53,15 @@ class Routes {
 
   int named(const Broadcast& pattern) {
     const auto [place, fresh] = by_pattern_.try_emplace(pattern, routes_.size());
+    if (!fresh) return place->second;
     // What is the same along the innermost axis is computed once for a whole pack.
-    const double run = !pattern.empty() && pattern.back().repeats ? pattern.back().length : 1;
-    if (fresh) routes_.push_back({pattern, 1 / std::min(run, 8.0)});
+    const Broadcast walked = in_memory_order(pattern, order_);
+    const double run = !walked.empty() && walked.back().repeats ? walked.back().length : 1;
+    routes_.push_back({pattern, 1 / std::min(run, 8.0)});
     return place->second;
   }
 
+  const Layout& order_;
   std::vector<Route> routes_;
   std::map<Broadcast, int> by_pattern_;
 };
@@ -71,9 +76,10 @@ int own_work(const Node& node) {
 }
 
 Cone find_cone(const std::vector<Vertex>& vertices, int root, const std::vector<int>& tops,
-               std::int64_t points) {
+               const Layout& order) {
   Cone cone;
-  Routes routes(points);
+  const std::int64_t points = order.span();
+  Routes routes(order);
   // Consumers come first, so that a node's routes are all known when its turn comes.
   std::map<int, std::set<int>, std::greater<>> pending;
   int loads = 0;  // pending routes and those of leaves
@@ -117,8 +123,12 @@ Cone find_cone(const std::vector<Vertex>& vertices, int root, const std::vector<
         cone.cuts.push_back({id, "one kernel would be too large"});
         continue;
       }
+      // A small array, such as each channel's scale, is stored for the price of a launch.
+      const double wasted = repeats * std::max(vertex.work - load_work, 0);
+      const bool outweighs_launch = !splices && node.size() <= points / 16 && repeats > 0.5 &&
+                                    wasted >= 4 && wasted * points > launch_work;
       if (!is_view && !spans_tiles && !vertex.unstorable &&
-          repeats * std::max(vertex.work - load_work, 0) > spare_work) {
+          (wasted > spare_work || outweighs_launch)) {
         cone.cuts.push_back({id, "its result is used many times, and is costly to recompute"});
         continue;
       }

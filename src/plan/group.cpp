@@ -88,10 +88,24 @@ class Grouper {
   }
 
  private:
+  /// How points are best walked.
+  struct Walk {
+    Layout order;
+    bool transposes = false;  // some array that it stores wants another order
+
+    bool crosses(const Walk& other) const {
+      const bool same_points = order.span() == other.order.span();
+      return transposes || (same_points &&
+                            (other.transposes || densest_step(order) != densest_step(other.order)));
+    }
+  };
+
   struct Growing : Group {
     Shape shape;  // of its first root's points
+    Walk walk;
     bool open = true;
-    int turn = 0;  // when it last grew
+    bool sealed = false;  // not even a reduction may join it
+    int turn = 0;         // when it last grew
     int size = 0;
     int reductions = 0;
   };
@@ -102,6 +116,7 @@ class Grouper {
     Shape shape;  // of its points
     Broadcast space;
     Cone cone;
+    Walk walk;
   };
 
   int id_of(const Node* node) const { return ids_.at(node); }
@@ -130,27 +145,29 @@ class Grouper {
     if (std::exchange(home.open, false) && home.reason.empty()) home.reason = reason;
   }
 
-  int start_group(Broadcast space, Shape shape) {
-    groups_.push_back({{std::move(space)}, std::move(shape)});
+  int start_group(Broadcast space, Shape shape, Walk walk) {
+    groups_.push_back({{std::move(space)}, std::move(shape), std::move(walk)});
     return static_cast<int>(groups_.size()) - 1;
   }
 
   void settle(int id, int group) {
     vertices_[id].home = group;
     vertices_[id].pinned = true;
-    groups_[group].turn = ++turns_;
+    if (groups_[group].open) groups_[group].turn = ++turns_;
   }
 
   void stand_alone(int id, std::string reason) {
     Growing& group = groups_[vertices_[id].home];
     group.open = false;
+    group.sealed = true;
     group.reason = std::move(reason);
     write(id);
   }
 
   void place_kernel(int id) {
     const Node& node = *vertices_[id].node;
-    lead(id, start_group(identity_pattern(node.size()), node.shape));
+    lead(id,
+         start_group(identity_pattern(node.size()), node.shape, {Layout::row_major(node.shape)}));
   }
 
   /// Nothing inside what it splices gets a home, since each would be as large as all its points.
@@ -169,12 +186,13 @@ class Grouper {
   }
 
   void place_opaque(int id) {
-    const int group = start_group(identity_pattern(1), {});
+    const int group = start_group(identity_pattern(1), {}, {});
     for (const NodePtr& operand : vertices_[id].node->operands) {
       read(group, id_of(view_source(operand.get())), "the next step reads whole arrays");
     }
     settle(id, group);
     groups_[group].open = false;
+    groups_[group].sealed = true;
     groups_[group].reason = "a library call fuses with nothing";
   }
 
@@ -245,7 +263,10 @@ class Grouper {
       const std::int64_t columns = vertex.node->shape[1];
       space = pattern_of({{top.size() / columns, false}, {columns, true}});
     }
-    return {id, top.shape, std::move(space), find_cone(vertices_, id, tops, top.size())};
+    const MemoryOrders& orders = storage_.memory_orders;
+    Walk walk{&top == vertex.node ? orders.of_sources(top) : orders.of(top)};
+    walk.transposes = densest_step(walk.order) != densest_step(orders.of(top));
+    return {id, top.shape, std::move(space), find_cone(vertices_, id, tops, walk.order), walk};
   }
 
   /// Why the root cannot join an open group; empty if it can.
@@ -272,8 +293,13 @@ class Grouper {
       late = late || vertices_[id].late;
     }
     const Vertex& vertex = vertices_[root.id];
-    const Joiner joiner{*vertex.node, root.space, every_point && late,
-                        vertex.broadcast_size >= points};
+    const Joiner joiner{
+        *vertex.node,
+        root.space,
+        every_point && late,
+        vertex.broadcast_size >= points,
+        in_memory_order(reduces(root.space) ? root.space : group.space, group.walk.order),
+        every_point && points >= min_staged_points && group.walk.crosses(root.walk)};
     for (const Family* family : families_) {
       if (family->refusal == nullptr) continue;
       if (const auto why = family->refusal(group, joiner, gpu_); !why.empty()) return why;
@@ -295,22 +321,43 @@ class Grouper {
     return std::ranges::count_if(group.reads, is_whole) + std::ssize(group.writes) >= 6;
   }
 
+  /// Whether the root reads all of a leaf in step with its points. A reduction is taken to, even if
+  /// it also reads some elsewhere.
+  bool walks_whole(const Candidate& root, const Cone::Member& leaf) const {
+    const std::int64_t points = larger_size(root.space);
+    return leaf.pattern == identity_pattern(points) ||
+           (reduces(root.space) && vertices_[leaf.vertex].node->size() == points);
+  }
+
+  /// A closed group keeps its turn. It can still take a reduction whose operands are ready by then,
+  /// which saves a pass and holds only a small result for longer.
+  bool is_within_reach(int id, const Candidate& root) const {
+    const Growing& group = groups_[id];
+    const auto is_ready = [&](const Cone::Member& leaf) {
+      const int home = vertices_[leaf.vertex].home;
+      return home < 0 || groups_[home].turn <= group.turn;
+    };
+    return group.open || (!group.sealed && group.kernels.empty() && group.space == root.space &&
+                          vertices_[root.id].node->is<kind::Reduce>() &&
+                          std::ranges::all_of(root.cone.leaves, is_ready));
+  }
+
   /// The open group that feeds the root; or else one of its shape that shares an operand with it,
   /// or that reduces in the same way.
   int choose_group(const Candidate& root, std::map<int, std::string_view>& refusals) const {
     const auto accepts = [&](int group) {
-      if (group < 0 || !groups_[group].open || refusals.contains(group)) return false;
+      if (group < 0 || refusals.contains(group) || !is_within_reach(group, root)) return false;
       return (refusals[group] = refusal(group, root)).empty();
     };
     for (const Cone::Member& leaf : root.cone.leaves) {
       if (accepts(vertices_[leaf.vertex].home)) return vertices_[leaf.vertex].home;
     }
-    for (const auto& [id, pattern] : root.cone.leaves) {
-      const int group = last_reader_[id];
-      if (group >= 0 && groups_[group].kernels.empty() && groups_[group].shape == root.shape &&
-          pattern == identity_pattern(larger_size(root.space)) && accepts(group)) {
-        return group;
-      }
+    for (const Cone::Member& leaf : root.cone.leaves) {
+      const int group = last_reader_[leaf.vertex];
+      if (group < 0 || !walks_whole(root, leaf)) continue;
+      const bool same_walk = groups_[group].shape == root.shape ||
+                             (reduces(root.space) && groups_[group].space == root.space);
+      if (groups_[group].kernels.empty() && same_walk && accepts(group)) return group;
     }
     const auto alike = latest_.find({root.shape, root.space});
     if (alike != latest_.end() && !reduces(root.space) && streams_enough(groups_[alike->second]))
@@ -320,27 +367,30 @@ class Grouper {
     if (sums_columns && larger_size(root.space) >= large_points) return -1;
     // These wait for the reductions along their own rows.
     if (has_port_for(*vertices_[root.id].node, Port::Use::summed)) return -1;
-    return alike != latest_.end() && accepts(alike->second) ? alike->second : -1;
+    const bool joins =
+        alike != latest_.end() && groups_[alike->second].open && accepts(alike->second);
+    return joins ? alike->second : -1;
   }
 
   void join(const Candidate& root, bool alone) {
     std::map<int, std::string_view> refusals;
     if (!alone) pair_kernels(root);
     int id = alone ? -1 : choose_group(root, refusals);
-    if (id < 0) id = start_group(root.space, root.shape);
+    if (id < 0) id = start_group(root.space, root.shape, root.walk);
     Growing& group = groups_[id];
     if (reduces(root.space)) group.space = root.space;
+    group.walk.transposes = group.walk.crosses(root.walk);
     group.size += root.cone.size;
     group.reductions += static_cast<int>(reduces(root.space));
     if (!alone && group.space == root.space && group.kernels.empty())
       latest_[{root.shape, root.space}] = id;
 
-    for (const auto& [leaf, pattern] : root.cone.leaves) {
-      const int home = vertices_[leaf].home;
+    for (const Cone::Member& member : root.cone.leaves) {
+      const int leaf = member.vertex, home = vertices_[leaf].home;
       if (home != id) {
         read(id, leaf, refusals.contains(home) ? refusals[home] : "the next step cannot join it");
       }
-      if (pattern == identity_pattern(larger_size(root.space))) last_reader_[leaf] = id;
+      if (walks_whole(root, member)) last_reader_[leaf] = id;
     }
     const Vertex& vertex = vertices_[root.id];
     if (vertex.node->is<kind::Scatter>()) read(id, vertex.operands[0], "a scatter updates it next");

@@ -49,10 +49,10 @@ struct Cone {
 int own_work(const Node& node);
 constexpr int load_work = 4;
 
-/// The cone of `tops`, which have `points` elements each. It expands `root` even if that has a
-/// home.
+/// The cone of `tops`, whose points are walked in this order. It expands `root` even if that has
+/// a home.
 Cone find_cone(const std::vector<Vertex>& vertices, int root, const std::vector<int>& tops,
-               std::int64_t points);
+               const Layout& order);
 
 /// The groups, in an order that can run.
 std::vector<Group> make_groups(const Storage& storage, const Gpu& gpu, Families families);

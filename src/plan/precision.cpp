@@ -52,8 +52,11 @@ bool magnifies_errors(const Node& node) {
 
 /// The fast function that the node is made of, if any.
 std::optional<Op> function_of(const Node& node) {
-  if (is_map(node, Op::exp) || is_map(node, Op::logistic)) return Op::exp;
-  return is_map(node, Op::tanh) ? std::optional(Op::tanh) : std::nullopt;
+  const auto* map = node.as<kind::Map>();
+  if (map == nullptr) return std::nullopt;
+  if (map->op == Op::logistic) return Op::exp;
+  const OpInfo& op = info(map->op);
+  return op.arity == 1 && !op.cuda_fast.empty() ? std::optional(map->op) : std::nullopt;
 }
 
 class Analysis {

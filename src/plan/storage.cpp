@@ -106,7 +106,7 @@ class OperandCopies {
     NodePtr& copy = copies_[{rows, &reader}];
     if (!copy) copy = copy_of(rows);
     if (reader.copy_layout != nullptr)
-      storage_.padded[copy.get()] = reader.copy_layout(rows->shape, rows->dtype);
+      storage_.layouts[copy.get()] = reader.copy_layout(rows->shape, rows->dtype);
     return turned ? Expr(copy).mT().node() : copy;
   }
 
@@ -188,9 +188,9 @@ std::unordered_map<const Node*, const Node*> running_totals(const Storage& stora
 
 Buffer Storage::planned(const Node* node) const {
   if (const auto found = arguments.find(node); found != arguments.end()) return found->second;
-  const auto found = padded.find(node);
+  const auto found = layouts.find(node);
   return {.dtype = node->dtype,
-          .layout = found != padded.end() ? found->second : Layout::row_major(node->shape)};
+          .layout = found != layouts.end() ? found->second : Layout::row_major(node->shape)};
 }
 
 Storage assign_storage(const Nodes& outputs, const Signature& signature, const Slots& slots,
@@ -273,6 +273,7 @@ Storage assign_storage(const Nodes& outputs, const Signature& signature, const S
   });
 
   storage.order = running_order(roots);
+  choose_layouts(storage);
   const auto totals = running_totals(storage);
   for (const NodePtr& node : storage.order | std::views::reverse) {
     if (const auto total = totals.find(node.get()); total != totals.end()) {

@@ -61,7 +61,8 @@ AttentionResults combine_splits(const AttentionResults& splits, double scale, DT
           {squeeze(top.peak, 0), log(where(all == 0, 1, all))}};
 }
 
-std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Gpu& gpu) {
+std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Signature& signature,
+                                                  const Gpu& gpu) {
   const AttentionRules& rules = *node.as<kind::Attention>()->rules;
   const bool paged = rules.paged;
   const auto by_head = [&](const Expr& x) { return paged ? permute_dims(x, {0, 2, 1, 3}) : x; };
@@ -95,7 +96,8 @@ std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Gpu& g
                      {q.node(), k.node(), v.node(), items > gpu.sm_count && (rules.mask || paged)},
                      rules, node.operands,
                      {sizes.space, tile_tokens, tiles.tile_keys, !tiles.packed,
-                      paged ? node.operands[4] : nullptr});
+                      paged ? node.operands[4] : nullptr},
+                     signature);
   const Expr out(slice(fused, 4, 0, v.shape()[3]));
   Expr values = squeeze(Expr(slice(out.node(), 0, 0, 1)), 0);
   Expr lse = squeeze(Expr(slice(result_of(fused, 1, float32, rows), 0, 0, 1)), 0);
@@ -116,9 +118,8 @@ std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Gpu& g
 
 Nodes fuse_attention(const Nodes& outputs, const Signature& signature, const Gpu& gpu) {
   return expand_attention(outputs, [&](const Node& node) {
-    if (node.is<kind::AttentionGradient>())
-      return fuse_backward(node, gpu, signature.deterministic);
-    const auto fused = fuse_forward(node, gpu);
+    if (node.is<kind::AttentionGradient>()) return fuse_backward(node, signature, gpu);
+    const auto fused = fuse_forward(node, signature, gpu);
     return fused ? *fused : results_by_definition(node);
   });
 }

@@ -33,8 +33,8 @@ NodePtr slope_by_product(const NodePtr& score) {
 /// The passes of one AttentionGradient node.
 class GradientPasses {
  public:
-  GradientPasses(const Node& node, const Sizes& sizes, const Gpu& gpu)
-      : parts_(node), sizes_(sizes), gpu_(gpu) {
+  GradientPasses(const Node& node, const Sizes& sizes, const Signature& signature, const Gpu& gpu)
+      : parts_(node), sizes_(sizes), signature_(signature), gpu_(gpu) {
     const auto in_eights = [&](const Expr& x) {
       const Expr padded = pad(x, {{0, 0}, {0, 0}, {0, round_up(sizes.tokens, 8) - sizes.tokens}});
       return reshape(padded, {sizes.space[0], sizes.space[1], -1, 8});
@@ -115,19 +115,21 @@ class GradientPasses {
                                  statistics_,
                                  sums.empty() ? nullptr : constant(0.0, float32, sums)};
     return attention_node(tiles, parts_.d_out.dtype(), shape, arrays, rules, parts_.inputs,
-                          {sizes_.space, tiles.tile_rows, tiles.tile_keys},
+                          {sizes_.space, tiles.tile_rows, tiles.tile_keys}, signature_,
                           lookup ? slope_of(rules.score, lookup) : slope_by_product(rules.score));
   }
 
   AttentionGradientParts parts_;
   Sizes sizes_;
+  const Signature& signature_;
   const Gpu& gpu_;
   NodePtr statistics_;
 };
 
 }  // namespace
 
-std::vector<Gradient> fuse_backward(const Node& node, const Gpu& gpu, bool deterministic) {
+std::vector<Gradient> fuse_backward(const Node& node, const Signature& signature, const Gpu& gpu) {
+  const bool deterministic = signature.deterministic;
   const AttentionGradientParts parts(node);
   const Expr q(parts.inputs[0]), k(parts.inputs[1]), v(parts.inputs[2]);
   const Sizes sizes{{q.shape()[0], q.shape()[1], q.shape()[2], k.shape()[2]},
@@ -140,7 +142,7 @@ std::vector<Gradient> fuse_backward(const Node& node, const Gpu& gpu, bool deter
   const bool at_once = !deterministic && wanted[0] && (wanted[1] || wanted[2]) &&
                        sizes.widest <= GradientPasses::max_shared_pass;
   std::fill_n(wanted.begin(), 3, false);
-  const GradientPasses passes(node, sizes, gpu);
+  const GradientPasses passes(node, sizes, signature, gpu);
   std::vector<Gradient> results;
   if (const auto lookups = find_lookups(parts, wanted, sizes.space, deterministic)) {
     Exprs sums;

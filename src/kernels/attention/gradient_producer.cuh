@@ -12,7 +12,7 @@ struct RowItem {
   int first;  // negative after the last item
 };
 
-/// Aligned so as to be one load, for which a step's first matmul waits. Three cost 2 to 4%.
+/// Aligned, so that it is one load.
 struct alignas(16) ColumnTile {
   int head;   // of the queries
   int first;  // times four, plus flags

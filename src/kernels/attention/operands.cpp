@@ -71,7 +71,7 @@ std::string_view name_of(Pass pass) {
 NodePtr attention_node(const AttentionConfig& config, DType dtype, const Shape& shape,
                        const AttentionArrays& arrays, const AttentionRules& rules,
                        std::span<const NodePtr> inputs, const TileGrid& grid,
-                       const NodePtr& slope) {
+                       const Signature& signature, const NodePtr& slope) {
   using enum Port::Use;
   Ported ports{
       {{"q", read, &tma_row_reader}, arrays.q},
@@ -83,7 +83,8 @@ NodePtr attention_node(const AttentionConfig& config, DType dtype, const Shape& 
       {{"taken", updated}, arrays.counts_items ? constant(std::int64_t{0}, int32) : nullptr}};
 
   // The rules are never stored. Some use a Parameter, which is the scores so far.
-  const auto captured = inputs.subspan(rules.first_captured());
+  const Nodes captured =
+      with_tables_aligned(inputs.subspan(rules.first_captured()), grid.space, signature, ports);
   const Expr scores(make_node(kind::Parameter{}, float32, grid.space));
   RuleArguments at = every_position(grid.space);
   at[parameter::score] = scores.node();

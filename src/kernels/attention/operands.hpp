@@ -39,14 +39,19 @@ struct AttentionArrays {
   NodePtr sums = nullptr;  // float32 zeros to add to
 };
 
+/// The arrays that the rules capture, reading from copies that are added to `ports` where that
+/// pays.
+Nodes with_tables_aligned(std::span<const NodePtr> captured, const Shape& space,
+                          const Signature& signature, Ported& ports);
+
 /// `inputs` are the Attention node's.
 NodePtr attention_node(const AttentionConfig& config, DType dtype, const Shape& shape,
                        const AttentionArrays& arrays, const AttentionRules& rules,
                        std::span<const NodePtr> inputs, const TileGrid& grid,
-                       const NodePtr& slope = nullptr);
+                       const Signature& signature, const NodePtr& slope = nullptr);
 
 /// The results of an AttentionGradient node: from Kernels as far as the family takes it, and else
 /// by definition.
-std::vector<Gradient> fuse_backward(const Node& node, const Gpu& gpu, bool deterministic);
+std::vector<Gradient> fuse_backward(const Node& node, const Signature& signature, const Gpu& gpu);
 
 }  // namespace warpfuse

@@ -28,8 +28,16 @@ struct StagedArray {
         copy_async<16>(to, from + key);
         continue;
       }
-      WF_NO_UNROLL for (int i = 0; i < pack_size; ++i) {
-        write_bits(to + i, read_bits(from + minimum(key + i, item.length - 1) * key_step));
+      constexpr int run = pack_size < 4 ? pack_size : 4;  // loads in flight
+      Pack<T, run> some;
+      WF_NO_UNROLL for (int i = 0; i < pack_size; i += run) {
+        if (i == 0 || key + i - run < item.length) {
+          some = {};
+          WF_UNROLL for (int j = 0; j < run; ++j) {
+            some.set_bits(j, read_bits(from + minimum(key + i + j, item.length - 1) * key_step));
+          }
+        }
+        write(reinterpret_cast<Pack<T, run>*>(to + i), some);
       }
     }
   }

@@ -100,6 +100,10 @@ WF_DEVICE void copy_async(void* to, const void* from) {
   }
 }
 
+WF_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// Waits for this thread's own copies.
 WF_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

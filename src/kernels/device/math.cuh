@@ -163,11 +163,42 @@ WF_DEVICE float fast_logistic(float a, float b) {
   return 0.25F * a * fast_reciprocal(0.25F + fast_exp2(fmaf(b, 1.44269504F, -2.0F)));
 }
 
-/// A series near zero, where the closed form cancels.
-WF_DEVICE float fast_tanh(float x) {
-  const float series = x * fmaf(x * x, fmaf(x * x, 2.0F / 15, -1.0F / 3), 1.0F);
-  const float closed = fmaf(fast_reciprocal(1 + fast_exp2(x * 2.88539008F)), -2.0F, 1.0F);
+/// first + x (second + x (...)), by Horner's rule.
+WF_DEVICE float polynomial(float x, float first, auto... rest) {
+  if constexpr (sizeof...(rest) > 0) return fmaf(x, polynomial(x, rest...), first);
+  return first;
+}
+
+/// These functions take a series near zero, where their closed forms cancel.
+WF_DEVICE float series_or(float x, float series, float closed) {
   return fabsf(x) < 0.125F ? series : closed;
+}
+
+WF_DEVICE float fast_tanh(float x) {
+  return series_or(x, x * polynomial(x * x, 1, -1.0F / 3, 2.0F / 15),
+                   fmaf(fast_reciprocal(1 + fast_exp2(x * 2.88539008F)), -2.0F, 1.0F));
+}
+
+WF_DEVICE float fast_expm1(float x) {
+  return series_or(x, x * polynomial(x, 1, 0.5F, 1.0F / 6, 1.0F / 24, 1.0F / 120),
+                   fast_exp2(x * 1.44269504F) - 1);
+}
+
+/// log(whole), where whole is 1 + x.
+WF_DEVICE float fast_log_of_sum(float x, float whole) {
+  return series_or(x, x * polynomial(x, 1, -0.5F, 1.0F / 3, -0.25F, 0.2F, -1.0F / 6),
+                   fast_log2(whole) * 0.693147181F);
+}
+WF_DEVICE float fast_log(float x) { return fast_log_of_sum(x - 1, x); }
+WF_DEVICE float fast_log1p(float x) { return fast_log_of_sum(x, 1 + x); }
+
+/// The polynomial is a minimax fit of log2(erfc(x)) / x, weighted by its effect on erf.
+WF_DEVICE float fast_erf(float x) {
+  const float slope =
+      polynomial(fabsf(x), -1.62790984F, -0.918402702F, -0.148536826F, 0.0283624248F,
+                 -8.89767317e-4F, -1.42292693e-3F, 4.25865927e-4F, -4.30498226e-5F);
+  return series_or(x, x * polynomial(x * x, 1.12837917F, -0.376126389F, 0.112837917F),
+                   copysignf(1 - fast_exp2(fabsf(x) * slope), x));
 }
 
 // ---- Bits. A negative or too large count shifts every bit out.
@@ -185,10 +216,14 @@ WF_DEVICE T shift_right(T x, T count) {
   return wrapping(count) < 8 * sizeof(T) ? x >> count : 0 > x ? -1 : 0;
 }
 
-/// Philox 4x32-10. Four neighbouring positions are the four words of one block.
-WF_DEVICE unsigned random_bits(unsigned long long seed, unsigned long long counter,
-                               unsigned long long position) {
-  unsigned x = position >> 2, y = position >> 34, z = counter, w = counter >> 32;
+struct RandomBlock {
+  unsigned words[4];
+};
+
+/// Philox 4x32-10.
+WF_DEVICE RandomBlock random_block(unsigned long long seed, unsigned long long counter,
+                                   unsigned long long number) {
+  unsigned x = number, y = number >> 32, z = counter, w = counter >> 32;
   unsigned key_low = seed, key_high = seed >> 32;
   WF_UNROLL for (int i = 0; i < 10; ++i) {
     const unsigned long long first = 0xD2511F53ULL * x, second = 0xCD9E8D57ULL * z;
@@ -199,7 +234,27 @@ WF_DEVICE unsigned random_bits(unsigned long long seed, unsigned long long count
     key_low += 0x9E3779B9U;
     key_high += 0xBB67AE85U;
   }
-  return position & 2 ? (position & 1 ? w : z) : (position & 1 ? y : x);
+  return {x, y, z, w};
 }
+
+/// Four neighbouring positions are the four words of one block.
+WF_DEVICE unsigned random_bits(unsigned long long seed, unsigned long long counter,
+                               unsigned long long position) {
+  const auto [words] = random_block(seed, counter, position >> 2);
+  return position & 2 ? (position & 1 ? words[3] : words[2]) : (position & 1 ? words[1] : words[0]);
+}
+
+/// The same for `Size` positions from a multiple of four.
+template <int Size>
+struct RandomWords {
+  RandomBlock blocks[Size / 4];
+
+  WF_DEVICE RandomWords(unsigned long long seed, unsigned long long counter,
+                        unsigned long long first) {
+    WF_UNROLL for (int i = 0; i < Size / 4; ++i) blocks[i] =
+        random_block(seed, counter, first / 4 + i);
+  }
+  WF_DEVICE unsigned operator[](int i) const { return blocks[i / 4].words[i % 4]; }
+};
 
 }  // namespace wf

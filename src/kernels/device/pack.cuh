@@ -60,7 +60,7 @@ WF_DEVICE Pack<T, Size> pack(const PerElement<Value<T>, Size>& values) {
   return packed;
 }
 
-// An access's `step` is the distance between its elements: an integer, or one of these two.
+// An access's `step` is the distance between its elements: an integer, or one of these.
 
 /// Adjacent elements, whose alignment is tested as the kernel runs.
 struct Adjacent {
@@ -68,6 +68,11 @@ struct Adjacent {
 };
 /// Adjacent elements that the planner has proved aligned.
 struct Aligned : Adjacent {};
+
+/// Adjacent elements that mostly start mid-vector, at some multiple of `Bytes`. Loads then take no
+/// branch, so that those of several packs are in flight together.
+template <int Bytes>
+struct Unaligned : Adjacent {};
 
 /// Whether one vector access can move the pack.
 template <class P, class Step>
@@ -133,6 +138,24 @@ WF_DEVICE Pack<T, Size> load_pack(const T* address, Step step, Mask mask) {
   if (mask == 0) return packed;
   WF_UNROLL for (int i = 0; i < Size; ++i) {
     if (has_bit(mask, i)) packed.set_bits(i, read_bits(address + i * step));
+  }
+  return packed;
+}
+
+template <int Size, bool OrNan = false, class T, int Bytes>
+WF_DEVICE Pack<T, Size> load_pack(const T* address, Unaligned<Bytes>, Mask mask) {
+  constexpr int run = Bytes / sizeof(T);
+  using Piece = Pack<T, run>;
+  if (run > 1 && mask == whole_pack<Size>) {
+    PerElement<Piece, Size / run> pieces;
+    WF_UNROLL for (int i = 0; i < Size / run; ++i) {
+      pieces[i] = read(reinterpret_cast<const Piece*>(address) + i);
+    }
+    return bit_cast<Pack<T, Size>>(pieces);
+  }
+  Pack<T, Size> packed{};
+  WF_UNROLL for (int i = 0; i < Size; ++i) {
+    packed.set_bits(i, has_bit(mask, i) ? read_bits(address + i) : OrNan ? nan_bits<T> : 0);
   }
   return packed;
 }

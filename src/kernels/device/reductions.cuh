@@ -88,6 +88,30 @@ struct SumExp {
   WF_DEVICE T largest() const { return sum == 0 ? extreme<T, false>() : peak; }
 };
 
+/// sum(square(x - mean(x))) in one pass, by Welford's update and Chan's merge.
+template <class T>
+struct Welford {
+  T mean = 0;
+  T count = 0;
+  T squares = 0;
+
+  static WF_DEVICE T reciprocal(T count) {
+    if constexpr (sizeof(T) == 4) return fast_reciprocal(count);
+    return 1 / count;
+  }
+  /// The larger part's mean is the one that moves, so an empty part changes nothing.
+  WF_DEVICE void merge(Welford other) {
+    const bool larger = (count > other.count) | ((count == other.count) & (mean > other.mean));
+    const Welford big = larger ? *this : other, small = larger ? other : *this;
+    const T gap = small.mean - big.mean;
+    count += other.count;
+    const T step = gap * (small.count * reciprocal(maximum<T>(count, 1)));
+    mean = big.mean + step;
+    squares = fma(step * gap, big.count, squares + other.squares);
+  }
+  WF_DEVICE T finish() const { return squares; }
+};
+
 /// Elements past an edge are left out here, after the user's code has run on them.
 template <class State, int Size>
 WF_DEVICE void accumulate_some(State& total, const State (&terms)[Size], Mask mask) {
@@ -117,6 +141,18 @@ WF_DEVICE void accumulate(SumExp<T, Fast>& total, SumExp<T, Fast> (&terms)[Size]
   total = {top, fma(total.sum, total.weight(total.peak - top), sum)};
 }
 
+/// Takes two passes over the pack, and merges once.
+template <class T, int Size>
+WF_DEVICE void accumulate(Welford<T>& total, Welford<T> (&terms)[Size], Mask mask) {
+  if (mask != whole_pack<Size>) return accumulate_some(total, terms, mask);
+  Welford<T> own{0, Size};
+  WF_UNROLL for (int i = 0; i < Size; ++i) own.mean = fma(terms[i].mean, T{1} / Size, own.mean);
+  WF_UNROLL for (int i = 0; i < Size; ++i) {
+    own.squares = fma(terms[i].mean - own.mean, terms[i].mean - own.mean, own.squares);
+  }
+  total.merge(own);
+}
+
 /// Finds the pack's extremum first and its element after, which halves the comparisons.
 template <class T, class Position, bool Largest, int Size>
 WF_DEVICE void accumulate(ArgExtremum<T, Position, Largest>& total,
@@ -132,10 +168,27 @@ WF_DEVICE void accumulate(ArgExtremum<T, Position, Largest>& total,
   total.merge({best.value, position});
 }
 
+template <class State, int Size>
+WF_DEVICE void merge_each(State (&totals)[Size], const State (&others)[Size]) {
+  WF_UNROLL for (int i = 0; i < Size; ++i) totals[i].merge(others[i]);
+}
+
 /// Adds a pack that lies across rows, each element to its own total.
 template <class State, int Size>
 WF_DEVICE void accumulate(State (&totals)[Size], const State (&terms)[Size], Mask) {
-  WF_UNROLL for (int i = 0; i < Size; ++i) totals[i].merge(terms[i]);
+  merge_each(totals, terms);
+}
+
+/// Side-by-side rows have one count, and so share its reciprocal.
+template <class T, int Size>
+WF_DEVICE void accumulate(Welford<T> (&totals)[Size], const Welford<T> (&terms)[Size], Mask) {
+  const T count = totals[0].count + 1;
+  const T share = Welford<T>::reciprocal(count);
+  const T weight = share * totals[0].count;
+  WF_UNROLL for (int i = 0; i < Size; ++i) {
+    const T gap = terms[i].mean - totals[i].mean;
+    totals[i] = {fma(gap, share, totals[i].mean), count, fma(gap * weight, gap, totals[i].squares)};
+  }
 }
 
 /// A base for the states of several reductions, which travel together as 32-bit words.

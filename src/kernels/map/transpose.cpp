@@ -32,19 +32,27 @@ std::optional<KernelCall> transposing_kernel(Body body) {
   if (across < 0) return std::nullopt;
   const auto length = [&](int axis) { return body.axes[axis].length; };
   if (length(across) * length(body.inner) < min_area) return std::nullopt;
-  // Packs lie along the inner axis, so a short axis (three channels, say) should be the other one.
-  if (length(body.inner) < std::min<std::int64_t>(max_width, length(across))) {
+  // Packs lie along the inner axis, so a short axis (three channels, say) should be the other one,
+  // and so should one whose rows start mid-vector.
+  const auto is_short = [&](int axis, int other) {
+    return length(axis) < std::min<std::int64_t>(max_width, length(other));
+  };
+  const auto is_ragged = [&](int axis) { return length(axis) % vector_size(body) != 0; };
+  if (is_short(body.inner, across) ||
+      (is_ragged(body.inner) && !is_ragged(across) && !is_short(across, body.inner))) {
     std::swap(body.inner, across);
   }
 
   const Packing packing{.pack_size = vector_size(body), .ragged = true, .index = index_type(body)};
   Staging staging;
   bool rows_adjoin = length(across) <= max_width;
+  bool aligned = true;
   for (const ValueId id : transposed(body, across)) {
     if (staging.bytes >= max_staged_bytes) break;
     const Access& access = *body.values[id].access();
     staging.add(id, packing.bytes(access));
     rows_adjoin = rows_adjoin && access.index.strides[body.inner] == length(across);
+    aligned = aligned && access.index.strides[body.inner] % packing.pack_size == 0;
   }
   if (staging.slots.empty()) return std::nullopt;
 
@@ -81,6 +89,7 @@ std::optional<KernelCall> transposing_kernel(Body body) {
     code.line(fmt::format("staged.{}({}, {}, {});", loads ? "fetch" : "flush", slot, corner,
                           code.stride(id, body.inner)));
   }
+  source.flag("by_elements", !aligned && !rows_adjoin);
   source.flag("stages_stores", !flush.text().empty());
   source.function("void fetch(const At& at, const auto& staged)", fetch);
   source.print_pass(0, ", const auto& staged", ", const auto& staged");

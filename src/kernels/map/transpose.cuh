@@ -46,14 +46,40 @@ struct StagedTile {
     }
   }
 
+  /// Rows that start mid-vector move by elements, and neighbouring threads have neighbouring ones.
+  /// Calls move(shared, row, column, mask) for a column of `pack_size` rows at a time.
+  template <class T>
+  WF_DEVICE void for_each_column(int slot, auto move) const {
+    const int column = body.tile_width.remainder(thread_index());
+    const int together = body.tile_width.quotient(Threads);
+    int group = body.tile_width.quotient(thread_index());
+    if (column >= columns || group >= together) return;
+    WF_UNROLL_BY(2) for (; group * pack_size < rows; group += together) {
+      move(array<T>(slot) + group * pitch() * pack_size + column, group * pack_size, column,
+           pack_within<pack_size>(group * pack_size, rows));
+    }
+  }
+
   template <class T, class Index>
   WF_DEVICE void fetch(int slot, const T* corner, Index row_step) const {
+    if constexpr (Body::by_elements) {
+      return for_each_column<T>(slot, [&](T* shared, int row, int column, Mask mask) {
+        store_pack(shared, body.tile_width.divisor, whole_pack<pack_size>,
+                   load_pack<pack_size>(corner + row * row_step + column, row_step, mask));
+      });
+    }
     for_each_pack<T>(slot, [&](Pack<T, pack_size>* shared, int row, int column, Mask mask) {
       fetch_pack(shared, corner + row * row_step + column, Adjacent{}, mask);
     });
   }
   template <class T, class Index>
   WF_DEVICE void flush(int slot, T* corner, Index row_step) const {
+    if constexpr (Body::by_elements) {
+      return for_each_column<T>(slot, [&](T* shared, int row, int column, Mask mask) {
+        store_pack(corner + row * row_step + column, row_step, mask,
+                   load_pack<pack_size>(shared, body.tile_width.divisor, whole_pack<pack_size>));
+      });
+    }
     for_each_pack<T>(slot, [&](Pack<T, pack_size>* shared, int row, int column, Mask mask) {
       store_pack(corner + row * row_step + column, Adjacent{}, mask, read(shared));
     });
@@ -73,7 +99,7 @@ struct StagedTile {
 template <class Body>
 concept TransposeBody = requires(const Body& body, typename Body::At at, StagedTile<1, Body> tile) {
   needs(body.inner_length, body.across_length, body.tile_length, body.tile_width, body.tile_packs,
-        body.copy_width, body.rows_adjoin, body.stages_stores);
+        body.copy_width, body.rows_adjoin, body.by_elements, body.stages_stores);
   body.fetch(at, tile), body.flush(at, tile);
   body.apply(Pass<0>{}, at, body.load(Pass<0>{}, at, tile), tile);
 } && PackedBody<Body>;

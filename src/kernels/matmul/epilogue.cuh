@@ -66,7 +66,7 @@ concept EpilogueBody = requires(const Body& body, typename Body::At at, typename
                                 typename Body::Totals0 totals,
                                 PerElement<float, Body::pack_size>* results) {
   needs(body.kept_rank, body.first_row_axis, body.first_column_axis, body.products, body.light,
-        body.tile_columns, body.batch, body.m, body.n, body.enter(at));
+        body.tile_columns, body.batch, body.m, body.n, body.streams_inputs, body.enter(at));
   body.apply(Pass<0>{}, at, body.load(Pass<0>{}, at, nullptr, row), row, totals, results);
 } && PackedBody<Body>;
 
@@ -185,6 +185,20 @@ struct Strip {
     }
   }
 };
+
+/// Asks L2 for what a warpgroup's epilogue will read of so many rows. It then waits a third as long
+/// for each subtile's inputs, which it has no registers to load any earlier.
+template <int Rows, class Body>
+WF_DEVICE void prefetch_inputs(const Body& body, TilePlace tile) {
+  if constexpr (Body::streams_inputs) {
+    const Strip<Body> strip{body, tile};
+    const int row = tile.row + thread_index() % Rows;
+    const int end = row < tile.end_row ? minimum(tile.column + strip.width, body.n) : 0;
+    WF_NO_UNROLL for (int column = tile.column; column < end; column += Subtile::columns) {
+      body.each_input(strip.point(row, column), [](const auto* from) { prefetch_to_l2(from); });
+    }
+  }
+}
 
 template <class Body, class Slab, int Slabs>
 WF_DEVICE void run_epilogue(const Body& body, TilePlace tile, Slab (&slabs)[Slabs],

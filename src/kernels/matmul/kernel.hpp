@@ -63,6 +63,8 @@ struct MatmulShape {
   /// Steps in each part of k.
   std::int64_t k_steps() const;
   bool groups_rows() const { return control == kind::Matmul::Control::groups_rows; }
+  /// Even with padded rows, an odd length gets a library kernel of a sixth of the speed.
+  bool suits_cublas() const { return k % 8 == 0 && n % 8 == 0; }
   bool widens() const { return a_panels < b_panels; }
   /// The products of whole panels that a step takes.
   int panel_matmuls() const { return widens() ? 2 : a_panels * (a_panels + 1) / 2; }

@@ -5,6 +5,7 @@
 #include "kernels/matmul/operands.hpp"
 #include "kernels/matmul/rewrites.hpp"
 #include "kernels/reduce/reduce.hpp"
+#include "lower/code.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -34,17 +35,35 @@ Packing epilogue_packing(const Body& body, const MatmulShape& shape) {
                   .index = index_type(body)};
   if (reduces)
     packing.pack_size = std::max(packing.pack_size, 4);  // fewer elements need more totals
+  const Access& main = *body.values[body.main].access();
   const bool partial = body.axes[body.inner].length % packing.pack_size != 0;
 
   // A pack must not straddle two axes. And where rows are not aligned, a warp's single elements
   // still lie side by side, which its partial packs would not. A group starts at any row.
   const bool straddles = partial && first_axis(body, body.axes[body.inner].side) != body.inner;
-  const Access& main = *body.values[body.main].access();
   const bool vectors = main.index.strides[body.inner] == 1 && packing.aligns(body, main);
   const bool down_groups = shape.groups_rows() && body.axes[body.inner].side == Body::Side::rows;
   if (straddles || down_groups || (!reduces && !vectors)) packing.pack_size = 1;
   packing.ragged = partial || shape.n % chunk_columns != 0;
   return packing;
+}
+
+/// The loads of whole rows of a tile.
+std::vector<ValueId> streamed_inputs(const Body& body) {
+  return body.select([&](ValueId id) {
+    const auto* load = body.values[id].as<value::Load>();
+    return load != nullptr && body.streams(id) && body.values[id].operands.empty() &&
+           load->access.index.strides[body.rank() - 1] == 1;
+  });
+}
+
+/// Adds `each_input`, which gives the address of each of those at a point.
+void print_inputs(Source& source) {
+  Code each(source);
+  for (const ValueId id : streamed_inputs(source.body))
+    each.line(fmt::format("use({});", each.address(id)));
+  source.flag("streams_inputs", !each.text().empty());
+  source.function("void each_input(const At& at, auto use)", each);
 }
 
 EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOperands& operands) {
@@ -57,6 +76,8 @@ EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOper
     if (body.varies(id))
       needs.registers += (body.streams(id) ? 4 : 2) * itemsize(body.values[id].access()->dtype);
   }
+  // Long arithmetic, or a second input, has more values alive while the next ones arrive.
+  if (streamed_inputs(body).size() > (needs.work > 12 ? 0 : 1)) needs.registers += 20;
   if (body.reduced_axes() != 0) {
     needs.work += 4 * static_cast<int>(body.all<value::Reduced>().size());
     needs.registers += totals_bytes_per_row(body) * 4 / packing.pack_size;
@@ -186,6 +207,7 @@ std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& t
     steps[0].reason = "many tiles share each row, and leave partial totals";
     steps.push_back(merging_step(body, partials, across));
   }
+  print_inputs(source);
   print_rows(source);
   print_passes(source, ", const PerElement<float, pack_size>* sums");
   const std::string skeleton = shape.promotes ? "promoting_matmul" : "matmul";
@@ -213,9 +235,8 @@ std::optional<MatmulCall> as_library_call(const Task& task) {
   const auto b = as_matrix(task.viewed(operands.values[1]), operands.values[1]->shape);
   const auto c = as_result(task.around.buffer(result), product.shape);
   if (!a || !b || !c) return {};
-  // Even with padded rows, an odd length gets a kernel of a sixth of the speed.
   const MatmulShape shape(product);
-  const bool aligned = c->alignment >= vector_bytes && shape.k % 8 == 0 && shape.n % 8 == 0 &&
+  const bool aligned = c->alignment >= vector_bytes && shape.suits_cublas() &&
                        (a->column_stride == 1 || shape.m % 8 == 0);
   if (has_matmul_kernel(product) && !aligned) return {};
   return MatmulCall{product.dtype,

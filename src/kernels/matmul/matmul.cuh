@@ -35,6 +35,7 @@ struct Matmul : MatmulBlock<Body> {
       if constexpr (Block::controlled) {
         WF_UNROLL for (auto& slab : results) slab = {}, fence_registers(slab);
       }
+      prefetch_inputs<Body::tile_rows>(body, job(number));
       wait_for_phase(shared.turns + consumer, turn);
       turn ^= 1;
       // One step's wgmmas run while the next one's are queued.

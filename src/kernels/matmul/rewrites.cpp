@@ -7,6 +7,8 @@
 #include "kernels/epilogues.hpp"
 #include "kernels/matmul/kernel.hpp"
 #include "math/internal_math.hpp"
+#include "math/products.hpp"
+#include "math/promotion.hpp"
 #include "step/layout.hpp"
 
 namespace warpfuse {
@@ -54,6 +56,23 @@ NodePtr split_k(const Node& product, int splits, const Gpu& gpu) {
                                           MatmulOperands::of(product), gpu)),
                          0);
   return make_node(kind::Map{Op::convert}, product.dtype, product.shape, {total.node()});
+}
+
+/// A matrix by a vector needs no tensor cores. As a sum, it reads rows of any length where they
+/// lie.
+bool is_better_summed(const Node& product) {
+  const MatmulShape shape(product);
+  return std::min(shape.m, shape.n) == 1 && !shape.suits_cublas() && product.operands.size() == 2 &&
+         is_narrow_float(product.dtype) &&
+         !MatmulOperands::of(product).are_quantized(product.dtype);
+}
+
+NodePtr as_sum(const Node& product) {
+  const Expr a = widened(astype(Expr(product.operands[0]), product.dtype));
+  const Expr b = widened(astype(Expr(product.operands[1]), product.dtype));
+  const Expr total =
+      product.shape.back() == 1 ? sum(a * b.mT(), -1, true) : sum(a.mT() * b, -2, true);
+  return converted(total, product.dtype).node();
 }
 
 /// `f(permuted(x), y)` as `permuted(f(x, unpermuted(y)))`.
@@ -128,8 +147,10 @@ Nodes rewrite_for_epilogues(const Nodes& outputs, const Signature&, const Gpu& g
 
   Epilogues epilogues;
   const auto rule = [&](const Node& old, const NodePtr& node) {
+    if (has_matmul_kernel(old) && is_better_summed(old)) return as_sum(*node);
     if (has_matmul_kernel(old) &&
-        (has_epilogue.contains(&old) || MatmulOperands::of(old).are_quantized(old.dtype))) {
+        (has_epilogue.contains(&old) || !MatmulShape(old).suits_cublas() ||
+         MatmulOperands::of(old).are_quantized(old.dtype))) {
       const int splits = choose_splits(MatmulShape(old), gpu);
       if (splits > 1 && node->shape.size() < max_rank) return split_k(*node, splits, gpu);
     } else if (halves_a_matmul(*node)) {

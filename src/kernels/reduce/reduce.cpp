@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <set>
 
 #include "support.hpp"
 
@@ -16,12 +17,26 @@ constexpr std::int64_t min_columns = 4;
 constexpr int max_totals_bytes = 128;
 /// A block that keeps no more than this leaves room for others, which load while it computes.
 constexpr int block_bytes = 48 * 1024;
+/// On each SM, to keep memory busy.
+constexpr int bytes_in_flight = 72 * 1024;
 /// What a block's shared memory must leave for exchanging totals.
 constexpr int exchange_reserve = 16 * 1024;
 
 std::int64_t power_of_two_above(std::int64_t n) { return std::bit_ceil<std::uint64_t>(n); }
 std::int64_t power_of_two_below(std::int64_t n) {
   return std::bit_floor<std::uint64_t>(std::max<std::int64_t>(n, 1));
+}
+
+/// Roughly what side-by-side rows hold besides their totals: the values that each row has of its
+/// own, and those of the packs being worked on.
+int pack_registers(const Body& body, const Packing& packing) {
+  std::set<ValueId> of_rows;
+  for (const ValueId id : body.select([&](ValueId id) { return !body.per_row(id); })) {
+    for (const ValueId operand : body.values[id].operands) {
+      if (body.per_row(operand) && body.varies(operand)) of_rows.insert(operand);
+    }
+  }
+  return packing.pack_size * static_cast<int>(of_rows.size() + 1 + work_per_point(body) / 8);
 }
 
 /// The rows of one body, counted in packs.
@@ -35,15 +50,20 @@ struct Work {
   int totals_bytes = 0;           // for each thread
   int exchanged_bytes = 0;        // the same, with the padding that reduce.cuh may add
   std::int64_t streams = 0;       // whole arrays that it reads
+  std::int64_t bytes = 0;
   bool one_pass = false;
+  int resident_blocks = 0;     // that the compiler is held to, where registers might not allow four
   bool shares_vector = false;  // each row meets the same one, as in a matrix-vector product
 
-  explicit Work(const Body& body, int max_size = vector_bytes) : one_pass(body.passes == 1) {
+  int resident() const { return resident_blocks > 0 ? resident_blocks : 4; }
+
+  explicit Work(const Body& body, int max_size = vector_bytes)
+      : bytes(body.bytes()), one_pass(body.passes == 1) {
     const bool across_rows = body.inner < body.kept_rank;
     const int row_totals = totals_bytes_per_row(body);
-    packing = choose_packing(
-        body, across_rows ? static_cast<int>(power_of_two_below(max_totals_bytes / row_totals))
-                          : max_size);
+    if (across_rows)
+      max_size = std::min<int>(max_size, power_of_two_below(max_totals_bytes / row_totals));
+    packing = choose_packing(body, max_size);
     kept = loads_to_keep(body, packing, 2);
     steps = packing.steps(body);
     if (across_rows) {
@@ -60,6 +80,8 @@ struct Work {
                       return body.moves_packs(id) && !body.streams(id);
                     });
     totals_bytes = row_totals * (across_rows ? packing.pack_size : 1);
+    if (one_pass && across_rows && (streams > 1 || totals_bytes > 64))
+      resident_blocks = pack_registers(body, packing) + totals_bytes / 4 <= 48 ? 3 : 2;
     exchanged_bytes = totals_bytes + (across_rows ? itemsize(float64) : 0);
   }
 };
@@ -80,7 +102,8 @@ struct Team {
   std::int64_t exchange_bytes(const Work& work) const {
     if (columns * members <= warp_size) return 0;
     return merge_barrier_bytes +
-           2 * round_up(cluster() * threads / warp_size * columns * work.exchanged_bytes,
+           (work.one_pass ? 1 : 2) *
+               round_up(cluster() * threads / warp_size * columns * work.exchanged_bytes,
                         vector_bytes);
   }
   std::int64_t shared_bytes(const Work& work) const {
@@ -119,10 +142,16 @@ Team choose_team(const Work& work, const Gpu& gpu) {
 
   // Each thread should still have eight packs to load.
   const std::int64_t loads = work.row_packs * std::clamp<std::int64_t>(work.streams, 1, 8);
-  const std::int64_t to_fill_gpu =
-      std::min(4 * gpu.sm_count / team.groups(work), loads / (8 * team.members));
+  const std::int64_t places = work.resident() * gpu.sm_count;
+  const std::int64_t to_fill_gpu = std::min(places / team.groups(work), loads / (8 * team.members));
   if (work.one_pass && to_fill_gpu >= 2 * gpu.max_cluster()) {
     team.blocks = to_fill_gpu;
+    return team;
+  }
+  // Clusters would spread long columns unevenly. Over a few waves, that evens out.
+  const bool is_long = work.bytes >= 128 << 20 && team.groups(work) < 2 * places;
+  if (work.one_pass && team.columns > 1 && is_long) {
+    team.blocks = std::max<std::int64_t>(4 * places / team.groups(work), 2);
     return team;
   }
   team.blocks = std::min<std::int64_t>(
@@ -145,6 +174,7 @@ struct Partials {
 KernelCall kernel(const Body& body, const Work& work, const Team& team, const Partials& partials) {
   const Packing& packing = work.packing;
   Source source(body, packing, work.steps, work.kept);
+  source.resident_blocks = work.resident_blocks;
   source.constant("kept_rank", body.kept_rank);
   source.constant("passes", body.passes);
   source.constant("barrier_bytes", merge_barrier_bytes);
@@ -165,39 +195,24 @@ KernelCall kernel(const Body& body, const Work& work, const Team& team, const Pa
   arguments.number("kept_packs", int32, team.kept_packs(work));
   arguments.from_slot("partials", "char*", partials.address);
   arguments.number("partial_count", int32, partials.count);
-  // The points of a product's epilogue are not this kernel's to walk.
-  const bool walks = body.all<value::Accumulator>().empty();
+  arguments.number("partial_rows", packing.index,
+                   body.points(body.all_axes() ^ body.reduced_axes()));
+  // Where its packs lie along the rows, the kernel that walks them merges their partial totals too.
+  const bool walks = body.all<value::Accumulator>().empty() &&
+                     (partials.count == 0 || body.inner >= body.kept_rank);
   source.flag("walks", walks);
   print_rows(source);
   if (walks) print_passes(source);
   print_finishes(source);
 
-  const int unroll = work.kept.bytes > 0 ? 1 : choose_unroll(body, packing, 64);
+  const int unroll =
+      work.kept.bytes > 0
+          ? 1
+          : choose_unroll(body, packing, bytes_in_flight / (max_threads * work.resident()));
   KernelCall call = source.finish("reduce", fmt::format("run_reduce<{}>", unroll), max_threads);
   call.launch = {team.groups(work) * team.blocks, static_cast<int>(team.threads),
                  static_cast<int>(team.cluster()), static_cast<int>(team.shared_bytes(work))};
   return call;
-}
-
-Step merging_step(const Body& body, const Work& work, std::int64_t columns, Partials partials) {
-  Team team{.columns = std::min(columns, min_columns)};
-  // With many rows, a few threads for each are enough to fill the GPU.
-  const std::int64_t enough = power_of_two_below((1 << 18) / work.rows);
-  team.members =
-      std::min({power_of_two_above(partials.count), team.threads / team.columns, enough});
-  return {.family = "reduce",
-          .operations = {"merge partial totals"},
-          .bytes = partials.count * work.rows * work.totals_bytes,
-          .call = kernel(body, work, team, partials)};
-}
-
-/// Whether a row of this space can stay on chip from one pass to the next.
-bool keeps_rows(const Broadcast& space, int bytes_per_point, const Gpu& gpu) {
-  const std::int64_t length = larger_size(space) / smaller_size(space);
-  const std::int64_t side_by_side =
-      space.back().repeats ? 1 : std::min(space.back().length, min_columns * vector_bytes / 2);
-  const std::int64_t room = gpu.max_cluster() * (gpu.shared_bytes_per_block - exchange_reserve);
-  return length <= room / (side_by_side * std::max(bytes_per_point, 2));
 }
 
 /// One step; or two, when unrelated blocks share a row and leave partial totals.
@@ -218,7 +233,7 @@ std::vector<Step> reduce_steps(const Body& body, const Gpu& gpu, Workspace& work
   step.bytes += partial_bytes;
   step.call = kernel(body, work, team, {partials});
 
-  return {std::move(step), merging_step(body, work, team.columns, {partials, team.blocks})};
+  return {std::move(step), merging_step(body, partials, team.blocks)};
 }
 
 std::string_view reduce_refusal(const Group& group, const Joiner& root, const Gpu& gpu) {
@@ -227,12 +242,15 @@ std::string_view reduce_refusal(const Group& group, const Joiner& root, const Gp
        std::ranges::count_if(group.writes, sums_columns) == max_partial_sums)) {
     return "the next step sums down its columns";
   }
+  const bool reduces = smaller_size(root.rows) < larger_size(root.rows);
+  if (reduces && root.transposes && group.kernels.empty())
+    return "the next step lies otherwise in memory, which a reduction cannot stage";
   if (!root.needs_rows) return "";
   int bytes = 0;
   for (const Node* node : group.reads) {
     if (node->size() >= larger_size(root.space)) bytes += itemsize(node->dtype);
   }
-  return keeps_rows(group.space, bytes, gpu) ? "" : "a row does not fit on chip";
+  return keeps_rows(root.rows, bytes, gpu) ? "" : "a row does not fit on chip";
 }
 
 std::vector<Choice> reduce_choices(const Task& task) {
@@ -249,11 +267,33 @@ std::vector<Choice> reduce_choices(const Task& task) {
 
 }  // namespace
 
-extern const Family reduce_family{
-    .rewrite = share_column_sums, .refusal = reduce_refusal, .choices = reduce_choices};
+bool keeps_rows(const Broadcast& space, int bytes_per_point, const Gpu& gpu) {
+  const std::int64_t length = larger_size(space) / smaller_size(space);
+  const std::int64_t side_by_side =
+      space.back().repeats ? 1 : std::min(space.back().length, min_columns * vector_bytes / 2);
+  // Side-by-side rows merge a total for every element, which only a few small blocks do in time.
+  const std::int64_t room =
+      side_by_side > 1 ? std::min(gpu.max_cluster(), 4) * block_bytes
+                       : gpu.max_cluster() * (gpu.shared_bytes_per_block - exchange_reserve);
+  return length <= room / (side_by_side * std::max(bytes_per_point, 2));
+}
+
+extern const Family reduce_family{.expand = restate_reductions,
+                                  .rewrite = share_column_sums,
+                                  .refusal = reduce_refusal,
+                                  .choices = reduce_choices};
 
 Step merging_step(const Body& body, Address partials, std::int64_t count) {
-  return merging_step(body, Work(body, 1), 1, {partials, count});
+  const bool by_elements = body.inner < body.kept_rank || !body.all<value::Accumulator>().empty();
+  const Work work(body, by_elements ? 1 : vector_bytes);
+  Team team{.columns = std::min(power_of_two_above(work.side_by_side), min_columns)};
+  // With many rows, a few threads for each are enough to fill the GPU.
+  const std::int64_t enough = power_of_two_below((1 << 18) / work.rows);
+  team.members = std::min({power_of_two_above(count), team.threads / team.columns, enough});
+  return {.family = "reduce",
+          .operations = {"merge partial totals"},
+          .bytes = count * work.rows * work.totals_bytes,
+          .call = kernel(body, work, team, {partials, count})};
 }
 
 }  // namespace warpfuse

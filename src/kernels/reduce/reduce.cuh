@@ -169,7 +169,8 @@ struct Team {
   }
 
   /// Gives every member in this block or cluster the merged totals: by shuffles within a warp,
-  /// then each warp writes its own to every block, and merges what all the warps wrote.
+  /// then each warp writes its own to every block, and merges what all the warps wrote. After an
+  /// only pass, a block's first warp is enough.
   template <int S, class Totals>
   WF_DEVICE void merge(Totals& totals) const {
     const int columns = 1 << column_bits;
@@ -193,6 +194,7 @@ struct Team {
       if (lane < columns) write(partial((warp << column_bits) + lane), totals);
       buffer += ((warp & -warps) << column_bits) * spacing;
       sync_block();
+      if (Body::passes == 1 && (warp & (warps - 1)) != 0) return;
     } else {  // the team fills its blocks
       Barrier* arrived = reinterpret_cast<Barrier*>(shared_memory()) + S;
       Totals* mine = partial(block * count + (warp << column_bits) + low_bits(lane, column_bits));
@@ -212,23 +214,45 @@ struct Team {
     merge_lanes(totals, columns, minimum(count, warp_size));
   }
 
+  /// Writes this block's partial totals. Side-by-side rows leave theirs one by one, so that many
+  /// threads can merge them.
+  template <class Totals>
+  WF_DEVICE void leave(const Totals& totals) const {
+    if constexpr (across_rows) {
+      Index first = row_number * pack_size;
+      if constexpr (Body::ragged)
+        first =
+            body.steps[Body::inner].quotient(row_number) * body.inner_length + origin[Body::inner];
+      auto* to = reinterpret_cast<typename Totals::One*>(body.partials) +
+                 block * body.partial_rows + first;
+      WF_UNROLL for (int element = 0; element < pack_size; ++element) {
+        if (has_bit(origin.mask, element)) write(to + element, totals.of(element));
+      }
+    } else {
+      write(reinterpret_cast<Totals*>(body.partials) + block * body.partial_rows + row_number,
+            totals);
+    }
+  }
+
   template <int S>
   WF_DEVICE void run(Row& row) {
     auto totals = Body::identity(Pass<S>{});
     using Totals = decltype(totals);
     if constexpr (Body::passes == 1) {
-      // With one pass, unrelated blocks can share a row. The same kernel then finishes the job.
-      Totals* partials = reinterpret_cast<Totals*>(body.partials) + row_number;
+      // With one pass, unrelated blocks can share a row. A second launch then finishes the job.
+      const Totals* partials = reinterpret_cast<Totals*>(body.partials) + row_number;
       if constexpr (Body::walks) {
         if (body.partial_count == 0) walk<S>(row, totals);
       }
-      WF_NO_UNROLL for (Index i = member; length > 0 && i < body.partial_count; i += size) {
-        totals.merge(read(partials + i * body.rows));
+      if constexpr (!across_rows || !Body::walks) {
+        WF_UNROLL_BY(Body::walks ? 1 : 4)
+        for (Index i = member; length > 0 && i < body.partial_count; i += size) {
+          totals.merge(read(partials + i * body.rows));
+        }
       }
       merge<S>(totals);
       if (body.blocks.divisor > 1 && !body.clustered) {
-        const bool leads = length > 0 && member == block << body.member_bits;
-        if (leads) write(partials + block * body.rows, totals);
+        if (length > 0 && member == block << body.member_bits) leave(totals);
         return;
       }
     } else {
@@ -241,7 +265,8 @@ struct Team {
 };
 
 template <class Body>
-concept ReduceBody = RowBody<Body> && requires(Body body) { needs(body.walks, body.partials); };
+concept ReduceBody =
+    RowBody<Body> && requires(Body body) { needs(body.walks, body.partials, body.partial_rows); };
 
 template <int Unroll, ReduceBody Body>
 WF_DEVICE void run_reduce(const Body& body) {

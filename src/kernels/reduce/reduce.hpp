@@ -9,6 +9,11 @@ namespace warpfuse {
 /// Merges `count` arrays of partial totals, each with one for every row, and finishes the rows.
 Step merging_step(const Body& body, Address partials, std::int64_t count);
 
+/// Whether a row of this space, in memory order, can stay on chip from one pass to the next.
+bool keeps_rows(const Broadcast& space, int bytes_per_point, const Gpu& gpu);
+/// Takes a variance in one pass, and a row that lies in short pieces in two stages.
+Nodes restate_reductions(const Nodes& outputs, const Signature& signature, const Gpu& gpu);
+
 /// Each takes up to 16 registers of every thread.
 constexpr int max_partial_sums = 3;
 

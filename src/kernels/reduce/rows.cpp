@@ -57,23 +57,31 @@ void print_totals(Source& source, int pass) {
   const std::vector<ValueId> reductions = reductions_in(source.body, pass);
   std::string members;
   std::string merges;
+  std::string own_members, own_values;  // of one element, where each has a row of its own
   for (const ValueId id : reductions) {
     const bool per_element = source.body.varies(id);
     members +=
         fmt::format("    {} v{}{};\n", source.state_type(id), id, per_element ? "[pack_size]" : "");
-    merges += per_element
-                  ? fmt::format("      accumulate(v{0}, other.v{0}, whole_pack<pack_size>);\n", id)
-                  : fmt::format("      v{0}.merge(other.v{0});\n", id);
+    own_members += fmt::format(" {} v{};", source.state_type(id), id);
+    own_values += fmt::format(", v{}[element]", id);
+    merges += per_element ? fmt::format("      merge_each(v{0}, other.v{0});\n", id)
+                          : fmt::format("      v{0}.merge(other.v{0});\n", id);
   }
+  const std::string of_element = source.body.inner < source.body.kept_rank
+                                     ? fmt::format(R"(    struct One : WholeWords {{{} }};
+    WF_DEVICE One of(int element) const {{ return {{{{}}{}}}; }}
+)",
+                                                   own_members, own_values)
+                                     : "";
   source.declare(fmt::format(R"(
   struct Totals{0} : WholeWords {{
     static constexpr int count = {1};
 {2}    WF_DEVICE void merge(const Totals{0}& other) {{
 {3}    }}
-  }};
+{4}  }};
   static WF_DEVICE Totals{0} identity(Pass<{0}>) {{ return {{}}; }}
 )",
-                             pass, reductions.size(), members, merges));
+                             pass, reductions.size(), members, merges, of_element));
 }
 
 void print_finish(Source& source, int pass) {
@@ -133,8 +141,9 @@ int totals_bytes_per_row(const Body& body) {
           std::max({itemsize(value.dtype), 4, itemsize(body.values[value.operands[0]].dtype)});
       const Reduction reduction = value.as<value::Reduced>()->reduction;
       const bool pair = value.operands.size() == 2 || reduction == Reduction::sum_exp;
+      const int fields = reduction == Reduction::squared_deviations ? 3 : pair ? 2 : 1;
       alignment = std::max(alignment, field);
-      bytes = static_cast<int>(round_up(bytes, field)) + (pair ? 2 : 1) * field;
+      bytes = static_cast<int>(round_up(bytes, field)) + fields * field;
     }
     most = std::max(most, static_cast<int>(round_up(bytes, alignment)));
   }

@@ -85,6 +85,7 @@ WF_DEVICE void copy_async(void* to, const void* from) {
   static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
   machine->copy_async(to, from, Bytes);
 }
+WF_DEVICE void prefetch_to_l2(const void* address) { read(static_cast<const char*>(address)); }
 WF_DEVICE void commit_copies() { machine->commit_copies(); }
 template <int Pending>
 WF_DEVICE void wait_for_copy_groups() {

@@ -1,0 +1,88 @@
+// A dense mask or bias reaches the kernel in 16-byte copies, if its keys lie side by side in
+// aligned rows. One that does not is several times slower, so it is copied first.
+#include "kernels/attention/operands.hpp"
+
+#include <algorithm>
+
+#include "graph/transform.hpp"
+#include "graph/views.hpp"
+#include "kernels/tiled.hpp"
+#include "support.hpp"
+
+namespace warpfuse {
+namespace {
+
+/// With fewer queries, heads share a tile and nothing is staged.
+constexpr std::int64_t min_queries = 65;
+/// What is looked up in a small array is worth storing only while it stays in L2.
+constexpr std::int64_t max_gathered_bytes = 32 << 20;
+
+class Tables {
+ public:
+  Tables(const Shape& space, const Signature& signature, Ported& ports)
+      : space_(space), signature_(signature), ports_(ports) {}
+
+  /// Cheap math stays in the kernel. Only the arrays that it starts from are copied.
+  NodePtr staged(const NodePtr& node) {
+    if (!spans_scores(*node)) return node;
+    NodePtr& known = known_[node.get()];
+    if (known) return known;
+    const bool passes_on = node->is<kind::Map, kind::Reshape>() ||
+                           (node->is<kind::View>() && broadcast_pattern(*node));
+    if (!passes_on) return known = needs_copy(*node) ? copied(node) : node;
+    Nodes operands = node->operands;
+    for (NodePtr& operand : operands) operand = staged(operand);
+    return known =
+               operands == node->operands
+                   ? node
+                   : with_views_merged(make_node(node->kind, node->dtype, node->shape, operands));
+  }
+
+ private:
+  bool spans_scores(const Node& node) const {
+    return node.shape.size() >= 2 &&
+           std::equal(space_.begin() + 2, space_.end(), node.shape.end() - 2);
+  }
+
+  bool needs_copy(const Node& node) const {
+    const Node& source = *view_source(&node);
+    if (source.size() < space_[2] * space_[3] || source.is<kind::Constant, kind::Iota>())
+      return false;
+    const auto* input = source.as<kind::Input>();
+    if (input == nullptr) {
+      return source.is<kind::Gather>() && 2 * node.size() <= element_count(space_) &&
+             node.size() * itemsize(node.dtype) <= max_gathered_bytes;
+    }
+    const Placement& given = signature_.inputs[input->index];
+    const auto buffer = view_buffer(
+        &node, {{}, node.dtype, given.alignment, Layout::of(source.shape, given.strides)});
+    return !buffer || !tma_row_reader.can_read(*buffer, node.shape);
+  }
+
+  NodePtr copied(const NodePtr& node) {
+    std::vector<std::pair<std::int64_t, std::int64_t>> widths(node->shape.size());
+    widths.back().second = round_up(space_[3], vector_bytes / itemsize(node->dtype)) - space_[3];
+    const NodePtr padded = pad(Expr(node), widths).node();
+    const NodePtr copy = make_node(kind::Map{Op::copy}, padded->dtype, padded->shape, {padded});
+    ports_.emplace_back(Port{"table"}, copy);
+    return slice(copy, static_cast<int>(node->shape.size()) - 1, 0, space_[3]);
+  }
+
+  const Shape& space_;
+  const Signature& signature_;
+  Ported& ports_;
+  std::unordered_map<const Node*, NodePtr> known_;
+};
+
+}  // namespace
+
+Nodes with_tables_aligned(std::span<const NodePtr> captured, const Shape& space,
+                          const Signature& signature, Ported& ports) {
+  Nodes arrays(captured.begin(), captured.end());
+  if (space[2] < min_queries) return arrays;
+  Tables tables(space, signature, ports);
+  for (NodePtr& array : arrays) array = tables.staged(array);
+  return arrays;
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,170 @@
+"""Arrays whose axes lie otherwise than their shapes say, and rows that start mid-vector."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import warpfuse as wf
+from gradient_checks import KERNELS, on
+
+IMAGE_AXES = (0, 2, 3)
+
+
+def images(*shape, dtype=torch.bfloat16, device="cpu", last=True, mean=0):
+    x = (torch.randn(shape, dtype=torch.float64) + mean).to(device, dtype)
+    return x.contiguous(memory_format=torch.channels_last) if last else x
+
+
+def steps_of(function, *arguments, **options):
+    return wf.jit(function).explain(*arguments, target="h200", **options).steps
+
+
+def passes(steps, x):
+    """The traffic, in arrays like `x`."""
+    return sum(step.bytes for step in steps) / x.nbytes
+
+
+def assert_close(found, exact, ulps=2):
+    tolerance = ulps * torch.finfo(found.dtype).eps
+    torch.testing.assert_close(found.double(), exact, rtol=tolerance, atol=tolerance)
+
+
+def normalised(x, axes):
+    wide = x.astype(wf.float32)
+    scale = wf.rsqrt(wf.var(wide, axes, keepdims=True) + 1e-5)
+    return ((wide - wf.mean(wide, axes, keepdims=True)) * scale).astype(x.dtype)
+
+
+def batch_norm(x):
+    return normalised(x, IMAGE_AXES)
+
+
+def group_norm(x):
+    groups = x.reshape((x.shape[0], 8, x.shape[1] // 8, -1))
+    return normalised(groups, (2, 3)).reshape(x.shape)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("norm", [batch_norm, group_norm])
+@pytest.mark.parametrize("last", [True, False])
+def test_a_norm_of_large_images_reads_them_twice(norm, last, dtype):
+    layout = torch.channels_last if last else torch.contiguous_format
+    x = torch.empty(16, 32, 512, 512, dtype=dtype, memory_format=layout)
+    steps = steps_of(norm, x, out=torch.empty_like(x))
+    assert passes(steps, x) < 3.02
+    assert all(step.blocks >= 256 for step in steps if step.bytes > x.nbytes / 2)
+    assert not any(step.spill_bytes > 32 or "transpose.cuh" in step.source for step in steps)
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize(
+    ("norm", "shape", "dtype"),
+    [
+        (batch_norm, (5, 24, 47, 47), torch.bfloat16),
+        (batch_norm, (4, 37, 43, 43), torch.float16),
+        (batch_norm, (5, 24, 47, 47), torch.float32),
+        (group_norm, (2, 32, 67, 67), torch.bfloat16),
+        (group_norm, (2, 24, 75, 75), torch.float32),
+    ],
+)
+def test_norms_of_channels_last_images(device, norm, shape, dtype):
+    x = images(*shape, dtype=dtype, device=device, mean=3)
+    found = wf.jit(norm)(x, out=torch.empty_like(x))
+    assert "squared_deviations" in steps_of(norm, x)[0].operations
+    if norm is batch_norm:
+        assert_close(found, F.batch_norm(x.double(), None, None, training=True), 16)
+    else:
+        assert_close(found, F.group_norm(x.double(), 8), 16)
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_variance_in_one_pass_keeps_its_digits(device, axis):
+    x = torch.randn(2**19 + 3, 6, dtype=torch.float64)
+    x[:, 1] += 1e4
+    x[0, 2] = 1e4  # each row is counted from its first element
+    x[:, 3] = 2.0**70
+    x[77, 4] = torch.inf
+    x = x.float() if axis == 0 else x.float().T.contiguous()
+    variance = wf.jit(lambda x: wf.var(x, axis))
+    assert passes(variance.explain(x, target="h200").steps, x) < 1.1
+    found = variance(x.to(device)).cpu()
+    exact = x.double().var(axis, correction=0)
+    torch.testing.assert_close(found.double(), exact, rtol=2e-5, atol=0, equal_nan=True)
+
+
+def test_an_intermediate_lies_as_its_sources_do():
+    def gradient(g, y, x):
+        g = wf.where(y > 0, g, 0)
+        return (
+            g
+            - wf.mean(g, IMAGE_AXES, keepdims=True)
+            - x * wf.mean(g * x, IMAGE_AXES, keepdims=True)
+        )
+
+    x = images(32, 64, 56, 56)
+    steps = steps_of(gradient, x, x.clone(), x.clone(), out=torch.empty_like(x))
+    assert [step.family for step in steps] == ["reduce", "reduce", "map"]
+    assert all("Aligned{}" in step.source for step in (steps[0], steps[2]))
+    assert "transpose.cuh" not in steps[2].source
+
+
+@on(*KERNELS)
+def test_a_row_reduction_gets_a_transposed_operand_through_tiles(device):
+    def mix(x, y):
+        return wf.nn.layer_norm(x + y.mT)
+
+    x, y = torch.randn(8, 196, 192), torch.randn(8, 192, 196)
+    tiled, rows = steps_of(mix, x, y)
+    assert "transpose.cuh" in tiled.source
+    assert rows.family == "reduce"
+    found = wf.jit(mix)(x.to(device), y.to(device)).cpu()
+    assert_close(found, F.layer_norm(x.double() + y.double().mT, (192,)), 16)
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("shape", [(3, 96, 169), (3, 169, 96), (2, 131, 77)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_transposes_of_rows_that_start_mid_vector(device, shape, dtype):
+    x = torch.randn(shape).to(dtype)
+    assert torch.equal(wf.jit(lambda x: x.mT)(x.to(device)).cpu(), x.mT)
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("columns", [1001, 1002, 1004])
+def test_column_sums_of_rows_that_start_mid_vector(device, columns):
+    x = torch.randn(700, columns).bfloat16()
+    found = wf.jit(lambda x: wf.sum(x, 0, dtype=wf.float32))(x.to(device)).cpu()
+    torch.testing.assert_close(found.double(), x.double().sum(0), rtol=1e-5, atol=1e-4)
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("shapes", [((37, 3001), (3001,)), ((300,), (300, 1001))])
+def test_a_matrix_by_a_vector_is_read_where_it_lies(device, shapes):
+    a, b = (torch.randn(shape).bfloat16() for shape in shapes)
+    assert {step.family for step in steps_of(wf.matmul, a, b)} == {"reduce"}
+    found = wf.jit(lambda a, b: a @ b)(a.to(device), b.to(device)).cpu()
+    assert_close(found, a.double() @ b.double())
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("kind", ["odd mask", "heads last", "gathered"])
+def test_attention_copies_a_table_that_it_could_not_fetch_in_vectors(device, kind):
+    length = 139 if kind == "odd mask" else 144
+    q = torch.randn(2, 2, length, 64).bfloat16()
+    table, buckets = torch.randn(9, 2).bfloat16(), torch.randint(9, (length, length))
+    given = (torch.randn(length, length) > -1,) if kind == "odd mask" else (table[buckets],)
+
+    def attend(q, dense, *more):
+        if kind == "odd mask":
+            return wf.attention(q, q, q, dense)
+        bias = wf.permute_dims(dense[more[0]] if more else dense, (2, 0, 1))
+        return wf.attention(q, q, q, score=lambda s, b, h, i, j: s + bias[h, i, j])
+
+    arguments = (q, table, buckets) if kind == "gathered" else (q, *given)
+    steps = steps_of(attend, *arguments)
+    assert any("copy" in step.operations and step.family == "map" for step in steps)
+    assert "stages = true" in steps[-1].source
+    found = wf.jit(attend)(*(x.to(device) for x in arguments)).cpu()
+    mask = given[0] if kind == "odd mask" else given[0].permute(2, 0, 1).double()
+    assert_close(found, F.scaled_dot_product_attention(*[q.double()] * 3, mask), 4)
