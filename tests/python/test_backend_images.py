@@ -1,6 +1,7 @@
 """Convolutions' layouts, norms, pooling and upsampling, through the `torch.compile` back end."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -200,3 +201,18 @@ def test_resampling_with_changing_sizes(device):
         (x,) = leaves((2, 3, size, size + 5), device=device)
         with uncompiled():
             torch.testing.assert_close(with_gradients(symbolic, x), with_gradients(function, x))
+
+
+def test_no_wide_image_passes_between_plans():
+    class Branches(nn.ModuleList):
+        def forward(self, x):
+            return (self[0](x) + self[1](x)).relu()
+
+    with torch.device("meta"):
+        branches = [nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8)) for _ in range(2)]
+        network, x = Branches(branches).bfloat16(), torch.empty(4, 8, 9, 9, dtype=torch.bfloat16)
+    with wf.torch.record("h100") as recording:
+        compiled(lambda x: network(x).mean())(x).backward()
+    written = [array for plan in recording.plans for step in plan.steps for array in step.writes]
+    images = [array for array in written if math.prod(array.shape) == 4 * 8 * 7 * 7]
+    assert images and all(array.dtype != wf.float32 for array in images)

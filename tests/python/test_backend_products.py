@@ -76,3 +76,25 @@ def test_a_router_and_its_experts_are_one_plan(device):
     inputs = leaves((64, 32), (4, 16, 32), device=device, dtype=torch.bfloat16)
     with uncompiled():
         assert_agrees(function, *inputs, torch.arange(64, device=device) % 4, tolerance=0.04)
+
+
+@pytest.mark.parametrize("by_inverse", [False, True])
+def test_rows_that_a_sort_moves_are_gathered_in_both_passes(device, by_inverse):
+    def function(x, experts):
+        order = experts.sort(stable=True)[1]
+        y = x[order // 2] * torch.arange(len(order), device=device)[:, None]
+        if by_inverse:
+            inverse = torch.empty_like(order)
+            inverse[order] = torch.arange(len(order), device=device)
+            return y[inverse]
+        unsorted = torch.zeros_like(y)
+        unsorted[order] = y
+        return unsorted
+
+    with wf.torch.record("h100") as recording:
+        assert_agrees(
+            function, *leaves((6, 8), device=device), torch.randint(3, (12,), device=device)
+        )
+    steps = [step for plan in recording.plans for step in plan.steps]
+    scattered = [array for step in steps if "scatter" in step.operations for array in step.writes]
+    assert scattered and all(len(array.shape) == 1 for array in scattered)

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ._channels_last import put_channels_last
 from ._editing import add_call
 from ._grouped_heads import fold_repeated_heads
+from ._lowering import lowering_of
+from ._permutations import counts_from_zero, gather_by_inverses, is_equal, shape
 from ._pooling import keep_less_of_pooling
 from ._support import example, is_view, tensors_of
 
@@ -18,11 +19,15 @@ CASTS = aten._to_copy.default, torch.ops.prims.convert_element_type.default
 SMALL = 1 << 14
 
 
+def is_map(node: Node) -> bool:
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target in CASTS
+    return is_pointwise and lowering_of(node.target) is not None
+
+
 def is_small_map(node: Node) -> bool:
-    is_map = torch.Tag.pointwise in getattr(node.target, "tags", ()) or is_view(node)
     tensors = [x for part in (node, *node.all_input_nodes) for x in tensors_of(part)]
     sizes = [example(x.untyped_storage().nbytes()) // x.itemsize for x in tensors]
-    return (is_map or node.target in CASTS) and max(sizes, default=SMALL) < SMALL
+    return (is_map(node) or is_view(node)) and max(sizes, default=SMALL) < SMALL
 
 
 def put_small_updates_last(graph: Graph) -> None:
@@ -51,11 +56,10 @@ def sum_one_hot_rows(graph: Graph) -> None:
             continue
         classes, target = is_hot.args
         if (
-            (classes.target, classes.args[:1], classes.args[2:])
-            == (aten.arange.start_step, (0,), ())
+            counts_from_zero(classes)
             and (zero.target, zero.args) == (aten.scalar_tensor.default, (0,))
-            and is_column(target, total)
-            and is_column(term, total)
+            and is_equal(shape(target), shape(total))
+            and is_equal(shape(term), shape(total))
             and total.meta["val"].is_floating_point()
         ):
             is_class = add_call(total, aten.ge.Scalar, target, 0)
@@ -71,14 +75,25 @@ def sum_one_hot_rows(graph: Graph) -> None:
             total.replace_all_uses_with(term)
 
 
-def is_column(node: Node, like: Node) -> bool:
-    return bool(statically_known_true(sym_eq(node.meta["val"].shape, like.meta["val"].shape)))
+def widen_where_read(graph: Graph) -> None:
+    """Or a cast that several segments read would be stored, at twice the size of its operand."""
+    for cast in [node for node in graph.nodes if node.target in CASTS]:
+        source = cast.args[0].meta["val"]
+        if source.itemsize >= cast.meta["val"].itemsize or source.device != cast.meta["val"].device:
+            continue
+        for reader in list(cast.users):
+            if is_map(reader) or reader.target is aten.sum.dim_IntList:
+                with graph.inserting_before(reader):
+                    reader.replace_input_with(cast, graph.node_copy(cast))
+        if not cast.users:
+            graph.erase_node(cast)
 
 
 def rewritten(module: GraphModule) -> GraphModule:
     module.graph.eliminate_dead_code()
     fold_repeated_heads(module.graph)
     sum_one_hot_rows(module.graph)
+    gather_by_inverses(module.graph)
     keep_less_of_pooling(module.graph)
     module.graph.eliminate_dead_code()
     put_channels_last(module.graph)
