@@ -72,6 +72,9 @@ class Segment(SelfContained):
             n is not None and n in donated and n.op != "placeholder" for n in arrays
         )
 
+    def __repr__(self) -> str:
+        return f"Segment({self.nodes[0]} to {self.nodes[-1]})"
+
     def trace(self, like: Any, *arguments: Any) -> list[Any]:
         values = dict(zip(self.inputs, arguments, strict=True))
         for node in self.nodes:

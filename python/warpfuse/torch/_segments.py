@@ -15,10 +15,11 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 
 from . import _calls  # noqa: F401  # it adds to the table of lowerings
-from ._liveness import has_read, is_fresh, readers, unshared
+from ._liveness import has_read, is_fresh, readers, storages_of, unshared
 from ._lowering import is_size
-from ._segment import Segment
-from ._support import attribute, is_view, refusals, tensors_of
+from ._partition import HAS_PADDED_ROWS
+from ._segment import Segment, reinterpret
+from ._support import attribute, is_dense, is_view, refusals, tensors_of
 from ._updates import Updates
 
 aten = torch.ops.aten
@@ -41,6 +42,7 @@ class Cutter:
                 self.views.add(node)
         self.outer = Graph()
         self.copies: dict[Node, Node] = {}
+        self.as_traced: set[Node] = set()  # results that lie exactly as they were traced to
         self.left_to_pytorch: dict[str, str] = {}
 
     def is_shared(self, node: Node) -> bool:
@@ -86,12 +88,26 @@ class Cutter:
         return self.outer
 
     def copy(self, node: Node) -> Node:
-        if node not in self.copies:
+        if node not in self.copies and (window := self.window_of(node)):
+            self.copies[node] = self.outer.call_function(named(reinterpret), window)
+        elif node not in self.copies:
             self.copies[node] = self.outer.node_copy(node, self.copy)
             # Some of PyTorch's kernels, such as FFTs, give other strides than they were traced to.
             if node.target is aten.view.default:
                 self.copies[node].target = aten.reshape.default
         return self.copies[node]
+
+    def window_of(self, view: Node) -> tuple[Any, ...] | None:
+        """A chain of views of a segment's result as one call, where all its numbers are known."""
+        base, value = view, view.meta.get("val")
+        while base in self.views and base.op != "get_attr":
+            base = base.args[0]
+        if base not in self.as_traced or not isinstance(value, torch.Tensor):
+            return None
+        shape, strides, offset = tuple(value.shape), value.stride(), value.storage_offset()
+        is_known = all(isinstance(n, int) for n in (*shape, *strides, offset))
+        is_alike = value.dtype == base.meta["val"].dtype and storages_of(view) == storages_of(base)
+        return (self.copies[base], shape, strides, offset) if is_known and is_alike else None
 
     def add_segment(self, run: dict[Node, None], following: Node) -> None:
         if not run:
@@ -114,6 +130,9 @@ class Cutter:
         results = self.outer.call_function(named(segment._call_boxed), (box,))
         for position, node in enumerate(outputs):
             self.copies[node] = self.outer.call_function(operator.getitem, (results, position))
+            is_plain = node not in places and HAS_PADDED_ROWS not in node.meta
+            if is_plain and tensors_of(node) and is_dense(node.meta["val"]):
+                self.as_traced.add(node)
 
     def is_donated(self, node: Node, following: Node) -> bool:
         is_own = node in self.donated or is_fresh(node, self.refused)
