@@ -19,12 +19,16 @@ class Workspace {
   Address scratch(std::int64_t bytes) { return scratch_.emplace_back(allocate(bytes)); }
   void release_scratch();
 
+  /// Once all rooms are known, lays them out again from the largest down, if that takes less.
+  void compact();
+
   std::int64_t bytes() const { return end_; }
   const std::vector<Room>& rooms() const { return rooms_; }
 
  private:
   int first_slot_;
   std::vector<Room> rooms_;
+  std::vector<std::size_t> outlived_by_;  // by room: the first that is allocated after its release
   std::map<std::int64_t, std::int64_t> gaps_;  // sizes, by offset
   std::vector<Address> scratch_;
   std::int64_t end_ = 0;
