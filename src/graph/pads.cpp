@@ -46,7 +46,69 @@ NodePtr find_roll(const Node& node, int axis, bool moves_up) {
                  : nullptr;
 }
 
+/// `values` in the middle of `target`. A middle that is itself such a frame's is set all at once.
+NodePtr framed(kind::Pad pad, NodePtr values, const NodePtr& target) {
+  if (const auto* inner = values->as<kind::Pad>();
+      inner != nullptr && values->operands.size() > 1 &&
+      std::ranges::none_of(inner->edges, repeats_array)) {
+    AxisMap middle = identity_axes(values->shape.size());
+    bool fits = true;
+    for (std::size_t axis = 0; axis < middle.size(); ++axis) {
+      middle[axis].start = pad.before[axis];
+      fits &= pad.edges[axis] == Edge::none || inner->edges[axis] == Edge::none;
+    }
+    if (fits && same_node(values->operands[1], view(target, values->shape, middle))) {
+      for (std::size_t axis = 0; axis < middle.size(); ++axis) {
+        pad.before[axis] += inner->before[axis];
+        pad.edges[axis] = std::max(pad.edges[axis], inner->edges[axis]);
+      }
+      values = NodePtr(values->operands[0]);
+    }
+  }
+  return make_node(std::move(pad), target->dtype, target->shape, {values, target});
+}
+
+/// The array of this shape that `part` would be a slice of, from `start` along the axis; or null.
+NodePtr whole_of(const NodePtr& part, const Shape& shape, int axis, std::int64_t start) {
+  if (!part->is<kind::View>()) return nullptr;
+  const NodePtr& source = part->operands[0];
+  if (source->shape.size() != shape.size()) return nullptr;
+  AxisMap axes = identity_axes(shape.size());
+  for (int i = 0; i < std::ssize(shape); ++i) {
+    axes[i].start = part->as<kind::View>()->axes[i].start - (i == axis ? start : 0);
+    if (axes[i].start < 0 || axes[i].start + shape[i] > source->shape[i]) return nullptr;
+  }
+  return view(source, shape, axes);
+}
+
+/// The array that all the parts but `middle` were cut from, where they lie in it; or null.
+NodePtr cut_from(const Node& concat, const NodePtr* middle) {
+  const int axis = concat.as<kind::Concat>()->axis;
+  NodePtr whole;
+  std::int64_t start = 0;
+  for (const NodePtr& part : concat.operands) {
+    if (&part != middle) {
+      if (!whole) whole = whole_of(part, concat.shape, axis, start);
+      if (!whole || !same_node(part, slice(whole, axis, start, part->shape[axis]))) return nullptr;
+    }
+    start += part->shape[axis];
+  }
+  return whole;
+}
+
+/// Whether a kernel that computes `values` reads `array` anyway.
+bool reads(const NodePtr& values, const Node* array) {
+  constexpr int max_visits = 256;
+  int visits = 0;
+  const Nodes near = topological_order({values}, [&](const Node& node) {
+    return &node == array || ++visits > max_visits ||
+           !node.is<kind::Map, kind::View, kind::Reshape, kind::Pad>();
+  });
+  return std::ranges::count(near, array, &NodePtr::get) > 0;
+}
+
 NodePtr from_concat(const Node& node) {
+  if (NodePtr whole = cut_from(node, nullptr)) return whole;
   const int axis = node.as<kind::Concat>()->axis;
   const auto length_of = [&](const NodePtr& part) { return part->shape[axis]; };
   const Nodes& parts = node.operands;
@@ -66,6 +128,14 @@ NodePtr from_concat(const Node& node) {
         (!last || same_node(last, slice(x, axis, above + sign * length, after, sign)))) {
       return padded_along(x, node.shape, axis, before, edge);
     }
+  }
+  // An assignment to a slice. A Pad reads all of its surround, and a Concat only the ends.
+  if (const NodePtr target = cut_from(node, &x);
+      target && node.dtype != bool_ && reads(x, (first ? first : last)->operands[0].get())) {
+    kind::Pad pad{Strides(node.shape.size()), std::vector(node.shape.size(), Edge::none)};
+    pad.before[axis] = before;
+    pad.edges[axis] = Edge::surround;
+    return framed(std::move(pad), x, target);
   }
   const NodePtr fill = uniform_source(parts[first ? 0 : 1]),
                 other = last ? uniform_source(last) : fill;
@@ -95,7 +165,7 @@ NodePtr from_scatter(const Node& node) {
     values = make_node(kind::Map{Op::add}, node.dtype, values->shape,
                        {view(target, values->shape, how.axes), values});
   }
-  return make_node(pad, node.dtype, node.shape, {values, target});
+  return framed(std::move(pad), values, target);
 }
 
 }  // namespace

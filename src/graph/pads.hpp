@@ -9,7 +9,8 @@ namespace warpfuse {
 /// The farthest that a Pad extends an axis, and that a stencil's kernel reaches.
 constexpr int max_reach = 8;
 
-/// The Pad that a Concat or Scatter amounts to, or else the node itself.
+/// The Pad that a Concat or Scatter amounts to, the array that a Concat only puts together again,
+/// or else the node itself.
 NodePtr find_pad(const NodePtr& node);
 
 /// A Pad as gathers, for the reference evaluator; or else the node itself.

@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <functional>
 #include <map>
+#include <ranges>
 #include <set>
+#include <unordered_map>
 
 #include "graph/kernel.hpp"
+#include "graph/pads.hpp"
 
 namespace warpfuse {
 namespace {
@@ -14,6 +17,8 @@ namespace {
 constexpr double spare_work = 32;
 /// And for this many in all, in the time of a launch.
 constexpr double launch_work = 1e8;
+/// Fewer come from a margin, as when an interior is computed at each point of the whole.
+constexpr double least_repeats = 0.25;
 
 /// Numbers the different ways in which the root's points lead to a node's elements.
 class Routes {
@@ -66,7 +71,52 @@ class Routes {
   std::map<Broadcast, int> by_pattern_;
 };
 
+/// To store a value and read it back moves it twice, so reading so many arrays again for it loses.
+constexpr double most_reread_arrays = 4;
+
+/// The first node inside the cone that reads that many, and that another cone needs too. Those at
+/// the root's own points need no cut, since they get a home in its group.
+std::optional<int> costly_to_reread(const std::vector<Vertex>& vertices, const Cone& cone, int root,
+                                    std::int64_t points) {
+  if (cone.leaves.size() < 2) return {};
+  std::unordered_map<int, int> uses;
+  for (const Cone::Member& member : cone.inside) {
+    for (const int operand : vertices[member.vertex].operands) ++uses[operand];
+  }
+  if (cone.inside.empty() || cone.inside.front().vertex != root) {
+    for (const int operand : vertices[root].operands) ++uses[operand];
+  }
+  std::unordered_map<int, std::map<int, std::int64_t>> reads;  // elements of each leaf, by vertex
+  for (const auto& [id, pattern] : cone.leaves) reads[id] = {{id, vertices[id].node->size()}};
+  for (const auto& [id, pattern] : cone.inside | std::views::reverse) {
+    const Vertex& vertex = vertices[id];
+    const Node& node = *vertex.node;
+    std::map<int, std::int64_t>& own = reads[id];
+    for (const int operand : vertex.operands) {
+      for (const auto& [leaf, count] : reads[operand])
+        own[leaf] = std::max(own[leaf], std::min(count, node.size()));
+    }
+    const bool is_whole = node.size() <= 2 * points && 2 * node.size() >= points;
+    if (id == root || !is_whole || vertex.uses == uses[id] || vertex.unstorable ||
+        only_rearranges(node) || pattern == identity_pattern(points)) {
+      continue;
+    }
+    double bytes = 0;
+    for (const auto& [leaf, count] : own)
+      bytes += static_cast<double>(count) * itemsize(vertices[leaf].node->dtype);
+    if (bytes >
+        (most_reread_arrays - 0.5) * static_cast<double>(node.size()) * itemsize(node.dtype))
+      return id;
+  }
+  return {};
+}
+
 }  // namespace
+
+bool only_rearranges(const Node& node) {
+  if (node.is<kind::Pad>()) return node.operands.size() == 1 || uniform_source(node.operands[1]);
+  return node.is<kind::View, kind::Reshape>();
+}
 
 int own_work(const Node& node) {
   // Arithmetic among float arguments is in float64, whatever the type of the kernel around it.
@@ -113,7 +163,7 @@ Cone find_cone(const std::vector<Vertex>& vertices, int root, const std::vector<
       }
       double repeats = -static_cast<double>(node.size()) / static_cast<double>(points);
       for (const int route : ways) repeats += routes.share(route);
-      const bool is_view = node.is<kind::View, kind::Reshape, kind::Pad>();
+      const bool is_view = only_rearranges(node);
       // Splicing exists to store nothing that spans a whole tile, as attention's scores do.
       const bool spans_tiles = splices && rank >= 2 && node.shape.size() >= rank &&
                                std::min(node.shape[rank - 2], node.shape[rank - 1]) > 1;
@@ -127,7 +177,7 @@ Cone find_cone(const std::vector<Vertex>& vertices, int root, const std::vector<
       const double wasted = repeats * std::max(vertex.work - load_work, 0);
       const bool outweighs_launch = !splices && node.size() <= points / 16 && repeats > 0.5 &&
                                     wasted >= 4 && wasted * points > launch_work;
-      if (!is_view && !spans_tiles && !vertex.unstorable &&
+      if (!is_view && !spans_tiles && !vertex.unstorable && repeats > least_repeats &&
           (wasted > spare_work || outweighs_launch)) {
         cone.cuts.push_back({id, "its result is used many times, and is costly to recompute"});
         continue;
@@ -141,6 +191,10 @@ Cone find_cone(const std::vector<Vertex>& vertices, int root, const std::vector<
         want(vertex.operands[i], routes.through(route, vertex, i));
       }
     }
+  }
+  if (cone.cuts.empty() && !splices) {
+    if (const auto id = costly_to_reread(vertices, cone, root, points))
+      cone.cuts.push_back({*id, "its result is used again, and reads several arrays"});
   }
   return cone;
 }

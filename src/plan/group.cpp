@@ -33,6 +33,7 @@ class Grouper {
     for (const NodePtr& node : order) {
       Vertex vertex{.node = node.get(), .pinned = node->is<kind::Input>()};
       for (const NodePtr& operand : node->operands) vertex.operands.push_back(id_of(operand.get()));
+      for (const int operand : vertex.operands) ++vertices_[operand].uses;
       vertex.unstorable =
           node->is<kind::Parameter>() ||
           (!node->is<kind::Kernel>() &&
@@ -440,7 +441,7 @@ class Grouper {
 
   /// A view or a wider copy of a value is better made again from the stored value.
   static bool worth_storing(const Node& node) {
-    if (node.is<kind::View, kind::Reshape, kind::Pad>()) return false;
+    if (only_rearranges(node)) return false;
     return node.operands.size() != 1 || itemsize(node.dtype) <= itemsize(node.operands[0]->dtype);
   }
 

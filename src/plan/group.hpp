@@ -20,6 +20,7 @@ constexpr int max_group_loads = 64;
 struct Vertex {
   const Node* node = nullptr;
   std::vector<int> operands;
+  int uses = 0;             // as an operand
   int home = -1;            // the group that computes it once, if it is a root or costly to repeat
   bool pinned = false;      // it is never computed anywhere else
   bool written = false;     // its home stores it
@@ -48,6 +49,9 @@ struct Cone {
 /// The instructions that a node takes by itself, and that a load does.
 int own_work(const Node& node);
 constexpr int load_work = 4;
+
+/// Whether it only rearranges one array, so that it is better made again from that one than stored.
+bool only_rearranges(const Node& node);
 
 /// The cone of `tops`, whose points are walked in this order. It expands `root` even if that has
 /// a home.
