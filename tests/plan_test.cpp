@@ -3,8 +3,11 @@
 
 #include <fmt/ranges.h>
 
+#include <numeric>
+#include <random>
 #include <set>
 
+#include "gradient/reverse.hpp"
 #include "plan/plan.hpp"
 #include "step/workspace.hpp"
 #include "support/harness.hpp"
@@ -30,6 +33,7 @@ Plan plan(const Settings& settings, F function, const Specs&... specs) {
     graph.outputs.push_back(output.node());
     signature.outputs.push_back({row_major_strides(output.shape())});
   }
+  graph.outputs = without_marks(graph.outputs);
   Gpu gpu = named_gpu(settings.target);
   gpu.portable = settings.portable;
   return make_plan(graph, signature, gpu);
@@ -44,6 +48,12 @@ std::string steps(const Plan& plan) {
   names.reserve(plan.steps.size());
   for (const Step& step : plan.steps) names.push_back(step.family);
   return fmt::to_string(fmt::join(names, " "));
+}
+
+std::int64_t moved_bytes(const Plan& plan) {
+  std::int64_t bytes = 0;
+  for (const Step& step : plan.steps) bytes += step.bytes;
+  return bytes;
 }
 
 const KernelCall& kernel(const Plan& plan, int step = 0) {
@@ -167,6 +177,196 @@ TEST(Fusion, AHugeGraphIsCutIntoKernelsOfBoundedSize) {
   const Plan cut = plan(chain, row);
   EXPECT_LE(cut.steps.size(), 100);
   EXPECT_THAT(cut.steps[0].reason, HasSubstr("too large"));
+}
+
+constexpr std::int64_t grid_bytes = std::int64_t{4096} * 4096 * 4;
+const Slice inner{1, -1};
+
+Expr neighbours(const Expr& u) {
+  return u(Slice{2}, inner) + u(Slice{0, -2}, inner) + u(inner, Slice{2}) + u(inner, Slice{0, -2});
+}
+
+/// As PyTorch's graphs spell an assignment to the interior.
+Expr joined_interior(const Expr& u, const Expr& values) {
+  const Expr rows = concat({u(inner, Slice{0, 1}), values, u(inner, Slice{-1})}, 1);
+  return concat({u(Slice{0, 1}), rows, u(Slice{-1})}, 0);
+}
+
+TEST(Fusion, EachAssignmentToAnInteriorReadsOneArrayAndWritesOne) {
+  const std::vector<std::function<Expr(const Expr&)>> spellings{
+      [](const Expr& u) { return u.at(inner, inner).set(neighbours(u) / 4); },
+      [](const Expr& u) { return u.at(inner, inner).add(neighbours(u) / 4); },
+      [](const Expr& u) { return joined_interior(u, neighbours(u) / 4); },
+      [](const Expr& u) {  // `+=` assigns twice
+        const Expr once = joined_interior(u, u(inner, inner) + neighbours(u));
+        return joined_interior(once, once(inner, inner));
+      }};
+  for (const auto& step : spellings) {
+    const auto relax = [&](Expr u) {
+      for (int i = 0; i < 32; ++i) u = step(u);
+      return u;
+    };
+    const Plan passes = plan(relax, Spec{{4096, 4096}});
+    EXPECT_EQ(passes.steps.size(), 32);
+    EXPECT_EQ(moved_bytes(passes), 32 * 2 * grid_bytes);
+    EXPECT_EQ(passes.workspace_bytes, 2 * grid_bytes);
+  }
+}
+
+TEST(Fusion, ACheapChainIsStoredBeforeItReadsManyArraysAgain) {
+  const auto chain = [](Expr x) {
+    for (int i = 0; i < 24; ++i) x += cumulative_sum(x.mT(), 1);
+    return x;
+  };
+  for (const Step& step : plan(chain, Spec{{4096, 4096}}).steps)
+    EXPECT_LE(step.bytes, 5 * grid_bytes);
+}
+
+/// A program drawn from `seed`, in which `spelling` decides the order of each commuting pair.
+Exprs random_program(Exprs values, const Expr& w, unsigned seed, unsigned spelling) {
+  std::mt19937 program(seed), coin(spelling);
+  const auto pick = [&] { return values[values.size() - 1 - program() % 4]; };
+  const auto commuted = [&](Expr a, Expr b) {
+    if (coin() % 2 == 0) std::swap(a, b);
+    const auto which = program() % 5;
+    return which < 2 ? a + b : which < 4 ? a * b : maximum(a, b);
+  };
+  for (int line = 0; line < 12; ++line) {
+    const Expr a = pick(), b = pick();
+    const std::array others{b,
+                            linear(b, w),
+                            tanh(linear(b, w)),
+                            rsqrt(mean(square(b), -1, true)),
+                            max(b, 0, true),
+                            roll(b, 1, 1),
+                            Expr(0.5)};
+    values.push_back(commuted(line % 3 == 0 ? linear(a, w) : a, others[program() % others.size()]));
+  }
+  return {values.back(), pick()};
+}
+
+/// What each step does and moves.
+std::vector<std::string> outline(const Plan& plan) {
+  std::vector<std::string> lines{fmt::format("workspace {}", plan.workspace_bytes)};
+  for (const Step& step : plan.steps)
+    lines.push_back(fmt::format("{} {} {}", step.family, step.operations, step.bytes));
+  return lines;
+}
+
+TEST(Spellings, TheOrderOfCommutingOperandsChangesNoPlan) {
+  for (unsigned seed = 0; seed < 40; ++seed) {
+    const auto planned = [&](unsigned spelling) {
+      const auto forward = [&](const Exprs& x) {
+        return random_program({x[0], x[1], x[0], x[1]}, x[2], seed, spelling);
+      };
+      const auto function = [&](Expr x, Expr y, Expr w) {
+        const auto [values, pullback] = vjp(forward, {x, y, w});
+        return seed % 2 == 0 ? values : pullback({x, y});
+      };
+      return outline(plan({seed % 3 == 0 ? "a100" : "h100"}, function, matrix, matrix, weights));
+    };
+    EXPECT_EQ(planned(2 * seed), planned(2 * seed + 1)) << "seed " << seed;
+  }
+}
+
+TEST(Spellings, AScaleOnEitherSideJoinsTheProduct) {
+  const auto scale = [](const Expr& x) { return rsqrt(mean(square(x), -1, true)); };
+  const Plan right = plan([&](Expr x, Expr w) { return linear(x, w) * scale(x); }, matrix, weights);
+  const Plan left = plan([&](Expr x, Expr w) { return scale(x) * linear(x, w); }, matrix, weights);
+  EXPECT_EQ(outline(left), outline(right));
+  EXPECT_EQ(steps(right), "reduce matmul");
+}
+
+TEST(Spellings, CommutedOperandsAreOneValue) {
+  const auto both = [](Expr x, Expr y, Expr w) { return linear(x * y, w) * linear(y * x, w); };
+  EXPECT_EQ(steps(plan(both, matrix, matrix, weights)), "map matmul");
+}
+
+Exprs products(const Expr& a, const Expr& b) {
+  Exprs terms;
+  for (std::int64_t i = 0; i < a.shape()[0]; ++i) terms.push_back(matmul(a[i], b[i]));
+  return terms;
+}
+Expr added_up(const Exprs& terms) {
+  return std::accumulate(terms.begin() + 1, terms.end(), terms[0]);
+}
+
+TEST(Sums, TakeNoMoreMemoryForMoreTerms) {
+  const std::vector<std::function<Expr(Exprs)>> spellings{
+      added_up, [](const Exprs& terms) { return sum(stack(terms), 0); },
+      [](Exprs terms) {
+        for (Expr& term : terms) term = nn::softmax(term);
+        return added_up(terms);
+      },
+      [](const Exprs& terms) {
+        Expr average = terms[0];
+        for (const Expr& term : terms) average = 0.1 * tanh(term) + 0.9 * average;
+        return average;
+      }};
+  for (const auto& total : spellings) {
+    for (const auto& [target, dtype, k] :
+         {std::tuple("h100", bfloat16, 2048), {"a100", bfloat16, 2048}, {"h100", float32, 256}}) {
+      const std::int64_t term_bytes = std::int64_t{4096} * 4096 * itemsize(dtype);
+      const Plan sums = plan(
+          {target}, [&](Expr a, Expr b) { return total(products(a, b)); },
+          Spec{{48, 4096, k}, dtype}, Spec{{48, k, 4096}, dtype});
+      EXPECT_LE(sums.workspace_bytes, 12 * term_bytes) << target << &total - spellings.data();
+    }
+  }
+}
+
+TEST(Sums, OfLongProductsAccumulateInTheirEpilogues) {
+  const Plan sums = plan([](Expr a, Expr b) { return added_up(products(a, b)); },
+                         narrow({16, 4096, 4096}), narrow({16, 4096, 4096}));
+  EXPECT_EQ(sums.steps.size(), 16);
+  EXPECT_EQ(sums.workspace_bytes, grid_bytes);  // one float32 total
+}
+
+TEST(Sums, OfShortProductsAreOneProduct) {
+  const Plan sums = plan([](Expr a, Expr b) { return added_up(products(a.mT(), b)); },
+                         narrow({16, 64, 4096}), narrow({16, 64, 4096}));
+  EXPECT_EQ(std::ranges::count(sums.steps, "map", &Step::family), sums.steps.size() - 1);
+  EXPECT_LT(moved_bytes(sums), 2 * grid_bytes);
+}
+
+TEST(Sums, OfAFewTermsStoreNoTotal) {
+  const Plan sums = plan(
+      {"a100"}, [](Expr a, Expr b) { return added_up(products(a, b)); }, narrow({4, 4096, 4096}),
+      narrow({4, 4096, 4096}));
+  EXPECT_EQ(steps(sums), "library library library library map");
+}
+
+TEST(Order, ALossInChunksTakesLessMemoryThanInOne) {
+  const auto workspace = [](const std::string& target, std::int64_t chunks) {
+    const auto loss = [=](Expr x, Expr w, Expr labels) {
+      Exprs parts;
+      for (std::int64_t step = x.shape()[0] / chunks, i = 0; i < x.shape()[0]; i += step) {
+        const Slice rows{i, i + step};
+        parts.push_back(nn::cross_entropy(linear(x(rows), w), labels(rows)));
+      }
+      return added_up(parts);
+    };
+    return plan({target}, value_and_grad<0, 1>(loss), narrow({16'384, 4096}),
+                narrow({151'936, 4096}), Spec{{16'384}, int64})
+        .workspace_bytes;
+  };
+  for (const std::string target : {"h100", "a100"})
+    EXPECT_LT(workspace(target, 32), workspace(target, 1)) << target;
+}
+
+TEST(Order, EachChunksGradientsAreMadeBeforeTheNextChunk) {
+  const auto workspace = [](std::int64_t chunks) {
+    const auto loss = [](Expr x, Expr up, Expr down) {
+      Exprs parts;
+      for (const Expr& rows : unstack(x))
+        parts.push_back(sum(square(linear(linear_gelu(rows, up), down))));
+      return added_up(parts);
+    };
+    return plan(grad<1, 2>(loss), narrow({chunks, 4096, 1024}), narrow({4096, 1024}),
+                narrow({1024, 4096}))
+        .workspace_bytes;
+  };
+  EXPECT_LE(workspace(32), workspace(8));
 }
 
 TEST(Products, ReadViewsWhereTheyLie) {
@@ -330,6 +530,20 @@ TEST(Workspace, ReusesAndJoinsWhatIsReleased) {
   workspace.release(third);
   EXPECT_EQ(offset(workspace.allocate(512)), 768);
   EXPECT_EQ(workspace.bytes(), 1280);
+}
+
+TEST(Workspace, PutsTheLargestRoomsFirstIfThatLeavesFewerGaps) {
+  Workspace workspace(0);
+  const Address brief = workspace.allocate(512);
+  const Address lasting = workspace.allocate(256);
+  workspace.release(brief);
+  const Address large = workspace.allocate(1024);
+  EXPECT_EQ(workspace.bytes(), 1792);
+  workspace.compact();
+  EXPECT_EQ(workspace.bytes(), 1280);
+  EXPECT_EQ(workspace.rooms()[brief.slot].offset, 0);
+  EXPECT_EQ(workspace.rooms()[large.slot].offset, 0);
+  EXPECT_EQ(workspace.rooms()[lasting.slot].offset, 1024);
 }
 
 TEST(Compiled, CommonKernelsSpillNothing) {

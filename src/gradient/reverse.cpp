@@ -7,6 +7,7 @@
 #include "gradient/attention.hpp"
 #include "gradient/custom.hpp"
 #include "gradient/derivatives.hpp"
+#include "graph/commuting.hpp"
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
 #include "math/promotion.hpp"
@@ -102,9 +103,8 @@ class Sweep {
 
 /// Ranks whose graphs differ must still meet the same collectives in the same order, so those go
 /// in the order in which they were traced, as do the rules that may hold some.
-Nodes sweeping_order(const Nodes& outputs, const NodeSet& ends) {
-  const auto is_end = [&](const Node& node) { return ends.contains(&node); };
-  Nodes order = topological_order(outputs, is_end);
+Nodes sweeping_order(const Nodes& outputs, const Nodes& ends) {
+  Nodes order = canonical_order(outputs, ends);
   if (std::ranges::none_of(order, communicates)) return order;
   std::erase_if(
       order, [](const NodePtr& node) { return !communicates(node) && !node->is<kind::Custom>(); });
@@ -112,7 +112,7 @@ Nodes sweeping_order(const Nodes& outputs, const NodeSet& ends) {
     return node->is<kind::Custom>() ? node->as<kind::Custom>()->serial : serial_of(*node);
   });
   order.insert(order.end(), outputs.begin(), outputs.end());
-  return topological_order(order, is_end);
+  return canonical_order(order, ends);
 }
 
 }  // namespace
@@ -162,7 +162,7 @@ std::vector<Gradient> gradients(const Exprs& outputs, const Exprs& cotangents,
                                 const Exprs& variables) {
   const ScopedValue types_are_settled(autocast_type(), {});
   const NodeSet ends = set_of(variables);
-  const Nodes order = sweeping_order(nodes_of(outputs), ends);
+  const Nodes order = sweeping_order(nodes_of(outputs), nodes_of(variables));
   Sweep sweep(active_nodes(order, ends));
   for (std::size_t i = 0; i < outputs.size(); ++i)
     sweep.send(outputs[i].raw_node(), {cotangents[i]});

@@ -6,6 +6,7 @@
 
 #include "gradient/custom.hpp"
 #include "gradient/reverse.hpp"
+#include "graph/commuting.hpp"
 #include "graph/rounding.hpp"
 #include "graph/transform.hpp"
 #include "math/promotion.hpp"
@@ -97,7 +98,7 @@ Split::Key Split::key_of(const Node& node) {
 
 Split::Split(const Graph& graph, const std::vector<bool>& wanted)
     : forward(graph), own_outputs_(std::ssize(graph.outputs)) {
-  const Nodes with_rules = topological_order(graph.outputs);
+  const Nodes with_rules = canonical_order(graph.outputs);
   const Nodes order = forward_order(with_rules, graph.outputs);
   NodeSet variables;
   for (const NodePtr& node : with_rules) {
@@ -129,7 +130,10 @@ Split::Split(const Graph& graph, const std::vector<bool>& wanted)
   Graph unused;
   std::vector<int> reached;
   Nodes residuals;
-  for (const NodePtr& node : topological_order(flows(differentiable, unused, reached), is_kept)) {
+  const Nodes roots = flows(differentiable, unused, reached);
+  Nodes ends = canonical_order(roots);
+  std::erase_if(ends, [&](const NodePtr& node) { return !is_kept(*node); });
+  for (const NodePtr& node : canonical_order(roots, ends)) {
     if (!is_kept(*node) || places_.contains(key_of(*node))) continue;
     if (keep(node))
       differentiable.push_back(is_float(node->dtype) && active.contains(key_of(*node).first));

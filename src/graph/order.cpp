@@ -1,3 +1,4 @@
+#include "graph/commuting.hpp"
 #include "graph/kernel.hpp"
 #include "graph/transform.hpp"
 
@@ -19,13 +20,14 @@ struct OwnNodes {
   std::size_t unbroken = 0;
 };
 
-/// Materialize nodes, partial sums, and the outputs. Whatever reads partial sums comes last, since
-/// that would end the kernel that makes them before it has done its work along the rows.
+/// Draws, Materialize nodes, partial sums, and the outputs. Whatever reads partial sums comes last,
+/// since that would end the kernel that makes them before it has done its work along the rows.
 Nodes in_their_turns(Nodes outputs) {
   Nodes stages, partial_sums;
   NodeSet after_sums;
   const auto is_after_sums = [&](const NodePtr& node) { return after_sums.contains(node.get()); };
-  for (const NodePtr& node : topological_order(outputs)) {
+  const Nodes order = topological_order(outputs);
+  for (const NodePtr& node : order) {
     if (serial_of(*node) >= 0) stages.push_back(node);
     if (makes_partial_sums(node)) partial_sums.push_back(node);
     if (makes_partial_sums(node) || std::ranges::any_of(node->operands, is_after_sums)) {
@@ -36,6 +38,8 @@ Nodes in_their_turns(Nodes outputs) {
   std::ranges::stable_partition(outputs, std::not_fn(is_after_sums));
   outputs.insert(outputs.begin(), partial_sums.begin(), partial_sums.end());
   outputs.insert(outputs.begin(), stages.begin(), stages.end());
+  if (const Nodes draws = draws_in(order); draws.size() > 1)
+    outputs.insert(outputs.begin(), draws.begin(), draws.end());
   return outputs;
 }
 

@@ -5,6 +5,7 @@
 #include "plan/group.hpp"
 #include "plan/overlap.hpp"
 #include "plan/rewrite.hpp"
+#include "plan/schedule.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -48,6 +49,7 @@ class Planner {
     around_.approximate = approximate_nodes(storage_.order, arguments, around_.rounded);
     for (const Group& group : groups_) add(group);
     join();
+    workspace_.compact();
     plan_.workspace_bytes = workspace_.bytes();
     plan_.rooms = workspace_.rooms();
   }
@@ -232,7 +234,8 @@ Plan plan_steps(const Nodes& outputs, const Signature& signature, const Slots& s
   std::vector<bool> delayed(outputs.size());
   for (bool first = true;; first = false) {
     const Storage storage = assign_storage(outputs, signature, slots, delayed);
-    Planner planner(storage, make_groups(storage, gpu, families), signature, slots, gpu, families);
+    auto groups = scheduled(make_groups(storage, gpu, families), storage, signature, slots);
+    Planner planner(storage, std::move(groups), signature, slots, gpu, families);
     if (planner.unsafe_outputs().empty()) return std::move(planner.plan());
     for (const Overlap& overlap : signature.overlaps) {
       if (!first || planner.unsafe_outputs().contains(overlap.output)) {
@@ -252,10 +255,12 @@ Plan make_plan(const Graph& graph, const Signature& signature, Gpu gpu, Families
   const auto apply = [&](Rewrite pass) {
     if (pass != nullptr) outputs = pass(outputs, signature, gpu);
   };
+  apply(normalize);
   for (const Family* family : families) apply(family->expand);
   apply(simplify);
   apply(contract);
   for (const Family* family : families) apply(family->rewrite);
+  apply(accumulate);
   Plan plan = plan_steps(outputs, signature, slots, gpu, families);
   for (const Family* family : families) {
     if (family->merge != nullptr)

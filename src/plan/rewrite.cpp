@@ -6,9 +6,11 @@
 #include <unordered_set>
 
 #include "graph/broadcasts.hpp"
+#include "graph/commuting.hpp"
 #include "graph/kernel.hpp"
 #include "graph/pads.hpp"
 #include "graph/rounding.hpp"
+#include "math/promotion.hpp"
 #include "warpfuse/math.hpp"
 
 namespace warpfuse {
@@ -46,11 +48,6 @@ struct Alike {
 
 NodePtr under_reshapes(const NodePtr& node) {
   return node->is<kind::Reshape>() ? under_reshapes(node->operands[0]) : node;
-}
-
-template <class K>
-std::int64_t count(const Nodes& nodes) {
-  return std::ranges::count_if(nodes, &Node::is<K>);
 }
 
 bool is_reduce(const Node& node, Reduction how) { return node.kind == Kind(kind::Reduce{how}); }
@@ -102,12 +99,56 @@ NodePtr unrolled(const NodePtr& node) {
   return total;
 }
 
+/// A smaller stack costs little to hold, and has fewer nodes than a chain.
+constexpr std::int64_t least_unstacked = 1 << 22;
+
+/// The slabs of a stack, under whatever changes only their type. None unless each has `size`.
+Nodes stacked_slabs(const NodePtr& node, int axis, std::int64_t size) {
+  if (node->size() == size) return {node};
+  Nodes slabs;
+  if (is_map(*node, Op::convert) || is_map(*node, Op::cast)) {
+    for (const NodePtr& slab : stacked_slabs(node->operands[0], axis, size))
+      slabs.push_back(make_node(node->kind, node->dtype, slab->shape, {slab}));
+  } else if (node->kind == Kind(kind::Concat{axis})) {
+    for (const NodePtr& part : node->operands) {
+      const Nodes its = stacked_slabs(part, axis, size);
+      if (its.empty()) return {};
+      slabs.insert(slabs.end(), its.begin(), its.end());
+    }
+  }
+  return slabs;
+}
+
+/// `sum(stack(terms))` as `terms[0] + terms[1] + ...`, which needs no stack.
+NodePtr unstacked(const NodePtr& node) {
+  const std::optional<Op> step = joining_op(node->as<kind::Reduce>()->reduction);
+  const NodePtr& x = node->operands[0];
+  if (!step || node->dtype == bool_ || x->size() < least_unstacked || x->size() == node->size())
+    return node;
+  const auto axis = std::ranges::mismatch(x->shape, node->shape).in1 - x->shape.begin();
+  if (x->shape[axis] * node->size() != x->size()) return node;
+  const DType wide = compute_type(node->dtype);
+  NodePtr total;
+  for (const NodePtr& slab : stacked_slabs(x, static_cast<int>(axis), node->size())) {
+    const NodePtr term = converted(Expr(slab), wide).node();
+    total = total ? make_node(kind::Map{*step}, wide, node->shape, {total, term}) : term;
+  }
+  return total ? converted(Expr(total), node->dtype).node() : node;
+}
+
 }  // namespace
+
+Nodes normalize(const Nodes& outputs, const Signature&, const Gpu&) {
+  return with_operands_in_order(
+      transform(outputs, topological_order(outputs), [](const Node&, const NodePtr& node) {
+        return node->is<kind::Reduce>() ? unstacked(node) : node;
+      }));
+}
 
 Nodes simplify(const Nodes& outputs, const Signature& signature, const Gpu&) {
   const Nodes order = topological_order(outputs);
-  const Expr first_draw(make_node(kind::Draw{.count = count<kind::Draw>(order)}, int64, {}));
-  std::int64_t drawn = 0;
+  const Nodes draws = draws_in(order);
+  const Expr first_draw(make_node(kind::Draw{.count = std::ssize(draws)}, int64, {}));
 
   // A result that gets rounded cannot stand in for an equal one that does not.
   NodeSet results;
@@ -119,13 +160,14 @@ Nodes simplify(const Nodes& outputs, const Signature& signature, const Gpu&) {
 
   auto merged = transform(outputs, order, [&](const Node& old, const NodePtr& node) {
     if (node->is<kind::Constant>()) return node;
-    if (node->is<kind::Draw>()) return (first_draw + drawn++).node();
+    if (node->is<kind::Draw>())
+      return (first_draw + (std::ranges::find(draws, node) - draws.begin())).node();
     if (node->is<kind::Loop>()) return with_fewer_operands(*node);
     if (to_unroll.contains(&old)) return unrolled(node);
     const bool rounds = rounded.contains(&old) && !old.is<kind::Input, kind::View, kind::Reshape>();
     return *seen[rounds ? 1 : 0].insert(find_pad(find_sum_exp(node, old, rounded))).first;
   });
-  if (count<kind::Scatter>(order) == 0) return merged;
+  if (std::ranges::none_of(order, &Node::is<kind::Scatter>)) return merged;
   return transform(merged, topological_order(merged), [&](const Node&, const NodePtr& node) {
     return node->is<kind::Scatter>() ? settle_scatter(node, signature.deterministic) : node;
   });

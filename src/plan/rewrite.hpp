@@ -6,6 +6,9 @@
 
 namespace warpfuse {
 
+/// Brings spellings to one form: commuting operands in one order, and a stack's sum as a chain.
+Nodes normalize(const Nodes& outputs, const Signature& signature, const Gpu& gpu);
+
 /// Merges equal nodes and all draws, finds sums of exponentials, and settles scatters.
 Nodes simplify(const Nodes& outputs, const Signature& signature, const Gpu& gpu);
 
@@ -23,5 +26,8 @@ NodeSet approximate_nodes(const Nodes& order, const NodeSet& outputs, const Node
 /// Fuses `a * b + c` and `a / (1 + exp(b))`, and divides by a split reciprocal, where that changes
 /// no answer.
 Nodes contract(const Nodes& outputs, const Signature& signature, const Gpu& gpu);
+
+/// Stores a long sum's total every few terms, so that the terms need not all be in memory at once.
+Nodes accumulate(const Nodes& outputs, const Signature& signature, const Gpu& gpu);
 
 }  // namespace warpfuse

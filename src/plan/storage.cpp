@@ -177,9 +177,11 @@ std::unordered_map<const Node*, const Node*> running_totals(const Storage& stora
   };
   for (const NodePtr& node : storage.order) {
     if (!node->is<kind::Materialize>() || !is_map(*node->operands[0], Op::add)) continue;
-    const Node *sum = node->operands[0].get(), *total = sum->operands[0].get();
-    if (total->is<kind::Materialize>() && is_private(sum) && is_private(total))
-      earlier[node.get()] = total;
+    const Node* sum = node->operands[0].get();
+    for (const NodePtr& total : sum->operands) {
+      if (total->is<kind::Materialize>() && is_private(sum) && is_private(total.get()))
+        earlier.emplace(node.get(), total.get());
+    }
   }
   return earlier;
 }

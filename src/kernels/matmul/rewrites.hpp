@@ -9,7 +9,9 @@
 
 namespace warpfuse {
 
-Nodes expand_matmuls(const Nodes& outputs, const Signature& signature, const Gpu& gpu);
+Nodes expand_matmuls(const Nodes& traced, const Signature& signature, const Gpu& gpu);
+/// Makes one product of several short ones that are added up.
+Nodes join_summed_products(const Nodes& outputs);
 /// Brings more of the graph within reach of an epilogue.
 Nodes rewrite_for_epilogues(const Nodes& outputs, const Signature& signature, const Gpu& gpu);
 
