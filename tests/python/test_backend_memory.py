@@ -50,20 +50,30 @@ def test_a_jitted_call_is_recorded_and_takes_meta_tensors():
         pass
 
 
-def test_a_backward_pass_frees_what_was_kept_as_it_goes():
-    def layers(x, w):
-        for _ in range(8):
-            x = (x @ w).tanh()
-        return x.sum()
+def layers(x, *weights):
+    for w in weights:
+        x = (x @ w).relu()
+    return x.sum()
 
-    def peak():
-        x, w = (torch.empty(n, 1024, device="meta", dtype=torch.bfloat16) for n in (2**18, 1024))
+
+def peak_of_layers(device, width, count):
+    """Over the size of a layer's weights, which is also that of its activations."""
+    x, *weights = leaves(*[(width, width)] * (count + 1), device=device, dtype=torch.bfloat16)
+    function = compiled(layers)
+    if device == "meta":
         with wf.torch.record("h100") as recording:
-            compiled(layers)(x.requires_grad_(), w).backward()
+            function(x, *weights).backward()
         return recording.peak_bytes / x.nbytes
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    function(x, *weights).backward()
+    return (torch.cuda.max_memory_allocated() - before) / x.nbytes + count + 1
 
-    # The input and eight activations, whose memory the gradients take.
-    assert 9 < peak() < 9.5
+
+@pytest.mark.parametrize("where", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_gradients_take_the_memory_of_what_was_kept(where):
+    # With the weights, each layer has either its activations or its gradient, and not both.
+    assert 2 * 12 < peak_of_layers(where, 8192, 12) < 2 * 12 + 4
 
 
 def classify(x, w, labels):
