@@ -115,6 +115,37 @@ class OperandCopies {
   std::map<std::tuple<NodePtr, bool, const Reader*>, NodePtr> oriented_;
 };
 
+/// The layouts of maps that a Kernel can read only with padded rows, and that other work reads too.
+/// A padded copy would have such a map written twice.
+std::unordered_map<const Node*, Layout> padded_for_all(const Nodes& order) {
+  std::unordered_map<const Node*, Layout> layouts;
+  NodeSet read_by_others;
+  for (const NodePtr& node : order) {
+    if (node->is<kind::View, kind::Reshape>()) continue;
+    const KernelInfo* kernel = kernel_info(*node);
+    for (std::size_t i = 0; i < node->operands.size(); ++i) {
+      const Node* source = view_source(node->operands[i].get());
+      const Reader* reader = kernel != nullptr ? kernel->ports[i].reader : nullptr;
+      if (reader == nullptr) read_by_others.insert(source);
+      if (reader == nullptr || reader->copy_layout == nullptr || !source->is<kind::Map>() ||
+          source->shape.empty() || source->size() != node->operands[i]->size()) {
+        continue;
+      }
+      const NodePtr read =
+          kernel->ports[i].transposed ? Expr(node->operands[i]).mT().node() : node->operands[i];
+      const auto is_readable = [&](const Layout& layout) {
+        const auto buffer = view_buffer(read.get(), {.dtype = source->dtype, .layout = layout});
+        return buffer && reader->can_read(*buffer, read->shape);
+      };
+      const Layout padded = reader->copy_layout(source->shape, source->dtype);
+      if (!is_readable(Layout::row_major(source->shape)) && is_readable(padded))
+        layouts.emplace(source, padded);
+    }
+  }
+  std::erase_if(layouts, [&](const auto& entry) { return !read_by_others.contains(entry.first); });
+  return layouts;
+}
+
 /// Finds what a scatter's own operands read of its target, as in `y.at[t].set(y[t - 1] * a)`.
 class TargetReads {
  public:
@@ -228,6 +259,7 @@ Storage assign_storage(const Nodes& outputs, const Signature& signature, const S
   std::ranges::stable_partition(roots, std::not_fn(&Node::is<kind::Scatter>));
   const Nodes order = topological_order(roots);
   const TargetReads target_reads(order);
+  const auto padded = padded_for_all(order);
 
   Storage storage;
   OperandCopies copies(storage);
@@ -266,6 +298,8 @@ Storage assign_storage(const Nodes& outputs, const Signature& signature, const S
     if (const auto output = placed.find(&old); output != placed.end()) {
       storage.arguments[node.get()] = output->second;
       storage.stored.insert(node.get());
+    } else if (const auto layout = padded.find(&old); layout != padded.end()) {
+      storage.layouts[node.get()] = layout->second;
     }
     if (last.contains(&old)) {
       storage.last.insert(node.get());

@@ -76,20 +76,20 @@ def test_gradients_take_the_memory_of_what_was_kept(where):
     assert 2 * 12 < peak_of_layers(where, 8192, 12) < 2 * 12 + 4
 
 
-def classify(x, w, labels):
-    return F.cross_entropy(F.linear(x, w).flatten(0, 1).float(), labels)
+def classify(x, w, b, labels):
+    return F.cross_entropy(F.linear(x, w, b).flatten(0, 1).float(), labels)
 
 
 @pytest.mark.parametrize("classes", [32000, 50257])
 @pytest.mark.parametrize("where", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_gradient_of_logits_takes_their_memory(where, classes):
-    x, w = leaves((4, 2048, 64), (classes, 64), device=where, dtype=torch.bfloat16)
+    x, w, b = leaves((4, 2048, 64), (classes, 64), (classes,), device=where, dtype=torch.bfloat16)
     labels = torch.randint(classes, (8192,), device=where)
     if where == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
     with wf.torch.record("h100") as recording:
-        compiled(classify)(x, w, labels).backward()
+        compiled(classify)(x, w, b, labels).backward()
     peak = torch.cuda.max_memory_allocated() - before if where == "cuda" else recording.peak_bytes
     assert 1 < peak / (8192 * classes * 2) < 1.25
 
@@ -97,18 +97,18 @@ def test_the_gradient_of_logits_takes_their_memory(where, classes):
 @pytest.mark.parametrize("where", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_what_was_saved_is_overwritten_unless_the_graph_is_retained(where):
     device = "cuda" if where == "cuda" else "cpu"
-    x, w = leaves((2, 16, 64), (301, 64), device=device, dtype=torch.bfloat16)
+    x, w, b = leaves((2, 16, 64), (301, 64), (301,), device=device, dtype=torch.bfloat16)
     labels = torch.randint(301, (32,), device=device)
     with emulated() if where == "emulator" else contextlib.nullcontext():
-        loss = compiled(classify)(x, w, labels)
+        loss = compiled(classify)(x, w, b, labels)
         (logits,) = [y for y in loss.grad_fn.saved_tensors if y.numel() == 32 * 301]
         before = logits.clone()
-        first = torch.autograd.grad(loss, (x, w), retain_graph=True)
+        first = torch.autograd.grad(loss, (x, w, b), retain_graph=True)
         assert logits.stride(-2) == 320 and torch.equal(logits, before)
-        second = torch.autograd.grad(loss, (x, w))
+        second = torch.autograd.grad(loss, (x, w, b))
     assert not torch.equal(logits, before)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    expected = torch.autograd.grad(classify(x, w, labels), (x, w))
+    expected = torch.autograd.grad(classify(x, w, b, labels), (x, w, b))
     torch.testing.assert_close(second, expected, rtol=0.02, atol=2e-3)
 
 
