@@ -105,6 +105,7 @@ OURS = {
     "patches, channels last": (lambda: nn.Conv2d(3, 5, (2, 3), (2, 3)), (2, 3, 4, 9), True),
     "tubes": (lambda: nn.Conv3d(3, 8, 2, 2), (1, 3, 4, 4, 6), False),
     "one by one": (lambda: nn.Conv2d(8, 16, 1), (2, 8, 3, 5), False),
+    "squeezed": (lambda: nn.Conv2d(6, 3, 1), (2, 6, 1, 1), False),
     "one": (lambda: nn.Conv1d(8, 16, 1), (2, 8, 5), True),
     "filter": (lambda: nn.Conv1d(6, 6, 4, padding=3, groups=6), (2, 6, 11), True),
     "filter, dilated": (lambda: nn.Conv1d(6, 6, 3, 1, 5, 2, groups=6), (2, 6, 11), False),
@@ -201,6 +202,22 @@ def test_resampling_with_changing_sizes(device):
         (x,) = leaves((2, 3, size, size + 5), device=device)
         with uncompiled():
             torch.testing.assert_close(with_gradients(symbolic, x), with_gradients(function, x))
+
+
+def test_a_residual_block_writes_each_image_once():
+    def block(x):
+        x = F.max_pool2d(x, 2)
+        return F.conv2d(norm(F.conv2d(x, weights[0])).relu(), weights[1]) + x
+
+    with torch.device("meta"):
+        x = torch.empty(16, 32, 32, 64, dtype=torch.bfloat16).permute(0, 3, 1, 2).requires_grad_()
+        weights = torch.empty(2, 64, 64, 1, 1, dtype=torch.bfloat16, requires_grad=True)
+        norm = nn.BatchNorm2d(64)
+    with wf.torch.record("h100") as recording:
+        compiled(block)(x)
+    (plan,) = recording.plans
+    written = [y for step in plan.steps for y in step.writes if y.dtype == wf.bfloat16]
+    assert sum(math.prod(y.shape) == x.numel() // 4 for y in written) == 4
 
 
 def test_no_wide_image_passes_between_plans():

@@ -169,6 +169,8 @@ class Propagation:
             return
         if node.target is aten.clone.default:
             return self.replace(node, leader)
+        if is_tuple:
+            node.meta["val"] = [traced_value(node, laid_out, x, order) for x in value(node)]
         for old in results:
             self.reorder(old, order)
 

@@ -72,8 +72,10 @@ class Convolution(NamedTuple):
 
     @property
     def mixes_channels(self) -> bool:
-        is_aligned = self.is_product and self.has_whole_vectors(0) and self.has_whole_vectors(1)
-        return is_aligned and max(self.size) == 1 and axes_by_stride(self.x)[-1] == 1
+        is_aligned = self.has_whole_vectors(0) and self.has_whole_vectors(1)
+        axes = [axis for axis in axes_by_stride(self.x) if axis]
+        is_rows = axes == [1] or (is_aligned and axes[-1:] == [1])
+        return self.is_product and max(self.size) == 1 and is_rows
 
     @property
     def is_filter(self) -> bool:

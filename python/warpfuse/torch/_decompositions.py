@@ -12,7 +12,13 @@ from . import _flex, _indexing, _math, _products, _strided  # noqa: F401  # they
 from ._convolution import convolution, convolution_backward
 from ._layouts import with_eager_strides
 from ._lowering import lowering_of
-from ._norms import folded_batch_norm, folded_batch_norm_backward, native_group_norm, widened
+from ._norms import (
+    folded_batch_norm,
+    folded_batch_norm_backward,
+    native_group_norm,
+    native_group_norm_backward,
+    widened,
+)
 from ._pooling import adaptive_max_rules
 
 aten = torch.ops.aten
@@ -160,6 +166,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
                 rules[getattr(packet, overload)] = for_each(name)
     rules[aten.logit.default] = with_rounded_bounds(rules[aten.logit.default])
     rules[aten.native_group_norm.default] = native_group_norm
+    rules[aten.native_group_norm_backward.default] = native_group_norm_backward
     for op in aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit_no_training:
         rules[op.default] = folded_batch_norm(rules[op.default])
     backward = aten.native_batch_norm_backward.default

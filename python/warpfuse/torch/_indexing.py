@@ -12,6 +12,7 @@ import warpfuse as wf
 
 from .._core import Error, Expr
 from ._lowering import cast, is_float, lowers, type_of, with_node
+from ._orders import memory_order, permuted, place_of, reshaped, restored
 from ._support import example
 
 # A GPU makes this many in about the time that cutting a plan costs.
@@ -22,7 +23,7 @@ def along(x: Expr, dim: int, index: Any) -> tuple[Any, ...]:
     return (*[slice(None)] * (dim % x.ndim), index)
 
 
-lowers("view.default")(wf.reshape)
+with_node("view.default")(lambda node, x, shape: reshaped(x, shape, memory_order(node.args[0])))
 lowers("permute")(wf.permute_dims)
 lowers("unsqueeze")(wf.expand_dims)
 lowers("flip")(lambda x, dims: wf.flip(x, dims) if x.ndim else x)
@@ -59,8 +60,9 @@ def split(x: Expr, sizes: Sequence[int], dim: int = 0) -> list[Expr]:
 @with_node("cat.default")
 def cat(node: Node, arrays: Sequence[Expr], dim: int = 0) -> Any:
     # PyTorch lets an empty vector stand among arrays of any shape.
-    real = [cast(x, type_of(node)) for x in arrays if x.shape != (0,)]
-    return wf.concat(real, dim) if real else arrays[0]
+    order = memory_order(node)
+    real = [cast(permuted(x, order), type_of(node)) for x in arrays if x.shape != (0,)]
+    return restored(wf.concat(real, place_of(dim, order)), order) if real else arrays[0]
 
 
 @lowers("constant_pad_nd")

@@ -11,7 +11,7 @@ from torch._prims_common import compute_elementwise_output_strides, suggest_memo
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from ._resampling import by_repeating, with_our_gradient
+from ._resampling import as_ours
 from ._support import axis_order, inverse_of, is_dense, order_of
 
 aten = torch.ops.aten
@@ -150,9 +150,8 @@ def composites_laid_out() -> Iterator[None]:
         stack.enter_context(traced_as(one_hot, {COMPOSITE: kernel}))
         for mode, names in UPSAMPLING.items():
             for op in (getattr(aten, name).vec for name in names):
-                kernel = op.py_kernels[COMPOSITE]
-                kernel = kernel if mode == "linear" else laid_out(by_repeating(kernel), as_an_image)
-                kernels = dict.fromkeys(op.py_kernels, with_our_gradient(kernel, mode))
+                kernel = laid_out(op.py_kernels[COMPOSITE], as_an_image)
+                kernels = dict.fromkeys(op.py_kernels, as_ours(kernel, mode))
                 stack.enter_context(traced_as(op, kernels))
         yield
 

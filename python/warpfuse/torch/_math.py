@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ import warpfuse as wf
 
 from .._core import DType, Error, Expr
 from ._lowering import cast, is_float, is_narrow_float, lowers, type_of, with_node
+from ._orders import memory_order, permuted, place_of, pointwise, restored
 
 # Elementwise operations.
 
@@ -44,7 +46,7 @@ def promoted(node: Node, operands: Sequence[Any], dtype: DType) -> list[Any]:
 
 
 def arithmetic(names: str, function: Callable[..., Any], operands: int = 2) -> None:
-    @with_node(names)
+    @pointwise(names)
     def lowering(node: Node, *args: Any, **kwargs: Any) -> Any:
         return function(*promoted(node, args[:operands], type_of(node)), *args[operands:], **kwargs)
 
@@ -58,17 +60,21 @@ def of_same_kind(node: Node) -> Any:
 
 
 def comparison(name: str, function: Callable[..., Any]) -> None:
-    @with_node(name)
+    @pointwise(name)
     def lowering(node: Node, *args: Any) -> Any:
         common = torch.result_type(*map_arg(node.args, of_same_kind))
         return function(*(cast(x, common) for x in args))
+
+
+def predicate(name: str) -> None:
+    pointwise(name)(lambda node, *args: getattr(wf, name)(*args))
 
 
 def scaled(x: Any, factor: Any) -> Any:
     return x if not isinstance(factor, Expr) and factor == 1 else x * factor
 
 
-@with_node("add sub")
+@pointwise("add sub")
 def add(node: Node, x: Any, y: Any, alpha: Any = 1) -> Any:
     x, y, factor = promoted(node, (x, y, alpha), type_of(node))
     if isinstance(alpha, Expr) or alpha != 1:
@@ -101,9 +107,9 @@ SAME_NAMES = """
 for name in SAME_NAMES.split():
     arithmetic(name, getattr(wf, name))
 for name in ("isinf", "isnan", "signbit"):
-    lowers(name)(getattr(wf, name))
+    predicate(name)
 for name in ("logical_and", "logical_not", "logical_or", "logical_xor"):
-    lowers(name)(getattr(wf, name))
+    predicate(name)
 for name in ("eq", "ge", "gt", "le", "lt", "ne"):
     comparison(name, getattr(operator, name))
 for name in ("relu", "sigmoid", "silu"):
@@ -123,7 +129,7 @@ arithmetic("__rshift__", operator.rshift)
 arithmetic("round.default", wf.round)
 
 
-@with_node("pow")
+@pointwise("pow")
 def power(node: Node, x: Any, y: Any) -> Any:
     base, exponent = promoted(node, (x, y), type_of(node))
     if is_float(base.dtype) and not isinstance(y, Expr):
@@ -133,20 +139,20 @@ def power(node: Node, x: Any, y: Any) -> Any:
     return wf.pow(base, exponent)
 
 
-@with_node("clamp")
+@pointwise("clamp")
 def clamp(node: Node, x: Any, min: Any = None, max: Any = None) -> Any:
     x, low, high = promoted(node, (x, min, max), type_of(node))
     x = x if low is None else wf.maximum(x, low)
     return x if high is None else wf.minimum(x, high)
 
 
-@with_node("where.self")
+@pointwise("where.self")
 def where(node: Node, condition: Expr, x: Any, y: Any) -> Any:
     return wf.where(cast(condition, wf.bool), cast(x, type_of(node)), cast(y, type_of(node)))
 
 
-@lowers("alias clone lift_fresh_copy _to_copy prims::convert_element_type")
-def identity(x: Expr, dtype: Any = None) -> Expr:
+@pointwise("alias clone lift_fresh_copy _to_copy prims::convert_element_type")
+def identity(node: Node, x: Expr, dtype: Any = None) -> Expr:
     return x
 
 
@@ -197,7 +203,7 @@ def arange(node: Node, start: Any, end: Any, step: Any = 1, dtype: Any = None) -
 
 for name, draw in ("rand", wf.random.uniform), ("randn", wf.random.normal):
     with_node(f"{name}.default")(lambda n, shape, dtype=None, draw=draw: draw(shape, type_of(n)))
-    with_node(f"{name}_like.default")(lambda n, x, dtype=None, draw=draw: draw(x.shape, type_of(n)))
+    pointwise(f"{name}_like.default")(lambda n, x, dtype=None, draw=draw: draw(x.shape, type_of(n)))
 
 
 # Reductions.
@@ -209,19 +215,29 @@ def axes_of(x: Expr, dim: int | Sequence[int] | None) -> tuple[int, ...] | None:
     return axes if axes and x.ndim else None
 
 
-def reduction(names: str, function: Callable[..., Any], casts: bool = False) -> None:
+def reduced(node: Node, function: Callable[..., Any], x: Expr, dim: Any, keepdim: bool) -> Any:
+    order = memory_order(node.args[0])
+    axes = axes_of(x, dim) or tuple(range(x.ndim))
+    result = function(permuted(x, order), tuple(place_of(i, order) for i in axes), keepdims=True)
+    return wf.squeeze(restored(result, order), () if keepdim else axes)
+
+
+def reduction(names: str, function: Callable[..., Any]) -> None:
     @with_node(names)
     def lowering(node: Node, x: Expr, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
-        return function(cast(x, type_of(node)) if casts else x, axes_of(x, dim), keepdims=keepdim)
+        def apply(x: Expr, *args: Any, **kwargs: Any) -> Any:
+            return function(cast(x, type_of(node)), *args, **kwargs)
+
+        return reduced(node, apply, x, dim, keepdim)
 
 
-reduction("sum", wf.sum, casts=True)
-reduction("prod", wf.prod, casts=True)
-reduction("mean", wf.mean, casts=True)
+reduction("sum", wf.sum)
+reduction("prod", wf.prod)
+reduction("mean", wf.mean)
 reduction("amax max.default", wf.max)
 reduction("amin min.default", wf.min)
-reduction("argmax", wf.argmax)
-reduction("argmin", wf.argmin)
+lowers("argmax")(lambda x, dim=None, keepdim=False: wf.argmax(x, axes_of(x, dim), keepdims=keepdim))
+lowers("argmin")(lambda x, dim=None, keepdim=False: wf.argmin(x, axes_of(x, dim), keepdims=keepdim))
 
 
 @lowers("any")
@@ -239,16 +255,20 @@ def min_along(x: Expr, dim: int, keepdim: bool = False) -> Any:
     return [f(x, axes_of(x, dim), keepdims=keepdim) for f in (wf.min, wf.argmin)]
 
 
-@lowers("var.correction")
-def var(x: Expr, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+@with_node("var.correction")
+def var(
+    node: Node, x: Expr, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> Any:
     correction = 1 if correction is None else correction
-    return wf.var(x, axes_of(x, dim), correction=correction, keepdims=keepdim)
+    return reduced(node, partial(wf.var, correction=correction), x, dim, keepdim)
 
 
-@lowers("var_mean.correction")
-def var_mean(x: Expr, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    mean = wf.mean(x, axes_of(x, dim), keepdims=keepdim)
-    return var(x, dim, correction=correction, keepdim=keepdim), mean
+@with_node("var_mean.correction")
+def var_mean(
+    node: Node, x: Expr, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> Any:
+    mean = reduced(node, wf.mean, x, dim, keepdim)
+    return var(node, x, dim, correction=correction, keepdim=keepdim), mean
 
 
 # Running sums and sorting. In PyTorch, a scalar has an axis 0.

@@ -73,6 +73,26 @@ def folded_batch_norm_backward(rule: Rule) -> Rule:
     return apply
 
 
+def native_group_norm_backward(
+    cotangent: Any, x: Any, mean: Any, rstd: Any, weight: Any, *settings: Any
+) -> Any:
+    batch, channels, size, groups, wanted = settings
+    split = batch, groups, channels // groups
+    g, rows = (widened(y.reshape(*split, size)) for y in (cotangent, x))
+    mean, rstd = (widened(y)[..., None] for y in (mean, rstd))
+    total = g.sum(3)
+    along = ((g * rows).sum(3) - total * mean) * rstd
+    a = rstd.expand(split) if weight is None else rstd * weight.reshape(split[1:])
+    # With an entry for each channel, a pack of an image need not end where a group does.
+    b, c = ((a * y).sum(2, keepdim=True) / (-size * split[2]) for y in (along, total))
+    b = b * rstd + torch.zeros_like(total)
+    gradient = g * a[..., None] + (rows * b[..., None] + (c - b * mean)[..., None])
+    dtype = (x if weight is None else weight).dtype
+    learned = (y.sum(0).reshape(channels).to(dtype) for y in (along, total))
+    results = gradient.to(x.dtype).reshape(x.shape), *learned
+    return tuple(y if is_wanted else None for y, is_wanted in zip(results, wanted, strict=True))
+
+
 def native_group_norm(
     x: Any, weight: Any, bias: Any, batch: int, channels: int, size: int, groups: int, eps: float
 ) -> Any:

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
+from torch._decomp.decompositions import upsample_compute_output_size
 
 import warpfuse as wf
 
@@ -53,120 +53,135 @@ def weighted(values: Any, weight: Any) -> Any:
     return wf.where(weight != 0, values * weight, 0)
 
 
+def tables(band: Band, length: int) -> tuple[Any, Any]:
+    """The places and weights, with a row for each step across the band."""
+    at = band.first + wf.arange(band.width)[:, None]
+    weights = band.weight(wf.arange(len(band.first)), at)
+    inside = wf.clip(at, 0, length - 1)
+    return cast(inside, wf.int32), wf.where(inside == at, weights, 0)
+
+
 def banded(x: Expr, bands: Sequence[Band]) -> Any:
     """Along the last axes."""
-
-    def weight(band: Band, length: int, result: Expr, at: Expr) -> Any:
-        return wf.where((at >= 0) & (at < length), band.weight(result, at), 0)
-
-    x = cast(x, wf.result_type(x.dtype, wf.float32))
-    lengths = x.shape[-len(bands) :]
+    places, weights = zip(*map(tables, bands, x.shape[-len(bands) :]), strict=True)
     if math.prod(band.width for band in bands) > MAX_TERMS:
-        for axis, band, length in zip(range(-len(bands), 0), bands, lengths, strict=True):
-            at = band.first[:, None] + wf.arange(band.width)
-            weights = weight(band, length, wf.arange(len(at))[:, None], at)
+        x = cast(x, wf.result_type(x.dtype, wf.float32))
+        for axis, at, weight in zip(range(-len(bands), 0), places, weights, strict=True):
             terms = wf.take(x, at, axis, mode="clip")
-            x = wf.sum(weighted(terms, weights[(..., *[None] * (-1 - axis))]), axis)
+            x = wf.sum(weighted(terms, weight[(..., *[None] * (-1 - axis))]), axis - 1)
         return x
-    results = along_last([wf.arange(len(band.first)) for band in bands])
-    firsts = along_last([band.first for band in bands])
     terms = []
     for steps in itertools.product(*(range(band.width) for band in bands)):
-        at = list(map(operator.add, firsts, steps))
-        weights = functools.reduce(operator.mul, map(weight, bands, lengths, results, at))
-        terms.append(weighted(x.at[(..., *at)].get(mode="clip"), weights))
+        at, factors = (along_last(list(map(operator.getitem, y, steps))) for y in (places, weights))
+        terms.append(weighted(x.at[(..., *at)].get(mode="clip"), math.prod(factors)))
     return functools.reduce(operator.add, terms)
 
 
-def nearest_band(length: int, count: int, scale: float, shift: float) -> Band:
-    """The source of each result is found in float32, as in the forward pass."""
+def nearest(result: Expr, length: int, scale: float, shift: float) -> Any:
+    """PyTorch finds it in float32, whatever the image's type."""
+    return wf.minimum(cast((cast(result, wf.float32) + shift) * scale, wf.int32), length - 1)
 
+
+def transposed_nearest_band(length: int, count: int, scale: float, shift: float) -> Band:
     def is_source(element: Expr, result: Expr) -> Any:
-        source = cast((cast(result, wf.float32) + shift) * scale, wf.int64)
-        return cast(wf.minimum(source, length - 1) == element, wf.float32)
+        return wf.where(nearest(result, length, scale, shift) == element, 1.0, 0.0)
 
     first = cast(wf.floor(wf.arange(length, dtype=wf.float64) / scale - shift - 0.01), wf.int64)
     return Band(first, math.ceil(1 / scale) + 2, is_source)
 
 
+def source_of(result: Expr, length: int, scale: float, shift: float) -> Any:
+    return wf.clip((result + shift) * scale - shift, 0, length - 1)
+
+
+def hat(result: Expr, element: Expr, *geometry: Any) -> Any:
+    return wf.maximum(1 - abs(source_of(result, *geometry) - element), 0)
+
+
 def linear_band(length: int, count: int, scale: float, shift: float) -> Band:
-    def hat(element: Expr, result: Expr) -> Any:
-        source = wf.clip((result + shift) * scale - shift, 0, length - 1)
-        return wf.maximum(1 - abs(source - element), 0)
+    first = cast(source_of(wf.arange(count), length, scale, shift), wf.int64)
+    return Band(first, 2, lambda result, element: hat(result, element, length, scale, shift))
+
+
+def transposed_linear_band(length: int, count: int, scale: float, shift: float) -> Band:
+    def weight(element: Expr, result: Expr) -> Any:
+        return hat(result, element, length, scale, shift)
 
     if scale == 0:
-        return Band(wf.zeros(length, wf.int64), count, hat)
+        return Band(wf.zeros(length, wf.int64), count, weight)
     before = (wf.arange(length, dtype=wf.float64) - 1 + shift) / scale - shift
-    return Band(cast(wf.floor(before), wf.int64) + 1, math.ceil(2 / scale), hat)
+    return Band(cast(wf.floor(before), wf.int64) + 1, math.ceil(2 / scale), weight)
+
+
+def geometry(lengths: Any, counts: Any, factors: Any, mode: str) -> list[Any]:
+    """For each axis: its length before and after, and the scale and shift of a result's source."""
+
+    def scale(length: int, count: int, factor: float) -> float:
+        if mode == "corners":
+            return (length - 1) / (count - 1) if count > 1 else 0
+        return 1 / factor if factor else length / count
+
+    shift = 0.5 if mode in ("linear", "nearest-exact") else 0.0
+    return [(*axis[:2], scale(*axis), shift) for axis in zip(lengths, counts, factors, strict=True)]
+
+
+def whole_factors(axes: list[Any]) -> list[int] | None:
+    is_whole = all(
+        count % length == 0 and count // length * scale == 1 for length, count, scale, _ in axes
+    )
+    return [count // length for length, count, *_ in axes] if is_whole else None
+
+
+def upsample(x: Expr, counts: Any, factors: Any, mode: str) -> Any:
+    axes = geometry(x.shape[2:], counts, factors, mode)
+    if not mode.startswith("nearest"):
+        return cast(banded(x, list(itertools.starmap(linear_band, axes))), x.dtype)
+    if repeats := whole_factors(axes):
+        return repeated(x, repeats)
+    at = along_last([nearest(wf.arange(count), length, *rest) for length, count, *rest in axes])
+    return x.at[(..., *at)].get(mode="clip")
 
 
 def upsample_backward(cotangent: Expr, lengths: Any, factors: Any, mode: str) -> Any:
-    counts = cotangent.shape[-len(lengths) :]
-    sizes = list(zip(lengths, counts, factors, strict=True))
-    scales = [1 / factor if factor else length / count for length, count, factor in sizes]
-    if mode == "corners":
-        scales = [(length - 1) / (count - 1) if count > 1 else 0 for length, count, _ in sizes]
-    shift = 0.5 if mode in ("linear", "nearest-exact") else 0.0
-    if not mode.startswith("nearest"):
-        return banded(cotangent, list(map(linear_band, lengths, counts, scales, [shift] * 3)))
-    repeats = [count // length for length, count, _ in sizes]
-    is_whole = all(
-        n * scale == 1 and n * length == count
-        for n, scale, (length, count, _) in zip(repeats, scales, sizes, strict=True)
+    axes = geometry(lengths, cotangent.shape[2:], factors, mode)
+    repeats = whole_factors(axes)
+    if mode.startswith("nearest") and repeats and math.prod(repeats) <= MAX_TERMS:
+        phases = itertools.product(*([slice(i, None, n) for i in range(n)] for n in repeats))
+        return functools.reduce(operator.add, (cotangent[(..., *phase)] for phase in phases))
+    band = transposed_nearest_band if mode.startswith("nearest") else transposed_linear_band
+    return cast(banded(cotangent, list(itertools.starmap(band, axes))), cotangent.dtype)
+
+
+resized, resized_back = (
+    define(
+        lowering.__name__,
+        "(Tensor x, SymInt[] size, float[] factors, str mode) -> Tensor",
+        lowering,
+        lambda x, size, *_: empty_image(x, size),
     )
-    if not is_whole or math.prod(repeats) > MAX_TERMS:
-        return banded(cotangent, list(map(nearest_band, lengths, counts, scales, [shift] * 3)))
-    phases = itertools.product(*([slice(i, None, n) for i in range(n)] for n in repeats))
-    return functools.reduce(operator.add, (cotangent[(..., *phase)] for phase in phases))
-
-
-repeat = define(
-    "upsample",
-    "(Tensor x, int[] factors) -> Tensor",
-    repeated,
-    lambda x, factors: empty_image(x, list(map(operator.mul, x.shape[2:], factors))),
-)
-gradient = define(
-    "upsample_backward",
-    "(Tensor cotangent, SymInt[] lengths, float[] factors, str mode) -> Tensor",
-    lambda cotangent, *args: cast(upsample_backward(cotangent, *args), cotangent.dtype),
-    lambda cotangent, lengths, *_: empty_image(cotangent, lengths),
+    for lowering in (upsample, upsample_backward)
 )
 
 
-class Upsample(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, x: Any, kernel: Any, mode: str, *settings: Any) -> Any:
-        ctx.settings = x.shape[2:], settings[-1] or [0.0] * (x.ndim - 2), mode
-        ctx.others = [None] * (2 + len(settings))
-        return kernel(x, *settings)
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Any) -> Any:
-        return gradient(cotangent, *ctx.settings), *ctx.others
+def save(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.settings = inputs[0].shape[2:], *inputs[2:]
 
 
-def by_repeating(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Whole factors of nearest upsampling need no gather."""
-
-    def apply(x: Any, counts: Any, factors: Any) -> Any:
-        sizes = [*x.shape[2:], *(counts or ())]
-        found = factors
-        if not factors and counts and all(isinstance(n, int) and n > 0 for n in sizes):
-            found = list(map(operator.truediv, counts, sizes))
-        is_whole = found and all(isinstance(f, float) and f >= 1 and f % 1 == 0 for f in found)
-        if needs_aten(x) or not is_whole or len(found) != x.ndim - 2:
-            return kernel(x, counts, factors)
-        return repeat(x, list(map(int, found)))
-
-    return apply
+resized.register_autograd(
+    lambda ctx, cotangent: (resized_back(cotangent, *ctx.settings), None, None, None),
+    setup_context=save,
+)
 
 
-def with_our_gradient(kernel: Callable[..., Any], mode: str) -> Callable[..., Any]:
-    def apply(x: Any, *settings: Any) -> Any:
-        if needs_aten(x) or not x.requires_grad or not x.is_floating_point():
-            return kernel(x, *settings)
-        aligns_corners = mode == "linear" and settings[1]
-        return Upsample.apply(x, kernel, "corners" if aligns_corners else mode, *settings)
+def as_ours(kernel: Callable[..., Any], mode: str) -> Callable[..., Any]:
+    """In place of the kernel that PyTorch traces for `interpolate`."""
+
+    def apply(x: Any, counts: Any, *settings: Any) -> Any:
+        *aligns_corners, factors = settings
+        if needs_aten(x) or not x.is_floating_point():
+            return kernel(x, counts, *settings)
+        counts = upsample_compute_output_size(x.shape, counts, factors)
+        factors = list(map(float, factors or [0] * len(counts)))
+        return resized(x, counts, factors, "corners" if any(aligns_corners) else mode)
 
     return apply

@@ -75,6 +75,20 @@ def sum_one_hot_rows(graph: Graph) -> None:
             total.replace_all_uses_with(term)
 
 
+def expand_last(graph: Graph) -> None:
+    """A mean's gradient divides a broadcast cotangent, which gives it a size and a layout."""
+    for node in list(graph.nodes):
+        sources = node.all_input_nodes
+        is_unary = len(sources) == 1 and sources[0].target is aten.expand.default
+        is_pure = torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
+        if is_unary and is_pure and is_map(node) and all(map(is_map, node.users)):
+            small, size, *_ = sources[0].args
+            if small.meta["val"].ndim == len(size) and node.args[0] is sources[0]:
+                node.replace_input_with(sources[0], small)
+                result = add_call(node, node.target, *node.args, **node.kwargs)
+                node.replace_all_uses_with(add_call(node, aten.expand.default, result, size))
+
+
 def widen_where_read(graph: Graph) -> None:
     """Or a cast that several segments read would be stored, at twice the size of its operand."""
     for cast in [node for node in graph.nodes if node.target in CASTS]:
@@ -94,6 +108,7 @@ def rewritten(module: GraphModule) -> GraphModule:
     fold_repeated_heads(module.graph)
     sum_one_hot_rows(module.graph)
     gather_by_inverses(module.graph)
+    expand_last(module.graph)
     keep_less_of_pooling(module.graph)
     module.graph.eliminate_dead_code()
     put_channels_last(module.graph)

@@ -14,7 +14,7 @@ from ._lowering import cast, lowers, with_node
 from ._support import axis_order, inverse_of, is_dense, is_view, order_of
 
 
-def memory_order(node: Any, offset: int | None) -> list[int]:
+def order_of_memory(node: Any, offset: int | None) -> list[int]:
     """Of the operand's axes, if the operand is all of the memory that the node may reach."""
     base = node.args[0]
     if not is_dense(base.meta["val"]):
@@ -45,7 +45,7 @@ def dense_order(size: Sequence[int], stride: Sequence[int]) -> list[int] | None:
 
 @with_node("as_strided.default")
 def as_strided(node: Node, x: Expr, size: Any, stride: Any, storage_offset: Any = None) -> Any:
-    memory = wf.permute_dims(x, memory_order(node, storage_offset)).reshape(x.size)
+    memory = wf.permute_dims(x, order_of_memory(node, storage_offset)).reshape(x.size)
     at, start = positions(x.size, size, stride, storage_offset or 0), storage_offset or 0
     if (order := dense_order(size, stride)) is None:
         return memory[at]
@@ -57,7 +57,7 @@ def as_strided(node: Node, x: Expr, size: Any, stride: Any, storage_offset: Any 
 def as_strided_scatter(
     node: Node, x: Expr, part: Expr, size: Any, stride: Any, storage_offset: Any = None
 ) -> Any:
-    outer = memory_order(node, storage_offset)
+    outer = order_of_memory(node, storage_offset)
     memory = wf.permute_dims(x, outer).reshape(x.size)
     at, start = positions(x.size, size, stride, storage_offset or 0), storage_offset or 0
     if (order := dense_order(size, stride)) is None:
