@@ -6,12 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import warpfuse as wf
 import warpfuse.torch
 from backend_checks import compiled, fresh, leaves, with_gradients  # noqa: F401
 from emulator import uncompiled
 from models import tiny
+from warpfuse.torch._replay import copier_of
 
 pytestmark = pytest.mark.usefixtures("fresh")
 
@@ -49,21 +51,49 @@ def test_other_modes_and_options_are_refused():
 
 
 @pytest.mark.gpu
-def test_a_replay_reads_new_inputs_and_an_overwritten_result_raises():
+def test_a_replay_reads_new_inputs_and_leaves_earlier_results_alone():
     def function(x, w):
         return torch.lgamma((x @ w).softmax(-1) + 1).cumsum(0)
 
     ours, w = replayed(function), torch.randn(64, 96, device="cuda")
-    for length in (32, 32, 32, 32, 48, 48, 48, 48, 32):
-        x = torch.randn(length, 64, device="cuda")
-        torch.testing.assert_close(ours(x, w), function(x, w), rtol=1e-4, atol=1e-4)
-    x = torch.randn(48, 64, device="cuda")
-    assert launches_of(lambda: ours(x, w)) == 0
-    torch.compiler.cudagraph_mark_step_begin()
-    earlier = ours(x, w)
-    ours(x + 1, w)
-    with pytest.raises(RuntimeError, match="overwritten"):
-        earlier + 1
+    inputs = [torch.randn(n, 64, device="cuda") for n in (32, 32, 32, 32, 48, 48, 48, 48, 32, 48)]
+    found, expected = ([f(x, w) for x in inputs] for f in (ours, function))
+    assert launches_of(lambda: ours(inputs[-1], w)) == 0
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_results_that_are_copied_out_keep_their_strides_and_sharing():
+    def function(x):
+        y = x.T + 1
+        return y, y[1:, ::2], None, x.sin().T, x.sum()
+
+    graph = make_fx(function, tracing_mode="fake")(x := torch.randn(6, 4)).graph
+    pooled = function(x)
+    own = copier_of(graph.output_node().args[0][:4])(pooled)
+    assert own[2] is None and own[4] is pooled[4]
+    assert own[1].data_ptr() == own[0][1].data_ptr()
+    pooled[0].zero_(), pooled[3].zero_()
+    torch.testing.assert_close(own, list(function(x)), check_stride=True)
+
+
+@pytest.mark.gpu
+def test_passes_that_interleave_accumulate_their_gradients():
+    def function(x, w):
+        return ((x @ w).tanh() @ w).sin().sum()
+
+    def gradient(function):
+        w = torch.nn.Parameter(start.clone())
+        for _ in range(4):
+            losses = [function(x, w) for x in batches[:2]]
+            for x in batches[2:]:  # one forward, one backward, as in a pipeline
+                losses.pop(0).backward()
+                losses.append(function(x, w))
+            losses[0].backward(retain_graph=True)
+            sum(losses).backward()
+        return w.grad
+
+    start, *batches = torch.randn(5, 32, 32, device="cuda", dtype=torch.float64)
+    torch.testing.assert_close(gradient(replayed(function)), gradient(function))
 
 
 @pytest.mark.gpu
