@@ -145,6 +145,17 @@ def test_kernels_touch_only_what_is_still_held():
         assert_agrees(function, *leaves((24, 16), (16, 40), (40, 8)), tolerance=1e-4)
 
 
+def test_a_constant_is_not_stored_for_a_later_segment(device):
+    def function(x):
+        ramp = torch.arange(x.numel(), device=x.device).view(x.shape)
+        return torch.special.i0(x * ramp.cos()) + ramp
+
+    x = torch.rand(64, 64, device=device)
+    with wf.torch.record("h100") as recording:
+        torch.testing.assert_close(compiled(function)(x), function(x))
+    assert moved_bytes(recording) == 4 * x.nbytes
+
+
 @wf.jit
 def append_row(x, position, cache):
     return cache.at[position].set(x)

@@ -1,7 +1,7 @@
 """Cuts a graph into the runs of operations that Warpfuse takes, and those left to PyTorch.
 
 A view belongs to neither side. Whoever needs it takes it again from its base, so it is never
-stored, and it shares memory just as it was traced to.
+stored, and it shares memory just as it was traced to. Each segment makes its own constants too.
 """
 
 import functools
@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 
 from . import _calls  # noqa: F401  # it adds to the table of lowerings
-from ._liveness import has_read, is_fresh, readers, storages_of, unshared
+from ._liveness import has_read, is_aten, is_fresh, readers, storages_of, unshared
 from ._lowering import is_size
 from ._partition import HAS_PADDED_ROWS
 from ._segment import Segment, reinterpret
@@ -40,6 +40,7 @@ class Cutter:
         for node in self.nodes:
             if self.is_shared(node):
                 self.views.add(node)
+        self.views.update(filter(self.is_constant, self.nodes))
         self.outer = Graph()
         self.copies: dict[Node, Node] = {}
         self.as_traced: set[Node] = set()  # results that lie exactly as they were traced to
@@ -53,6 +54,14 @@ class Cutter:
         if node.target is operator.getitem:
             return node.args[0] in self.views
         return node not in self.refused and is_view(node)
+
+    def is_constant(self, node: Node) -> bool:
+        """Whether only segments read it, and it is made from numbers alone, as by `arange`."""
+        draws = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if node in self.refused or node in self.updates.targets or draws or not is_aten(node):
+            return False
+        is_leaf = not any(map(tensors_of, node.all_input_nodes))
+        return is_leaf and not any(reader in self.refused for reader in self.readers(node))
 
     def reached(self, node: Node) -> Iterator[Node]:
         """The views that a node reads, and what they and it read besides."""
