@@ -2,6 +2,7 @@
 #include "warpfuse/gradients.hpp"
 
 #include "gradient/attention.hpp"
+#include "math/internal_math.hpp"
 #include "tracing.hpp"
 #include "warpfuse/iterate.hpp"
 
@@ -42,6 +43,7 @@ void bind_gradients(nb::module_& module) {
     const Stepped result = iterate(traced, to_exprs(state), to_integer(count));
     return wrap_all(result.state) + wrap_all(result.records);
   });
+  module.def("materialized", [](nb::handle x) { return wrap(materialized(to_expr(x))); });
   module.def("softmax_statistics", [](nb::handle attended) {
     const Expr values = to_expr(attended);
     if (values.node()->is<kind::Attention>()) return wrap(stacked_statistics(values.node()));

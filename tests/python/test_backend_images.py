@@ -84,9 +84,11 @@ def test_convolutions_get_channels_last_and_no_bias(device, name, dynamic, opera
         assert found[1].data_ptr() == found[0][:, 1:].data_ptr()
 
 
-@pytest.mark.parametrize(("dtype", "groups"), [(torch.float64, 1), (torch.bfloat16, 2)])
+@pytest.mark.parametrize(
+    ("dtype", "groups"), [(torch.float64, 1), (torch.half, 2), (torch.half, 6)]
+)
 def test_convolutions_that_would_lose_keep_their_layout(dtype, groups, operands):
-    x, weight = torch.randn(2, 6, 5, 5, dtype=dtype), torch.randn(4, 6 // groups, 3, 3, dtype=dtype)
+    x, weight = torch.randn(2, 6, 5, 5, dtype=dtype), torch.randn(6, 6 // groups, 3, 3, dtype=dtype)
     compiled(lambda x: F.conv2d(x.relu(), weight, groups=groups))(x)
     assert operands and all(y.is_contiguous() for y in operands)
 
@@ -207,10 +209,11 @@ def test_resampling_with_changing_sizes(device):
 def test_a_residual_block_writes_each_image_once():
     def block(x):
         x = F.max_pool2d(x, 2)
-        return F.conv2d(norm(F.conv2d(x, weights[0])).relu(), weights[1]) + x
+        y = F.conv2d(norm(F.conv2d(x, weights[0])).relu(), weights[1]) + x
+        return y.contiguous(memory_format=torch.channels_last)
 
     with torch.device("meta"):
-        x = torch.empty(16, 32, 32, 64, dtype=torch.bfloat16).permute(0, 3, 1, 2).requires_grad_()
+        x = torch.empty(64, 32, 32, 64, dtype=torch.bfloat16).permute(0, 3, 1, 2).requires_grad_()
         weights = torch.empty(2, 64, 64, 1, 1, dtype=torch.bfloat16, requires_grad=True)
         norm = nn.BatchNorm2d(64)
     with wf.torch.record("h100") as recording:
@@ -218,6 +221,19 @@ def test_a_residual_block_writes_each_image_once():
     (plan,) = recording.plans
     written = [y for step in plan.steps for y in step.writes if y.dtype == wf.bfloat16]
     assert sum(math.prod(y.shape) == x.numel() // 4 for y in written) == 4
+
+
+def test_pooling_and_a_change_of_layout_are_separate_kernels(device):
+    def function(x):
+        last = F.avg_pool2d(x, 3, 1, 1).contiguous(memory_format=torch.channels_last)
+        return last * 2
+
+    (x,) = leaves((4, 16, 128, 128), device=device)
+    with wf.torch.record("h100") as recording:
+        assert_agrees(function, x)
+    steps = [step for plan in recording.plans for step in plan.steps]
+    transposes = [step for step in steps if "transpose.cuh" in step.source]
+    assert transposes and not any("pad" in step.operations for step in transposes)
 
 
 def test_no_wide_image_passes_between_plans():

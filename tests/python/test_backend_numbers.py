@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import warpfuse as wf
 import warpfuse.torch
-from backend_checks import compiled, fresh  # noqa: F401
+from backend_checks import assert_agrees, compiled, fresh, leaves  # noqa: F401
 from emulator import uncompiled
 
 pytestmark = pytest.mark.usefixtures("fresh")
@@ -136,3 +136,11 @@ def test_the_gradient_of_a_cross_entropy_is_one_map(device, dtype):
         found = torch.autograd.grad(compiled(function)(x), x)
     torch.testing.assert_close(found, torch.autograd.grad(function(x), x), rtol=0.05, atol=1e-5)
     assert {step.family for step in recording.plans[-1].steps} == {"map"}
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+def test_an_embedding_of_few_rows_needs_no_atomics(device, rows):
+    index = torch.randint(rows, (5, 30), device=device)
+    with wf.torch.record("h100") as recording:
+        assert_agrees(lambda table: F.embedding(index, table, 1), *leaves((rows, 8), device=device))
+    assert any("scatter" in step.operations for step in recording.plans[-1].steps) == (rows > 2)

@@ -18,7 +18,7 @@ from ._liveness import take_donated
 from ._meta import meta_composites_broken_up
 from ._partition import partition
 from ._recording import recorded
-from ._rewrites import rewritten
+from ._rewrites import finished, rewritten
 from ._segments import cut_into_segments
 
 CUDA_GRAPHS = "triton.cudagraphs"
@@ -101,7 +101,7 @@ def backend(
     ):
         return aot_autograd(
             inference_compiler=lambda module, inputs: passes.compile(
-                "inference", rewritten(module), inputs
+                "inference", finished(rewritten(module)), inputs
             ),
             fw_compiler=functools.partial(passes.compile, "forward"),
             bw_compiler=functools.partial(passes.compile, "backward"),

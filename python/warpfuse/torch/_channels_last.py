@@ -13,9 +13,9 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from ._convolution import BACKWARD, FORWARD, Convolution
-from ._editing import add_call, add_node, become, shape_of, traced_value
+from ._editing import add_call, add_node, become, laid_out, shape_of, traced_value
 from ._lowering import lowering_of
-from ._support import axes_by_stride, axis_order, example, inverse_of, is_dense, is_view
+from ._support import axes_by_stride, axis_order, example, inverse_of, is_dense, is_view, tensors_of
 
 aten = torch.ops.aten
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -28,6 +28,10 @@ KEEP_AXES = (
 
 def value(node: Any) -> Any:
     return node.meta.get("val")
+
+
+def looks(node: Node) -> Any:
+    return [(list(map(example, x.shape)), axis_order(x)) for x in tensors_of(node)]
 
 
 def operand_count(convolution: Node) -> int:
@@ -56,11 +60,6 @@ def keeps_axes(node: Node) -> bool:
     return torch.Tag.pointwise in node.target.tags or name in KEEP_AXES or is_resampling
 
 
-def laid_out(like: Any, order: list[int] | None) -> Any:
-    order = order or list(range(like.ndim))
-    return like.new_empty([like.shape[axis] for axis in order]).permute(inverse_of(order))
-
-
 def last_order(x: Any) -> list[int]:
     return [0, *range(2, x.ndim), 1]
 
@@ -83,7 +82,19 @@ class Propagation:
     def twin(self, node: Node) -> Node:
         return self.twins.get(node, node)
 
+    def follow_result(self, cotangent: Node, before: Node) -> None:
+        """It arrives with its result's traced strides, and will meet what has the twin's."""
+        for result in cotangent.graph.output_node().all_input_nodes:
+            if result in self.twins and looks(result) == looks(cotangent):
+                order = axis_order(value(self.twins[result]))
+                turned = traced_value(cotangent, laid_out, cotangent, order)
+                self.twins[cotangent] = add_node(before, turned, aten.clone.default, cotangent)
+                return
+
     def visit(self, node: Node) -> None:
+        for source in node.all_input_nodes:
+            if str(source.target).startswith("tangents") and source not in self.twins:
+                self.follow_result(source, node)
         if node.target in (FORWARD, BACKWARD):
             traced = Convolution.of(node)
             (self.ours if traced.is_filter or traced.embeds_patches else self.convolution)(node)
@@ -204,7 +215,11 @@ def depends_on_strides(node: Node) -> bool:
 def put_channels_last(graph: Graph) -> None:
     """For all of a graph's convolutions or none, since each change of layout costs a pass."""
     convolutions = [node for node in graph.nodes if node.target in (FORWARD, BACKWARD)]
-    if not convolutions or not all(map(gains, convolutions)):
+    # A depthwise convolution has no use for tensor cores, and by itself repays no transposing.
+    mixes = any(
+        c.is_filter or example(c.weight.shape[1]) > 1 for c in map(Convolution.of, convolutions)
+    )
+    if not mixes or not all(map(gains, convolutions)):
         return
     propagation = Propagation()
     for node in list(graph.nodes):

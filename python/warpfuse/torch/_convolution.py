@@ -83,6 +83,10 @@ class Convolution(NamedTuple):
         is_short = self.is_plain and len(self.size) == 1 and self.size[0] <= MAX_SHIFTS
         return is_short and self.weight.shape[:2] == (self.groups, 1) and self.stride[0] == 1
 
+    @property
+    def is_ours(self) -> bool:
+        return self.is_filter or self.embeds_patches or self.mixes_channels
+
 
 def convolution(x: Any, weight: Any, bias: Any, *settings: Any) -> Any:
     """PyTorch adds the bias in a pass of its own. Here it joins the kernel that follows."""
@@ -171,11 +175,9 @@ class Filter:
 
 def method_for(node: Node, x: Expr) -> Patches | Filter:
     traced = Convolution.of(node)
-    if traced.is_filter:
-        return Filter(traced, x)
-    if traced.embeds_patches or traced.mixes_channels:
-        return Patches(traced, x)
-    raise Error("cuDNN is faster")
+    if not traced.is_ours:
+        raise Error("cuDNN is faster")
+    return Filter(traced, x) if traced.is_filter else Patches(traced, x)
 
 
 @with_node("convolution.default")

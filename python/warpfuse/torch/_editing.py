@@ -1,4 +1,4 @@
-"""New nodes in a graph that has been traced already."""
+"""What the rewrites share: new nodes in a graph that has been traced already."""
 
 from typing import Any
 
@@ -7,10 +7,23 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ._support import tensors_of
+from ._lowering import lowering_of
+from ._support import inverse_of, tensors_of
+
+CASTS = torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default
 
 # What a node's notes say of its value. The rest say which pass, checkpoint and line it is from.
 OF_THE_VALUE = ("val", "tensor_meta", "unbacked_bindings", "eager_input_vals", "desc")
+
+
+def is_map(node: Node) -> bool:
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target in CASTS
+    return is_pointwise and lowering_of(node.target) is not None
+
+
+def laid_out(like: Any, order: list[int] | None) -> Any:
+    order = order or list(range(like.ndim))
+    return like.new_empty([like.shape[axis] for axis in order]).permute(inverse_of(order))
 
 
 def traced_value(like: Node, target: Any, *args: Any, **kwargs: Any) -> Any:

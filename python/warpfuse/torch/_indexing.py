@@ -17,6 +17,8 @@ from ._support import example
 
 # A GPU makes this many in about the time that cutting a plan costs.
 MAX_COMPARISONS = 1 << 25
+# One kernel has this many column sums.
+MAX_SUMMED_ROWS = 8
 
 
 def along(x: Expr, dim: int, index: Any) -> tuple[Any, ...]:
@@ -163,6 +165,22 @@ def index_put(x: Expr, indices: Any, values: Expr, accumulate: bool = False) -> 
 @lowers("embedding")
 def embedding(table: Expr, index: Expr, *for_the_gradient: Any) -> Expr:
     return table[from_start(index, len(table))]
+
+
+@lowers("embedding_dense_backward.default")
+def embedding_backward(
+    cotangent: Expr, index: Expr, rows: int, padding: int, averages: bool
+) -> Any:
+    """Atomics on one row queue, as for the padding's, or in a table of token types."""
+    index = cast(index.reshape(index.size), wf.int64)
+    terms = cast(cotangent, wf.result_type(cotangent.dtype, wf.float32))
+    terms = terms.reshape(index.size, cotangent.shape[-1])
+    if averages:
+        terms = terms / wf.zeros(rows, wf.int32).at[index].add(1)[index, None]
+    index = wf.where(index == padding, -1, index)
+    if 0 < rows <= MAX_SUMMED_ROWS:
+        return wf.stack([wf.sum(wf.where(index[:, None] == i, terms, 0), 0) for i in range(rows)])
+    return wf.zeros((rows, terms.shape[1]), terms.dtype).at[index].add(terms, mode="drop")
 
 
 @lowers("index_select")

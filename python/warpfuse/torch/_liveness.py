@@ -55,7 +55,8 @@ def take_donated(backward: Graph) -> set[Node]:
     """The inputs that only this backward pass can see. AOTAutograd then forgets them, since it
     would refuse `retain_graph=True`, where a segment just leaves them as they are.
     """
-    numbers = torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs or []
+    context = torch._guards.TracingContext.try_get()  # only Dynamo makes one
+    numbers = (context and context.fw_metadata.bw_donated_idxs) or []
     inputs = backward.find_nodes(op="placeholder")
     saved = unshared(inputs) & {inputs[number] for number in numbers}
     donated = {node for node in saved if example(node.meta["val"].storage_offset()) == 0}

@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 import warpfuse as wf
 
-from .._core import DType, Error, Expr, call_at
+from .._core import DType, Error, Expr, call_at, materialized
 from .._libraries import to_dtype
 from ._origins import origin_of
 
@@ -25,6 +25,8 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 LOWERINGS: dict[str, Callable[..., Any]] = {}
 # What `torch.empty` and its kin take besides a shape. The node's value has their outcome.
 PLACEMENT = {"device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad"}
+# Notes on a node: that its value is rounded to its type; the order in which its axes are stored.
+ROUNDED, STORED = "warpfuse_rounded", "warpfuse_stored"
 SYM_SIZE = torch.ops.aten.sym_size.int
 # The least magnitude that rounds past each FP8 type's largest value, and what eager then gives:
 # infinity, NaN, or in later releases that value. `astype` always saturates.
@@ -74,7 +76,12 @@ def lower(node: Node, value_of: Callable[[Node], Any]) -> Any:
 
     def apply() -> Any:
         result = typed_like(lowering(node, *args, **kwargs), node.meta["val"])
-        return wf.astype(result, result.dtype) if node.meta.get("is_rounded") else result
+        if node.meta.get(ROUNDED):
+            result = wf.astype(result, result.dtype)
+        if order := node.meta.get(STORED):
+            stored = materialized(wf.permute_dims(result, order))
+            result = wf.permute_dims(stored, sorted(order, key=order.__getitem__))
+        return result
 
     return call_at(*origin_of(node), apply)
 

@@ -15,12 +15,12 @@ import warpfuse as wf
 
 from .._core import Expr
 from ._lowering import Lowering, cast, type_of, with_node
-from ._support import axes_by_stride, axis_order, example, inverse_of, tensors_of
+from ._support import axes_by_stride, axis_order, example, inverse_of
 
 
 def memory_order(node: Any) -> list[int] | None:
     """The order of a node's axes, if another than its last is the innermost."""
-    traced, *_ = tensors_of(node)
+    traced = node.meta["val"]
     axes = [axis for axis in axes_by_stride(traced) if example(traced.stride(axis))]
     is_turned = axes and axes[-1] != max(axes) and len(axes) == len(axes_by_stride(traced))
     return axis_order(traced) if is_turned else None
@@ -54,13 +54,6 @@ def pointwise(names: str) -> Callable[[Lowering], Lowering]:
         return lowering
 
     return add
-
-
-def settled(node: Node, result: Expr) -> Any:
-    """As a value of its own in memory's order, which a product and a later plan then share."""
-    order = memory_order(node)
-    rows = permuted(result, order)
-    return restored(wf.maximum(rows, rows), order) if order else result
 
 
 def extents(shape: Sequence[int]) -> list[tuple[int, int]]:

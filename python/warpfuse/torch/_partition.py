@@ -13,7 +13,7 @@ from .._core import Error
 from .._libraries import dense_strides
 from ._attention import recompute_masks
 from ._liveness import unshared
-from ._rewrites import widen_where_read
+from ._rewrites import finished
 from ._rounding import round_alike
 from ._support import axis_order, is_view, tensors_of
 
@@ -84,10 +84,7 @@ def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         if not twice:
             pad_saved_products(forward.graph, backward.graph, kwargs["num_fwd_outputs"])
             round_alike(forward.graph, backward.graph)
-            for module in forward, backward:
-                widen_where_read(module.graph)
-                module.recompile()
-            return forward, backward
+            return finished(forward), finished(backward)
         if twice <= marked:
             raise Error(f"the backward pass would draw other numbers for {min(twice)}")
         marked |= twice

@@ -18,7 +18,6 @@ from .._core import Error, Expr
 from ._editing import add_call, become, shape_of
 from ._lowering import cast, is_float, lowers, with_node
 from ._operators import define, empty_image
-from ._orders import settled
 from ._resampling import Band, along_last, banded, repeated
 
 aten = torch.ops.aten
@@ -64,7 +63,7 @@ class Windows:
 
     def last_covering(self) -> tuple[Any, Any]:
         """For each element, the last window that starts by it, and the element's place there."""
-        padded = wf.arange(self.length) + self.padding
+        padded = wf.arange(self.length, dtype=wf.int32) + self.padding
         if self.stride.bit_count() > 1:
             return padded // self.stride, padded % self.stride
         return padded >> self.stride.bit_length() - 1, padded & self.stride - 1
@@ -205,11 +204,6 @@ define(
 )
 
 
-@with_node("warpfuse::max_pool")
-def settled_max_pool(node: Node, *args: Any) -> Any:
-    return [settled(node, result) for result in max_pool(*args)]
-
-
 def rank_of(node: Node) -> int:
     return 3 if "pool3d" in str(node.target) else 2
 
@@ -223,7 +217,7 @@ def max_pool_with_indices(node: Node, x: Expr, *args: Any) -> Any:
     indices = 0
     for start, place, w in zip(along_last([w.starts() for w in axes]), places, axes, strict=True):
         indices = indices * w.length + start + place
-    return settled(node, values), indices
+    return values, indices
 
 
 # Means.
@@ -269,7 +263,7 @@ def mean_pool_backward(cotangent: Expr, axes: list[Windows], share: Any) -> Any:
 @with_node("avg_pool2d.default avg_pool3d.default")
 def avg_pool(node: Node, x: Expr, *args: Any) -> Any:
     axes = windows_over(x, any(args[3:4]), *per_axis(rank_of(node), *args[:3]))
-    return settled(node, cast(mean_pool(x, axes, shares(axes, *args[4:])), x.dtype))
+    return mean_pool(x, axes, shares(axes, *args[4:]))
 
 
 @with_node("avg_pool2d_backward.default avg_pool3d_backward.default")

@@ -6,22 +6,16 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ._channels_last import put_channels_last
-from ._editing import add_call
+from ._crossings import separate_crossings
+from ._editing import CASTS, add_call, is_map
 from ._grouped_heads import fold_repeated_heads
-from ._lowering import lowering_of
 from ._permutations import counts_from_zero, gather_by_inverses, is_equal, shape
 from ._pooling import keep_less_of_pooling
 from ._support import example, is_view, tensors_of
 
 aten = torch.ops.aten
-CASTS = aten._to_copy.default, torch.ops.prims.convert_element_type.default
 # Work on fewer elements takes less time than its launch.
 SMALL = 1 << 14
-
-
-def is_map(node: Node) -> bool:
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target in CASTS
-    return is_pointwise and lowering_of(node.target) is not None
 
 
 def is_small_map(node: Node) -> bool:
@@ -101,6 +95,14 @@ def widen_where_read(graph: Graph) -> None:
                     reader.replace_input_with(cast, graph.node_copy(cast))
         if not cast.users:
             graph.erase_node(cast)
+
+
+def finished(module: GraphModule) -> GraphModule:
+    """For each pass by itself."""
+    widen_where_read(module.graph)
+    separate_crossings(module.graph)
+    module.recompile()
+    return module
 
 
 def rewritten(module: GraphModule) -> GraphModule:

@@ -7,6 +7,7 @@ other readers. An exponential of the difference, as in a softmax's gradient, wou
 import torch
 from torch.fx import Graph, Node
 
+from ._lowering import ROUNDED
 from ._support import is_view
 
 aten = torch.ops.aten
@@ -54,4 +55,4 @@ def round_alike(*graphs: Graph) -> None:
         name for name in forward.keys() & backward.keys() if forward[name] != backward[name]
     }
     for node in (node for graph in graphs for node in graph.nodes if node.name in differing):
-        node.meta["is_rounded"] = computes(node)
+        node.meta[ROUNDED] = computes(node)
