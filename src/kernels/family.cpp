@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "support.hpp"
+
 namespace warpfuse {
 
 // Each is defined in its own folder.
@@ -12,6 +14,19 @@ Families all_families() {
   static constexpr std::array table{&attention_family, &matmul_family, &library_family,
                                     &stencil_family,   &reduce_family, &map_family};
   return table;
+}
+
+std::vector<Step> cheapest_steps(Task& task) {
+  if (task.group.opaque() == nullptr && task.group.kernels.empty()) {
+    task.body = lower(task.group, task.around);
+    if (!task.body) return {};
+    arrange(*task.body);
+  }
+  std::vector<Choice> choices;
+  for (const Family* family : task.families)
+    std::ranges::move(family->choices(task), std::back_inserter(choices));
+  if (choices.empty()) fail("internal error: no family takes {}", name(*task.group.writes[0]));
+  return std::ranges::min_element(choices, {}, &Choice::clocks)->steps();
 }
 
 std::optional<Buffer> Task::result(int index) const {

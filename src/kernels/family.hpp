@@ -22,12 +22,16 @@ struct Joiner {
   bool transposes = false;  // between them, they walk large arrays along different axes
 };
 
+struct Family;
+using Families = std::span<const Family* const>;
+
 /// A group that is to become steps.
 struct Task {
   const Group& group;
   const Surroundings& around;
   const Gpu& gpu;
   Workspace& workspace;
+  Families families;
   bool deterministic = false;
   int time_steps = 1;  // that a stencil may take
   /// Its arranged body, unless a Kernel or an opaque node leads it.
@@ -51,6 +55,8 @@ struct Choice {
 
 /// What a Hopper takes to move so many bytes.
 constexpr double memory_clocks(double bytes) { return bytes / 2200; }
+/// And to start a kernel and drain it.
+constexpr double launch_clocks = 7000;
 
 /// Only `choices` is needed.
 struct Family {
@@ -69,7 +75,8 @@ struct Family {
   std::vector<Step> (*merge)(std::vector<Step>, const Signature&, const Slots&) = nullptr;
 };
 
-using Families = std::span<const Family* const>;
 Families all_families();
+/// Lowers the task's group if it needs a body, and takes the cheapest of the families' choices.
+std::vector<Step> cheapest_steps(Task& task);
 
 }  // namespace warpfuse

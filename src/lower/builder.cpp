@@ -88,6 +88,12 @@ ValueId Builder::apply(Op op, DType dtype, std::vector<ValueId> operands, bool f
       return divide(operands[0], divisor->bits, op == Op::remainder);
     }
   }
+  // An offset of zero must not hide a position, or a lookup at it would go element by element.
+  for (int i = 0; i < 2 && op == Op::add && dtype == int64; ++i) {
+    const auto* place = (*this)[operands[i]].as<value::Position>();
+    const auto* offset = (*this)[operands[1 - i]].as<value::Constant>();
+    if (place != nullptr && offset != nullptr && offset->bits == 0) return operands[i];
+  }
   std::optional<Interval> range = is_integer(dtype) ? narrow_range(op, operands) : std::nullopt;
   if (range && !fits(*range, dtype == int64 ? int32 : dtype)) range.reset();
 

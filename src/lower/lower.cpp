@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -78,7 +79,26 @@ class Lowering {
 
   ValueId read(const Node& node, At at) {
     const auto found = is_stencil() ? tap(node, coordinates(node.shape, at.place)) : std::nullopt;
-    return found ? *found : builder_.load(access(node, at));
+    if (found) return *found;
+    Access from = access(node, at);
+    if (from.guard != no_value && is_safe_unguarded(node, from)) from.guard = no_value;
+    return builder_.load(from);
+  }
+
+  /// Whether it is in range everywhere, and would be the same along an axis but for its guard, as a
+  /// row's mean is in one piece of a `concat`.
+  bool is_safe_unguarded(const Node& node, const Access& from) {
+    const Layout& layout = around_.buffer(&node).layout;
+    const auto is_shared = [&](std::size_t axis) {
+      return from.index.strides[axis] == 0 && body().axes[axis].length > 1;
+    };
+    const Interval range = builder_.range(from.index);
+    const bool is_dense =
+        layout.offset == 0 && layout.span() == node.size() &&
+        std::ranges::all_of(layout.strides, [](std::int64_t stride) { return stride > 0; });
+    return !axes_are_fixed_ && is_dense && from.index.terms.empty() && range.low >= 0 &&
+           range.high < node.size() &&
+           std::ranges::any_of(std::views::iota(std::size_t{0}, body().axes.size()), is_shared);
   }
 
   std::optional<ValueId> tap(const Node& node, const std::vector<Affine>& within,
@@ -232,7 +252,7 @@ class Lowering {
     const bool or_nan = is_float(node.dtype) && gather.out_of_range != OutOfRange::ignore;
     // A load supplies the missing value itself, at no cost to the places that exist.
     if (const auto* load = builder_[found].as<value::Load>()) {
-      if (load->or_nan == or_nan) return found;
+      if (load->or_nan == or_nan && load->access.guard != no_value) return found;
       if (load->access.guard == from.guard) {
         return builder_.add(value::Load{load->access, or_nan}, builder_[found].dtype);
       }

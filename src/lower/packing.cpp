@@ -14,6 +14,9 @@ namespace {
 /// compiler.
 constexpr int max_unrolled_work = 512;
 
+/// For all that a thread has loaded and not yet used, the arrays that it finds in L1 too.
+constexpr int max_held_bytes = 200;
+
 /// Divides an index at the start of every row of packs.
 std::int64_t pack_spacing(const Body& body, const Affine& index) {
   std::int64_t common = index.offset;
@@ -123,17 +126,18 @@ Packing choose_packing(const Body& body, int max_size) {
 
 int choose_unroll(const Body& body, const Packing& packing, int bytes_in_flight) {
   // A point lies in only one piece of a `concat`, but each piece takes registers.
-  int always = 0, guarded = 0, widest = 0;
+  int always = 0, guarded = 0, widest = 0, held = 1;
   for (const ValueId id : body.all<value::Load>()) {
     const Access& access = *body.values[id].access();
+    if (body.varies(id) && !body.per_row(id)) held += packing.bytes(access);
     if (!body.streams(id)) continue;
     (access.guard == no_value ? always : guarded) += packing.bytes(access);
     if (access.guard != no_value) widest = std::max(widest, packing.bytes(access));
   }
   const int loaded = always + std::max(widest, guarded / 2);
-  return power_of_two_within(
-      std::min({bytes_in_flight / std::max(loaded, 1), packing.pack_size == 1 ? 8 : 4,
-                max_unrolled_work / (work_per_point(body) * packing.pack_size)}));
+  return power_of_two_within(std::min(
+      {bytes_in_flight / std::max(loaded, 1), max_held_bytes / held, packing.pack_size == 1 ? 8 : 4,
+       max_unrolled_work / (work_per_point(body) * packing.pack_size)}));
 }
 
 }  // namespace warpfuse

@@ -1,6 +1,7 @@
 // How intermediates lie in memory.
 #include <ranges>
 
+#include "graph/kernel.hpp"
 #include "plan/storage.hpp"
 
 namespace warpfuse {
@@ -18,26 +19,34 @@ void follow_memory_orders(Storage& storage) {
   }
 }
 
-/// A reduction along rows reads no tiles, so an array that lies across the others, as in
+/// A reduction reads no tiles, so an array that lies across its others, as in
 /// `layer_norm(x + y.mT)`, would come element by element. Returns the views to store for it.
-NodeSet transposed_for_rows(const Storage& storage) {
-  const auto lies_across = [&](const NodePtr& node) {
-    return densest_step(storage.memory_orders.of(*node)) != 1;
+NodeSet transposed_for_reductions(const Storage& storage) {
+  enum Source : std::uint8_t { row_major = 1, across = 2, both = 3 };
+  const auto passes_on = [&](const NodePtr& node) {
+    return node->is<kind::Map, kind::Reshape, kind::Concat>() &&
+           !storage.stored.contains(node.get());
   };
-  const auto is_whole = [](const NodePtr& node) {
-    return view_source(node.get())->size() >= node->size();
-  };
-  NodeSet feeds_rows, views;
+  std::unordered_map<const Node*, int> sources;  // the whole arrays that each is made of
+  for (const NodePtr& node : storage.order) {
+    if (node->size() < min_staged_points) continue;
+    int& own = sources[node.get()];
+    const Node* source = view_source(node.get());
+    if (passes_on(node)) {
+      for (const NodePtr& operand : node->operands) own |= sources[operand.get()];
+    } else if (source->size() >= node->size() && !source->is<kind::Constant, kind::Iota>()) {
+      own = densest_step(storage.memory_orders.of(*node)) == 1 ? row_major : across;
+    }
+  }
+  NodeSet wanted, views;
   for (const NodePtr& node : storage.order | std::views::reverse) {
-    const bool reduces_rows = node->is<kind::Reduce>() && node->shape.back() == 1 &&
-                              node->operands[0]->shape.back() > 1 &&
-                              node->operands[0]->size() >= min_staged_points &&
-                              !lies_across(node->operands[0]);
-    if (!reduces_rows && (!feeds_rows.contains(node.get()) || storage.stored.contains(node.get())))
-      continue;
-    if (node->is<kind::View>() && is_whole(node) && lies_across(node)) views.insert(node.get());
-    if (!reduces_rows && !node->is<kind::Map, kind::Reshape, kind::Concat>()) continue;
-    for (const NodePtr& operand : node->operands) feeds_rows.insert(operand.get());
+    const bool is_wanted = wanted.contains(node.get());
+    if (is_wanted && node->is<kind::View>() && sources[node.get()] == across)
+      views.insert(node.get());
+    const bool reduces = node->is<kind::Reduce>() || has_port_for(*node, Port::Use::summed);
+    if (reduces ? sources[node->operands[0].get()] == both : is_wanted && passes_on(node)) {
+      for (const NodePtr& operand : node->operands) wanted.insert(operand.get());
+    }
   }
   return views;
 }
@@ -46,7 +55,7 @@ NodeSet transposed_for_rows(const Storage& storage) {
 
 void choose_layouts(Storage& storage) {
   follow_memory_orders(storage);
-  if (const NodeSet views = transposed_for_rows(storage); !views.empty()) {
+  if (const NodeSet views = transposed_for_reductions(storage); !views.empty()) {
     storage.stored.insert(views.begin(), views.end());
     follow_memory_orders(storage);
   }

@@ -288,10 +288,10 @@ NodePtr with_fewer_operands(const Node& loop) {
   return make_node(how, loop.dtype, loop.shape, inputs);
 }
 
-Step loop_step(const Task& task, Families families) {
+Step loop_step(const Task& task) {
   const auto [operands, results] = task.opaque_arrays();
   LoopCall whole{loop_steps(*task.group.opaque()->as<kind::Loop>(),
-                            {task, task.around.slots, families, operands, results})};
+                            {task, task.around.slots, task.families, operands, results})};
   leaves_of(whole.steps);  // refuses too many
   return {.call = std::move(whole)};
 }

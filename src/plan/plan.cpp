@@ -159,6 +159,7 @@ class Planner {
               around_,
               gpu_,
               workspace_,
+              families_,
               signature_.deterministic,
               groups_.size() == 1 ? signature_.time_steps : 1};
     for (Step& step : steps_of(task)) {
@@ -180,14 +181,10 @@ class Planner {
   std::vector<Step> steps_of(Task& task) {
     const Group& group = task.group;
     const Node* opaque = group.opaque();
-    if (opaque == nullptr && group.kernels.empty()) {
-      task.body = lower(group, around_);
-      if (!task.body) return {};
-      arrange(*task.body);
-    }
     std::vector<Step> steps = opaque != nullptr && opaque->is<kind::Loop>()
-                                  ? std::vector{loop_step(task, families_)}
-                                  : cheapest(task).steps();
+                                  ? std::vector{loop_step(task)}
+                                  : cheapest_steps(task);
+    if (steps.empty()) return steps;
     // A family has noted what its body touches. Any thread may touch any of the rest.
     Step& last = steps.back();
     for (const Node* node : opaque != nullptr ? std::vector{opaque} : group.kernels) {
@@ -204,14 +201,6 @@ class Planner {
     }
     overlaps_.add(last);
     return steps;
-  }
-
-  Choice cheapest(const Task& task) const {
-    std::vector<Choice> choices;
-    for (const Family* family : families_)
-      std::ranges::move(family->choices(task), std::back_inserter(choices));
-    if (choices.empty()) fail("internal error: no family takes {}", name(*task.group.writes[0]));
-    return std::move(*std::ranges::min_element(choices, {}, &Choice::clocks));
   }
 
   const Gpu& gpu_;

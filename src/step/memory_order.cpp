@@ -79,9 +79,8 @@ MemoryOrders::Order MemoryOrders::derive(const Node& node) const {
   const Order& order = order_of(source);
   if (node.is<kind::Map, kind::Reshape, kind::Materialize>()) return order;
 
-  const std::int64_t bytes = node.size() < source->size()
-                                 ? std::min(order.bytes, node.size() * itemsize(node.dtype))
-                                 : order.bytes;
+  const std::int64_t bytes =
+      std::min(order.bytes, std::min(node.size(), source->size()) * itemsize(node.dtype));
   std::optional<Strides> strides =
       order.layout ? order.layout->strides_for(source->shape) : row_major_strides(source->shape);
   if (!strides) return {{}, bytes};

@@ -152,6 +152,7 @@ void describe_arrays(KernelArguments& arguments, const Task& task) {
   tiled("k", "k", box_rows);
   tiled("v", "v", box_rows);
   tiled("v_rows", "v", 1);
+  tiled("v_eights", "v", 8);
   arguments.number("box_rows", int32, box_rows);
 
   describe_result(arguments, "out", task.around.buffer(&node), node.shape);

@@ -210,13 +210,14 @@ struct GradientConsumer {
   /// Returns whether the item has more tiles. `accumulate` is false for its first.
   WF_DEVICE bool step(auto& d_inner, auto& dv, bool accumulate) {
     shared.other_ring.wait_until_full(next_tile);
-    ColumnTile tile = read(shared.tiles + next_tile.slot);
     Scores scores, dp;
     Operand weights, ds;
     Mma::fence();
     start_scores(scores, own().inner.address(), other().inner.address());
     if constexpr (makes_ds) start_scores(dp, own().outer_address(), other().outer_address());
-    tile.first = from_first_lane(tile.first);  // only now, or the matmuls would wait for its load
+    // Only now: whatever comes before the first matmul delays it, and this cost up to 7%.
+    ColumnTile tile = read(shared.tiles + next_tile.slot);
+    tile.first = from_first_lane(tile.first);
     if ((tile.first & partly_hidden) != 0) {
       differentiate<true>(tile, scores, dp, weights, ds);
     } else {

@@ -149,14 +149,18 @@ struct Producer {
       return key < item.length &&
              body.key_is_seen(score_at<Body>(item.batch, item.head, 0, key))[0];
     };
-    bool by_rows = false;
-    if (Body::hides_keys && (flags & partly_hidden) != 0) {
-      WF_NO_UNROLL for (int row = lane; row < keys; row += warp_size) by_rows |= !seen(first + row);
-      by_rows = vote(by_rows) != 0;
-    }
+    UnseenKeys<keys> unseen;
+    const bool may_hide = Body::hides_keys && (flags & partly_hidden) != 0;
+    if (may_hide) unseen.find(first, [&](int key) { return !seen(key); });
+    const bool by_rows = may_hide && unseen.any();
     Barrier* landed = begin(landing.value_ring, next_tile, sizeof(landing.values[0]), [&] {
       if constexpr (Body::widens) write(landing.value_tiles + next_tile.slot, flags);
     });
+    if (!Body::paged && by_rows) {
+      const int matrix = item.batch * body.key_heads + body.heads_per_key.quotient(item.head);
+      return unseen.load(landing.values[next_tile.slot], body.v_rows, body.v_eights, first, matrix,
+                         landed);
+    }
     fetch_keys(landing.values[next_tile.slot], by_rows ? body.v_rows : body.v,
                by_rows ? 1 : body.box_rows, item, first, landed,
                [&](int key) { return by_rows ? seen(key) : key < item.length; });

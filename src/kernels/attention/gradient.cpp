@@ -36,6 +36,7 @@ void describe_inputs(KernelArguments& arguments, const Task& task, const Gradien
   tiled("other", sides.by_keys ? "q" : "k", sides.columns);
   tiled("other_outer", sides.by_keys ? "d_out" : "v", sides.columns);
   tiled("key_rows", "k", 1);
+  tiled("key_eights", "k", 8);
   tiled("query_rows", "q", 1);
   tiled("d_out_rows", "d_out", 1);
 

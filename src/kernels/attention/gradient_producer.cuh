@@ -117,28 +117,31 @@ struct GradientProducer {
   /// Keys meet the queries of all the heads that share them (GQA).
   WF_DEVICE int heads_of_item() const { return Body::by_keys ? body.heads_per_key.divisor : 1; }
 
-  /// Fills a buffer, and has lane 0 say what it will hold. A key that is `unseen`, or a query that
+  /// Fills a buffer, and has lane 0 say what it will hold. A key that `is_hidden`, or a query that
   /// sees nothing, becomes zeros, for which the tile is fetched row by row.
   template <class Tile>
   WF_DEVICE void fetch(auto& ring, auto& at, Tile& to, const Tiled& inner, const Tiled& outer,
-                       int first, int matrix, auto unseen, auto describe) {
+                       int first, int matrix, auto is_hidden, auto describe) {
     constexpr int rows = Tile::Inner::rows;
     constexpr bool queries = is_same<Tile, QueryTile<Body, rows>>;
-    const auto is_zeroed = [&](int row) {
-      return queries ? shift_of(matrix, first + row) == extreme<float, true>()
-                     : unseen(first + row);
+    const auto is_blind = [&](int row) {
+      return shift_of(matrix, first + row) == extreme<float, true>();
     };
+    UnseenKeys<rows> unseen;
+    bool by_rows = false;
     if constexpr (queries) {
       bool shifted = false;
       WF_UNROLL for (int row = 0; row < rows; row += warp_size) {
         shifted |= shift_of(matrix, first + row + lane) != 0;
       }
       has_shifts = vote(shifted) != 0;
-    }
-    bool by_rows = false;
-    if (queries ? has_shifts : Body::hides_keys) {
-      WF_NO_UNROLL for (int row = lane; row < rows; row += warp_size) by_rows |= is_zeroed(row);
-      by_rows = vote(by_rows) != 0;
+      if (has_shifts) {
+        WF_NO_UNROLL for (int row = lane; row < rows; row += warp_size) by_rows |= is_blind(row);
+        by_rows = vote(by_rows) != 0;
+      }
+    } else if constexpr (Body::hides_keys) {
+      unseen.find(first, is_hidden);
+      by_rows = unseen.any();
     }
     ring.wait_until_free(at);
     if constexpr (queries) acquire_for_refill();  // the consumers read the statistics themselves
@@ -153,10 +156,14 @@ struct GradientProducer {
         Loader::load(to.statistics, 0, body.statistics, first / 8, matrix, landed);
     }
     sync_warp();
-    WF_NO_UNROLL for (int row = lane; by_rows && row < rows; row += warp_size) {
-      const int y = is_zeroed(row) ? -1 : first + row;
-      Loader::load(to.inner, row, queries ? body.query_rows : body.key_rows, y, matrix, landed);
-      if (queries) Loader::load(to.outer, row, body.d_out_rows, y, matrix, landed);
+    if constexpr (queries) {
+      WF_NO_UNROLL for (int row = lane; by_rows && row < rows; row += warp_size) {
+        const int y = is_blind(row) ? -1 : first + row;
+        Loader::load(to.inner, row, body.query_rows, y, matrix, landed);
+        Loader::load(to.outer, row, body.d_out_rows, y, matrix, landed);
+      }
+    } else if (by_rows) {
+      unseen.load(to.inner, body.key_rows, body.key_eights, first, matrix, landed);
     }
     at.advance();
   }

@@ -28,4 +28,33 @@ WF_DEVICE typename Body::At score_at(int batch, int head, int query, int key, Ma
   return {{batch, head, query, key}, mask};
 }
 
+/// The keys of a tile that no query sees, which are loaded as zeros. Lane i knows of the ith eight.
+template <int Rows>
+struct UnseenKeys {
+  unsigned eight = 0;
+
+  WF_DEVICE void find(int first, auto is_unseen) {
+    const int lane = lane_index();
+    WF_NO_UNROLL for (int row = 0; row < Rows; row += warp_size) {
+      const unsigned found = vote(row + lane < Rows && is_unseen(first + row + lane));
+      if (lane / 4 == row / warp_size) eight = found >> lane % 4 * 8 & 0xffU;
+    }
+  }
+  WF_DEVICE bool any() const { return vote(eight != 0) != 0; }
+
+  /// A warp issues its copies one by one, so eight keys that are alike go as one.
+  WF_DEVICE void load(auto& tile, const Tiled& by_ones, const Tiled& by_eights, int first,
+                      int matrix, Barrier* landed) const {
+    const int row = 8 * lane_index();
+    if (eight != 0 && eight != 0xffU) {
+      WF_NO_UNROLL for (int i = 0; i < 8; ++i) {
+        Loader::load(tile, row + i, by_ones, has_bit(eight, i) ? -1 : first + row + i, matrix,
+                     landed);
+      }
+    } else if (row < Rows) {
+      Loader::load(tile, row, by_eights, eight != 0 ? -8 : first + row, matrix, landed);
+    }
+  }
+};
+
 }  // namespace wf

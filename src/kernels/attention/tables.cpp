@@ -14,7 +14,8 @@ namespace {
 
 /// With fewer queries, heads share a tile and nothing is staged.
 constexpr std::int64_t min_queries = 65;
-/// What is looked up in a small array is worth storing only while it stays in L2.
+/// A table that is computed, as from buckets of distances, is worth storing only while it stays in
+/// L2.
 constexpr std::int64_t max_gathered_bytes = 32 << 20;
 
 class Tables {
@@ -29,7 +30,10 @@ class Tables {
     if (known) return known;
     const bool passes_on = node->is<kind::Map, kind::Reshape>() ||
                            (node->is<kind::View>() && broadcast_pattern(*node));
-    if (!passes_on) return known = needs_copy(*node) ? copied(node) : node;
+    if (!passes_on) {
+      const NodePtr table = without_repeats(node);
+      return known = needs_copy(*table) ? broadcast(copied(table), node->shape) : node;
+    }
     Nodes operands = node->operands;
     for (NodePtr& operand : operands) operand = staged(operand);
     return known =
@@ -44,13 +48,22 @@ class Tables {
            std::equal(space_.begin() + 2, space_.end(), node.shape.end() - 2);
   }
 
+  static NodePtr without_repeats(NodePtr node) {
+    for (int axis = 0; axis + 2 < std::ssize(node->shape); ++axis) {
+      const auto* view = node->as<kind::View>();
+      if (view != nullptr && std::ranges::count(view->axes, axis, &AxisSource::axis) == 0)
+        node = slice(node, axis, 0, 1);
+    }
+    return node;
+  }
+
   bool needs_copy(const Node& node) const {
     const Node& source = *view_source(&node);
     if (source.size() < space_[2] * space_[3] || source.is<kind::Constant, kind::Iota>())
       return false;
     const auto* input = source.as<kind::Input>();
     if (input == nullptr) {
-      return source.is<kind::Gather>() && 2 * node.size() <= element_count(space_) &&
+      return is_float(node.dtype) && 2 * node.size() <= element_count(space_) &&
              node.size() * itemsize(node.dtype) <= max_gathered_bytes;
     }
     const Placement& given = signature_.inputs[input->index];

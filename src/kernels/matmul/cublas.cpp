@@ -51,9 +51,11 @@ const Reader matrix_row_reader{
     [](const Buffer& buffer, const Shape& shape) { return as_result(buffer, shape).has_value(); }};
 
 Step cublas_step(MatmulCall call, Workspace& workspace) {
-  // Room for 16 float32 partial results, up to the 32 MiB that NVIDIA recommends for Hopper.
-  call.scratch_bytes =
-      64 * std::clamp<std::int64_t>(call.batch * call.m * call.n, 1 << 14, 1 << 19);
+  // Room for split-K's partial results, up to the 32 MiB that NVIDIA recommends for Hopper. With
+  // too little, a long k runs on a few SMs.
+  const double parts = std::max(call.k / 128.0, 16.0);
+  call.scratch_bytes = static_cast<std::int64_t>(
+      std::clamp(4 * parts * call.batch * call.m * call.n, 0x1p20, 0x1p25));
   call.scratch = workspace.scratch(call.scratch_bytes);
   return {.family = "library",
           .bytes = call.bytes(),

@@ -26,7 +26,6 @@ std::vector<Tile> menu_for(const MatmulShape& shape) {
 constexpr double multiply_adds_per_clock = 2048;
 constexpr double sm_bytes_per_clock = 48;  // what L2 sustains while every SM reads
 constexpr double turn_clocks = 400;
-constexpr double launch_clocks = 7000;
 
 double clocks(const MatmulShape& shape, const EpilogueNeeds& needs, const Tile& tile,
               const Gpu& gpu) {
@@ -53,7 +52,7 @@ double clocks(const MatmulShape& shape, const EpilogueNeeds& needs, const Tile& 
                      : waves * std::max(loop, (loop + epilogue) / 2 + turn_clocks) + epilogue;
   const double operands = 128.0 / shape.step_k * shape.batch * shape.k *
                           (shape.m * shape.a_panels + shape.n * shape.b_panels * needs.products);
-  return std::max(computing, memory_clocks(operands) + computing / 16);
+  return std::max(computing, memory_clocks(operands + needs.bytes) + computing / 16);
 }
 
 double best_clocks(const MatmulShape& shape, const Gpu& gpu) {
@@ -203,6 +202,18 @@ std::vector<std::pair<Tile, double>> tiles_for(const MatmulShape& shape, const E
   }
   if (tiles.empty()) tiles.emplace_back(menu.back(), clocks(shape, needs, menu.back(), gpu));
   return tiles;
+}
+
+double bare_clocks(const MatmulShape& shape, double result_bytes, const Gpu& gpu) {
+  const double own =
+      std::ranges::min(tiles_for(shape, {.bytes = result_bytes}, gpu) | std::views::values);
+  if (shape.promotes || shape.control != kind::Matmul::Control::none || !shape.suits_cublas())
+    return own;
+  // cuBLASLt has tiles for narrow products too.
+  const double multiply_adds = 1.0 * shape.batch * shape.m * shape.n * shape.k;
+  const double bytes = 2.0 * shape.batch * shape.k * (shape.m + shape.n) + result_bytes;
+  return std::min(own, 1.4 * std::max(multiply_adds / multiply_adds_per_clock / gpu.sm_count,
+                                      memory_clocks(bytes)));
 }
 
 int choose_splits(MatmulShape shape, const Gpu& gpu) {

@@ -71,7 +71,13 @@ EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOper
   EpilogueNeeds needs{.products = products,
                       .whole_panels = products > 1 && operands.right[0].row_major,
                       .work = work_per_point(body) + (packing.pack_size == 1 ? 12 : 0),
-                      .registers = 16 * (products - 1) + (packing.index == int64 ? 8 : 0)};
+                      .registers = 16 * (products - 1) + (packing.index == int64 ? 8 : 0),
+                      .bytes = static_cast<double>(body.bytes())};
+  // An array that lies across the packs takes a sector for each element.
+  for (const ValueId id : body.all<value::Load, value::Store>()) {
+    if (body.streams(id) && std::abs(body.values[id].index()->strides[body.inner]) > 2)
+      needs.work += body.values[id].is<value::Store>() ? 64 : 32;
+  }
   for (const ValueId id : body.all<value::Load>()) {
     if (body.varies(id))
       needs.registers += (body.streams(id) ? 4 : 2) * itemsize(body.values[id].access()->dtype);
@@ -81,6 +87,8 @@ EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOper
   if (body.reduced_axes() != 0) {
     needs.work += 4 * static_cast<int>(body.all<value::Reduced>().size());
     needs.registers += totals_bytes_per_row(body) * 4 / packing.pack_size;
+    const auto stores = body.all<value::Store>();
+    if (std::ranges::any_of(stores, std::bind_front(&Body::streams, &body))) needs.registers += 24;
   }
   return needs;
 }
@@ -269,6 +277,7 @@ std::vector<Choice> matmul_choices(const Task& task) {
   for (const auto& [tile, clocks] : tiles_for(gemm->shape, gemm->needs, task.gpu))
     choices.push_back(
         {clocks, [&task, gemm, own = tile] { return matmul_steps(task, *gemm, own); }});
+  if (auto apart = epilogue_apart(task, gemm->body)) choices.push_back(std::move(*apart));
   return choices;
 }
 

@@ -119,11 +119,12 @@ Step rows_and_columns_step(const Body& body, const Gpu& gpu) {
   const std::int64_t exchange_bytes =
       merge_barrier_bytes +
       2 * round_up(teams.threads / 32 * totals_bytes_per_row(body), vector_bytes);
-  Staging staging = loads_to_keep(body, packing, 1);
-  const auto shared_bytes = [&] {
-    return exchange_bytes + 2 * packs * teams.threads * staging.bytes;
-  };
-  if (shared_bytes() > gpu.shared_bytes_per_block) staging = {};
+  // Each block has two rows on chip for each team, and all the blocks must be resident.
+  const std::int64_t room =
+      gpu.shared_bytes_per_block / (teams.resident_threads / teams.threads) - exchange_bytes - 1024;
+  const std::int64_t kept_packs = 2 * packs * teams.threads;
+  Staging staging = loads_to_keep(body, packing, 1, static_cast<int>(room / kept_packs));
+  const auto shared_bytes = static_cast<int>(exchange_bytes + kept_packs * staging.bytes);
   for (int number = 0; const ValueId id : body.column_sums) staging.slots[id] = number++;
 
   Source source(body, packing, packing.steps(body), staging);
@@ -161,7 +162,7 @@ Step rows_and_columns_step(const Body& body, const Gpu& gpu) {
 
   KernelCall call = source.finish("columns", fmt::format("run_rows_and_columns<{}>", packs),
                                   teams.resident_threads);
-  call.launch = {teams.blocks, teams.threads, 1, static_cast<int>(shared_bytes())};
+  call.launch = {teams.blocks, teams.threads, 1, shared_bytes};
   Step step = step_of(body, "reduce");
   step.call = std::move(call);
   return step;

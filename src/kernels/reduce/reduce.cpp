@@ -144,24 +144,21 @@ Team choose_team(const Work& work, const Gpu& gpu) {
   const std::int64_t loads = work.row_packs * std::clamp<std::int64_t>(work.streams, 1, 8);
   const std::int64_t places = work.resident() * gpu.sm_count;
   const std::int64_t to_fill_gpu = std::min(places / team.groups(work), loads / (8 * team.members));
-  if (work.one_pass && to_fill_gpu >= 2 * gpu.max_cluster()) {
-    team.blocks = to_fill_gpu;
-    return team;
-  }
-  // Clusters would spread long columns unevenly. Over a few waves, that evens out.
-  const bool is_long = work.bytes >= 128 << 20 && team.groups(work) < 2 * places;
-  if (work.one_pass && team.columns > 1 && is_long) {
-    team.blocks = std::max<std::int64_t>(4 * places / team.groups(work), 2);
-    return team;
-  }
   team.blocks = std::min<std::int64_t>(
       std::max(power_of_two_below(to_fill_gpu), power_of_two_above(ceil_div(kept(), block_bytes))),
       gpu.max_cluster());
-  for (; team.blocks > 1; team.blocks /= 2) {
-    team.clustered = true;
-    if (team.exchange_bytes(work) <= 2 * exchange_reserve) return team;
+  team.clustered = true;
+  while (team.blocks > 1 && team.exchange_bytes(work) > 2 * exchange_reserve) team.blocks /= 2;
+  team.clustered = team.blocks > 1;
+  if (!work.one_pass) return team;
+
+  // Clusters would spread long columns unevenly. Over a few waves, that evens out.
+  const bool is_long = team.columns > 1 && work.bytes >= 128 << 20 &&
+                       to_fill_gpu < 2 * gpu.max_cluster() && team.groups(work) < 2 * places;
+  if (is_long || to_fill_gpu >= 2 * team.blocks) {
+    team.blocks = is_long ? std::max<std::int64_t>(4 * places / team.groups(work), 2) : to_fill_gpu;
+    team.clustered = false;
   }
-  team.clustered = false;
   return team;
 }
 

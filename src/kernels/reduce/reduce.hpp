@@ -34,7 +34,8 @@ Step rows_and_columns_step(const Body& body, const Gpu& gpu);
 constexpr int merge_barrier_bytes = 128;  // one barrier for each pass
 
 /// The loads that at least `least_passes` need, to be kept in shared memory.
-Staging loads_to_keep(const Body& body, const Packing& packing, int least_passes);
+Staging loads_to_keep(const Body& body, const Packing& packing, int least_passes,
+                      int most_bytes = 1 << 20);
 
 /// No less than the size of any pass's running totals, for one row.
 int totals_bytes_per_row(const Body& body);

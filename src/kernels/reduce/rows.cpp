@@ -115,16 +115,21 @@ void print_finish(Source& source, int pass) {
 
 }  // namespace
 
-Staging loads_to_keep(const Body& body, const Packing& packing, int least_passes) {
+Staging loads_to_keep(const Body& body, const Packing& packing, int least_passes, int most_bytes) {
   std::vector<int> passes(body.values.size());
   for (int pass = 0; pass < body.passes; ++pass) {
     for (const ValueId id : needed_in(body, pass)) ++passes[id];
   }
   Staging staging;
-  for (const ValueId id : body.all<value::Load>()) {
+  std::vector<ValueId> loads = body.all<value::Load>();
+  // A guarded load is idle for part of the row, so it gains least from its room.
+  std::ranges::stable_partition(
+      loads, [&](ValueId id) { return body.values[id].access()->guard == no_value; });
+  for (const ValueId id : loads) {
+    const int bytes = packing.bytes(*body.values[id].access());
     if (passes[id] >= least_passes && body.values[id].pass == 0 && body.streams(id) &&
-        body.moves_packs(id)) {
-      staging.add(id, packing.bytes(*body.values[id].access()));
+        body.moves_packs(id) && staging.bytes + bytes <= most_bytes) {
+      staging.add(id, bytes);
     }
   }
   return staging;
