@@ -336,6 +336,12 @@ void Code::store(ValueId id) {
   }
 }
 
+void Code::keep(ValueId id) {
+  line(fmt::format("{} kept{};", source_.variable_type(id), id));
+  element_line(fmt::format("kept{}[element] = {};", id, use(id)));
+  after_loop_ += fmt::format("    in.v{0}.put(kept{0});\n", id);
+}
+
 void Code::accumulate(ValueId id) {
   std::vector<std::string> parts;
   for (const ValueId operand : body_.values[id].operands) parts.push_back(use(operand));

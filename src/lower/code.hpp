@@ -25,6 +25,8 @@ class Code {
   /// An expression for the value in the current element, computed first if need be.
   std::string use(ValueId id);
   void store(ValueId id);
+  /// Puts a staged value where `in` says.
+  void keep(ValueId id);
   /// Adds the pack's terms to `totals`.
   void accumulate(ValueId id);
 

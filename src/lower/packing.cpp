@@ -59,13 +59,15 @@ bool Packing::counts_elements(const Body& body, const Affine& index) const {
          pack_spacing(body, index) % pack_size == 0;
 }
 
+int work_of(const Body& body, ValueId id) {
+  const auto* apply = body.values[id].as<value::Apply>();
+  if (apply == nullptr || body.per_row(id)) return 0;
+  return std::max(apply->fast ? info(apply->op).fast_cost : info(apply->op).cost, 1);
+}
+
 int work_per_point(const Body& body) {
   int work = 1;
-  for (const ValueId id : body.all<value::Apply>()) {
-    const auto& apply = *body.values[id].as<value::Apply>();
-    const OpInfo& op = info(apply.op);
-    if (!body.per_row(id)) work += std::max(apply.fast ? op.fast_cost : op.cost, 1);
-  }
+  for (const ValueId id : body.all<value::Apply>()) work += work_of(body, id);
   return work;
 }
 

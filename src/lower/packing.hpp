@@ -22,7 +22,8 @@ struct Packing {
   int bytes(const Access& access) const { return pack_size * itemsize(access.dtype); }
 };
 
-/// Roughly the instructions of arithmetic.
+/// Roughly the instructions of arithmetic at each point: for one value, and for all.
+int work_of(const Body& body, ValueId id);
 int work_per_point(const Body& body);
 /// As many elements as make a vector of the widest type that streams.
 int vector_size(const Body& body);

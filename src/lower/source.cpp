@@ -130,11 +130,19 @@ void Source::print_pass(int pass, std::string_view load_parameters,
   const std::vector<ValueId> results = body.results_of(pass);
   Code load(*this, pass);
   Code apply(*this, pass);
-  const std::vector<ValueId> loaded = apply.first_loads(body.operands_of(results));
-  load.load_for(loaded, true);
-
   std::string members;
   std::vector<std::string> names;
+  // The first pass leaves staged arithmetic on chip, and the others read it.
+  std::vector<ValueId> to_keep;
+  for (const auto& [id, slot] : staging.slots) {
+    if (body.values[id].access() != nullptr) continue;
+    names.push_back(fmt::format("staged.value({}){}", slot, pass > 0 ? ".get()" : ""));
+    members +=
+        fmt::format("    {} v{};\n", pass > 0 ? variable_type(id) : "KeptValue<pack_size>", id);
+    pass > 0 ? apply.know(id, fmt::format("in.v{}", id)) : to_keep.push_back(id);
+  }
+  const std::vector<ValueId> loaded = apply.first_loads(body.operands_of(results));
+  load.load_for(loaded, true);
   for (const ValueId id : loaded) {
     names.push_back(fmt::format("v{}", id));
     members += fmt::format("    {} v{};\n", variable_type(id), id);
@@ -142,6 +150,7 @@ void Source::print_pass(int pass, std::string_view load_parameters,
   }
   load.line(fmt::format("return {{{}}};", fmt::join(names, ", ")));
   apply.load_for(body.operands_of(results));
+  for (const ValueId id : to_keep) apply.keep(id);
   for (const ValueId id : results) {
     body.values[id].is<value::Store>() ? apply.store(id) : apply.accumulate(id);
   }

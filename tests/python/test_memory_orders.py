@@ -168,3 +168,43 @@ def test_attention_copies_a_table_that_it_could_not_fetch_in_vectors(device, kin
     found = wf.jit(attend)(*(x.to(device) for x in arguments)).cpu()
     mask = given[0] if kind == "odd mask" else given[0].permute(2, 0, 1).double()
     assert_close(found, F.scaled_dot_product_attention(*[q.double()] * 3, mask), 4)
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("columns", [96, 4096, 40000])
+def test_a_costly_value_is_kept_from_one_pass_to_the_next(device, columns):
+    def capped(x):
+        return wf.nn.softmax(30 * wf.tanh(x / 30))
+
+    x = (10 * torch.randn(5, columns)).bfloat16()
+    (step,) = steps_of(capped, x)
+    assert step.source.count("fast_tanh") == 1
+    exact = (30 * torch.tanh(x.double() / 30)).softmax(-1)
+    found = wf.jit(capped)(x.to(device)).cpu()
+    torch.testing.assert_close(found.double(), exact, rtol=2**-7, atol=0)
+
+
+@on(*KERNELS)
+def test_an_epilogue_that_would_read_across_its_packs_runs_apart(device):
+    def residual(x, w, other):
+        return x @ w + other.mT
+
+    x, w, other = (torch.randn(shape).bfloat16() for shape in [(4104, 16), (16, 264), (264, 4104)])
+    product, rest = steps_of(residual, x, w, other)
+    assert "kernel of its own" in product.reason
+    assert "transpose.cuh" in rest.source
+    found = wf.jit(residual)(x.to(device), w.to(device), other.to(device)).cpu()
+    exact = x.double() @ w.double() + other.double().mT
+    torch.testing.assert_close(found.double(), exact, rtol=2**-7, atol=2**-4)
+
+
+@on(*KERNELS)
+def test_a_piece_of_a_concat_reads_its_rows_values_once(device):
+    def halves(x, y, scale):
+        return wf.concat([x * scale, y + scale], -1)
+
+    x, y, scale = torch.randn(33, 64), torch.randn(33, 32), torch.randn(33, 1)
+    (step,) = steps_of(halves, x, y, scale)
+    assert step.source.count("load_pack") == 2
+    found = wf.jit(halves)(x.to(device), y.to(device), scale.to(device)).cpu()
+    assert torch.equal(found, torch.cat([x * scale, y + scale], -1))

@@ -47,26 +47,39 @@ struct StagedTile {
   }
 
   /// Rows that start mid-vector move by elements, and neighbouring threads have neighbouring ones.
-  /// Calls move(shared, row, column, mask) for a column of `pack_size` rows at a time.
+  /// A thread calls `take` for many of one column, to have them in flight, and then `give`.
   template <class T>
-  WF_DEVICE void for_each_column(int slot, auto move) const {
+  WF_DEVICE void for_each_element(int slot, auto take, auto give) const {
+    constexpr int groups = 24 / pack_size > 0 ? 24 / pack_size : 1;  // of `pack_size` rows
     const int column = body.tile_width.remainder(thread_index());
     const int together = body.tile_width.quotient(Threads);
-    int group = body.tile_width.quotient(thread_index());
-    if (column >= columns || group >= together) return;
-    WF_UNROLL_BY(2) for (; group * pack_size < rows; group += together) {
-      move(array<T>(slot) + group * pitch() * pack_size + column, group * pack_size, column,
-           pack_within<pack_size>(group * pack_size, rows));
+    int first = body.tile_width.quotient(thread_index());
+    if (column >= columns || first >= together) return;
+    WF_NO_UNROLL for (; first * pack_size < rows; first += groups * together) {
+      Bits<T> bits[groups * pack_size];
+      const auto each = [&](auto use) {
+        WF_UNROLL for (int i = 0; i < groups * pack_size; ++i) {
+          const int group = first + i / pack_size * together,
+                    row = group * pack_size + i % pack_size;
+          T* shared = array<T>(slot) + group * pitch() * pack_size +
+                      i % pack_size * body.tile_width.divisor + column;
+          if (row < rows) use(bits[i], shared, row, column);
+        }
+      };
+      each(take);
+      each(give);
     }
   }
 
   template <class T, class Index>
   WF_DEVICE void fetch(int slot, const T* corner, Index row_step) const {
     if constexpr (Body::by_elements) {
-      return for_each_column<T>(slot, [&](T* shared, int row, int column, Mask mask) {
-        store_pack(shared, body.tile_width.divisor, whole_pack<pack_size>,
-                   load_pack<pack_size>(corner + row * row_step + column, row_step, mask));
-      });
+      return for_each_element<T>(
+          slot,
+          [&](Bits<T>& bits, T*, int row, int column) {
+            bits = read_bits(corner + (row * row_step + column));
+          },
+          [](Bits<T> bits, T* shared, int, int) { write_bits(shared, bits); });
     }
     for_each_pack<T>(slot, [&](Pack<T, pack_size>* shared, int row, int column, Mask mask) {
       fetch_pack(shared, corner + row * row_step + column, Adjacent{}, mask);
@@ -75,10 +88,11 @@ struct StagedTile {
   template <class T, class Index>
   WF_DEVICE void flush(int slot, T* corner, Index row_step) const {
     if constexpr (Body::by_elements) {
-      return for_each_column<T>(slot, [&](T* shared, int row, int column, Mask mask) {
-        store_pack(corner + row * row_step + column, row_step, mask,
-                   load_pack<pack_size>(shared, body.tile_width.divisor, whole_pack<pack_size>));
-      });
+      return for_each_element<T>(
+          slot, [](Bits<T>& bits, T* shared, int, int) { bits = read_bits(shared); },
+          [&](Bits<T> bits, T*, int row, int column) {
+            write_bits(corner + (row * row_step + column), bits);
+          });
     }
     for_each_pack<T>(slot, [&](Pack<T, pack_size>* shared, int row, int column, Mask mask) {
       store_pack(corner + row * row_step + column, Adjacent{}, mask, read(shared));

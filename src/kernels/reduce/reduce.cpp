@@ -74,6 +74,13 @@ struct Work {
     }
     rows = element_count({steps.begin(), steps.begin() + body.kept_rank});
     row_packs = element_count({steps.begin() + body.kept_rank, steps.end()});
+    // A ragged row's edges have no place on chip, and very long rows no room to spare.
+    const std::vector<ValueId> costly = values_to_keep(body);
+    const int pack_bytes = packing.pack_size * itemsize(float32);
+    const std::int64_t row_bytes = row_packs * (kept.bytes + std::ssize(costly) * pack_bytes);
+    if (!packing.ragged && !across_rows && costly.size() <= 2 && row_bytes <= 16 * block_bytes) {
+      for (const ValueId id : costly) kept.add(id, pack_bytes);
+    }
     streams = std::ranges::count_if(body.all<value::Load>(),
                                     [&](ValueId id) { return body.streams(id); });
     shares_vector = one_pass && std::ranges::any_of(body.all<value::Load>(), [&](ValueId id) {

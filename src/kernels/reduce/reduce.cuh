@@ -14,6 +14,25 @@
 
 namespace wf {
 
+/// A pack of floats in shared memory, in vectors that lie apart so that a warp's share no bank.
+template <int Size>
+struct KeptValue {
+  static constexpr int run = Size < 4 ? Size : 4;
+  using Vectors = PerElement<Pack<float, run>, Size / run>;
+  Pack<float, run>* first;
+  int spacing;
+
+  WF_DEVICE void put(const PerElement<float, Size>& values) const {
+    const auto vectors = bit_cast<Vectors>(values);
+    WF_UNROLL for (int i = 0; i < Size / run; ++i) write(first + i * spacing, vectors[i]);
+  }
+  WF_DEVICE PerElement<float, Size> get() const {
+    Vectors vectors;
+    WF_UNROLL for (int i = 0; i < Size / run; ++i) vectors[i] = read(first + i * spacing);
+    return bit_cast<PerElement<float, Size>>(vectors);
+  }
+};
+
 /// The packs of a row that a thread keeps in shared memory between passes. Only the thread that
 /// fetched a pack reads it, so no barrier guards them.
 template <int Size>
@@ -33,6 +52,10 @@ struct Kept {
   template <class T>
   WF_DEVICE Pack<T, Size> get(int slot, const T*, auto, Mask) const {
     return read(place<T>(slot));
+  }
+  WF_DEVICE KeptValue<Size> value(int slot) const {
+    using Vector = Pack<float, KeptValue<Size>::run>;
+    return {reinterpret_cast<Vector*>(memory + slot * capacity) + position, capacity};
   }
 };
 

@@ -9,6 +9,9 @@
 namespace warpfuse {
 namespace {
 
+/// A value that takes fewer instructions is computed again in each pass.
+constexpr int min_kept_work = 8;
+
 /// What a pass computes at each point, and the per-row values that it starts from.
 std::vector<ValueId> needed_in(const Body& body, int pass) {
   return body.needed_for(body.operands_of(body.results_of(pass)),
@@ -133,6 +136,29 @@ Staging loads_to_keep(const Body& body, const Packing& packing, int least_passes
     }
   }
   return staging;
+}
+
+std::vector<ValueId> values_to_keep(const Body& body) {
+  const std::vector<ValueId> first = needed_in(body, 0);
+  const auto is_early = [&](ValueId id) { return std::ranges::binary_search(first, id); };
+  std::set<ValueId> used_later;  // by what the first pass does not compute
+  for (int pass = 1; pass < body.passes; ++pass) {
+    std::vector<ValueId> users = needed_in(body, pass);
+    std::erase_if(users, is_early);
+    for (const std::vector<ValueId>& some : {users, body.results_of(pass)}) {
+      for (const ValueId id : body.operands_of(some)) used_later.insert(id);
+    }
+  }
+  return body.select([&](ValueId id) {
+    if (!is_early(id) || !used_later.contains(id) || body.per_row(id) || !body.varies(id) ||
+        body.values[id].dtype != float32) {
+      return false;
+    }
+    int work = 0;
+    for (const ValueId part : body.needed_for({id}, [&](ValueId x) { return body.per_row(x); }))
+      work += work_of(body, part);
+    return work >= min_kept_work;
+  });
 }
 
 int totals_bytes_per_row(const Body& body) {
