@@ -52,6 +52,22 @@ def test_attention_with_other_numbers_of_axes(device):
     assert_agrees(function, *heads(device))
 
 
+@pytest.mark.parametrize("fill", [torch.finfo(torch.float32).min, -math.inf])
+def test_padding_over_a_bias(device, fill):
+    def function(q, k, v, bias):
+        return sdpa(q, k, v, torch.where(shown, bias, fill))
+
+    shown = torch.arange(40, device=device) < torch.tensor([[40], [25]], device=device)
+    shown, bias = shown[:, None, None], torch.randn(1, 4, 24, 40, device=device)
+    bias[0, 1, 2, :30] = bias[0, 3, 5, 1::2] = -math.inf
+    bias[0, 1, 2, 7] = 0
+    inputs = heads(device)
+    with uncompiled():
+        assert_agrees(function, *inputs, bias.requires_grad_())
+        bias.detach()[0, 0, 0] = -math.inf
+        assert not compiled(function)(*inputs, bias)[0, 0, 0].any()
+
+
 def repeat_kv(x, count):
     batch, groups, length, size = x.shape
     repeated = x[:, :, None].expand(batch, groups, count, length, size)

@@ -98,3 +98,16 @@ def test_rows_that_a_sort_moves_are_gathered_in_both_passes(device, by_inverse):
     steps = [step for plan in recording.plans for step in plan.steps]
     scattered = [array for step in steps if "scatter" in step.operations for array in step.writes]
     assert scattered and all(len(array.shape) == 1 for array in scattered)
+
+
+@pytest.mark.parametrize("experts", [256, 257])
+def test_experts_are_sorted_as_bytes(device, experts):
+    def function(scores):
+        return scores.topk(2)[1].flatten().sort(stable=True)
+
+    scores = torch.randn(3000, experts, device=device)
+    scores[::7, -1] = 9
+    with wf.torch.record("h100") as recording:
+        torch.testing.assert_close(tuple(compiled(function)(scores)), tuple(function(scores)))
+    *_, last = (step for step in recording.plans[0].steps if step.family == "library")
+    assert (last.reads[0].dtype == wf.uint8) == (experts == 256)

@@ -18,6 +18,7 @@ import warpfuse as wf
 
 from .. import _core
 from .._core import Expr
+from ._grouped_heads import is_neutral, shape
 from ._layouts import COMPOSITE, in_order, traced_as
 from ._lowering import is_float
 from ._operators import define, needs_aten
@@ -40,12 +41,17 @@ def broadcast_entry(table: Expr, at: Sequence[Any]) -> Expr:
 
 
 def attend(q: Expr, k: Expr, v: Expr, mask: Any, seed: Any, *settings: Any) -> Any:
-    causal, scale, dropout = settings
+    causal, scale, dropout, chosen, table = settings
     rules: dict[str, Any] = {"mask": wf.masks.causal() if causal else None}
     if mask is not None:
         visible = mask != -math.inf if is_float(mask.dtype) else mask
         earlier = wf.arange(q.shape[2])[:, None] >= wf.arange(k.shape[2])
         rules["mask"] = visible & earlier if causal else visible
+        if table is not None and not causal:
+            shown = ~chosen, table != -math.inf
+            rules["mask"] = lambda *at: (
+                broadcast_entry(shown[0], at) | broadcast_entry(shown[1], at)
+            )
         if is_float(mask.dtype):
             rules["score"] = lambda s, *at: s + broadcast_entry(mask, at)
     return wf.attention(q, k, v, **rules, scale=scale, return_lse=True, dropout=dropout, seed=seed)
@@ -82,9 +88,10 @@ def empty_gradients(cotangent: Any, out: Any, kept: Any, learns_mask: bool, *arg
     return [*found, args[3].new_empty(args[3].shape)] if learns_mask else found
 
 
+# With the last two, the mask is known to be `where(chosen, table, a finite number)`.
 ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seed, bool causal, float? scale, "
-    "float dropout"
+    "float dropout, Tensor? chosen, Tensor? table"
 )
 attention = define("attention", f"({ARGUMENTS}) -> (Tensor, Tensor)", attend_forward, empty_results)
 attention_backward = define(
@@ -105,7 +112,7 @@ def backward(ctx: Any, cotangent: Any, _: Any) -> Any:
     out, kept, *tensors = ctx.saved_tensors
     learns_mask = tensors[3] is not None and ctx.needs_input_grad[3]
     found = attention_backward(cotangent, out, kept, learns_mask, *tensors, *ctx.settings)
-    return *found, *[None] * (8 - len(found))
+    return *found, *[None] * (10 - len(found))
 
 
 attention.register_autograd(backward, setup_context=save)
@@ -146,7 +153,7 @@ def scaled_dot_product_attention(
     seed = (
         (torch.rand((), dtype=torch.float64, device=q.device) * 2**53).long() if dropout_p else None
     )
-    settings = is_causal, keywords.get("scale"), dropout_p
+    settings = is_causal, keywords.get("scale"), dropout_p, None, None
     out, _ = attention(q4.expand(-1, heads, -1, -1), k4, v4, mask, seed, *settings)
 
     out = out.reshape(expected.shape)
@@ -168,6 +175,30 @@ def recompute_masks(joint: Graph) -> None:
         if cheap and not reads_floats and "recompute" not in node.meta:
             node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
             pending += filter(tensors_of, node.all_input_nodes)
+
+
+def split_masks(graph: Graph) -> None:
+    """Padding for each sequence and a bias for each head are much less to search for hidden tiles
+    than the mask that joins them.
+    """
+    ours = torch.ops.warpfuse
+    for target, position in (ours.attention.default, 3), (ours.attention_backward.default, 7):
+        for node in graph.find_nodes(op="call_function", target=target):
+            mask = node.args[position]
+            while mask is not None and is_neutral(mask):
+                mask = mask.args[0]
+            if mask is None or mask.target is not torch.ops.aten.where.self:
+                continue
+            chosen, table, fill = mask.args
+            dtype = mask.meta["val"].dtype
+            is_number = (
+                fill.target is torch.ops.aten.scalar_tensor.default and type(fill.args[0]) is float
+            )
+            if not (is_number and dtype == table.meta["val"].dtype == fill.meta["val"].dtype):
+                continue
+            is_less = all(len(shape(x)) == 4 and shape(x) != shape(mask) for x in (chosen, table))
+            if is_less and dtype.is_floating_point and abs(fill.args[0]) <= torch.finfo(dtype).max:
+                node.args = (*node.args[:-2], chosen, table)
 
 
 def attention_kept_whole() -> contextlib.AbstractContextManager[None]:

@@ -64,7 +64,7 @@ FORMULAS = "clamp copysign div floor_divide logaddexp logical_and logical_or log
 # These are traced as row-major.
 PADS = "reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d"
 IMAGES_ON_THE_CPU = """
-    native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
+    channel_shuffle native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training _batch_norm_no_update _batch_norm_with_update_functional
 """
 LAYOUTS: dict[str, Layout] = {

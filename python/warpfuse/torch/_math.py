@@ -16,6 +16,8 @@ from .._core import DType, Error, Expr
 from ._lowering import cast, is_float, is_narrow_float, lowers, type_of, with_node
 from ._orders import memory_order, permuted, place_of, pointwise, restored
 
+aten = torch.ops.aten
+
 # Elementwise operations.
 
 
@@ -79,7 +81,7 @@ def add(node: Node, x: Any, y: Any, alpha: Any = 1) -> Any:
     x, y, factor = promoted(node, (x, y, alpha), type_of(node))
     if isinstance(alpha, Expr) or alpha != 1:
         y = y & factor if type_of(node) == wf.bool else y * factor
-    if node.target.overloadpacket is torch.ops.aten.sub:
+    if node.target.overloadpacket is aten.sub:
         return x - y
     return x | y if type_of(node) == wf.bool else x + y
 
@@ -284,7 +286,23 @@ cumulative("cumsum", wf.cumulative_sum)
 cumulative("cumprod", wf.cumulative_prod)
 
 
-@lowers("sort.default sort.stable")
+def holds_bytes(node: Any) -> bool:
+    """Whether it is the places that `topk` chose among a few, as a router's experts are."""
+    while node.target in (aten.view.default, aten.clone.default, aten.alias.default):
+        node = node.args[0]
+    if node.target is not operator.getitem or node.args[0].target is not aten.topk.default:
+        return False
+    x, _, dim, *_ = *node.args[0].args, -1
+    length = x.meta["val"].shape[dim] if x.meta["val"].ndim else 1
+    return node.args[1] == 1 and isinstance(length, int) and length <= 256
+
+
+@with_node("sort.default sort.stable")
+def sort_narrowly(node: Node, x: Expr, *args: Any, **kwargs: Any) -> Any:
+    """A radix sort makes a pass for each byte of its keys."""
+    return sort(cast(x, wf.uint8) if holds_bytes(node.args[0]) else x, *args, **kwargs)
+
+
 def sort(x: Expr, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Any:
     if x.ndim == 0:
         return x, wf.zeros(())

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from ._attention import split_masks
 from ._channels_last import put_channels_last
 from ._crossings import separate_crossings
 from ._editing import CASTS, add_call, is_map
@@ -108,6 +109,7 @@ def finished(module: GraphModule) -> GraphModule:
 def rewritten(module: GraphModule) -> GraphModule:
     module.graph.eliminate_dead_code()
     fold_repeated_heads(module.graph)
+    split_masks(module.graph)
     sum_one_hot_rows(module.graph)
     gather_by_inverses(module.graph)
     expand_last(module.graph)
