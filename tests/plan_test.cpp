@@ -197,6 +197,10 @@ TEST(Fusion, EachAssignmentToAnInteriorReadsOneArrayAndWritesOne) {
       [](const Expr& u) { return u.at(inner, inner).set(neighbours(u) / 4); },
       [](const Expr& u) { return u.at(inner, inner).add(neighbours(u) / 4); },
       [](const Expr& u) { return joined_interior(u, neighbours(u) / 4); },
+      [](const Expr& u) {
+        return u.at(Slice{16, -16}, Slice{16, -16})
+            .set(neighbours(u(Slice{15, -15}, Slice{15, -15})));
+      },
       [](const Expr& u) {  // `+=` assigns twice
         const Expr once = joined_interior(u, u(inner, inner) + neighbours(u));
         return joined_interior(once, once(inner, inner));
@@ -334,6 +338,18 @@ TEST(Sums, OfAFewTermsStoreNoTotal) {
       {"a100"}, [](Expr a, Expr b) { return added_up(products(a, b)); }, narrow({4, 4096, 4096}),
       narrow({4, 4096, 4096}));
   EXPECT_EQ(steps(sums), "library library library library map");
+}
+
+TEST(Products, ThatAreJoinedAreWrittenToTheirPlaces) {
+  const Plan joined = plan(
+      [](Expr a, Expr b) {
+        Exprs parts = products(a, b);
+        for (Expr& part : parts) part = tanh(part);
+        return concat(parts);
+      },
+      narrow({20, 4096, 1024}), narrow({20, 1024, 4096}));
+  EXPECT_EQ(joined.steps.size(), 20);
+  EXPECT_EQ(joined.workspace_bytes, 0);
 }
 
 TEST(Order, ALossInChunksTakesLessMemoryThanInOne) {

@@ -143,7 +143,8 @@ NodePtr from_concat(const Node& node) {
   return padded_along(x, node.shape, axis, before, Edge::surround, fill);
 }
 
-/// One that leaves out only a thin shell.
+/// One that leaves out only a thin shell; or a thicker one, if its values read the target, and so
+/// would have to be stored before they could overwrite it.
 NodePtr from_scatter(const Node& node) {
   const auto& how = *node.as<kind::Scatter>();
   const NodePtr& target = node.operands[0];
@@ -153,14 +154,17 @@ NodePtr from_scatter(const Node& node) {
     return nullptr;
   }
   kind::Pad pad;
+  bool is_thin = true;
   for (int axis = 0; const AxisSource& to : how.axes) {
     const std::int64_t margins = node.shape[axis] - values->shape[axis];
     const bool runs_along = values->shape[axis] == 1 || (to.axis == axis && to.step == 1);
-    if (!runs_along || std::max(to.start, margins - to.start) > max_reach) return nullptr;
+    if (!runs_along) return nullptr;
+    is_thin &= std::max(to.start, margins - to.start) <= max_reach;
     pad.before.push_back(to.start);
     pad.edges.push_back(margins > 0 ? Edge::surround : Edge::none);
     ++axis;
   }
+  if (!is_thin && !reads(values, target.get())) return nullptr;
   if (how.update == Update::add) {
     values = make_node(kind::Map{Op::add}, node.dtype, values->shape,
                        {view(target, values->shape, how.axes), values});

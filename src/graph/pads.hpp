@@ -6,7 +6,7 @@
 
 namespace warpfuse {
 
-/// The farthest that a Pad extends an axis, and that a stencil's kernel reaches.
+/// The farthest that `pad` and `roll` become a Pad, and that a stencil's kernel reaches.
 constexpr int max_reach = 8;
 
 /// The Pad that a Concat or Scatter amounts to, the array that a Concat only puts together again,

@@ -17,7 +17,7 @@ namespace {
 constexpr double spare_work = 32;
 /// And for this many in all, in the time of a launch.
 constexpr double launch_work = 1e8;
-/// Fewer come from a margin, as when an interior is computed at each point of the whole.
+/// Fewer come from a margin, as when a long part is computed at each point of its join.
 constexpr double least_repeats = 0.25;
 
 /// Numbers the different ways in which the root's points lead to a node's elements.
@@ -46,7 +46,9 @@ class Routes {
       const auto composed = broadcast ? compose(*pattern(route), *broadcast) : std::nullopt;
       if (composed) return named(*composed);
     }
-    routes_.push_back({std::nullopt, share(route)});
+    const bool frames = node.is<kind::Pad>() && !only_rearranges(node);
+    const double part = frames ? 1.0 * node.operands[0]->size() / node.size() : 1;
+    routes_.push_back({std::nullopt, share(route) * part});
     return static_cast<int>(routes_.size()) - 1;
   }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/epilogues.hpp"
+
 namespace warpfuse {
 namespace {
 
@@ -23,24 +25,35 @@ NodeSet maps_behind(const NodePtr& slab) {
   return maps;
 }
 
+bool share_work(const Nodes& slabs) {
+  return slabs.size() >= least_slabs && slabs.size() <= most_slabs &&
+         std::ranges::all_of(slabs, [](const NodePtr& slab) { return slab->shape[0] == 1; }) &&
+         std::ranges::any_of(
+             maps_behind(slabs.front()),
+             [last = maps_behind(slabs.back())](const Node* node) { return last.contains(node); });
+}
+
 }  // namespace
 
-std::vector<std::pair<NodePtr, Buffer>> slabs_of(const NodePtr& output, const Buffer& buffer) {
+std::vector<std::pair<NodePtr, Buffer>> slabs_of(const NodePtr& output, const Buffer& buffer,
+                                                 const Epilogues& epilogues) {
   Nodes slabs;
   list_slabs(output, slabs);
-  if (slabs.size() < least_slabs || slabs.size() > most_slabs ||
-      std::ssize(slabs) != output->shape[0] ||
-      std::ranges::none_of(
-          maps_behind(slabs.front()),
-          [last = maps_behind(slabs.back())](const Node* node) { return last.contains(node); })) {
-    return {{output, buffer}};
-  }
+  if (slabs.size() == 1) return {{output, buffer}};
   const Strides strides = *buffer.layout.strides_for(output->shape);
+  const auto has_own_kernel = [&](const NodePtr& slab) {
+    const Node& source = slab->is<kind::Reshape>() ? *slab->operands[0] : *slab;
+    return (starts_group(source) || epilogues.kernel_of(slab) != nullptr) &&
+           slab->shape[0] * strides[0] * itemsize(slab->dtype) % vector_bytes == 0;
+  };
+  if (!std::ranges::all_of(slabs, has_own_kernel) && !share_work(slabs)) return {{output, buffer}};
   std::vector<std::pair<NodePtr, Buffer>> placed;
+  std::int64_t start = 0;
   for (const NodePtr& slab : slabs) {
     Buffer part = buffer;
-    part.layout = Layout::of(slab->shape, strides, std::ssize(placed) * strides[0]);
+    part.layout = Layout::of(slab->shape, strides, start * strides[0]);
     placed.emplace_back(slab, part);
+    start += slab->shape[0];
   }
   return placed;
 }

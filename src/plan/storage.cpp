@@ -229,7 +229,7 @@ Buffer Storage::planned(const Node* node) const {
 Storage assign_storage(const Nodes& outputs, const Signature& signature, const Slots& slots,
                        const std::vector<bool>& delayed) {
   Epilogues epilogues;
-  if (std::ranges::any_of(outputs, &Node::is<kind::View, kind::Reshape>)) {
+  if (std::ranges::any_of(outputs, &Node::is<kind::View, kind::Reshape, kind::Concat>)) {
     for (const NodePtr& node : topological_order(outputs)) epilogues.add(*node);
   }
   Nodes roots;
@@ -237,8 +237,8 @@ Storage assign_storage(const Nodes& outputs, const Signature& signature, const S
   NodeSet last;
   for (int i = 0; i < std::ssize(outputs); ++i) {
     if (outputs[i]->size() == 0) continue;
-    for (auto [node, buffer] :
-         slabs_of(outputs[i], argument(*outputs[i], slots.output(i), signature.outputs[i]))) {
+    for (auto [node, buffer] : slabs_of(
+             outputs[i], argument(*outputs[i], slots.output(i), signature.outputs[i]), epilogues)) {
       while (node->is<kind::Reshape>() ||
              ((epilogues.permutes_one(*node) || permutes_spliced(*node)) &&
               place_through(*node, buffer))) {

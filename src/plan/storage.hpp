@@ -36,8 +36,12 @@ constexpr std::int64_t min_staged_points = 1 << 18;
 /// Where nothing asks for a layout, an intermediate lies as its sources do.
 void choose_layouts(Storage& storage);
 
-/// An output as the arrays to write. That is the output itself, unless it is a stack of a few slabs
-/// that share work, as a lattice's populations do. One thread then makes a point of every slab.
-std::vector<std::pair<NodePtr, Buffer>> slabs_of(const NodePtr& output, const Buffer& buffer);
+class Epilogues;
+
+/// An output as the arrays to write. That is the output itself, unless it joins slabs along its
+/// first axis: products, which then need no copy; or a few that share work, as a lattice's
+/// populations do. One thread then makes a point of every slab.
+std::vector<std::pair<NodePtr, Buffer>> slabs_of(const NodePtr& output, const Buffer& buffer,
+                                                 const Epilogues& epilogues);
 
 }  // namespace warpfuse

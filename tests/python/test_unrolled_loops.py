@@ -1,4 +1,4 @@
-"""Sums of many large terms, and loops of assignments: the planner restates both."""
+"""What Python loops trace to: long sums, joins of products, and chains of assignments."""
 
 import pytest
 import torch
@@ -97,3 +97,30 @@ def test_a_compiled_loop_of_assignments_takes_one_pass_for_each(device):
     torch.testing.assert_close(found, relax(u))
     (plan,) = recording.plans
     assert [step.bytes for step in plan.steps] == [2 * u.nbytes] * 6, plan
+
+
+@on(*KERNELS)
+def test_an_assignment_inside_a_thick_shell_takes_one_pass(device):
+    @wf.jit
+    def step(u):
+        return u.at[10:-9, 12:].set(u[9:-10, 12:] + u[11:-8, 11:-1])
+
+    u = torch.randn(90, 72).to(device)
+    expected = u.clone()
+    expected[10:-9, 12:] = u[9:-10, 12:] + u[11:-8, 11:-1]
+    assert len(step.explain(u, target="h100").steps) == 1
+    assert torch.equal(step(u), expected)
+    assert torch.equal(step(u, out=u), expected)
+
+
+@on(*KERNELS)
+def test_joined_products_that_read_one_another_are_written_to_their_places(device):
+    @wf.jit
+    def chain(x, w):
+        first = x @ w
+        second = abs(first[:16] @ w)
+        return wf.concat([first, second, first, x[8:] @ w])
+
+    x, w = small_integers(40, 8, device=device), small_integers(8, 8, device=device)
+    first = x @ w
+    assert torch.equal(chain(x, w), torch.cat([first, (first[:16] @ w).abs(), first, first[8:]]))
