@@ -292,7 +292,7 @@ def holds_bytes(node: Any) -> bool:
         node = node.args[0]
     if node.target is not operator.getitem or node.args[0].target is not aten.topk.default:
         return False
-    x, _, dim, *_ = *node.args[0].args, -1
+    x, _, dim, *_ = (*tuple(node.args[0].args), -1)
     length = x.meta["val"].shape[dim] if x.meta["val"].ndim else 1
     return node.args[1] == 1 and isinstance(length, int) and length <= 256
 
