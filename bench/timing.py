@@ -5,6 +5,7 @@ Hence each turn starts with runs that do not count, and every other round goes b
 """
 
 import contextlib
+import gc
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -124,6 +125,7 @@ def race(contenders: Mapping[str, Contender], timer: Timer) -> dict[str, float]:
 
 def peak_bytes(run: Contender) -> int:
     """Beyond what was held before. Warpfuse too takes its memory from PyTorch's allocator."""
+    gc.collect()  # or garbage that is freed during the run would lower its peak
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     run()
