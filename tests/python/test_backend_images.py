@@ -84,9 +84,7 @@ def test_convolutions_get_channels_last_and_no_bias(device, name, dynamic, opera
         assert found[1].data_ptr() == found[0][:, 1:].data_ptr()
 
 
-@pytest.mark.parametrize(
-    ("dtype", "groups"), [(torch.float64, 1), (torch.half, 2), (torch.half, 6)]
-)
+@pytest.mark.parametrize(("dtype", "groups"), [(torch.float64, 1), (torch.half, 2)])
 def test_convolutions_that_would_lose_keep_their_layout(dtype, groups, operands):
     x, weight = torch.randn(2, 6, 5, 5, dtype=dtype), torch.randn(6, 6 // groups, 3, 3, dtype=dtype)
     compiled(lambda x: F.conv2d(x.relu(), weight, groups=groups))(x)

@@ -215,11 +215,7 @@ def depends_on_strides(node: Node) -> bool:
 def put_channels_last(graph: Graph) -> None:
     """For all of a graph's convolutions or none, since each change of layout costs a pass."""
     convolutions = [node for node in graph.nodes if node.target in (FORWARD, BACKWARD)]
-    # A depthwise convolution has no use for tensor cores, and by itself repays no transposing.
-    mixes = any(
-        c.is_filter or example(c.weight.shape[1]) > 1 for c in map(Convolution.of, convolutions)
-    )
-    if not mixes or not all(map(gains, convolutions)):
+    if not convolutions or not all(map(gains, convolutions)):
         return
     propagation = Propagation()
     for node in list(graph.nodes):

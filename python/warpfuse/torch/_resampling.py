@@ -73,7 +73,7 @@ def banded(x: Expr, bands: Sequence[Band]) -> Any:
     terms = []
     for steps in itertools.product(*(range(band.width) for band in bands)):
         at, factors = (along_last(list(map(operator.getitem, y, steps))) for y in (places, weights))
-        terms.append(weighted(x.at[(..., *at)].get(mode="clip"), math.prod(factors)))
+        terms.append(weighted(x.at[(..., *at)].get(mode="fill", fill_value=0), math.prod(factors)))
     return functools.reduce(operator.add, terms)
 
 
