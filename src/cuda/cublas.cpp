@@ -73,39 +73,52 @@ class LoadedMatmul {
         a_(layout(call.a, call.m, call.k)),
         b_(layout(call.b, call.k, call.n)),
         c_(layout(call.c, call.m, call.n)) {
-    // CUBLAS_COMPUTE_32F is true float32. TF32 has a compute type of its own.
-    const bool wide = call.dtype == float64;
-    const cublasComputeType_t narrow =
-        call.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
-    cublasLtMatmulDesc_t operation = nullptr;
-    check_cublas(api().cublasLtMatmulDescCreate(&operation, wide ? CUBLAS_COMPUTE_64F : narrow,
-                                                wide ? CUDA_R_64F : CUDA_R_32F),
-                 call_);
-    operation_.reset(operation, api().cublasLtMatmulDescDestroy);
-    const auto set_transposed = [&](cublasLtMatmulDescAttributes_t operand, bool transposed) {
-      const std::int32_t value = transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
-      check_cublas(api().cublasLtMatmulDescSetAttribute(operation, operand, &value, sizeof(value)),
-                   call_);
-    };
-    set_transposed(CUBLASLT_MATMUL_DESC_TRANSA, !rows_are_dense(call.b, call.n));
-    set_transposed(CUBLASLT_MATMUL_DESC_TRANSB, !rows_are_dense(call.a, call.k));
+    operation_ = describe(vector_bytes);  // the heuristic reads only the bias's alignment
     choose_algorithm();
   }
 
-  void launch(const void* a, const void* b, void* c, void* scratch, Stream stream) const {
+  void launch(const void* a, const void* b, void* c, const void* bias, void* scratch,
+              Stream stream) const {
     static constexpr std::array<float, 2> floats = {0, 1};
     static constexpr std::array<double, 2> doubles = {0, 1};
     const auto number = [&](int value) {
       return call_.dtype == float64 ? static_cast<const void*>(&doubles[value]) : &floats[value];
     };
-    check_cublas(api().cublasLtMatmul(handle_, operation_.get(), number(1), b, b_.get(), a,
-                                      a_.get(), number(0), c, c_.get(), c, c_.get(), &algorithm_,
-                                      scratch, call_.scratch_bytes, stream),
+    // A description holds its bias's address, and other threads may be launching this product.
+    const Operation operation =
+        call_.bias ? describe(reinterpret_cast<std::uintptr_t>(bias)) : operation_;
+    check_cublas(api().cublasLtMatmul(handle_, operation.get(), number(1), b, b_.get(), a, a_.get(),
+                                      number(0), c, c_.get(), c, c_.get(), &algorithm_, scratch,
+                                      call_.scratch_bytes, stream),
                  call_);
   }
 
  private:
   using Layout = std::shared_ptr<cublasLtMatrixLayoutOpaque_t>;
+  using Operation = std::shared_ptr<cublasLtMatmulDescOpaque_t>;
+
+  Operation describe(std::uintptr_t bias) const {
+    // CUBLAS_COMPUTE_32F is true float32. TF32 has a compute type of its own.
+    const bool wide = call_.dtype == float64;
+    const cublasComputeType_t narrow =
+        call_.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    cublasLtMatmulDesc_t created = nullptr;
+    check_cublas(api().cublasLtMatmulDescCreate(&created, wide ? CUBLAS_COMPUTE_64F : narrow,
+                                                wide ? CUDA_R_64F : CUDA_R_32F),
+                 call_);
+    Operation result(created, api().cublasLtMatmulDescDestroy);
+    const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
+      check_cublas(api().cublasLtMatmulDescSetAttribute(created, attribute, &value, sizeof(value)),
+                   call_);
+    };
+    set(CUBLASLT_MATMUL_DESC_TRANSA, rows_are_dense(call_.b, call_.n) ? CUBLAS_OP_N : CUBLAS_OP_T);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, rows_are_dense(call_.a, call_.k) ? CUBLAS_OP_N : CUBLAS_OP_T);
+    if (call_.bias) {
+      set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+      set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+    }
+    return result;
+  }
 
   Layout layout(const Matrix& matrix, std::int64_t rows, std::int64_t columns) const {
     const bool by_rows = rows_are_dense(matrix, columns);
@@ -160,7 +173,7 @@ class LoadedMatmul {
   cublasLtHandle_t handle_;
   MatmulCall call_;
   Layout a_, b_, c_;
-  std::shared_ptr<cublasLtMatmulDescOpaque_t> operation_;
+  Operation operation_;
   cublasLtMatmulAlgo_t algorithm_{};
 };
 
@@ -199,13 +212,13 @@ Device::LibraryCall Cublas::load(const MatmulCall& call) {
     const std::scoped_lock lock(creating_);
     if (handle_ == nullptr) check_cublas(api().cublasLtCreate(&handle_), call);
   }
-  return [context = context_, pieces = pieces_of(handle_, call), scratch = call.scratch](
-             std::span<const std::uint64_t> slots, Stream stream) {
+  return [context = context_, pieces = pieces_of(handle_, call), scratch = call.scratch,
+          bias = call.bias](std::span<const std::uint64_t> slots, Stream stream) {
     const ContextScope current(context);
     const OutsideCapture may_load;  // cuBLAS loads each kernel when it first launches it
     for (const Piece& piece : pieces) {
       piece.product->launch(piece.a.in(slots), piece.b.in(slots), piece.c.in(slots),
-                            scratch.in(slots), stream);
+                            bias ? bias->in(slots) : nullptr, scratch.in(slots), stream);
     }
   };
 }

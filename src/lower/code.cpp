@@ -243,7 +243,8 @@ std::string Code::exists(ValueId id, ValueId guard) {
 std::string Code::mask(ValueId id) {
   const ValueId guard = body_.values[id].access()->guard;
   if (guard == no_value) {
-    return (body_.values[id].axes & source_.masked_axes) != 0 ? "at.mask" : "whole_pack<pack_size>";
+    if ((body_.values[id].axes & source_.masked_axes) != 0) return "at.mask";
+    return source_.packing.ragged ? "at.columns" : "whole_pack<pack_size>";
   }
   if (!body_.varies(guard)) return fmt::format("{} ? at.mask : 0", use(guard));
   if (masks_.insert(guard).second) {
@@ -328,7 +329,9 @@ void Code::store(ValueId id) {
     packed = fmt::format("pack<{}>(v{})", type, id);
   }
   if (source_.staging.slots.contains(id)) {
-    after_loop_ += fmt::format("    staged.put({}, {});\n", source_.staging.slots.at(id), packed);
+    const std::string to = address(id);
+    after_loop_ += fmt::format("    staged.put({}, {}, {}, {});\n", source_.staging.slots.at(id),
+                               to, step(id), packed);
   } else {
     const std::string present = mask(id);
     const std::string to = address(id);

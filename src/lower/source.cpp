@@ -132,14 +132,17 @@ void Source::print_pass(int pass, std::string_view load_parameters,
   Code apply(*this, pass);
   std::string members;
   std::vector<std::string> names;
-  // The first pass leaves staged arithmetic on chip, and the others read it.
+  // One pass leaves staged arithmetic on chip, and the later ones read it.
   std::vector<ValueId> to_keep;
-  for (const auto& [id, slot] : staging.slots) {
-    if (body.values[id].access() != nullptr) continue;
-    names.push_back(fmt::format("staged.value({}){}", slot, pass > 0 ? ".get()" : ""));
-    members +=
-        fmt::format("    {} v{};\n", pass > 0 ? variable_type(id) : "KeptValue<pack_size>", id);
-    pass > 0 ? apply.know(id, fmt::format("in.v{}", id)) : to_keep.push_back(id);
+  const std::vector<ValueId> needed = body.needed_for(body.operands_of(results), [&](ValueId id) {
+    return body.per_row(id) || (staging.kept_in.contains(id) && staging.kept_in.at(id) < pass);
+  });
+  for (const auto& [id, first_pass] : staging.kept_in) {
+    if (!std::ranges::binary_search(needed, id)) continue;
+    const bool known = first_pass < pass;
+    names.push_back(fmt::format("staged.value({}){}", staging.slots.at(id), known ? ".get()" : ""));
+    members += fmt::format("    {} v{};\n", known ? variable_type(id) : "KeptValue<pack_size>", id);
+    known ? apply.know(id, fmt::format("in.v{}", id)) : to_keep.push_back(id);
   }
   const std::vector<ValueId> loaded = apply.first_loads(body.operands_of(results));
   load.load_for(loaded, true);

@@ -16,6 +16,7 @@ class Code;
 /// earlier one takes.
 struct Staging {
   std::map<ValueId, int> slots;
+  std::map<ValueId, int> kept_in;  // for those that are arithmetic, the pass that computes them
   int bytes = 0;
 
   void add(ValueId id, int pack_bytes) {

@@ -147,6 +147,7 @@ Step relocated(Step step, const std::vector<Address>& slots) {
   const auto product = [&](MatmulCall& call) {
     for (Address* each : {&call.a.address, &call.b.address, &call.c.address, &call.scratch})
       move(*each);
+    if (call.bias) move(*call.bias);
   };
   const auto opaque = [&](OpaqueCall& call) {
     for (OpaqueCall::Array& array : call.operands) move(array.address);

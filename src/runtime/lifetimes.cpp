@@ -24,6 +24,7 @@ void add_used_slots(const Step& step, std::vector<int>& slots) {
   const auto product = [&](const MatmulCall& call) {
     for (const Address& each : {call.a.address, call.b.address, call.c.address, call.scratch})
       slots.push_back(each.slot);
+    if (call.bias) slots.push_back(call.bias->slot);
   };
   const auto opaque = [&](const OpaqueCall& call) {
     for (const OpaqueCall::Array& array : call.operands) slots.push_back(array.address.slot);

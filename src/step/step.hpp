@@ -151,6 +151,8 @@ struct MatmulCall {
   Address scratch;
   std::int64_t scratch_bytes = 0;
   bool tf32 = false;
+  std::optional<Address>
+      bias;  // n aligned values of `dtype`, added to each row before it is rounded
 
   std::int64_t flops() const { return 2 * batch * m * n * k; }
   std::int64_t bytes() const {

@@ -70,12 +70,22 @@ void run_matmul(const MatmulCall& call, std::span<const std::uint64_t> slots,
   }
 
   const auto& [a, b, c] = operands;
-  const Graph graph{.inputs = {{a.shape, call.dtype}, {b.shape, call.dtype}},
-                    .outputs = {make_node(kind::Matmul{}, call.dtype, c.shape,
-                                          {make_node(kind::Input{0}, call.dtype, a.shape),
-                                           make_node(kind::Input{1}, call.dtype, b.shape)})}};
+  Graph graph{.inputs = {{a.shape, call.dtype}, {b.shape, call.dtype}},
+              .outputs = {make_node(kind::Matmul{}, call.dtype, c.shape,
+                                    {make_node(kind::Input{0}, call.dtype, a.shape),
+                                     make_node(kind::Input{1}, call.dtype, b.shape)})}};
+  std::vector inputs{arrays[0], arrays[1]};
+  if (call.bias) {
+    inputs.push_back({call.bias->in(slots), {0, 0, 1}});
+    global.check({Access::read, static_cast<char*>(inputs[2].data), call.n * itemsize(call.dtype),
+                  vector_bytes});
+    graph.inputs.push_back({c.shape, call.dtype});
+    graph.outputs[0] =
+        make_node(kind::Map{Op::add}, call.dtype, c.shape,
+                  {graph.outputs[0], make_node(kind::Input{2}, call.dtype, c.shape)});
+  }
   std::int64_t no_random_state = 0;
-  cpu::evaluate(graph, std::span(arrays).first(2), std::span(arrays).last(1), {}, no_random_state);
+  cpu::evaluate(graph, inputs, std::span(arrays).last(1), {}, no_random_state);
 }
 
 }  // namespace warpfuse::emulator

@@ -36,6 +36,7 @@ std::string dump(const MatmulCall& call) {
   std::string text =
       fmt::format("cuBLASLt {} {}x{}x{}x{}, tf32 {}, scratch {} {}\n", name(call.dtype), call.batch,
                   call.m, call.n, call.k, call.tf32, dump(call.scratch), call.scratch_bytes);
+  if (call.bias) text += fmt::format("bias {}\n", dump(*call.bias));
   for (const Matrix& x : {call.a, call.b, call.c}) {
     text += fmt::format("matrix {} {} {} {} {}\n", dump(x.address), x.alignment, x.row_stride,
                         x.column_stride, x.batch_stride);

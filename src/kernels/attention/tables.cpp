@@ -3,6 +3,7 @@
 #include "kernels/attention/operands.hpp"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
@@ -26,8 +27,15 @@ class Tables {
   /// Cheap math stays in the kernel. Only the arrays that it starts from are copied.
   NodePtr staged(const NodePtr& node) {
     if (!spans_scores(*node)) return node;
-    NodePtr& known = known_[node.get()];
+    NodePtr& known = known_[node];
     if (known) return known;
+    if (is_permutation(*node) && node->operands[0]->is<kind::Map>()) {
+      const Node& map = *node->operands[0];
+      Nodes operands = map.operands;
+      for (NodePtr& operand : operands)
+        operand = view(operand, node->shape, node->as<kind::View>()->axes);
+      return known = staged(make_node(map.kind, map.dtype, node->shape, operands));
+    }
     const bool passes_on = node->is<kind::Map, kind::Reshape>() ||
                            (node->is<kind::View>() && broadcast_pattern(*node));
     if (!passes_on) {
@@ -84,7 +92,7 @@ class Tables {
   const Shape& space_;
   const Signature& signature_;
   Ported& ports_;
-  std::unordered_map<const Node*, NodePtr> known_;
+  std::unordered_map<NodePtr, NodePtr> known_;
 };
 
 }  // namespace

@@ -35,6 +35,7 @@ struct Point {
   Index coordinates[Rank] = {};
   Mask mask = 0;
   Mask interior = 0;  // in a stencil: the elements that are not of a fixed edge
+  Mask columns = 0;   // in a ragged epilogue: those whose columns exist, whatever their row
 
   WF_DEVICE Index operator[](int axis) const { return coordinates[axis]; }
 };

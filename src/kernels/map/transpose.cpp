@@ -66,7 +66,9 @@ std::optional<KernelCall> transposing_kernel(Body body) {
   // Eight packs in a row fill a cache line.
   const std::int64_t tile_length = std::min(
       std::max<std::int64_t>(tile_bytes / staging.bytes / width / 8, 1) * 8, steps[body.inner]);
-  const std::int64_t tile_packs = round_up(tile_length * (width | 1), vector_bytes);
+  const bool shifts = !aligned && !rows_adjoin;
+  const std::int64_t row_length = width + (shifts ? packing.pack_size : 0);
+  const std::int64_t tile_packs = round_up(tile_length * (row_length | 1), vector_bytes);
   steps[body.inner] = ceil_div(steps[body.inner], tile_length);
   steps[across] = ceil_div(steps[across], width);
 
@@ -76,7 +78,7 @@ std::optional<KernelCall> transposing_kernel(Body body) {
   arguments.divider("tile_length", int32, tile_length);
   arguments.divider("tile_width", int32, width);
   arguments.divider("copy_width", int32,
-                    rows_adjoin ? tile_length * width : width / packing.pack_size);
+                    rows_adjoin ? tile_length * width : row_length / packing.pack_size);
   arguments.number("tile_packs", int32, tile_packs);
   arguments.number("rows_adjoin", bool_, std::int64_t{rows_adjoin});
 
@@ -89,7 +91,7 @@ std::optional<KernelCall> transposing_kernel(Body body) {
     code.line(fmt::format("staged.{}({}, {}, {});", loads ? "fetch" : "flush", slot, corner,
                           code.stride(id, body.inner)));
   }
-  source.flag("by_elements", !aligned && !rows_adjoin);
+  source.flag("shifts", shifts);
   source.flag("stages_stores", !flush.text().empty());
   source.function("void fetch(const At& at, const auto& staged)", fetch);
   source.print_pass(0, ", const auto& staged", ", const auto& staged");

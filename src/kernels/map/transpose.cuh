@@ -16,11 +16,17 @@ struct StagedTile {
   const Body& body;
   int rows;  // what is left of the tile at the array's edges
   int columns;
+  typename Body::Index first_column;
   int element = 0;  // where the current pack's first element lies
+  int own_column = 0;
 
-  WF_DEVICE int pitch() const { return body.tile_width.divisor | 1; }
+  WF_DEVICE int row_length() const {
+    return body.tile_width.divisor + (Body::shifts ? pack_size : 0);
+  }
+  WF_DEVICE int pitch() const { return row_length() | 1; }
   WF_DEVICE void select(int pack_row, int column) {
     element = pack_row * pitch() * pack_size + column;
+    own_column = column;
   }
 
   template <class T>
@@ -46,40 +52,34 @@ struct StagedTile {
     }
   }
 
-  /// Rows that start mid-vector move by elements, and neighbouring threads have neighbouring ones.
-  /// A thread calls `take` for many of one column, to have them in flight, and then `give`.
-  template <class T>
-  WF_DEVICE void for_each_element(int slot, auto take, auto give) const {
-    constexpr int groups = 24 / pack_size > 0 ? 24 / pack_size : 1;  // of `pack_size` rows
-    const int column = body.tile_width.remainder(thread_index());
-    const int together = body.tile_width.quotient(Threads);
-    int first = body.tile_width.quotient(thread_index());
-    if (column >= columns || first >= together) return;
-    WF_NO_UNROLL for (; first * pack_size < rows; first += groups * together) {
-      Bits<T> bits[groups * pack_size];
-      const auto each = [&](auto use) {
-        WF_UNROLL for (int i = 0; i < groups * pack_size; ++i) {
-          const int group = first + i / pack_size * together,
-                    row = group * pack_size + i % pack_size;
-          T* shared = array<T>(slot) + group * pitch() * pack_size +
-                      i % pack_size * body.tile_width.divisor + column;
-          if (row < rows) use(bits[i], shared, row, column);
-        }
-      };
-      each(take);
-      each(give);
+  /// The same where rows start mid-vector. Each lies in shared memory as far past a pack's boundary
+  /// as it does in global memory, so that vectors still move whole. Calls move(shared pack, global
+  /// pack, mask), where the mask may reach `beyond` the tile into the rest of the row.
+  template <class T, class Index>
+  WF_DEVICE void for_each_shifted_pack(int slot, auto* corner, Index row_step, bool beyond,
+                                       auto move) const {
+    WF_NO_UNROLL for (int pack = thread_index(); pack < rows * body.copy_width.divisor;
+                      pack += Threads) {
+      const int row = body.copy_width.quotient(pack);
+      auto* start = corner + row * row_step;
+      const int column =
+          body.copy_width.remainder(pack) * pack_size - past_boundary<pack_size>(start);
+      if (column >= columns) continue;
+      const Mask mask =
+          beyond ? pack_within<pack_size, Index>(first_column + column, body.across_length)
+                 : pack_within<pack_size>(column, columns);
+      const int padded = pack + row / pack_size * (pitch() - row_length());
+      move(reinterpret_cast<Pack<T, pack_size>*>(array<T>(slot)) + padded, start + column, mask);
     }
   }
 
   template <class T, class Index>
   WF_DEVICE void fetch(int slot, const T* corner, Index row_step) const {
-    if constexpr (Body::by_elements) {
-      return for_each_element<T>(
-          slot,
-          [&](Bits<T>& bits, T*, int row, int column) {
-            bits = read_bits(corner + (row * row_step + column));
-          },
-          [](Bits<T> bits, T* shared, int, int) { write_bits(shared, bits); });
+    if constexpr (Body::shifts) {
+      return for_each_shifted_pack<T>(slot, corner, row_step, true,
+                                      [](auto* shared, const T* from, Mask mask) {
+                                        fetch_pack(shared, from, Adjacent{}, mask);
+                                      });
     }
     for_each_pack<T>(slot, [&](Pack<T, pack_size>* shared, int row, int column, Mask mask) {
       fetch_pack(shared, corner + row * row_step + column, Adjacent{}, mask);
@@ -87,33 +87,42 @@ struct StagedTile {
   }
   template <class T, class Index>
   WF_DEVICE void flush(int slot, T* corner, Index row_step) const {
-    if constexpr (Body::by_elements) {
-      return for_each_element<T>(
-          slot, [](Bits<T>& bits, T* shared, int, int) { bits = read_bits(shared); },
-          [&](Bits<T> bits, T*, int row, int column) {
-            write_bits(corner + (row * row_step + column), bits);
-          });
+    if constexpr (Body::shifts) {
+      return for_each_shifted_pack<T>(
+          slot, corner, row_step, false,
+          [](auto* shared, T* to, Mask mask) { store_pack(to, Adjacent{}, mask, read(shared)); });
     }
     for_each_pack<T>(slot, [&](Pack<T, pack_size>* shared, int row, int column, Mask mask) {
       store_pack(corner + row * row_step + column, Adjacent{}, mask, read(shared));
     });
   }
 
+  /// Of element `i` of the current pack, which starts at `global`.
   template <class T>
-  WF_DEVICE Pack<T, pack_size> get(int slot, const T*, auto, Mask) const {
-    return load_pack<pack_size>(array<T>(slot) + element, body.tile_width.divisor,
-                                whole_pack<pack_size>);
+  WF_DEVICE T* place(int slot, const T* global, auto step, int i) const {
+    const int shift =
+        (past_boundary<pack_size>(global) - own_column + i * static_cast<int>(step % pack_size)) &
+        (pack_size - 1);
+    return array<T>(slot) + element + i * row_length() + (Body::shifts ? shift : 0);
   }
   template <class T>
-  WF_DEVICE void put(int slot, const Pack<T, pack_size>& packed) const {
-    store_pack(array<T>(slot) + element, body.tile_width.divisor, whole_pack<pack_size>, packed);
+  WF_DEVICE Pack<T, pack_size> get(int slot, const T* global, auto step, Mask) const {
+    Pack<T, pack_size> packed{};
+    WF_UNROLL for (int i = 0; i < pack_size; ++i)
+        packed.set_bits(i, read_bits(place(slot, global, step, i)));
+    return packed;
+  }
+  template <class T>
+  WF_DEVICE void put(int slot, const T* global, auto step, const Pack<T, pack_size>& packed) const {
+    WF_UNROLL for (int i = 0; i < pack_size; ++i)
+        write_bits(place(slot, global, step, i), packed.bits(i));
   }
 };
 
 template <class Body>
 concept TransposeBody = requires(const Body& body, typename Body::At at, StagedTile<1, Body> tile) {
   needs(body.inner_length, body.across_length, body.tile_length, body.tile_width, body.tile_packs,
-        body.copy_width, body.rows_adjoin, body.by_elements, body.stages_stores);
+        body.copy_width, body.rows_adjoin, body.shifts, body.stages_stores);
   body.fetch(at, tile), body.flush(at, tile);
   body.apply(Pass<0>{}, at, body.load(Pass<0>{}, at, tile), tile);
 } && PackedBody<Body>;
@@ -131,7 +140,7 @@ WF_DEVICE void run_transpose(const Body& body) {
   const Index columns = body.across_length - corner[Across];
   StagedTile<Threads, Body> tile{
       body, static_cast<int>(minimum<Index>(rows, body.tile_length.divisor * pack_size)),
-      static_cast<int>(minimum<Index>(columns, body.tile_width.divisor))};
+      static_cast<int>(minimum<Index>(columns, body.tile_width.divisor)), corner[Across]};
 
   body.fetch(corner, tile);
   wait_for_copies();

@@ -58,7 +58,7 @@ std::optional<Choice> epilogue_apart(const Task& task, const Body& epilogue) {
   const double instructions = 1.0 * product.size() * (5 + work_per_point(epilogue));
   const double rest =
       std::max(memory_clocks(bytes + epilogue.bytes()), instructions / (100 * task.gpu.sm_count));
-  return Choice{bare_clocks(shape, bytes, task.gpu) + launch_clocks + rest,
+  return Choice{bare_clocks(shape, task.gpu) + launch_clocks + rest,
                 [&task] { return steps_apart(task); }};
 }
 

@@ -104,8 +104,9 @@ struct Strip {
     unravel<Body::first_column_axis, Body::rank>(body, column, at);
     at.mask = row < corner.end_row ? whole_pack<pack_size> : 0;
     if constexpr (Body::ragged) {  // otherwise, every subtile is whole across
-      at.mask &= down ? (column < body.n ? pack_within<pack_size>(row, corner.end_row) : 0)
-                      : pack_within<pack_size>(column, body.n);
+      at.columns = pack_within<pack_size>(column, body.n);
+      at.mask &=
+          down ? (column < body.n ? pack_within<pack_size>(row, corner.end_row) : 0) : at.columns;
     }
     return at;
   }

@@ -38,7 +38,8 @@ double clocks(const MatmulShape& shape, const EpilogueNeeds& needs, const Tile& 
   const double a_bytes = 128.0 * shape.a_panels * std::min<double>(tile.rows, shape.m);
   const double b_bytes = 128.0 * shape.b_panels * tile.columns;
   const double fetched =
-      shape.groups_rows() ? a_bytes / tile.cluster + b_bytes : a_bytes + b_bytes / tile.cluster;
+      (shape.groups_rows() ? a_bytes / tile.cluster + b_bytes : a_bytes + b_bytes / tile.cluster) *
+      (needs.splits_sectors ? 2 : 1);
   const double multiplying = shape.panel_matmuls() * area * 64 / multiply_adds_per_clock;
   const double step = std::max(multiplying, fetched / sm_bytes_per_clock);
   // Moving bytes costs power even when it is hidden, and power is what limits a busy GPU.
@@ -204,16 +205,23 @@ std::vector<std::pair<Tile, double>> tiles_for(const MatmulShape& shape, const E
   return tiles;
 }
 
-double bare_clocks(const MatmulShape& shape, double result_bytes, const Gpu& gpu) {
+double library_clocks(const MatmulShape& shape, const Gpu& gpu) {
+  const double result_bytes = 2.0 * shape.batch * shape.m * shape.n;
   const double own =
       std::ranges::min(tiles_for(shape, {.bytes = result_bytes}, gpu) | std::views::values);
-  if (shape.promotes || shape.control != kind::Matmul::Control::none || !shape.suits_cublas())
-    return own;
-  // cuBLASLt has tiles for narrow products too.
+  // Its larger tiles gain 3% along a long k. Along a short one, ping-pong hides more of the stores.
+  const double like_ours = own * (shape.k >= 1024 ? 0.97 : 1.05);
+  // It has tiles for narrow products too.
   const double multiply_adds = 1.0 * shape.batch * shape.m * shape.n * shape.k;
   const double bytes = 2.0 * shape.batch * shape.k * (shape.m + shape.n) + result_bytes;
-  return std::min(own, 1.4 * std::max(multiply_adds / multiply_adds_per_clock / gpu.sm_count,
-                                      memory_clocks(bytes)));
+  return std::min(like_ours, 1.4 * std::max(multiply_adds / multiply_adds_per_clock / gpu.sm_count,
+                                            memory_clocks(bytes)) +
+                                 launch_clocks);
+}
+
+double bare_clocks(const MatmulShape& shape, const Gpu& gpu) {
+  const bool is_plain = !shape.promotes && shape.control == kind::Matmul::Control::none;
+  return is_plain && shape.suits_cublas() ? library_clocks(shape, gpu) : best_clocks(shape, gpu);
 }
 
 int choose_splits(MatmulShape shape, const Gpu& gpu) {

@@ -86,10 +86,11 @@ struct Tile {
 /// What an epilogue asks of a tile.
 struct EpilogueNeeds {
   int products = 1;
-  bool whole_panels = false;  // each product's columns are a multiple of 64
-  int work = 0;               // instructions for each element
-  int registers = 0;          // beyond those of the simplest epilogue
-  double bytes = 0;           // that it reads and writes
+  bool whole_panels = false;    // each product's columns are a multiple of 64
+  int work = 0;                 // instructions for each element
+  int registers = 0;            // beyond those of the simplest epilogue
+  double bytes = 0;             // that it reads and writes
+  bool splits_sectors = false;  // an operand's rows start in the middle of one, which slows TMA
 };
 
 /// The places for a cluster's tiles in one matrix.
@@ -101,8 +102,10 @@ ClusterGrid grid_of(const MatmulShape& shape, const Tile& tile, int products);
 /// Each tile that would not spill, with its predicted clocks.
 std::vector<std::pair<Tile, double>> tiles_for(const MatmulShape& shape, const EpilogueNeeds& needs,
                                                const Gpu& gpu);
+/// For cuBLASLt, where the product suits it.
+double library_clocks(const MatmulShape& shape, const Gpu& gpu);
 /// For the product alone, in whichever kernel would take it.
-double bare_clocks(const MatmulShape& shape, double result_bytes, const Gpu& gpu);
+double bare_clocks(const MatmulShape& shape, const Gpu& gpu);
 /// The choice of storing the product, and running its epilogue as another family's kernel.
 std::optional<Choice> epilogue_apart(const Task& task, const Body& epilogue);
 /// Into how many splits k should be cut, so that a product with few tiles still fills the GPU.

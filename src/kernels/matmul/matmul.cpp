@@ -82,6 +82,8 @@ EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOper
     if (body.varies(id))
       needs.registers += (body.streams(id) ? 4 : 2) * itemsize(body.values[id].access()->dtype);
   }
+  for (const auto* side : {&operands.left, &operands.right})
+    needs.splits_sectors |= (*side)[0].map.strides[0] % 32 != 0;
   // Long arithmetic, or a second input, has more values alive while the next ones arrive.
   if (streamed_inputs(body).size() > (needs.work > 12 ? 0 : 1)) needs.registers += 20;
   if (body.reduced_axes() != 0) {
@@ -174,8 +176,8 @@ std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& t
   for (const Body::Axis& axis : body.axes) lengths.push_back(axis.length);
   Source source(body, packing, lengths);
   source.resident_blocks = 1;
-  if (!packing.ragged)
-    source.masked_axes = (AxisSet{1} << first_axis(body, Body::Side::columns)) - 1;
+  source.masked_axes = (AxisSet{1} << first_axis(body, Body::Side::columns)) - 1;
+  if (packing.ragged && body.inner != body.rank() - 1) source.masked_axes = ~AxisSet{0};
   source.constant("kept_rank", body.kept_rank);
   source.constant("first_row_axis", first_axis(body, Body::Side::rows));
   source.constant("first_column_axis", first_axis(body, Body::Side::columns));
@@ -226,13 +228,38 @@ std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& t
   return steps;
 }
 
-/// cuBLASLt takes the products that have no kernel of ours, and those with no epilogue whose rows
-/// are aligned.
+/// The array that `sum` adds to each row of the product, if cuBLASLt can read it.
+std::optional<Address> bias_in(const Task& task, const Node& sum) {
+  const Node& product = *task.group.kernels[0];
+  const MatmulShape shape(product);
+  if (!is_map(sum, Op::add) || sum.dtype != product.dtype || shape.batch > 1 || shape.gated)
+    return {};
+  for (const int i : {0, 1}) {
+    const Node* term = sum.operands[i].get();
+    const NodePtr& bias = sum.operands[1 - i];
+    if (term->is<kind::Reshape>()) term = term->operands[0].get();
+    const Node* source = view_source(bias.get());
+    // A product that is rounded before the sum would give other last bits.
+    if (term != &product || task.around.rounded.contains(term) ||
+        !task.group.reads.contains(source))
+      continue;
+    const auto buffer = view_buffer(bias.get(), task.around.buffer(source));
+    if (buffer && buffer->dtype == product.dtype && buffer->alignment >= vector_bytes &&
+        buffer->layout == Layout::of({shape.m, shape.n}, {0, 1})) {
+      return buffer->address;
+    }
+  }
+  return {};
+}
+
+/// cuBLASLt can take the products that have no kernel of ours, and those with at most a bias whose
+/// rows are aligned.
 std::optional<MatmulCall> as_library_call(const Task& task) {
   const Node& product = *task.group.kernels[0];
   const Node* result = task.group.writes[0];
-  const bool is_bare = result == &product ||
-                       (result->is<kind::Materialize>() && result->operands[0].get() == &product);
+  const Node* value = result->is<kind::Materialize>() ? result->operands[0].get() : result;
+  const std::optional<Address> bias = bias_in(task, *value);
+  const bool is_bare = value == &product || bias;
   const MatmulConfig& config = *config_of<MatmulConfig>(product);
   const MatmulOperands operands = MatmulOperands::of(product);
   if (task.group.writes.size() > 1 || !is_bare || operands.are_quantized(product.dtype) ||
@@ -257,23 +284,26 @@ std::optional<MatmulCall> as_library_call(const Task& task) {
                     *c,
                     {},
                     0,
-                    config.how.method == kind::Matmul::Method::tf32};
+                    config.how.method == kind::Matmul::Method::tf32,
+                    bias};
 }
 
 std::vector<Choice> matmul_choices(const Task& task) {
   const auto& kernels = task.group.kernels;
   if (kernels.empty() || config_of<MatmulConfig>(*kernels[0]) == nullptr) return {};
+  std::vector<Choice> choices;
   if (const std::optional<MatmulCall> call = as_library_call(task)) {
     const auto steps = [&task, call, gate = operand_at(*kernels[0], "control")] {
       Step step = gate ? gated_native_step(*call, task.viewed(gate).start())
                        : cublas_step(*call, task.workspace);
       step.writes.push_back(call->c.address);
+      if (call->bias) step.reads.push_back({*call->bias});
       return std::vector{std::move(step)};
     };
-    return {{memory_clocks(call->bytes()), steps}};
+    if (!call->bias) return {{memory_clocks(call->bytes()), steps}};
+    choices.push_back({library_clocks(MatmulShape(*kernels[0]), task.gpu), steps});
   }
   const auto gemm = std::make_shared<const Gemm>(task);
-  std::vector<Choice> choices;
   for (const auto& [tile, clocks] : tiles_for(gemm->shape, gemm->needs, task.gpu))
     choices.push_back(
         {clocks, [&task, gemm, own = tile] { return matmul_steps(task, *gemm, own); }});

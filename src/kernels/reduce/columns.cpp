@@ -124,6 +124,7 @@ Step rows_and_columns_step(const Body& body, const Gpu& gpu) {
       gpu.shared_bytes_per_block / (teams.resident_threads / teams.threads) - exchange_bytes - 1024;
   const std::int64_t kept_packs = 2 * packs * teams.threads;
   Staging staging = loads_to_keep(body, packing, 1, static_cast<int>(room / kept_packs));
+  keep_costly_values(body, packing, staging, static_cast<int>(room / kept_packs));
   const auto shared_bytes = static_cast<int>(exchange_bytes + kept_packs * staging.bytes);
   for (int number = 0; const ValueId id : body.column_sums) staging.slots[id] = number++;
 

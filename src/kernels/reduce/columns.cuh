@@ -15,7 +15,7 @@ template <class Body>
 struct ColumnSums {
   PerElement<float, Body::pack_size> sums[Body::column_sums] = {};
 
-  WF_DEVICE void put(int number, const Pack<float, Body::pack_size>& terms) {
+  WF_DEVICE void put(int number, const float*, auto, const Pack<float, Body::pack_size>& terms) {
     WF_UNROLL for (int element = 0; element < Body::pack_size; ++element) sums[number][element] +=
         terms[element];
   }

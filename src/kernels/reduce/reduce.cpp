@@ -75,11 +75,10 @@ struct Work {
     rows = element_count({steps.begin(), steps.begin() + body.kept_rank});
     row_packs = element_count({steps.begin() + body.kept_rank, steps.end()});
     // A ragged row's edges have no place on chip, and very long rows no room to spare.
-    const std::vector<ValueId> costly = values_to_keep(body);
-    const int pack_bytes = packing.pack_size * itemsize(float32);
-    const std::int64_t row_bytes = row_packs * (kept.bytes + std::ssize(costly) * pack_bytes);
-    if (!packing.ragged && !across_rows && costly.size() <= 2 && row_bytes <= 16 * block_bytes) {
-      for (const ValueId id : costly) kept.add(id, pack_bytes);
+    if (!packing.ragged && !across_rows && !one_pass) {
+      const std::int64_t most =
+          std::min<std::int64_t>(16 * block_bytes / row_packs, kept.bytes + 6 * vector_bytes);
+      keep_costly_values(body, packing, kept, static_cast<int>(most));
     }
     streams = std::ranges::count_if(body.all<value::Load>(),
                                     [&](ValueId id) { return body.streams(id); });

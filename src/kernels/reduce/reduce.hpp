@@ -37,8 +37,8 @@ constexpr int merge_barrier_bytes = 128;  // one barrier for each pass
 Staging loads_to_keep(const Body& body, const Packing& packing, int least_passes,
                       int most_bytes = 1 << 20);
 
-/// The costly values that the first pass computes and a later one needs, as a soft cap's are.
-std::vector<ValueId> values_to_keep(const Body& body);
+/// Adds the costly values that one pass computes and a later one needs, as a soft cap's are.
+void keep_costly_values(const Body& body, const Packing& packing, Staging& staging, int most_bytes);
 
 /// No less than the size of any pass's running totals, for one row.
 int totals_bytes_per_row(const Body& body);

@@ -138,27 +138,31 @@ Staging loads_to_keep(const Body& body, const Packing& packing, int least_passes
   return staging;
 }
 
-std::vector<ValueId> values_to_keep(const Body& body) {
-  const std::vector<ValueId> first = needed_in(body, 0);
-  const auto is_early = [&](ValueId id) { return std::ranges::binary_search(first, id); };
-  std::set<ValueId> used_later;  // by what the first pass does not compute
-  for (int pass = 1; pass < body.passes; ++pass) {
-    std::vector<ValueId> users = needed_in(body, pass);
-    std::erase_if(users, is_early);
-    for (const std::vector<ValueId>& some : {users, body.results_of(pass)}) {
-      for (const ValueId id : body.operands_of(some)) used_later.insert(id);
+void keep_costly_values(const Body& body, const Packing& packing, Staging& staging,
+                        int most_bytes) {
+  std::map<ValueId, int> first_pass;
+  std::set<ValueId> used_later;  // by what a later pass computes
+  for (int pass = 0; pass < body.passes; ++pass) {
+    std::vector<ValueId> fresh = body.results_of(pass);
+    for (const ValueId id : needed_in(body, pass)) {
+      if (!body.per_row(id) && first_pass.try_emplace(id, pass).second) fresh.push_back(id);
+    }
+    for (const ValueId id : body.operands_of(fresh)) {
+      if (first_pass.contains(id) && first_pass[id] < pass) used_later.insert(id);
     }
   }
-  return body.select([&](ValueId id) {
-    if (!is_early(id) || !used_later.contains(id) || body.per_row(id) || !body.varies(id) ||
-        body.values[id].dtype != float32) {
-      return false;
-    }
+  const int bytes = packing.pack_size * itemsize(float32);
+  for (const ValueId id : used_later) {
     int work = 0;
-    for (const ValueId part : body.needed_for({id}, [&](ValueId x) { return body.per_row(x); }))
-      work += work_of(body, part);
-    return work >= min_kept_work;
-  });
+    const auto is_known = [&](ValueId x) { return body.per_row(x) || staging.kept_in.contains(x); };
+    for (const ValueId part : body.needed_for({id}, is_known))
+      work += is_known(part) ? 0 : work_of(body, part);
+    if (work >= min_kept_work && body.varies(id) && body.values[id].dtype == float32 &&
+        staging.bytes + bytes <= most_bytes) {
+      staging.add(id, bytes);
+      staging.kept_in[id] = first_pass[id];
+    }
+  }
 }
 
 int totals_bytes_per_row(const Body& body) {
