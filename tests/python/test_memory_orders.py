@@ -189,7 +189,7 @@ def test_an_epilogue_that_would_read_across_its_packs_runs_apart(device):
     def residual(x, w, other):
         return x @ w + other.mT
 
-    x, w, other = (torch.randn(shape).bfloat16() for shape in [(4104, 16), (16, 264), (264, 4104)])
+    x, w, other = (torch.randn(shape).bfloat16() for shape in [(8200, 16), (16, 264), (264, 8200)])
     product, rest = steps_of(residual, x, w, other)
     assert "kernel of its own" in product.reason
     assert "transpose.cuh" in rest.source

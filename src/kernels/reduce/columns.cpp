@@ -75,7 +75,9 @@ std::optional<std::int64_t> summed_columns(const Node& node, const Gpu& gpu) {
   const Broadcast pattern = reduce_pattern(node);
   if (pattern.size() != 2 || !pattern[0].repeats) return {};
   const std::int64_t columns = pattern[1].length;
-  const bool fits = columns >= min_summed_columns && columns <= max_summed_columns;
+  // Rows that start mid-vector would come element by element, here alone.
+  const bool fits =
+      columns >= min_summed_columns && columns <= max_summed_columns && columns % 2 == 0;
   return fits && pattern[0].length >= 8 * ColumnTeams(columns, gpu).count() ? std::optional(columns)
                                                                             : std::nullopt;
 }

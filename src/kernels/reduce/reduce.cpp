@@ -52,7 +52,7 @@ struct Work {
   std::int64_t streams = 0;       // whole arrays that it reads
   std::int64_t bytes = 0;
   bool one_pass = false;
-  int resident_blocks = 0;     // that the compiler is held to, where registers might not allow four
+  int resident_blocks = 0;     // that the compiler is held to, so that one wave is all of them
   bool shares_vector = false;  // each row meets the same one, as in a matrix-vector product
 
   int resident() const { return resident_blocks > 0 ? resident_blocks : 4; }
@@ -86,8 +86,10 @@ struct Work {
                       return body.moves_packs(id) && !body.streams(id);
                     });
     totals_bytes = row_totals * (across_rows ? packing.pack_size : 1);
-    if (one_pass && across_rows && (streams > 1 || totals_bytes > 64))
-      resident_blocks = pack_registers(body, packing) + totals_bytes / 4 <= 48 ? 3 : 2;
+    if (one_pass && across_rows) {
+      const int registers = pack_registers(body, packing) + totals_bytes / 4;
+      resident_blocks = registers <= 24 && streams <= 1 ? 4 : registers <= 44 ? 3 : 2;
+    }
     exchanged_bytes = totals_bytes + (across_rows ? itemsize(float64) : 0);
   }
 };
