@@ -18,9 +18,6 @@ from table import Settings
 from timing import Contender
 from workload import Workload
 
-# Or a compiled backward pass could overwrite what was kept for it, and so run only once.
-torch._functorch.config.donated_buffer = False
-
 ROWS_PER_BLOCK = 64
 
 
@@ -60,7 +57,12 @@ class Backward:
         wanted = needing_gradients(primals)
         backward = partial(torch.autograd.grad, retain_graph=True)
         forwards = self.forward.contenders(primals, settings).items()
-        return that_work({name: partial(backward, f(), wanted, cotangent) for name, f in forwards})
+        # Or a compiled backward pass could overwrite what was kept for it, and so run only once.
+        with torch._functorch.config.patch(donated_buffer=False):
+            results = {name: forward() for name, forward in forwards}
+        return that_work(
+            {name: partial(backward, y, wanted, cotangent) for name, y in results.items()}
+        )
 
     @roomy()
     def check(self, inputs: list[torch.Tensor], gradients: Any) -> None:

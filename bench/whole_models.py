@@ -22,7 +22,6 @@ def first_steps(steps: dict[str, Contender]) -> dict[str, float]:
     import torch._inductor.config
 
     torch._inductor.config.compile_threads = CORES
-    torch._functorch.config.donated_buffer = True
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty, quiet():
         for cache in ("WARPFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
             os.environ[cache] = f"{empty}/{cache}"

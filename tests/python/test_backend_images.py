@@ -173,7 +173,8 @@ def test_resampling_has_no_atomics_and_keeps_little(device, name):
     function = RESAMPLINGS[name]
     x = leaves((2, 10, 12, 8), device=device)[0].permute(0, 3, 1, 2)
     with wf.torch.record("h100") as recording:
-        assert_agrees(function, x)
+        # PyTorch 2.11's own gradient of a padded mean is wrong on a GPU, in channels last.
+        assert_agrees(function, x, reference=lambda x: function(x.cpu()).to(device))
     assert not any("scatter" in step.operations for plan in recording.plans for step in plan.steps)
     y = compiled(function)(x)
     kept = sum(z.nbytes for z in y.grad_fn.saved_tensors)

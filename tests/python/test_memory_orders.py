@@ -93,6 +93,16 @@ def test_a_variance_in_one_pass_keeps_its_digits(device, axis):
     torch.testing.assert_close(found.double(), exact, rtol=2e-5, atol=0, equal_nan=True)
 
 
+@on(*KERNELS)
+def test_squared_deviations_are_summed_in_the_type_that_is_asked(device):
+    def squares(x):
+        return wf.sum(wf.square(x - wf.mean(x, 0, keepdims=True)), 0, dtype=wf.float64)
+
+    x = torch.randn(2**17, 4) * 1e18
+    exact = x.double().var(0, correction=0) * len(x)
+    torch.testing.assert_close(wf.jit(squares)(x.to(device)).cpu(), exact, rtol=1e-6, atol=0)
+
+
 def test_an_intermediate_lies_as_its_sources_do():
     def gradient(g, y, x):
         g = wf.where(y > 0, g, 0)

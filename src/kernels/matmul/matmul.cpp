@@ -73,14 +73,16 @@ EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOper
                       .work = work_per_point(body) + (packing.pack_size == 1 ? 12 : 0),
                       .registers = 16 * (products - 1) + (packing.index == int64 ? 8 : 0),
                       .bytes = static_cast<double>(body.bytes())};
-  // An array that lies across the packs takes a sector for each element.
+  // An array that lies across the packs takes a sector for each element: the time of so many
+  // instructions.
   for (const ValueId id : body.all<value::Load, value::Store>()) {
     if (body.streams(id) && std::abs(body.values[id].index()->strides[body.inner]) > 2)
-      needs.work += body.values[id].is<value::Store>() ? 64 : 32;
+      needs.work += body.values[id].is<value::Store>() ? 192 : 96;
   }
   for (const ValueId id : body.all<value::Load>()) {
     if (body.varies(id))
-      needs.registers += (body.streams(id) ? 4 : 2) * itemsize(body.values[id].access()->dtype);
+      needs.registers +=
+          (body.streams(id) || packing.ragged ? 4 : 2) * itemsize(body.values[id].access()->dtype);
   }
   for (const auto* side : {&operands.left, &operands.right})
     needs.splits_sectors |= (*side)[0].map.strides[0] % 32 != 0;

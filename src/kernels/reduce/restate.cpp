@@ -42,7 +42,8 @@ const Node* deviations_in(const Node& sum) {
   const Node* squares = sum.operands[0].get();
   if (is_map(*squares, Op::convert)) squares = squares->operands[0].get();
   if (sum.kind != Kind(kind::Reduce{Reduction::sum}) || !is_float(squares->dtype) ||
-      !is_map(*squares, Op::multiply) || squares->operands[0] != squares->operands[1] ||
+      compute_type(sum.dtype) != compute_type(squares->dtype) || !is_map(*squares, Op::multiply) ||
+      squares->operands[0] != squares->operands[1] ||
       !is_map(*squares->operands[0], Op::subtract)) {
     return nullptr;
   }
