@@ -17,6 +17,8 @@ struct Packing {
   bool aligns(const Body& body, const Access& access) const;
   /// What the address of each of its packs is a multiple of, unless they are shifted.
   int alignment(const Body& body, const Access& access) const;
+  /// Whether every pack of an access is half of aligned vectors that lie within its array.
+  bool takes_every_other(const Body& body, Access access) const;
   /// Whether an index is a multiple of `pack_size`, plus the element's number.
   bool counts_elements(const Body& body, const Affine& index) const;
   int bytes(const Access& access) const { return pack_size * itemsize(access.dtype); }

@@ -249,3 +249,21 @@ def test_a_norms_gradient_computes_its_activations_slope_once(device):
     result = torch.tanh(F.rms_norm(wide[0], (64,), wide[1], 1e-6))
     for ours, exact in zip(found, torch.autograd.grad(result, wide, g[:rows]), strict=True):
         assert (ours.cpu() - exact).norm() < 1e-5 * exact.norm()
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8])
+def test_every_other_element_comes_in_whole_vectors(device, dtype):
+    def pairs(x):
+        larger = wf.maximum(x[:, ::2], x[:, 1::2])
+        return larger - wf.min(larger, axis=-1, keepdims=True)
+
+    x = (10 * torch.randn(7, 192)).to(dtype)
+    (step,) = steps_of(pairs, x)
+    assert "EveryOther<0>" in step.source and "EveryOther<1>" in step.source
+    larger = torch.maximum(x[:, ::2], x[:, 1::2])
+    expected = larger - larger.amin(-1, keepdim=True)
+    assert torch.equal(wf.jit(pairs)(x.to(device)).cpu(), expected)
+    # The last vector would reach past this array's end.
+    odd = x.flatten()[:63].clone()
+    assert "EveryOther" not in steps_of(lambda x: x[::2] * 2, odd)[0].source

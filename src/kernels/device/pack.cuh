@@ -74,6 +74,12 @@ struct Aligned : Adjacent {};
 template <int Bytes>
 struct Unaligned : Adjacent {};
 
+/// The even or the odd elements of aligned vectors, in a pack that is whole or else empty.
+template <int Parity>
+struct EveryOther {
+  WF_DEVICE constexpr operator int() const { return 2; }
+};
+
 /// Whether one vector access can move the pack.
 template <class P, class Step>
 WF_DEVICE bool is_vector(const void* address, Step) {
@@ -157,6 +163,15 @@ WF_DEVICE Pack<T, Size> load_pack(const T* address, Unaligned<Bytes>, Mask mask)
   WF_UNROLL for (int i = 0; i < Size; ++i) {
     packed.set_bits(i, has_bit(mask, i) ? read_bits(address + i) : OrNan ? nan_bits<T> : 0);
   }
+  return packed;
+}
+
+template <int Size, bool OrNan = false, class T, int Parity>
+WF_DEVICE Pack<T, Size> load_pack(const T* address, EveryOther<Parity>, Mask mask) {
+  Pack<T, Size> packed{};
+  if (mask == 0) return packed;
+  const auto both = read(reinterpret_cast<const Pack<T, 2 * Size>*>(address - Parity));
+  WF_UNROLL for (int i = 0; i < Size; ++i) packed.set_bits(i, both.bits(2 * i + Parity));
   return packed;
 }
 
