@@ -40,8 +40,8 @@ nb::object map_leaves(nb::handle tree, const std::function<nb::object(nb::handle
   return map_nest(tree, replace, 0);
 }
 
-Arguments::Arguments(const nb::tuple& args, const nb::dict& kwargs, bool runs,
-                     bool constant_floats, bool follows_autocast)
+Arguments::Arguments(const nb::tuple& args, const nb::dict& kwargs, bool runs, bool constant_floats,
+                     bool follows_autocast)
     : args_(args), kwargs_(kwargs), runs_(runs), constant_floats_(constant_floats) {
   key_.reserve(512);
   inputs.reserve(8);

@@ -30,6 +30,10 @@ def on(*back_ends):
     return decorate
 
 
+def steps_of(function, *arguments, **options):
+    return wf.jit(function).explain(*arguments, target="h200", **options).steps
+
+
 def variables(device, *shapes, dtype=torch.float32):
     """Drawn on the CPU, so that every back end gets the same numbers."""
     return [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]

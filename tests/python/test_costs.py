@@ -1,0 +1,79 @@
+"""What is stored, kept on chip or computed again, and which kernel takes an epilogue."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import warpfuse as wf
+from gradient_checks import KERNELS, on, steps_of
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("columns", [96, 4096, 40000])
+def test_a_costly_value_is_kept_from_one_pass_to_the_next(device, columns):
+    def capped(x):
+        return wf.nn.softmax(30 * wf.tanh(x / 30))
+
+    x = (10 * torch.randn(5, columns)).bfloat16()
+    (step,) = steps_of(capped, x)
+    assert step.source.count("fast_tanh") == 1
+    exact = (30 * torch.tanh(x.double() / 30)).softmax(-1)
+    found = wf.jit(capped)(x.to(device)).cpu()
+    torch.testing.assert_close(found.double(), exact, rtol=2**-7, atol=0)
+
+
+@on(*KERNELS)
+def test_an_epilogue_that_would_read_across_its_packs_runs_apart(device):
+    def residual(x, w, other):
+        return x @ w + other.mT
+
+    x, w, other = (torch.randn(shape).bfloat16() for shape in [(8200, 16), (16, 264), (264, 8200)])
+    product, rest = steps_of(residual, x, w, other)
+    assert "kernel of its own" in product.reason
+    assert "transpose.cuh" in rest.source
+    found = wf.jit(residual)(x.to(device), w.to(device), other.to(device)).cpu()
+    exact = x.double() @ w.double() + other.double().mT
+    torch.testing.assert_close(found.double(), exact, rtol=2**-7, atol=2**-4)
+
+
+@on(*KERNELS)
+def test_a_piece_of_a_concat_reads_its_rows_values_once(device):
+    def halves(x, y, scale):
+        return wf.concat([x * scale, y + scale], -1)
+
+    x, y, scale = torch.randn(33, 64), torch.randn(33, 32), torch.randn(33, 1)
+    (step,) = steps_of(halves, x, y, scale)
+    assert step.source.count("load_pack") == 2
+    found = wf.jit(halves)(x.to(device), y.to(device), scale.to(device)).cpu()
+    assert torch.equal(found, torch.cat([x * scale, y + scale], -1))
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize(("k", "family"), [(64, "matmul"), (1000, "library"), (2048, "library")])
+def test_a_bias_goes_to_whichever_kernel_is_predicted_faster(device, k, family):
+    def linear(x, w, bias):
+        return x @ w.mT + bias
+
+    shapes = [(16384, k), (3072, k), (3072,)]
+    (step,) = steps_of(linear, *(wf.spec(shape, wf.bfloat16) for shape in shapes))
+    assert step.family == family
+    x, w, bias = (torch.randn(shape).bfloat16() for shape in [(2, 40, k), (72, k), (72,)])
+    found = wf.jit(linear)(x.to(device), w.to(device), bias.to(device)).cpu()
+    exact = x.double() @ w.double().mT + bias.double()
+    torch.testing.assert_close(found.double(), exact, rtol=2**-8, atol=1e-3)
+
+
+@on(*KERNELS)
+def test_a_norms_gradient_computes_its_activations_slope_once(device):
+    def gradients(x, weight, g):
+        return wf.vjp(lambda x, w: wf.tanh(wf.nn.rms_norm(x, w)), x, weight)[1](g)
+
+    x, weight, g = torch.randn(104000, 64), torch.randn(64), torch.randn(104000, 64)
+    shared = [step for step in steps_of(gradients, x, weight, g) if "columns.cuh" in step.source]
+    assert [step.source.count("= tanh(") for step in shared] == [1]
+    rows = 104000 if device == "cuda" else 30000
+    found = wf.jit(gradients)(x[:rows].to(device), weight.to(device), g[:rows].to(device))
+    wide = [x[:rows].double().requires_grad_(), weight.double().requires_grad_()]
+    result = torch.tanh(F.rms_norm(wide[0], (64,), wide[1], 1e-6))
+    for ours, exact in zip(found, torch.autograd.grad(result, wide, g[:rows]), strict=True):
+        assert (ours.cpu() - exact).norm() < 1e-5 * exact.norm()
