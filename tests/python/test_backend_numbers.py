@@ -138,6 +138,15 @@ def test_the_gradient_of_a_cross_entropy_is_one_map(device, dtype):
     assert {step.family for step in recording.plans[-1].steps} == {"map"}
 
 
+def test_a_fraction_is_no_class(device):
+    def function(terms, target):
+        return torch.where(torch.arange(5, device=device) == target, terms, 0).sum(1, True)
+
+    with uncompiled():
+        target = torch.tensor([[1.5], [2.0]], device=device)
+        assert_agrees(function, *leaves((2, 1), device=device), target)
+
+
 @pytest.mark.parametrize("rows", [2, 20])
 def test_an_embedding_of_few_rows_needs_no_atomics(device, rows):
     index = torch.randint(rows, (5, 30), device=device)

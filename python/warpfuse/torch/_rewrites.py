@@ -56,6 +56,7 @@ def sum_one_hot_rows(graph: Graph) -> None:
             and is_equal(shape(target), shape(total))
             and is_equal(shape(term), shape(total))
             and total.meta["val"].is_floating_point()
+            and target.meta["val"].dtype in (torch.int32, torch.int64)
         ):
             is_class = add_call(total, aten.ge.Scalar, target, 0)
             is_class = add_call(
