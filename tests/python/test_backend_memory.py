@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 import warpfuse as wf
 import warpfuse.torch
-from backend_checks import assert_agrees, compiled, fresh, leaves  # noqa: F401
+from backend_checks import assert_agrees, compiled, fresh, leaves, with_gradients  # noqa: F401
 from emulator import emulated, uncompiled
+from warpfuse.torch._liveness import take_donated
 
 pytestmark = pytest.mark.usefixtures("fresh")
 
@@ -110,6 +111,46 @@ def test_what_was_saved_is_overwritten_unless_the_graph_is_retained(where):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     expected = torch.autograd.grad(classify(x, w, b, labels), (x, w, b))
     torch.testing.assert_close(second, expected, rtol=0.02, atol=2e-3)
+
+
+def test_a_saved_view_of_a_result_is_not_donated(monkeypatch):
+    def function(x, keys, w):
+        y = torch.zeros_like(x).index_put((keys.argsort(),), x)  # a rewrite replaces this node
+        return y, y.view(-1, 8) @ w
+
+    def watched(graph):
+        donated.extend(take_donated(graph))
+        return donated
+
+    donated = []
+    monkeypatch.setattr("warpfuse.torch._backend.take_donated", watched)
+    x, w = leaves((6, 4, 8), (8, 8), device="meta")
+    compiled(function)(x, torch.arange(6, device="meta"), w)
+    assert [node.meta["val"].dtype for node in donated] == [torch.int64]  # only the order
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, state: (x * state.exp()).sin(),
+        lambda x, state: (x[..., :2] * state[..., ::2].exp()).sin(),
+        lambda x, state: F.conv2d(state.contiguous(), x),
+    ],
+    ids=["recomputed", "sliced", "convolved"],
+)
+def test_the_backward_pass_sees_an_input_as_it_was_before_its_update(device, read):
+    def function(x, state):
+        y = read(x, state)
+        state.add_(1)
+        return y
+
+    (x,) = leaves((2, 3, 4, 4), device=device)
+    state = torch.randn(2, 4, 4, 3, device=device).permute(0, 3, 1, 2)
+    with uncompiled():
+        found, expected = (
+            with_gradients(f, x, state.clone()) for f in (compiled(function), function)
+        )
+    torch.testing.assert_close(found, expected, rtol=0.01, atol=0.01)  # TF32
 
 
 def test_a_result_takes_the_memory_of_a_dead_one_of_pytorchs(device):

@@ -9,6 +9,14 @@ from torch.fx import Graph, Node
 
 from ._support import example, is_view, tensors_of
 
+IS_SHARED = "warpfuse_is_shared"  # a key of the `meta` of a backward pass's input
+
+
+def base_of(node: Node) -> Node:
+    """What a chain of views starts from."""
+    maker = node.args[0] if node.target is operator.getitem else node
+    return base_of(maker.args[0]) if is_view(maker) else node
+
 
 def storages_of(node: Node) -> set[int]:
     """Traced values share their memory as the real ones do."""
@@ -51,6 +59,16 @@ def is_fresh(node: Node, refused: Container[Node]) -> bool:
     return not (shares or is_view(maker))
 
 
+def mark_shared(forward: Graph, backward: Graph) -> None:
+    """AOTAutograd judges by traced values, which miss that a view's base has been replaced."""
+    results = [node for node in forward.output_node().args[0] if isinstance(node, Node)]
+    sharers = collections.Counter(map(base_of, results))
+    sharers.update(forward.find_nodes(op="placeholder"))
+    shared = {node.name for node in results if sharers[base_of(node)] > 1}
+    for node in backward.find_nodes(op="placeholder"):
+        node.meta[IS_SHARED] = node.name in shared
+
+
 def take_donated(backward: Graph) -> set[Node]:
     """The inputs that only this backward pass can see. AOTAutograd then forgets them, since it
     would refuse `retain_graph=True`, where a segment just leaves them as they are.
@@ -58,7 +76,7 @@ def take_donated(backward: Graph) -> set[Node]:
     context = torch._guards.TracingContext.try_get()  # only Dynamo makes one
     numbers = (context and context.fw_metadata.bw_donated_idxs) or []
     inputs = backward.find_nodes(op="placeholder")
-    saved = unshared(inputs) & {inputs[number] for number in numbers}
+    saved = unshared(inputs) & {inputs[i] for i in numbers if not inputs[i].meta.get(IS_SHARED)}
     donated = {node for node in saved if example(node.meta["val"].storage_offset()) == 0}
     numbers.clear()
     return donated

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .._core import Error
 from .._libraries import dense_strides
 from ._attention import recompute_masks
-from ._liveness import unshared
+from ._editing import add_call
+from ._liveness import base_of, mark_shared, unshared
 from ._rewrites import finished
 from ._rounding import round_alike
 from ._support import axis_order, is_view, tensors_of
@@ -53,6 +54,23 @@ def pad_saved_products(forward: Graph, backward: Graph, num_fwd_outputs: int) ->
             chain[-1].meta[HAS_PADDED_ROWS] = inputs[saved.name].meta[HAS_PADDED_ROWS] = True
 
 
+def updated_inputs(graph: Graph) -> list[Node]:
+    return [x.args[0] for x in graph.find_nodes(op="call_function", target=aten.copy_.default)]
+
+
+def save_copies_of_updated(forward: Graph, backward: Graph, num_fwd_outputs: int) -> None:
+    """The partitioner may keep an input for its old values, though the forward pass updates it."""
+    overwritten = set(updated_inputs(forward))
+    targets = {node.name for node in updated_inputs(backward)}
+    output = forward.output_node()
+    results = list(output.args[0])
+    for position, saved in enumerate(results[num_fwd_outputs:], num_fwd_outputs):
+        if base_of(saved) in overwritten and saved.name not in targets:
+            first = min(forward.find_nodes(op="call_function", target=aten.copy_.default))
+            results[position] = add_call(max(first, saved.next), aten.clone.default, saved)
+    output.update_arg(0, tuple(results))
+
+
 def draws(graph: Graph) -> dict[str, Node]:
     """The random operations, by name."""
     seeded = torch.Tag.nondeterministic_seeded
@@ -83,6 +101,8 @@ def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
         twice = draws(forward.graph).keys() & draws(backward.graph).keys()
         if not twice:
             pad_saved_products(forward.graph, backward.graph, kwargs["num_fwd_outputs"])
+            save_copies_of_updated(forward.graph, backward.graph, kwargs["num_fwd_outputs"])
+            mark_shared(forward.graph, backward.graph)
             round_alike(forward.graph, backward.graph)
             return finished(forward), finished(backward)
         if twice <= marked:
