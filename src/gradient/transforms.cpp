@@ -4,6 +4,7 @@
 #include "gradient/custom.hpp"
 #include "gradient/reverse.hpp"
 #include "support.hpp"
+#include "warpfuse/math.hpp"
 
 namespace warpfuse {
 namespace {

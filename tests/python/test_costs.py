@@ -25,15 +25,16 @@ def test_a_costly_value_is_kept_from_one_pass_to_the_next(device, columns):
 @on(*KERNELS)
 def test_an_epilogue_that_would_read_across_its_packs_runs_apart(device):
     def residual(x, w, other):
-        return x @ w + other.mT
+        return (x @ w) / 128 + other.mT
 
-    x, w, other = (torch.randn(shape).bfloat16() for shape in [(8200, 16), (16, 264), (264, 8200)])
+    x, w, other = (torch.randn(shape).half() for shape in [(8200, 16), (16, 264), (264, 8200)])
+    x[0], w[:, 0] = 80, 80  # a sum that no float16 holds
     product, rest = steps_of(residual, x, w, other)
     assert "kernel of its own" in product.reason
     assert "transpose.cuh" in rest.source
     found = wf.jit(residual)(x.to(device), w.to(device), other.to(device)).cpu()
-    exact = x.double() @ w.double() + other.double().mT
-    torch.testing.assert_close(found.double(), exact, rtol=2**-7, atol=2**-4)
+    exact = x.double() @ w.double() / 128 + other.double().mT
+    torch.testing.assert_close(found.double(), exact, rtol=2**-11, atol=1e-6)
 
 
 @on(*KERNELS)

@@ -9,6 +9,7 @@
 #include "graph/views.hpp"
 #include "kernels/tiled.hpp"
 #include "support.hpp"
+#include "warpfuse/math.hpp"
 
 namespace warpfuse {
 namespace {

@@ -10,11 +10,18 @@
 namespace warpfuse {
 namespace {
 
+/// The epilogue must see the same sums either way, so they are stored unrounded unless it rounds
+/// them.
+DType stored_type(const Task& task) {
+  const Node* product = task.group.kernels[0];
+  return task.around.rounded.contains(product) ? product->dtype : compute_type(product->dtype);
+}
+
 std::vector<Step> steps_apart(const Task& task) {
   const Node* product = task.group.kernels[0];
   const bool is_written = std::ranges::count(task.group.writes, product) > 0;
-  Buffer stored{.dtype = product->dtype,
-                .layout = tma_reader.copy_layout(product->shape, product->dtype)};
+  Buffer stored{.dtype = stored_type(task),
+                .layout = tma_reader.copy_layout(product->shape, stored_type(task))};
   if (is_written) {
     stored = task.around.buffer(product);
   } else {
@@ -54,11 +61,11 @@ std::optional<Choice> epilogue_apart(const Task& task, const Body& epilogue) {
       config_of<MatmulConfig>(product)->splits > 1 || product.size() < 1 << 20) {
     return {};
   }
-  const double bytes = 1.0 * product.size() * itemsize(product.dtype);
+  const double bytes = 1.0 * product.size() * itemsize(stored_type(task));
   const double instructions = 1.0 * product.size() * (5 + work_per_point(epilogue));
   const double rest =
       std::max(memory_clocks(bytes + epilogue.bytes()), instructions / (100 * task.gpu.sm_count));
-  return Choice{bare_clocks(shape, task.gpu) + launch_clocks + rest,
+  return Choice{bare_clocks(shape, stored_type(task), task.gpu) + launch_clocks + rest,
                 [&task] { return steps_apart(task); }};
 }
 

@@ -219,9 +219,11 @@ double library_clocks(const MatmulShape& shape, const Gpu& gpu) {
                                  launch_clocks);
 }
 
-double bare_clocks(const MatmulShape& shape, const Gpu& gpu) {
+double bare_clocks(const MatmulShape& shape, DType stored, const Gpu& gpu) {
   const bool is_plain = !shape.promotes && shape.control == kind::Matmul::Control::none;
-  return is_plain && shape.suits_cublas() ? library_clocks(shape, gpu) : best_clocks(shape, gpu);
+  if (is_plain && itemsize(stored) == 2 && shape.suits_cublas()) return library_clocks(shape, gpu);
+  const double bytes = 1.0 * shape.batch * shape.m * shape.n * itemsize(stored);
+  return std::ranges::min(tiles_for(shape, {.bytes = bytes}, gpu) | std::views::values);
 }
 
 int choose_splits(MatmulShape shape, const Gpu& gpu) {

@@ -105,7 +105,7 @@ std::vector<std::pair<Tile, double>> tiles_for(const MatmulShape& shape, const E
 /// For cuBLASLt, where the product suits it.
 double library_clocks(const MatmulShape& shape, const Gpu& gpu);
 /// For the product alone, in whichever kernel would take it.
-double bare_clocks(const MatmulShape& shape, const Gpu& gpu);
+double bare_clocks(const MatmulShape& shape, DType stored, const Gpu& gpu);
 /// The choice of storing the product, and running its epilogue as another family's kernel.
 std::optional<Choice> epilogue_apart(const Task& task, const Body& epilogue);
 /// Into how many splits k should be cut, so that a product with few tiles still fills the GPU.

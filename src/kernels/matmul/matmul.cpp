@@ -271,7 +271,7 @@ std::optional<MatmulCall> as_library_call(const Task& task) {
   const auto a = as_matrix(task.viewed(operands.values[0]), operands.values[0]->shape);
   const auto b = as_matrix(task.viewed(operands.values[1]), operands.values[1]->shape);
   const auto c = as_result(task.around.buffer(result), product.shape);
-  if (!a || !b || !c) return {};
+  if (!a || !b || !c || task.around.buffer(result).dtype != product.dtype) return {};
   const MatmulShape shape(product);
   const bool aligned = c->alignment >= vector_bytes && shape.suits_cublas() &&
                        (a->column_stride == 1 || shape.m % 8 == 0);

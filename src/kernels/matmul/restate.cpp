@@ -34,7 +34,7 @@ Expr restated(const Expr& traced, const Signature& signature, const Gpu& gpu) {
 }  // namespace
 
 Nodes expand_matmuls(const Nodes& traced, const Signature& signature, const Gpu& gpu) {
-  const Nodes outputs = join_summed_products(traced);
+  Nodes outputs = join_summed_products(traced);
   Nodes order = topological_order(outputs);
   if (std::ranges::none_of(order, &Node::is<kind::Matmul>)) return outputs;
   // An emulation has Materialize nodes. The others are numbered anew, so that all keep their turns.

@@ -23,7 +23,9 @@ bool wraps(const Node& node) {
 }
 
 const Node& unwrapped(const Node& term) {
-  return wraps(term) ? unwrapped(*term.operands[0]) : term;
+  const Node* inner = &term;
+  while (wraps(*inner)) inner = inner->operands[0].get();
+  return *inner;
 }
 
 std::int64_t k_of(const NodePtr& term) { return unwrapped(*term).operands[0]->shape.back(); }
