@@ -14,6 +14,7 @@
 #include <unordered_map>
 
 #include "graph/kernel.hpp"
+#include "graph/rounding.hpp"
 #include "graph/views.hpp"
 #include "support.hpp"
 

@@ -54,6 +54,7 @@ std::string listed(const std::vector<Origin>& origins) {
     found->second.insert(origin.line);
   }
   std::vector<std::string> texts;
+  texts.reserve(places.size());
   for (const auto& [place, lines] : places) {
     texts.push_back(at_lines(place, fmt::to_string(fmt::join(lines, ", "))));
   }

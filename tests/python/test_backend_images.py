@@ -181,6 +181,17 @@ def test_resampling_has_no_atomics_and_keeps_little(device, name):
     assert kept == (y.numel() if name.startswith("max") else 0)
 
 
+@pytest.mark.parametrize(
+    ("mode", "factor"), [("nearest", 1.05), ("bilinear", 1.05), ("nearest", 2.05)]
+)
+def test_a_factor_that_rounds_to_a_simple_ratio(device, mode, factor):
+    def resize(x):
+        return F.interpolate(x, scale_factor=factor, mode=mode)
+
+    x = torch.randn(1, 2, 10, 10, device=device)
+    torch.testing.assert_close(compiled(resize)(x), resize(x))
+
+
 def test_pooling_kernels_with_ties_and_nan():
     def function(x):
         return F.max_pool2d(x, 3, 2, 1, return_indices=True)

@@ -173,6 +173,24 @@ resized.register_autograd(
 )
 
 
+def factors_in_effect(x: Any, counts: Any, factors: Any, mode: str) -> list[float]:
+    """PyTorch's kernels ignore a factor, such as 1.05, that rounds to a simple ratio of lengths."""
+    axes = list(zip(x.shape[2:], counts, factors, strict=True))
+
+    def gives(ratio: int, length: Any, count: Any, factor: Any) -> bool:
+        return bool(ratio < factor < ratio + 1 and count == ratio * length)
+
+    if not x.is_cpu:
+        keeps_all = all(axis[2] == 1 or gives(1, *axis) for axis in axes)
+        return [0.0 if keeps_all else float(factor) for factor in factors]
+    ratios = [] if mode.startswith("nearest") else [1]
+    if mode == "nearest" and any(factor % 1 for factor in factors) and x.ndim > 3:
+        # Only the kernel for channels last does, which also takes small images.
+        is_last = x.stride(1) == 1 and x.shape[1] > 3
+        ratios = [1, 2] if is_last or (x.ndim == 4 and sum(counts) <= 128) else []
+    return [0.0 if any(gives(n, *axis) for n in ratios) else float(axis[2]) for axis in axes]
+
+
 def as_ours(kernel: Callable[..., Any], mode: str) -> Callable[..., Any]:
     """In place of the kernel that PyTorch traces for `interpolate`."""
 
@@ -181,7 +199,7 @@ def as_ours(kernel: Callable[..., Any], mode: str) -> Callable[..., Any]:
         if needs_aten(x) or not x.is_floating_point():
             return kernel(x, counts, *settings)
         counts = upsample_compute_output_size(x.shape, counts, factors)
-        factors = list(map(float, factors or [0] * len(counts)))
+        factors = factors_in_effect(x, counts, factors or [0] * len(counts), mode)
         return resized(x, counts, factors, "corners" if any(aligns_corners) else mode)
 
     return apply
