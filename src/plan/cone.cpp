@@ -178,7 +178,7 @@ Cone find_cone(const std::vector<Vertex>& vertices, int root, const std::vector<
       // A small array, such as each channel's scale, is stored for the price of a launch.
       const double wasted = repeats * std::max(vertex.work - load_work, 0);
       const bool outweighs_launch = !splices && node.size() <= points / 16 && repeats > 0.5 &&
-                                    wasted >= 4 && wasted * points > launch_work;
+                                    wasted >= 2 * load_work && wasted * points > launch_work;
       if (!is_view && !spans_tiles && !vertex.unstorable && repeats > least_repeats &&
           (wasted > spare_work || outweighs_launch)) {
         cone.cuts.push_back({id, "its result is used many times, and is costly to recompute"});
