@@ -163,8 +163,8 @@ void arrange(Body& body) {
   const Affine& main = *body.values[body.main].index();
   for (const ValueId id : body.all<value::Store>()) {
     const Affine& index = *body.values[id].index();
-    if (body.values[body.main].is<value::Load>() && body.streams(id) && index != main &&
-        index.terms.empty() && index.strides[body.inner] == 1) {
+    if (body.values[body.main].is<value::Load>() && body.column_sums.empty() && body.streams(id) &&
+        index != main && index.terms.empty() && index.strides[body.inner] == 1) {
       body.main = id;
     }
   }

@@ -78,3 +78,13 @@ def test_a_norms_gradient_computes_its_activations_slope_once(device):
     result = torch.tanh(F.rms_norm(wide[0], (64,), wide[1], 1e-6))
     for ours, exact in zip(found, torch.autograd.grad(result, wide, g[:rows]), strict=True):
         assert (ours.cpu() - exact).norm() < 1e-5 * exact.norm()
+
+
+def test_wide_column_sums_leave_a_narrow_rows_packs_whole():
+    def gradients(x, weight, g):
+        return wf.vjp(wf.nn.rms_norm, x, weight)[1](g)
+
+    x = wf.spec((32768, 4096), wf.bfloat16)
+    first = steps_of(gradients, x, wf.spec(4096, wf.bfloat16), x)[0]
+    assert "columns.cuh" in first.source
+    assert "pack_size = 8" in first.source

@@ -66,7 +66,8 @@ std::optional<KernelCall> transposing_kernel(Body body) {
   // Eight packs in a row fill a cache line.
   const std::int64_t tile_length = std::min(
       std::max<std::int64_t>(tile_bytes / staging.bytes / width / 8, 1) * 8, steps[body.inner]);
-  const bool shifts = !aligned && !rows_adjoin;
+  // Wider elements, or packs that are unaligned anyway, gain less than the shifts cost.
+  const bool shifts = !aligned && !rows_adjoin && packing.pack_size >= 8 && !is_ragged(body.inner);
   const std::int64_t row_length = width + (shifts ? packing.pack_size : 0);
   const std::int64_t tile_packs = round_up(tile_length * (row_length | 1), vector_bytes);
   steps[body.inner] = ceil_div(steps[body.inner], tile_length);
