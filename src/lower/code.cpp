@@ -254,7 +254,24 @@ std::string Code::mask(ValueId id) {
     element_line(fmt::format("mask{} |= Mask{{{}}} << element;", guard, use(guard)));
     end_elements();
   }
-  return fmt::format("at.mask & mask{}", guard);
+  // A load that is known to be whole or else empty needs no code for single elements.
+  return is_same_in_pack(guard) ? fmt::format("has_bit(mask{}, 0) ? at.mask : 0", guard)
+                                : fmt::format("at.mask & mask{}", guard);
+}
+
+bool Code::is_same_in_pack(ValueId guard) const {
+  if (!body_.varies(guard)) return true;
+  const Value& test = body_.values[guard];
+  const auto* apply = test.as<value::Apply>();
+  if (apply == nullptr) return false;
+  if (apply->op == Op::bitwise_and)
+    return std::ranges::all_of(test.operands, [&](ValueId id) { return is_same_in_pack(id); });
+  if (apply->op != Op::less && apply->op != Op::less_equal) return false;
+  // The sign of a position: `position < 0`, or `0 <= position`.
+  const int side = apply->op == Op::less ? 0 : 1;
+  const auto* position = body_.values[test.operands[side]].as<value::Position>();
+  return position != nullptr && source_.packing.counts_elements(body_, position->index) &&
+         body_.values[test.operands[1 - side]].kind == Value::Kind(value::Constant{});
 }
 
 // ---- Loads and results

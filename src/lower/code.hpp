@@ -48,6 +48,7 @@ class Code {
   /// them.
   std::optional<std::string> random_words(ValueId id);
   std::string position_of(ValueId id, bool of_element);
+  bool is_same_in_pack(ValueId guard) const;
   bool knows(ValueId id) const { return !variables_[id].empty(); }
   void load(ValueId id, bool from_staging);
   std::string expression(ValueId id);

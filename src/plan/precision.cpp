@@ -170,6 +170,12 @@ class Contraction {
     for (const NodePtr& node : order) {
       for (const NodePtr& operand : node->operands) ++uses_[operand.get()];
     }
+    for (const NodePtr& node : order) {
+      if (!rounded_.contains(node.get())) continue;
+      only_rounded_.insert(node.get());
+      if (is_map(*node, Op::cast) && uses_[node->operands[0].get()] == 1)
+        only_rounded_.insert(node->operands[0].get());
+    }
   }
 
   /// `node` is `old` with its operands contracted.
@@ -193,12 +199,14 @@ class Contraction {
   static NodePtr map(const Node& like, Op op, Nodes operands) {
     return make_node(kind::Map{op}, like.dtype, like.shape, std::move(operands));
   }
-  /// Whether it is the same all along the last axis.
+  /// Whether many elements have each of its values.
   static bool is_shared(const Node& node) {
     const auto* view = node.as<kind::View>();
-    const auto last = static_cast<int>(node.shape.size()) - 1;
-    return node.is<kind::Constant>() ||
-           (view != nullptr && std::ranges::count(view->axes, last, &AxisSource::axis) == 0);
+    const auto repeats = [&](int axis) {
+      return node.shape[axis] > 1 && std::ranges::count(view->axes, axis, &AxisSource::axis) == 0;
+    };
+    const auto axes = std::views::iota(0, static_cast<int>(node.shape.size()));
+    return node.is<kind::Constant>() || (view != nullptr && std::ranges::any_of(axes, repeats));
   }
   /// Whether `part` is this operation, and only one other needs it.
   bool absorbs(const NodePtr& part, Op op) {
@@ -237,6 +245,13 @@ class Contraction {
       }
     }
 
+    // A last bit that is wrong once in a million times all but never survives a rounding to 16
+    // bits.
+    if (cancels && only_rounded_.contains(&old) && !divisor->is<kind::Constant>() &&
+        is_shared(*divisor)) {
+      return map(old, Op::divide_by_shared, x);
+    }
+
     // With 1 / c split into high + low, x high + x low is within 2^-45 of x / c. If c has 16 bits,
     // no quotient is that close to halfway between two floats, so it rounds as a division would.
     const auto* known = divisor->as<kind::Constant>();
@@ -254,6 +269,7 @@ class Contraction {
   }
 
   NodeSet rounded_;
+  NodeSet only_rounded_;  // nothing reads their last bits
   Analysis analysis_;
   std::unordered_map<const Node*, int> uses_;
 };

@@ -25,6 +25,11 @@ struct Choice<false, A, B> {
 template <bool First, class A, class B>
 using Select = typename Choice<First, A, B>::Type;
 
+template <class A, class B>
+constexpr bool is_same = false;
+template <class T>
+constexpr bool is_same<T, T> = true;
+
 template <int Bytes>
 using UnsignedOf = Select<Bytes <= 2, Select<Bytes == 1, unsigned char, unsigned short>,
                           Select<Bytes == 4, unsigned, unsigned long long>>;
@@ -114,13 +119,10 @@ using Value = typename Format<T>::Value;
 /// The nearest float that T can hold.
 template <class T>
 WF_DEVICE float round_to(float value) {
+  // The high half of a pair is already in a float's place, which saves the shift.
+  if constexpr (is_same<T, bfloat16>) return bit_cast<float>(to_bfloat16_pair(0, value));
   return Format<T>::decode(Format<T>::encode(value));
 }
-
-template <class A, class B>
-constexpr bool is_same = false;
-template <class T>
-constexpr bool is_same<T, T> = true;
 
 /// Two neighbouring 8-bit values as a pair of 16-bit floats, which hold them exactly.
 template <class To, class From>
