@@ -16,10 +16,11 @@ using Rewrite = Nodes (*)(const Nodes&, const Signature&, const Gpu&);
 struct Joiner {
   const Node& node;
   const Broadcast& space;
-  bool needs_rows = false;  // at every point, it reads a reduction of the group's
-  bool returns = false;     // its result is broadcast over the points again
-  Broadcast rows;           // the space of the two together, in memory order
-  bool transposes = false;  // between them, they walk large arrays along different axes
+  bool needs_rows = false;        // at every point, it reads a reduction of the group's
+  bool returns = false;           // its result is broadcast over the points again
+  Broadcast rows;                 // the space of the two together, in memory order
+  bool transposes = false;        // between them, they walk large arrays along different axes
+  bool interleaves_rows = false;  // but only in that it stores neighbouring rows side by side
 };
 
 struct Family;

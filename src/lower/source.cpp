@@ -47,6 +47,11 @@ std::string words_for(const Body& body) {
 
 }  // namespace
 
+DType kept_type(const Body& body, ValueId id) {
+  const auto* round = body.values[id].as<value::Round>();
+  return round != nullptr && itemsize(round->to) == 2 ? round->to : float32;
+}
+
 Source::Source(const Body& body, const Packing& packing, const Shape& steps, Staging staging)
     : body(body), packing(packing), staging(std::move(staging)) {
   constant("rank", body.rank());
@@ -137,11 +142,14 @@ void Source::print_pass(int pass, std::string_view load_parameters,
   const std::vector<ValueId> needed = body.needed_for(body.operands_of(results), [&](ValueId id) {
     return body.per_row(id) || (staging.kept_in.contains(id) && staging.kept_in.at(id) < pass);
   });
-  for (const auto& [id, first_pass] : staging.kept_in) {
+  for (int count = 0; const auto& [id, first_pass] : staging.kept_in) {
+    const int number = count++;
     if (!std::ranges::binary_search(needed, id)) continue;
     const bool known = first_pass < pass;
-    names.push_back(fmt::format("staged.value({}){}", staging.slots.at(id), known ? ".get()" : ""));
-    members += fmt::format("    {} v{};\n", known ? variable_type(id) : "KeptValue<pack_size>", id);
+    const std::string type = fmt::format("<{}, pack_size>", device_type(kept_type(body, id)));
+    names.push_back(fmt::format("kept_value{}(staged, {}, {}){}", type, staging.slots.at(id),
+                                number, known ? ".get()" : ""));
+    members += fmt::format("    {}{} v{};\n", known ? "Pack" : "KeptValue", type, id);
     known ? apply.know(id, fmt::format("in.v{}", id)) : to_keep.push_back(id);
   }
   const std::vector<ValueId> loaded = apply.first_loads(body.operands_of(results));

@@ -25,6 +25,9 @@ struct Staging {
   }
 };
 
+/// The type in which a float value is staged: its own if it has just been rounded to 16 bits.
+DType kept_type(const Body& body, ValueId id);
+
 class Source {
  public:
   /// `steps` is how many of the skeleton's units lie along each axis.

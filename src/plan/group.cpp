@@ -92,7 +92,8 @@ class Grouper {
   /// How points are best walked.
   struct Walk {
     Layout order;
-    bool transposes = false;  // some array that it stores wants another order
+    bool transposes = false;        // some array that it stores wants another order
+    bool interleaves_rows = false;  // that order is densest along this one's second axis
 
     bool crosses(const Walk& other) const {
       const bool same_points = order.span() == other.order.span();
@@ -267,6 +268,7 @@ class Grouper {
     const MemoryOrders& orders = storage_.memory_orders;
     Walk walk{&top == vertex.node ? orders.of_sources(top) : orders.of(top)};
     walk.transposes = densest_step(walk.order) != densest_step(orders.of(top));
+    walk.interleaves_rows = densest_step(walk.order, 1) == densest_step(orders.of(top));
     return {id, top.shape, std::move(space), find_cone(vertices_, id, tops, walk.order), walk};
   }
 
@@ -300,7 +302,8 @@ class Grouper {
         every_point && late,
         vertex.broadcast_size >= points,
         in_memory_order(reduces(root.space) ? root.space : group.space, group.walk.order),
-        every_point && points >= min_staged_points && group.walk.crosses(root.walk)};
+        every_point && points >= min_staged_points && group.walk.crosses(root.walk),
+        root.walk.interleaves_rows && root.walk.order == group.walk.order};
     for (const Family* family : families_) {
       if (family->refusal == nullptr) continue;
       if (const auto why = family->refusal(group, joiner, gpu_); !why.empty()) return why;

@@ -88,3 +88,39 @@ def test_wide_column_sums_leave_a_narrow_rows_packs_whole():
     first = steps_of(gradients, x, wf.spec(4096, wf.bfloat16), x)[0]
     assert "columns.cuh" in first.source
     assert "pack_size = 8" in first.source
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("columns", [520, 1027])
+def test_a_rounded_value_is_kept_in_its_own_type_and_at_a_rows_edges(device, columns):
+    def normalised(x):
+        return wf.nn.layer_norm(wf.nn.sigmoid(x).astype(x.dtype))
+
+    x = torch.randn(37, columns).bfloat16()
+    (step,) = steps_of(normalised, x)
+    assert step.source.count("fast_logistic") == 1
+    assert "kept_value<bfloat16" in step.source
+    exact = F.layer_norm(x.double().sigmoid().bfloat16().double(), (columns,))
+    found = wf.jit(normalised)(x.to(device)).cpu()
+    torch.testing.assert_close(found.double(), exact, rtol=2**-7, atol=2**-6)
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("columns", [200, 1000])
+def test_wider_teams_sum_the_columns_when_a_rows_loads_would_not_fit(device, columns):
+    def gradients(x, weight, g, h, k):
+        return wf.vjp(wf.nn.rms_norm, x, weight)[1](g * h + k)
+
+    rows = 32000 if device == "cuda" else 2001
+    x, weight = torch.randn(4, rows, columns), torch.randn(columns)
+    large = wf.spec((65536, columns), wf.float32)
+    first = steps_of(gradients, large, weight, large, large, large)[0]
+    assert "columns.cuh" in first.source
+    assert first.source.count("staged.fetch") == 4
+    assert first.spill_bytes == 0
+    found = wf.jit(gradients)(x[0].to(device), weight.to(device), *x[1:].to(device))
+    wide = [x[0].double().requires_grad_(), weight.double().requires_grad_()]
+    result = F.rms_norm(wide[0], (columns,), wide[1], 1e-6)
+    exact = torch.autograd.grad(result, wide, x[1] * x[2] + x[3])
+    for ours, right in zip(found, exact, strict=True):
+        assert (ours.cpu() - right).norm() < 1e-5 * right.norm()

@@ -192,3 +192,17 @@ def test_every_other_element_comes_in_whole_vectors(device, dtype):
     # The last vector would reach past this array's end.
     odd = x.flatten()[:63].clone()
     assert "EveryOther" not in steps_of(lambda x: x[::2] * 2, odd)[0].source
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("channels", [24, 67, 256])
+def test_short_rows_are_stored_across_by_the_kernel_that_reduces_them(device, channels):
+    def softmax(x):
+        return wf.nn.softmax(wf.tanh(x), axis=1)
+
+    large = torch.empty(
+        64, channels, 56, 56, dtype=torch.bfloat16, memory_format=torch.channels_last
+    )
+    assert len(steps_of(softmax, large)) == 1
+    x = images(3, channels, 31, 33, device=device)
+    assert_close(wf.jit(softmax)(x), x.double().tanh().softmax(1))

@@ -16,25 +16,52 @@ namespace warpfuse {
 namespace {
 
 /// Many, since a thread spends as long on each row's totals as on 16 of its columns.
-constexpr int columns_per_thread = 32;
+constexpr int most_columns_per_thread = 32;
+/// A thread's columns are unrolled. Past this, the code overflows the instruction cache.
+constexpr int max_unrolled_work = 2048;
 constexpr int min_summed_columns = 64;
 constexpr int max_summed_columns = 8192;
 
 /// Teams stay on their SMs and take a run of rows each, keeping sums of their own.
 struct ColumnTeams {
   int members = 512, threads;
-  int resident_threads;  // on one SM: three blocks with 168 registers a thread, or one with 128
+  int resident_threads;  // on one SM: 384 with 168 registers each, or 512 with 128
   std::int64_t blocks;
 
-  ColumnTeams(std::int64_t columns, const Gpu& gpu) {
-    const std::int64_t needed = std::max<std::int64_t>(ceil_div(columns, columns_per_thread), 4);
-    if (needed <= 128) members = static_cast<int>(std::bit_ceil<std::uint64_t>(needed));
+  ColumnTeams(std::int64_t columns, const Gpu& gpu, int per_thread = most_columns_per_thread) {
+    const bool has_most = per_thread == most_columns_per_thread;
+    const std::int64_t needed = std::max<std::int64_t>(ceil_div(columns, per_thread),
+                                                       4 * most_columns_per_thread / per_thread);
+    if (needed <= (has_most ? 128 : 512))
+      members = static_cast<int>(std::bit_ceil<std::uint64_t>(needed));
     threads = std::max(members, 128);
-    resident_threads = std::max(threads, 384);
+    resident_threads = std::max(threads, has_most ? 384 : 512);
     blocks = gpu.sm_count * resident_threads / threads;
   }
 
   std::int64_t count() const { return blocks * threads / members; }
+};
+
+/// What teams hold on chip: each has two rows there, and all the blocks must be resident.
+struct Residence {
+  ColumnTeams teams;
+  std::int64_t packs;  // of a row, for each thread
+  std::int64_t exchange_bytes;
+  Staging staging;
+
+  Residence(const Body& body, const Packing& packing, const Gpu& gpu, int per_thread)
+      : teams(body.points(body.reduced_axes()), gpu, per_thread),
+        packs(ceil_div(body.points(body.reduced_axes()) / packing.pack_size, teams.members)),
+        exchange_bytes(
+            merge_barrier_bytes +
+            2 * round_up(teams.threads / 32 * totals_bytes_per_row(body), vector_bytes)) {
+    const int for_block = gpu.shared_bytes_per_block / (teams.resident_threads / teams.threads);
+    const auto room = static_cast<int>((for_block - exchange_bytes - 1024) / kept_packs());
+    const int for_loads = with_loads(body, packing, {}, 1, room).bytes;
+    staging = with_loads(body, packing, values_to_keep(body, packing, room - for_loads), 1, room);
+  }
+
+  std::int64_t kept_packs() const { return 2 * packs * teams.threads; }
 };
 
 /// The sets of nodes that elementwise operations connect.
@@ -111,23 +138,25 @@ Nodes share_column_sums(const Nodes& outputs, const Signature&, const Gpu& gpu) 
 
 Step rows_and_columns_step(const Body& body, const Gpu& gpu) {
   const std::int64_t columns = body.points(body.reduced_axes());
-  const ColumnTeams teams(columns, gpu);
   // A thread must meet the same columns in every row, so packs are never shifted.
   Packing packing{.pack_size = vector_size(body), .index = index_type(body)};
   while (body.axes[body.inner].length % packing.pack_size != 0) packing.pack_size /= 2;
   const std::int64_t row_packs = columns / packing.pack_size;
-  const std::int64_t packs = ceil_div(row_packs, teams.members);
 
-  const std::int64_t exchange_bytes =
-      merge_barrier_bytes +
-      2 * round_up(teams.threads / 32 * totals_bytes_per_row(body), vector_bytes);
-  // Each block has two rows on chip for each team, and all the blocks must be resident.
-  const std::int64_t room =
-      gpu.shared_bytes_per_block / (teams.resident_threads / teams.threads) - exchange_bytes - 1024;
-  const std::int64_t kept_packs = 2 * packs * teams.threads;
-  Staging staging = loads_to_keep(body, packing, 1, static_cast<int>(room / kept_packs));
-  keep_costly_values(body, packing, staging, static_cast<int>(room / kept_packs));
-  const auto shared_bytes = static_cast<int>(exchange_bytes + kept_packs * staging.bytes);
+  // So few threads cannot hide a wait for memory. If a row's loads do not fit on chip, or its
+  // arithmetic is long, fewer and wider teams take the rows.
+  const std::size_t loads = with_loads(body, packing, {}, 1).slots.size();
+  const auto suits = [&](const Residence& each) {
+    return each.staging.slots.size() == loads + each.staging.kept_in.size() &&
+           each.packs * packing.pack_size * work_in_passes(body, each.staging) <= max_unrolled_work;
+  };
+  Residence residence(body, packing, gpu, most_columns_per_thread);
+  const bool is_light = suits(residence);
+  for (int per_thread = 16; per_thread >= 8 && !suits(residence); per_thread /= 2)
+    residence = Residence(body, packing, gpu, per_thread);
+  const auto& [teams, packs, exchange_bytes, kept] = residence;
+  const auto shared_bytes = static_cast<int>(exchange_bytes + residence.kept_packs() * kept.bytes);
+  Staging staging = kept;
   for (int number = 0; const ValueId id : body.column_sums) staging.slots[id] = number++;
 
   Source source(body, packing, packing.steps(body), staging);
@@ -138,6 +167,7 @@ Step rows_and_columns_step(const Body& body, const Gpu& gpu) {
   source.constant("column_sums", static_cast<int>(body.column_sums.size()));
   source.constant("kept_bytes", staging.bytes);
   source.flag("clustered", false);
+  source.flag("is_light", is_light);
   KernelArguments& arguments = source.arguments;
   const std::int64_t rows = body.points(body.all_axes()) / columns;
   const std::int64_t groups = ceil_div(rows, teams.threads / teams.members);
@@ -149,6 +179,10 @@ Step rows_and_columns_step(const Body& body, const Gpu& gpu) {
   arguments.number("longer_runs", int32, groups % teams.blocks);
   arguments.number("exchange_bytes", int32, exchange_bytes);
   arguments.number("kept_packs", int32, packs * teams.threads);
+  if (!is_light) {
+    arguments.number("teams", int32, teams.count());
+    arguments.number("sum_rows", int32, ColumnTeams(columns, gpu).count());
+  }
   print_rows(source);
   print_passes(source, ", auto& staged");
   print_finishes(source);

@@ -31,7 +31,8 @@ WF_DEVICE void run_row(Team<1, Body>& team, typename Body::Row& row,
     team.kept.position = thread_index() + i * block_threads();
     body.apply(Pass<S>{}, at, body.load(Pass<S>{}, at, team.kept, row), row, totals, columns[i]);
   };
-  if (team.length == Packs * team.size) {  // with no branch between them, the packs overlap
+  // With no branch between them, the packs overlap.
+  if (Body::is_light && team.length == Packs * team.size) {
     WF_UNROLL for (int i = 0; i < Packs; ++i) apply(i);
   } else {
     WF_UNROLL for (int i = 0; i < Packs; ++i) {
@@ -45,7 +46,8 @@ WF_DEVICE void run_row(Team<1, Body>& team, typename Body::Row& row,
 
 template <class Body>
 concept ColumnsBody = RowBody<Body> && requires(const Body& body) {
-  needs(body.column_sums, body.kept_bytes, body.groups_each, body.longer_runs, &Body::write_sums);
+  needs(body.column_sums, body.is_light, body.kept_bytes, body.groups_each, body.longer_runs,
+        &Body::write_sums);
 };
 
 /// A thread has up to `Packs` packs of each row.
@@ -81,8 +83,14 @@ WF_DEVICE void run_rows_and_columns(const Body& body) {
   }
   WF_UNROLL for (int i = 0; i < Packs; ++i) {
     if (first.member + i * first.size >= body.row_packs) break;
-    body.write_sums(first.pack_at(first.member + i * first.size), first.row_number,
-                    columns[i].sums);
+    const auto at = first.pack_at(first.member + i * first.size);
+    body.write_sums(at, first.row_number, columns[i].sums);
+    if constexpr (!Body::is_light) {  // its teams are fewer than the rows of sums
+      WF_NO_UNROLL for (auto row = first.row_number + body.teams; row < body.sum_rows;
+                        row += body.teams) {
+        body.write_sums(at, row, ColumnSums<Body>{}.sums);
+      }
+    }
   }
 }
 

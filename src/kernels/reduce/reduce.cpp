@@ -19,6 +19,8 @@ constexpr int max_totals_bytes = 128;
 constexpr int block_bytes = 48 * 1024;
 /// On each SM, to keep memory busy.
 constexpr int bytes_in_flight = 72 * 1024;
+/// Of rows that are read along and stored across.
+constexpr std::int64_t max_interleaved_length = 256;
 /// What a block's shared memory must leave for exchanging totals.
 constexpr int exchange_reserve = 16 * 1024;
 
@@ -54,6 +56,7 @@ struct Work {
   bool one_pass = false;
   int resident_blocks = 0;     // that the compiler is held to, so that one wave is all of them
   bool shares_vector = false;  // each row meets the same one, as in a matrix-vector product
+  std::int64_t most_members = max_threads;
 
   int resident() const { return resident_blocks > 0 ? resident_blocks : 4; }
 
@@ -64,7 +67,7 @@ struct Work {
     if (across_rows)
       max_size = std::min<int>(max_size, power_of_two_below(max_totals_bytes / row_totals));
     packing = choose_packing(body, max_size);
-    kept = loads_to_keep(body, packing, 2);
+    kept = with_loads(body, packing, {}, 2);
     steps = packing.steps(body);
     if (across_rows) {
       side_by_side = steps[body.inner];
@@ -74,11 +77,24 @@ struct Work {
     }
     rows = element_count({steps.begin(), steps.begin() + body.kept_rank});
     row_packs = element_count({steps.begin() + body.kept_rank, steps.end()});
-    // A ragged row's edges have no place on chip, and very long rows no room to spare.
-    if (!packing.ragged && !across_rows && !one_pass) {
-      const std::int64_t most =
-          std::min<std::int64_t>(16 * block_bytes / row_packs, kept.bytes + 6 * vector_bytes);
-      keep_costly_values(body, packing, kept, static_cast<int>(most));
+    const auto stores_across = [&](ValueId id) {
+      const Strides& strides = body.values[id].index()->strides;
+      return body.streams(id) && body.kept_rank > 0 && strides[body.kept_rank - 1] == 1;
+    };
+    // Eight neighbouring rows to a warp, or more.
+    if (!across_rows && body.points(body.reduced_axes()) <= max_interleaved_length &&
+        std::ranges::any_of(body.all<value::Store>(), stores_across)) {
+      most_members = row_packs <= 16 ? 2 : 4;
+    }
+    // A thread keeps one element of a ragged row's edges, and very long rows have no room to spare.
+    const bool has_few_edges =
+        body.rank() == body.kept_rank + 1 && row_packs >= 64 && most_members == max_threads;
+    if ((!packing.ragged || has_few_edges) && !across_rows && !one_pass) {
+      const std::int64_t most_bytes =
+          most_members < max_threads ? 256 * most_members : 16 * block_bytes;
+      const std::int64_t room =
+          std::min<std::int64_t>(most_bytes / row_packs - kept.bytes, 6 * vector_bytes);
+      kept = with_loads(body, packing, values_to_keep(body, packing, static_cast<int>(room)), 2);
     }
     streams = std::ranges::count_if(body.all<value::Load>(),
                                     [&](ValueId id) { return body.streams(id); });
@@ -131,14 +147,20 @@ Team choose_team(const Work& work, const Gpu& gpu) {
 
   // More packs for each thread spread the cost of merging, which side-by-side rows pay per element.
   // A matrix-vector product gains 5% from them too.
-  const int bytes_per_thread = team.columns > 1 || work.shares_vector ? 256 : 64;
+  // So does a row with costly values, which is short of instructions rather than of threads.
+  const bool keeps_values = !work.kept.kept_in.empty();
+  const int bytes_per_thread = team.columns > 1 || work.shares_vector ? 256
+                               : keeps_values ? std::min(4 * work.kept.bytes, 192)
+                                              : 64;
   const std::int64_t packs_per_thread =
       std::max(bytes_per_thread / std::max(work.kept.bytes, vector_bytes), 1);
   // But neighbouring threads should read neighbouring packs: a cache line of them, or half.
-  const std::int64_t fewest = work.row_packs >= 16 ? 8 : std::min<std::int64_t>(work.row_packs, 4);
+  std::int64_t fewest = work.row_packs >= 16 ? 8 : std::min<std::int64_t>(work.row_packs, 4);
+  if (keeps_values && work.packing.ragged) fewest = 2 * work.packing.pack_size;  // for its edges
   team.members = std::min(power_of_two_below(std::max(3 * work.row_packs / (2 * packs_per_thread),
                                                       fewest / team.columns)),
                           whole_block);
+  team.members = std::min(team.members, work.most_members);
   // With few rows, more threads end sooner.
   while (team.members < std::min(whole_block, work.row_packs) && team.groups(work) < gpu.sm_count) {
     team.members *= 2;
@@ -248,7 +270,10 @@ std::string_view reduce_refusal(const Group& group, const Joiner& root, const Gp
     return "the next step sums down its columns";
   }
   const bool reduces = smaller_size(root.rows) < larger_size(root.rows);
-  if (reduces && root.transposes && group.kernels.empty())
+  // A warp takes so many short rows that what it stores across them still fills sectors.
+  const bool stores_across = root.interleaves_rows && root.needs_rows && root.rows.size() == 2 &&
+                             root.rows[1].repeats && root.rows[1].length <= max_interleaved_length;
+  if (reduces && root.transposes && !stores_across && group.kernels.empty())
     return "the next step lies otherwise in memory, which a reduction cannot stage";
   if (!root.needs_rows) return "";
   int bytes = 0;

@@ -14,22 +14,29 @@
 
 namespace wf {
 
-/// A pack of floats in shared memory, in vectors that lie apart so that a warp's share no bank.
-template <int Size>
+/// Where a pack of a computed value waits for a later pass: in shared memory, as vectors that lie
+/// apart so that a warp's share no bank. An element of a row's edge waits in a register.
+template <class T, int Size>
 struct KeptValue {
-  static constexpr int run = Size < 4 ? Size : 4;
-  using Vectors = PerElement<Pack<float, run>, Size / run>;
-  Pack<float, run>* first;
-  int spacing;
+  static constexpr int run = sizeof(T) * Size < 16 ? Size : 16 / sizeof(T);
+  using Vectors = PerElement<Pack<T, run>, Size / run>;
+  Pack<T, run>* first = nullptr;
+  int spacing = 0;
+  float* edge = nullptr;
 
   WF_DEVICE void put(const PerElement<float, Size>& values) const {
-    const auto vectors = bit_cast<Vectors>(values);
+    if (edge != nullptr) {
+      *edge = values[0];
+      return;
+    }
+    const auto vectors = bit_cast<Vectors>(pack<T>(values));
     WF_UNROLL for (int i = 0; i < Size / run; ++i) write(first + i * spacing, vectors[i]);
   }
-  WF_DEVICE PerElement<float, Size> get() const {
+  WF_DEVICE Pack<T, Size> get() const {
+    if (edge != nullptr) return pack<T, Size>({*edge});
     Vectors vectors;
     WF_UNROLL for (int i = 0; i < Size / run; ++i) vectors[i] = read(first + i * spacing);
-    return bit_cast<PerElement<float, Size>>(vectors);
+    return bit_cast<Pack<T, Size>>(vectors);
   }
 };
 
@@ -53,19 +60,36 @@ struct Kept {
   WF_DEVICE Pack<T, Size> get(int slot, const T*, auto, Mask) const {
     return read(place<T>(slot));
   }
-  WF_DEVICE KeptValue<Size> value(int slot) const {
-    using Vector = Pack<float, KeptValue<Size>::run>;
-    return {reinterpret_cast<Vector*>(memory + slot * capacity) + position, capacity};
+  template <class T>
+  WF_DEVICE void find(int slot, int, KeptValue<T, Size>& value) const {
+    value = {reinterpret_cast<decltype(value.first)>(memory + slot * capacity) + position,
+             capacity};
   }
 };
 
-/// Stands in for `Kept` at a row's edges, which are read from global memory in every pass.
+constexpr int max_kept_values = 6;
+
+/// Stands in for `Kept` at a row's edges, which are read from global memory in every pass. Where
+/// values are kept, a thread has at most one element of the edges.
 template <int Size>
-struct NotKept {
+struct KeptEdge {
+  float* values;
+
   WF_DEVICE auto get(int, const auto* address, auto step, Mask mask) const {
     return load_pack<Size>(address, step, mask);
   }
+  template <class T>
+  WF_DEVICE void find(int, int number, KeptValue<T, Size>& value) const {
+    value.edge = values + number;
+  }
 };
+
+template <class T, int Size>
+WF_DEVICE KeptValue<T, Size> kept_value(const auto& staged, int slot, int number) {
+  KeptValue<T, Size> value;
+  staged.find(slot, number, value);
+  return value;
+}
 
 /// Each pass has a `load` and an `apply` too, unless the kernel only merges partial totals.
 template <class Body>
@@ -176,11 +200,11 @@ struct Team {
   }
 
   template <int S>
-  WF_DEVICE void walk(const Row& row, auto& totals) {
+  WF_DEVICE void walk(const Row& row, auto& totals, KeptEdge<pack_size> edge) {
     if constexpr (Body::ragged && !across_rows) {
       WF_NO_UNROLL for (Index i = member; length > 0 && i < body.row_edges; i += size) {
         const At at = edge_at(i);
-        body.apply(Pass<S>{}, at, body.load(Pass<S>{}, at, NotKept<pack_size>{}, row), row, totals);
+        body.apply(Pass<S>{}, at, body.load(Pass<S>{}, at, edge, row), row, totals);
       }
     }
     if constexpr (S == 0 && Body::stages_loads) wait_for_copies();
@@ -258,14 +282,14 @@ struct Team {
   }
 
   template <int S>
-  WF_DEVICE void run(Row& row) {
+  WF_DEVICE void run(Row& row, KeptEdge<pack_size> edge) {
     auto totals = Body::identity(Pass<S>{});
     using Totals = decltype(totals);
     if constexpr (Body::passes == 1) {
       // With one pass, unrelated blocks can share a row. A second launch then finishes the job.
       const Totals* partials = reinterpret_cast<Totals*>(body.partials) + row_number;
       if constexpr (Body::walks) {
-        if (body.partial_count == 0) walk<S>(row, totals);
+        if (body.partial_count == 0) walk<S>(row, totals, edge);
       }
       if constexpr (!across_rows || !Body::walks) {
         WF_UNROLL_BY(Body::walks ? 1 : 4)
@@ -279,11 +303,11 @@ struct Team {
         return;
       }
     } else {
-      walk<S>(row, totals);
+      walk<S>(row, totals, edge);
       if constexpr (Totals::count > 0) merge<S>(totals);
     }
     body.finish(Pass<S>{}, origin, row, totals, member == 0);
-    if constexpr (S + 1 < Body::passes) run<S + 1>(row);
+    if constexpr (S + 1 < Body::passes) run<S + 1>(row, edge);
   }
 };
 
@@ -303,7 +327,8 @@ WF_DEVICE void run_reduce(const Body& body) {
   Team<Unroll, Body> team(body, body.blocks.quotient(block_index()));
   auto row = body.enter(team.origin);
   if constexpr (Body::stages_loads) team.fetch(row);
-  team.template run<0>(row);
+  float edge[max_kept_values] = {};
+  team.template run<0>(row, {edge});
 }
 
 }  // namespace wf

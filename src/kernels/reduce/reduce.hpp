@@ -33,12 +33,16 @@ Step rows_and_columns_step(const Body& body, const Gpu& gpu);
 
 constexpr int merge_barrier_bytes = 128;  // one barrier for each pass
 
-/// The loads that at least `least_passes` need, to be kept in shared memory.
-Staging loads_to_keep(const Body& body, const Packing& packing, int least_passes,
-                      int most_bytes = 1 << 20);
+/// Roughly the instructions of all passes at one point, when these values are kept between them.
+int work_in_passes(const Body& body, const Staging& values = {});
 
-/// Adds the costly values that one pass computes and a later one needs, as a soft cap's are.
-void keep_costly_values(const Body& body, const Packing& packing, Staging& staging, int most_bytes);
+/// The costly values that one pass computes and a later one needs, as a soft cap's are. Those that
+/// save most come first.
+Staging values_to_keep(const Body& body, const Packing& packing, int most_bytes);
+
+/// Adds the loads that at least `least_passes` need, to be kept in shared memory too.
+Staging with_loads(const Body& body, const Packing& packing, Staging values, int least_passes,
+                   int most_bytes = 1 << 20);
 
 /// No less than the size of any pass's running totals, for one row.
 int totals_bytes_per_row(const Body& body);

@@ -9,13 +9,47 @@
 namespace warpfuse {
 namespace {
 
-/// A value that takes fewer instructions is computed again in each pass.
-constexpr int min_kept_work = 8;
+/// A value that saves fewer instructions is computed again in each pass.
+constexpr int min_saved_work = 7;
+constexpr std::size_t max_kept_values = 6;  // as in reduce.cuh
 
-/// What a pass computes at each point, and the per-row values that it starts from.
-std::vector<ValueId> needed_in(const Body& body, int pass) {
-  return body.needed_for(body.operands_of(body.results_of(pass)),
-                         [&](ValueId id) { return body.per_row(id); });
+bool is_kept_before(const Staging& staging, ValueId id, int pass) {
+  const auto kept = staging.kept_in.find(id);
+  return kept != staging.kept_in.end() && kept->second < pass;
+}
+
+/// What a pass computes at each point, and the per-row and kept values that it starts from.
+std::vector<ValueId> needed_in(const Body& body, int pass, const Staging& values = {}) {
+  return body.needed_for(body.operands_of(body.results_of(pass)), [&](ValueId id) {
+    return body.per_row(id) || is_kept_before(values, id, pass);
+  });
+}
+
+std::vector<int> passes_needing(const Body& body, const Staging& values) {
+  std::vector<int> passes(body.values.size());
+  for (int pass = 0; pass < body.passes; ++pass) {
+    for (const ValueId id : needed_in(body, pass, values)) ++passes[id];
+  }
+  return passes;
+}
+
+/// The floats that a later pass computes something new from, each with the pass that makes it.
+std::map<ValueId, int> used_later(const Body& body) {
+  std::map<ValueId, int> first_pass, found;
+  for (int pass = 0; pass < body.passes; ++pass) {
+    std::vector<ValueId> fresh = body.results_of(pass);
+    for (const ValueId id : needed_in(body, pass)) {
+      if (!body.per_row(id) && first_pass.try_emplace(id, pass).second) fresh.push_back(id);
+    }
+    for (const ValueId id : body.operands_of(fresh)) {
+      const Value& value = body.values[id];
+      if (first_pass.contains(id) && first_pass[id] < pass && body.varies(id) &&
+          value.dtype == float32 && value.is<value::Apply, value::Round>()) {
+        found[id] = first_pass[id];
+      }
+    }
+  }
+  return found;
 }
 
 std::vector<ValueId> reductions_in(const Body& body, int pass) {
@@ -118,51 +152,59 @@ void print_finish(Source& source, int pass) {
 
 }  // namespace
 
-Staging loads_to_keep(const Body& body, const Packing& packing, int least_passes, int most_bytes) {
-  std::vector<int> passes(body.values.size());
+int work_in_passes(const Body& body, const Staging& values) {
+  auto work = static_cast<int>(values.kept_in.size());
   for (int pass = 0; pass < body.passes; ++pass) {
-    for (const ValueId id : needed_in(body, pass)) ++passes[id];
+    for (const ValueId id : needed_in(body, pass, values)) {
+      if (body.per_row(id)) continue;
+      const bool takes_one =
+          is_kept_before(values, id, pass) || body.values[id].is<value::Load, value::Round>();
+      work += takes_one ? 1 : work_of(body, id);
+    }
   }
-  Staging staging;
+  return work;
+}
+
+Staging values_to_keep(const Body& body, const Packing& packing, int most_bytes) {
+  const std::map<ValueId, int> candidates = used_later(body);
+  Staging kept;
+  while (kept.kept_in.size() < max_kept_values) {
+    std::optional<Staging> best;
+    int to_beat = work_in_passes(body, kept) - min_saved_work + 1;
+    for (const auto& [id, pass] : candidates) {
+      Staging more = kept;
+      more.add(id, packing.pack_size * itemsize(kept_type(body, id)));
+      if (!more.kept_in.emplace(id, pass).second || more.bytes > most_bytes) continue;
+      if (const int work = work_in_passes(body, more); work < to_beat) {
+        to_beat = work;
+        best = std::move(more);
+      }
+    }
+    if (!best) break;
+    kept = std::move(*best);
+  }
+  return kept;
+}
+
+Staging with_loads(const Body& body, const Packing& packing, Staging values, int least_passes,
+                   int most_bytes) {
+  const std::vector<int> passes = passes_needing(body, {});
+  const std::vector<int> passes_left = passes_needing(body, values);
   std::vector<ValueId> loads = body.all<value::Load>();
   // A guarded load is idle for part of the row, so it gains least from its room.
   std::ranges::stable_partition(
       loads, [&](ValueId id) { return body.values[id].access()->guard == no_value; });
   for (const ValueId id : loads) {
-    const int bytes = packing.bytes(*body.values[id].access());
-    if (passes[id] >= least_passes && body.values[id].pass == 0 && body.streams(id) &&
-        body.moves_packs(id) && staging.bytes + bytes <= most_bytes) {
-      staging.add(id, bytes);
+    const Access& access = *body.values[id].access();
+    // Even if kept values stand in for it later, a whole row's copies are then in flight at once.
+    const bool is_copied = access.index.strides[body.inner] == 1 && packing.aligns(body, access);
+    const int bytes = packing.bytes(access);
+    if ((is_copied ? passes : passes_left)[id] >= least_passes && body.values[id].pass == 0 &&
+        body.streams(id) && body.moves_packs(id) && values.bytes + bytes <= most_bytes) {
+      values.add(id, bytes);
     }
   }
-  return staging;
-}
-
-void keep_costly_values(const Body& body, const Packing& packing, Staging& staging,
-                        int most_bytes) {
-  std::map<ValueId, int> first_pass;
-  std::set<ValueId> used_later;  // by what a later pass computes
-  for (int pass = 0; pass < body.passes; ++pass) {
-    std::vector<ValueId> fresh = body.results_of(pass);
-    for (const ValueId id : needed_in(body, pass)) {
-      if (!body.per_row(id) && first_pass.try_emplace(id, pass).second) fresh.push_back(id);
-    }
-    for (const ValueId id : body.operands_of(fresh)) {
-      if (first_pass.contains(id) && first_pass[id] < pass) used_later.insert(id);
-    }
-  }
-  const int bytes = packing.pack_size * itemsize(float32);
-  for (const ValueId id : used_later) {
-    int work = 0;
-    const auto is_known = [&](ValueId x) { return body.per_row(x) || staging.kept_in.contains(x); };
-    for (const ValueId part : body.needed_for({id}, is_known))
-      work += is_known(part) ? 0 : work_of(body, part);
-    if (work >= min_kept_work && body.varies(id) && body.values[id].dtype == float32 &&
-        staging.bytes + bytes <= most_bytes) {
-      staging.add(id, bytes);
-      staging.kept_in[id] = first_pass[id];
-    }
-  }
+  return values;
 }
 
 int totals_bytes_per_row(const Body& body) {
