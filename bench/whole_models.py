@@ -9,38 +9,48 @@ from typing import Any
 import torch
 
 from architectures import text_model
-from runner import CORES, roomy
+from runner import CORES, in_new_process, roomy
 from steps import Case, errors, fault, forward
 from table import Cells, Row, Settings, verdict
-from timing import Contender, quiet, race, wall_time
+from timing import quiet, race, wall_time
 
 FIRST_STEP_TARGET = 0.5
 
 
-def first_steps(steps: dict[str, Contender]) -> dict[str, float]:
-    """With empty caches and all the cores, as a user would have them."""
+def first_step(case: Case, backend: str, settings: Settings) -> float:
+    """For a process that has compiled nothing, since Dynamo is quicker the second time."""
     import torch._inductor.config
 
     torch._inductor.config.compile_threads = CORES
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty, quiet():
-        for cache in ("WARPFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-            os.environ[cache] = f"{empty}/{cache}"
-        return {backend: wall_time(run) for backend, run in steps.items()}
+    step = case.step(settings.device, settings.tiny)
+    step()  # starts CUDA and its libraries
+    run = partial(step, torch.compile(forward, backend=backend))
+    with quiet():
+        return wall_time(run)
+
+
+def warm_steps(case: Case, backends: list[str], settings: Settings) -> dict[str, float]:
+    step = case.step(settings.device, settings.tiny)
+    exact = step.exact()
+    usual = errors(step(), exact)
+    steps: dict[str, Callable[[], Any]] = {
+        backend: partial(step, torch.compile(forward, backend=backend)) for backend in backends
+    }
+    for run in steps.values():
+        run()
+    if wrong := fault(errors(steps["warpfuse"](), exact), usual):
+        raise ValueError(wrong)
+    return race(steps | ({"eager": step} if "eager" in settings.peers else {}), settings.timer)
 
 
 @roomy()
 def measure(case: Case, target: float, settings: Settings) -> Cells:
-    step = case.step(settings.device, settings.tiny)
-    exact = step.exact()
-    usual = errors(step(), exact)
     backends = ["warpfuse", *(["inductor"] if "inductor" in settings.peers else [])]
-    steps: dict[str, Callable[[], Any]] = {
-        backend: partial(step, torch.compile(forward, backend=backend)) for backend in backends
-    }
-    first = first_steps(steps)
-    if wrong := fault(errors(steps["warpfuse"](), exact), usual):
-        raise ValueError(wrong)
-    warm = race(steps | ({"eager": step} if "eager" in settings.peers else {}), settings.timer)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+        for cache in ("WARPFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+            os.environ[cache] = f"{empty}/{cache}"
+        first = {who: in_new_process(partial(first_step, case, who, settings)) for who in backends}
+        warm = warm_steps(case, backends, settings)
 
     cells = {f"{who.capitalize()}, ms": f"{seconds * 1e3:.1f}" for who, seconds in warm.items()}
     cells["First step, s"] = ", ".join(f"{who} {seconds:.1f}" for who, seconds in first.items())
