@@ -77,6 +77,8 @@ class LoadedMatmul {
     choose_algorithm();
   }
 
+  std::int64_t scratch_bytes() const { return call_.scratch_bytes; }
+
   void launch(const void* a, const void* b, void* c, const void* bias, void* scratch,
               Stream stream) const {
     static constexpr std::array<float, 2> floats = {0, 1};
@@ -168,6 +170,7 @@ class LoadedMatmul {
         call_);
     check_cublas(found > 0 ? best.state : CUBLAS_STATUS_NOT_SUPPORTED, call_);
     algorithm_ = best.algo;
+    call_.scratch_bytes = static_cast<std::int64_t>(best.workspaceSize);
   }
 
   cublasLtHandle_t handle_;
@@ -205,15 +208,19 @@ std::vector<Piece> pieces_of(cublasLtHandle_t handle, const MatmulCall& call) {
 
 }  // namespace
 
-Device::LibraryCall Cublas::load(const MatmulCall& call) {
+Device::LibraryCall Cublas::load(MatmulCall& call) {
   const ContextScope scope(context_);
   const OutsideCapture outside;
   {
     const std::scoped_lock lock(creating_);
     if (handle_ == nullptr) check_cublas(api().cublasLtCreate(&handle_), call);
   }
-  return [context = context_, pieces = pieces_of(handle_, call), scratch = call.scratch,
-          bias = call.bias](std::span<const std::uint64_t> slots, Stream stream) {
+  std::vector<Piece> pieces = pieces_of(handle_, call);
+  call.scratch_bytes = 0;
+  for (const Piece& piece : pieces)
+    call.scratch_bytes = std::max(call.scratch_bytes, piece.product->scratch_bytes());
+  return [context = context_, pieces = std::move(pieces), scratch = call.scratch, bias = call.bias](
+             std::span<const std::uint64_t> slots, Stream stream) {
     const ContextScope current(context);
     const OutsideCapture may_load;  // cuBLAS loads each kernel when it first launches it
     for (const Piece& piece : pieces) {

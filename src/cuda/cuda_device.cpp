@@ -153,7 +153,7 @@ class CudaDevice final : public Device {
     return kernels;
   }
 
-  LibraryCall load(const MatmulCall& call) override { return cublas_.load(call); }
+  LibraryCall load(MatmulCall& call) override { return cublas_.load(call); }
   LibraryCall load(const OpaqueCall& call) override { return cub_.load(call); }
 
   /// Recording a launch costs the host about as much as replaying a graph. So it records a square

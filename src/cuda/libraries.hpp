@@ -16,7 +16,7 @@ class Cublas {
   explicit Cublas(CUcontext context) : context_(context) {}
 
   /// Chooses the algorithm, so that running the result only launches it.
-  Device::LibraryCall load(const MatmulCall& call);
+  Device::LibraryCall load(MatmulCall& call);
 
  private:
   CUcontext context_;

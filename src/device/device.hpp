@@ -32,7 +32,8 @@ class Device {
   };
   /// Compiles and loads these kernels, in the order given.
   virtual std::vector<Kernel> load(std::span<const KernelStep> steps) = 0;
-  virtual LibraryCall load(const MatmulCall& call) = 0;
+  /// Lowers `scratch_bytes` to what the chosen algorithm needs.
+  virtual LibraryCall load(MatmulCall& call) = 0;
   virtual LibraryCall load(const OpaqueCall& call) = 0;
 
   /// Queues `times` rounds of work on the stream. Each launches so many Kernels, and nothing else.

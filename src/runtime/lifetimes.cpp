@@ -52,6 +52,16 @@ std::vector<int> read_in_place_of(int slot, std::span<const Step> steps) {
   return slots;
 }
 
+/// Of a room that only this step uses. A product may need less scratch than was set aside for it.
+std::int64_t used_bytes(const Step& step, int slot, std::int64_t planned) {
+  const auto* product = std::get_if<MatmulCall>(&step.call);
+  if (product == nullptr || product->scratch.slot != slot) return planned;
+  std::vector<int> slots;
+  add_used_slots(step, slots);
+  if (std::ranges::count(slots, slot) > 1) return planned;
+  return product->scratch.offset + std::max<std::int64_t>(product->scratch_bytes, 1);
+}
+
 }  // namespace
 
 Lifetimes::Lifetimes(const Plan& plan) : slots_(plan.slots), turns_(plan.steps.size()) {
@@ -88,10 +98,12 @@ Lifetimes::Lifetimes(const Plan& plan) : slots_(plan.slots), turns_(plan.steps.s
     if (first[slot] >= 0) turns_[first[slot]].outputs.push_back(fresh(i, slot));
   }
   for (int i = 0; i < std::ssize(plan.rooms); ++i) {
-    room_bytes_.push_back(plan.rooms[i].bytes);
-    if (first[slots_.room(i)] < 0) continue;
-    turns_[first[slots_.room(i)]].rooms.push_back(fresh(i, slots_.room(i)));
-    turns_[last[slots_.room(i)]].freed.push_back(i);
+    const int slot = slots_.room(i);
+    std::int64_t& bytes = room_bytes_.emplace_back(plan.rooms[i].bytes);
+    if (first[slot] < 0) continue;
+    if (first[slot] == last[slot]) bytes = used_bytes(plan.steps[first[slot]], slot, bytes);
+    turns_[first[slot]].rooms.push_back(fresh(i, slot));
+    turns_[last[slot]].freed.push_back(i);
   }
   share_small_rooms(std::min(max_small_room, moved / small_room_divisor));
 }

@@ -31,6 +31,7 @@ class Keeper {
 /// The first and last step that uses each of a plan's arrays.
 class Lifetimes {
  public:
+  Lifetimes() = default;
   explicit Lifetimes(const Plan& plan);
 
   /// Gets a step's number, and all that it may read and write.

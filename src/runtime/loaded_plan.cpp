@@ -42,7 +42,6 @@ LoadedPlan::LoadedPlan(Plan plan, Device& device, bool profiling)
       slots_(plan.slots),
       workspace_bytes_(plan.workspace_bytes),
       rooms_(plan.rooms),
-      lifetimes_(plan),
       partners_(plan, device, profiling) {
   std::vector<Device::KernelStep> kernel_steps;
   for (const auto& [step, runs] : leaves_of(plan.steps)) {
@@ -53,6 +52,7 @@ LoadedPlan::LoadedPlan(Plan plan, Device& device, bool profiling)
   std::vector<Device::Kernel> kernels = device.load(kernel_steps);
   Device::Kernel* kernel = kernels.data();
   steps_ = load(plan.steps, kernel);
+  lifetimes_ = Lifetimes(plan);               // whose products know their scratch by now
   if (has_checks_) faults_of_thread(device);  // so that a prepared launch allocates nothing
 }
 
@@ -69,7 +69,7 @@ std::vector<LoadedPlan::LoadedStep> LoadedPlan::load(std::span<Step> steps,
       has_checks_ |= std::ranges::count(call->patches, Slots::fault, &Patch::slot) > 0;
       max_argument_bytes_ = std::max(max_argument_bytes_, call->arguments.size());
       loaded.work = LoadedKernel{std::move(*kernel++), call->launch, std::move(call->arguments),
-                                 std::move(call->patches)};
+                                 call->patches};
     } else if (auto* loop = std::get_if<LoopCall>(&step.call)) {
       const std::vector<Leaf> leaves = leaves_of(loop->steps);
       const bool only_kernels = std::ranges::all_of(leaves, [](const Leaf& leaf) {
@@ -77,7 +77,7 @@ std::vector<LoadedPlan::LoadedStep> LoadedPlan::load(std::span<Step> steps,
       });
       loaded.work =
           LoadedLoop{load(loop->steps, kernel), loop->times, std::ssize(leaves), only_kernels};
-    } else if (const auto* product = std::get_if<MatmulCall>(&step.call)) {
+    } else if (auto* product = std::get_if<MatmulCall>(&step.call)) {
       loaded.work = device_.load(*product);
     } else if (step.collective() != nullptr) {
       loaded.work = partners_.load(std::get<OpaqueCall>(step.call));

@@ -100,7 +100,8 @@ Device::Kernel Emulator::load_one(const KernelCall& call) const {
   };
 }
 
-Device::LibraryCall Emulator::load(const MatmulCall& call) {
+Device::LibraryCall Emulator::load(MatmulCall& call) {
+  call.scratch_bytes /= 2;  // as cuBLASLt seldom needs it all
   return [call](std::span<const std::uint64_t> slots, Stream) {
     try {
       run_matmul(call, slots, call_memory);

@@ -25,7 +25,7 @@ class Emulator final : public Device {
 
   const Gpu& gpu() const override { return gpu_; }
   std::vector<Kernel> load(std::span<const KernelStep> steps) override;
-  LibraryCall load(const MatmulCall& call) override;
+  LibraryCall load(MatmulCall& call) override;
   LibraryCall load(const OpaqueCall& call) override;
   void begin_call(std::span<const ArrayView> inputs, std::span<const ArrayView> outputs,
                   std::span<std::byte> workspace) override;
