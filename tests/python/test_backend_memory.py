@@ -113,6 +113,52 @@ def test_what_was_saved_is_overwritten_unless_the_graph_is_retained(where):
     torch.testing.assert_close(second, expected, rtol=0.02, atol=2e-3)
 
 
+def test_an_activation_is_kept_once():
+    def function(x, w, v):
+        return F.linear(F.dropout(F.linear(x, w).relu(), 0.0), v).sum()
+
+    x, w, v = leaves((4, 512, 64), (1024, 64), (64, 1024), device="meta", dtype=torch.bfloat16)
+    total = compiled(function)(x, w, v)
+    kept = total.grad_fn.saved_tensors
+    assert sum(y.nbytes for y in kept) == x.nbytes + w.nbytes + v.nbytes + 4 * 512 * 1024 * 2
+
+
+def test_a_copy_stays_apart_from_what_the_caller_may_update(device):
+    def function(x):
+        y, z = x.sin(), x.cos()
+        return y, z.clone(), z.clone(), y.clone() @ x
+
+    (x,) = leaves((8, 8), device=device)
+    found = []
+    for f in (compiled(function), function):
+        y, first, second, product = f(x)
+        y.detach().zero_()
+        first.detach().zero_()
+        found.append((second, torch.autograd.grad(product.sum(), x)))
+    torch.testing.assert_close(*found)
+
+
+def test_only_equal_nodes_are_merged(device):
+    def function(x):
+        draws = torch.rand_like(x) - torch.rand_like(x)
+        return x.sin(), x.sin(), 1 / (x * 0.0) > 1 / (x * -0.0), draws
+
+    x = torch.ones(64, device=device, requires_grad=True)
+    first, second, is_greater, draws = compiled(function)(x)
+    assert first.data_ptr() != second.data_ptr() and is_greater.all() and draws.any()
+
+
+def test_attention_reads_the_queries_that_are_kept():
+    def function(q, k, v, angles):
+        q, k = (x.transpose(1, 2) * angles.cos() for x in (q, k))
+        return F.scaled_dot_product_attention(q, k, v.transpose(1, 2))
+
+    q, k, v = leaves(*[(4, 1024, 8, 64)] * 3, device="meta", dtype=torch.bfloat16)
+    with wf.torch.record("h100") as recording:
+        compiled(function)(q, k, v, q.new_empty(1024, 64))
+    assert moved_bytes(recording) < 8.5 * q.nbytes
+
+
 def test_a_saved_view_of_a_result_is_not_donated(monkeypatch):
     def function(x, keys, w):
         y = torch.zeros_like(x).index_put((keys.argsort(),), x)  # a rewrite replaces this node

@@ -18,9 +18,11 @@ import warpfuse as wf
 
 from .. import _core
 from .._core import Expr
+from ._editing import is_map
 from ._grouped_heads import is_neutral, shape
 from ._layouts import COMPOSITE, in_order, traced_as
-from ._lowering import is_float
+from ._liveness import base_of
+from ._lowering import STORED, is_float
 from ._operators import define, needs_aten
 from ._support import axis_order, is_view, tensors_of
 
@@ -199,6 +201,15 @@ def split_masks(graph: Graph) -> None:
             is_less = all(len(shape(x)) == 4 and shape(x) != shape(mask) for x in (chosen, table))
             if is_less and dtype.is_floating_point and abs(fill.args[0]) <= torch.finfo(dtype).max:
                 node.args = (*node.args[:-2], chosen, table)
+
+
+def store_kept_operands(graph: Graph) -> None:
+    """Attention then reads rotated queries where the backward pass will, and not from a copy."""
+    kept = set(map(base_of, graph.output_node().all_input_nodes))
+    for node in graph.find_nodes(op="call_function", target=torch.ops.warpfuse.attention.default):
+        for operand in kept.intersection(map(base_of, node.args[:3])):
+            if is_map(operand) and (order := axis_order(operand.meta["val"])):
+                operand.meta[STORED] = order
 
 
 def attention_kept_whole() -> contextlib.AbstractContextManager[None]:

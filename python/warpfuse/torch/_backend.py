@@ -27,6 +27,8 @@ AOT_SETTINGS = {
     "backward_pass_autocast": "off",
     # With both graphs at hand, all their kernels can compile at once.
     "force_non_lazy_backward_lowering": True,
+    # Or it might keep a view of an array, and beside it a mask that is made from that array.
+    "recompute_views": True,
     # Or checkpointed dropout would draw from a private generator, which ignores a later seed.
     "graphsafe_rng_functionalization": False,
 }

@@ -4,7 +4,6 @@ A transposing kernel stages only plain loads. It would fetch those of a pool, a 
 one, which takes many times as long as a copy of its own.
 """
 
-import operator
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from ._convolution import BACKWARD, FORWARD, Convolution
 from ._editing import CASTS, add_node, is_map, laid_out, traced_value
 from ._lowering import STORED, lowering_of
 from ._orders import memory_order
-from ._support import axes_by_stride, axis_order, example, is_view
+from ._support import axes_by_stride, axis_order, example, is_view, maker_of
 
 aten = torch.ops.aten
 # For fewer elements, another launch costs more than it saves.
@@ -30,21 +29,17 @@ def innermost(node: Any) -> int | None:
     return axis if example(x.stride(axis)) else None
 
 
-def maker(node: Any) -> Any:
-    return node.args[0] if node.target is operator.getitem else node
-
-
 def shifts(node: Node) -> bool:
-    name = str(maker(node).target)
+    name = str(maker_of(node).target)
     is_named = any(word in name for word in ("pool", "upsample", "_pad", "aten.cat."))
-    return is_named and lowering_of(maker(node).target) is not None
+    return is_named and lowering_of(maker_of(node).target) is not None
 
 
 def across(node: Node) -> list[Node]:
     """The operands that lie another way than the result."""
     return [
         source
-        for source in maker(node).all_input_nodes
+        for source in maker_of(node).all_input_nodes
         if innermost(source) not in (None, innermost(node))
         and source.meta["val"].ndim == node.meta["val"].ndim
         and innermost(node) in axes_by_stride(source.meta["val"])
@@ -62,14 +57,14 @@ def separate_crossings(graph: Graph) -> None:
     feeds_shift: set[Node] = set()
     for node in reversed(nodes):
         if shifts(node) or (node in feeds_shift and (is_map(node) or is_view(node))):
-            feeds_shift.update(maker(node).all_input_nodes)
+            feeds_shift.update(maker_of(node).all_input_nodes)
     is_shifted: set[Node] = set()
     for node in nodes:
         if shifts(node):
             for source in across(node):
                 value = traced_value(source, laid_out, source, axis_order(node.meta["val"]))
-                store(copy := add_node(maker(node), value, aten.clone.default, source))
-                maker(node).replace_input_with(source, copy)
+                store(copy := add_node(maker_of(node), value, aten.clone.default, source))
+                maker_of(node).replace_input_with(source, copy)
             # A product and a later plan then share one array.
             if memory_order(node) and not all(is_map(user) or shifts(user) for user in node.users):
                 store(node)
@@ -80,8 +75,8 @@ def separate_crossings(graph: Graph) -> None:
                 store(node)
             continue
         # A convolution's epilogue would write across its rows one by one, too.
-        convolves = maker(node).target in (FORWARD, BACKWARD)
-        starts = shifts(node) or (convolves and Convolution.of(maker(node)).is_ours)
+        convolves = maker_of(node).target in (FORWARD, BACKWARD)
+        starts = shifts(node) or (convolves and Convolution.of(maker_of(node)).is_ours)
         follows = (is_map(node) or is_view(node)) and is_shifted & {*node.all_input_nodes}
         if STORED not in node.meta and (starts or follows):
             is_shifted.add(node)

@@ -7,14 +7,14 @@ from collections.abc import Container, Iterator, Sequence
 import torch
 from torch.fx import Graph, Node
 
-from ._support import example, is_view, tensors_of
+from ._support import example, is_view, maker_of, tensors_of
 
 IS_SHARED = "warpfuse_is_shared"  # a key of the `meta` of a backward pass's input
 
 
 def base_of(node: Node) -> Node:
     """What a chain of views starts from."""
-    maker = node.args[0] if node.target is operator.getitem else node
+    maker = maker_of(node)
     return base_of(maker.args[0]) if is_view(maker) else node
 
 
@@ -39,7 +39,7 @@ def readers(node: Node) -> Iterator[Node]:
 
 
 def is_aten(node: Node) -> bool:
-    maker = node.args[0] if node.target is operator.getitem else node
+    maker = maker_of(node)
     return isinstance(maker.target, torch._ops.OpOverload) and maker.target.namespace == "aten"
 
 
@@ -54,7 +54,7 @@ def is_fresh(node: Node, refused: Container[Node]) -> bool:
     """Whether the graph itself allocates its memory."""
     if node.op != "call_function" or (node in refused and not is_aten(node)):
         return False
-    maker = node.args[0] if node.target is operator.getitem else node
+    maker = maker_of(node)
     shares = any(storages_of(node) & storages_of(source) for source in maker.all_input_nodes)
     return not (shares or is_view(maker))
 

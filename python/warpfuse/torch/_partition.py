@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from functorch.compile import min_cut_rematerialization_partition
-from torch._functorch.compile_utils import fx_graph_cse
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -14,9 +13,9 @@ from .._libraries import dense_strides
 from ._attention import recompute_masks
 from ._editing import add_call
 from ._liveness import base_of, mark_shared, unshared
-from ._rewrites import finished
+from ._rewrites import finished, merge_equal_nodes
 from ._rounding import round_alike
-from ._support import axis_order, is_view, tensors_of
+from ._support import axis_order, is_random, is_view, tensors_of
 
 aten = torch.ops.aten
 PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
@@ -73,18 +72,7 @@ def save_copies_of_updated(forward: Graph, backward: Graph, num_fwd_outputs: int
 
 def draws(graph: Graph) -> dict[str, Node]:
     """The random operations, by name."""
-    seeded = torch.Tag.nondeterministic_seeded
-    return {node.name: node for node in graph.nodes if seeded in getattr(node.target, "tags", ())}
-
-
-def merge_equal_nodes(joint: GraphModule) -> None:
-    """PyTorch's pass knows only some random operations, and would merge two of `randn_like(x)`."""
-    for name, node in draws(joint.graph).items():
-        node.update_kwarg("draw", name)
-    merged = fx_graph_cse(joint.graph)
-    for node in draws(merged).values():
-        node.kwargs = {key: value for key, value in node.kwargs.items() if key != "draw"}
-    joint.graph = merged
+    return {node.name: node for node in graph.nodes if is_random(node)}
 
 
 def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +81,7 @@ def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
     """
     recompute_masks(joint.graph)
     joint.graph.eliminate_dead_code()
-    merge_equal_nodes(joint)
+    merge_equal_nodes(joint.graph)
     marked: set[str] = set()
     while True:
         with torch._functorch.config.patch(cse=False):

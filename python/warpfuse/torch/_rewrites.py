@@ -1,27 +1,34 @@
 """Changes to a traced graph, before it is split into its two passes and cut into segments."""
 
+import operator
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ._attention import split_masks
+from ._attention import split_masks, store_kept_operands
 from ._channels_last import put_channels_last
 from ._crossings import separate_crossings
-from ._editing import CASTS, add_call, is_map
+from ._editing import CASTS, add_call, is_map, traced_value
 from ._grouped_heads import fold_repeated_heads
+from ._liveness import base_of, is_aten, storages_of
 from ._permutations import counts_from_zero, gather_by_inverses, is_equal, shape
 from ._pooling import keep_less_of_pooling
-from ._support import example, is_view, tensors_of
+from ._support import example, is_random, is_view, tensors_of, writes
+from ._updates import lies_alike
 
 aten = torch.ops.aten
 # Work on fewer elements takes less time than its launch.
 SMALL = 1 << 14
 
 
+def stored_sizes(node: Node) -> list[int]:
+    strided = [x for x in tensors_of(node) if x.layout == torch.strided]
+    return [example(x.untyped_storage().nbytes()) // x.itemsize for x in strided]
+
+
 def is_small_map(node: Node) -> bool:
-    tensors = [x for part in (node, *node.all_input_nodes) for x in tensors_of(part)]
-    sizes = [example(x.untyped_storage().nbytes()) // x.itemsize for x in tensors]
+    sizes = [size for part in (node, *node.all_input_nodes) for size in stored_sizes(part)]
     return (is_map(node) or is_view(node)) and max(sizes, default=SMALL) < SMALL
 
 
@@ -76,8 +83,7 @@ def expand_last(graph: Graph) -> None:
     for node in list(graph.nodes):
         sources = node.all_input_nodes
         is_unary = len(sources) == 1 and sources[0].target is aten.expand.default
-        is_pure = torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
-        if is_unary and is_pure and is_map(node) and all(map(is_map, node.users)):
+        if is_unary and not is_random(node) and is_map(node) and all(map(is_map, node.users)):
             small, size, *_ = sources[0].args
             if small.meta["val"].ndim == len(size) and node.args[0] is sources[0]:
                 node.replace_input_with(sources[0], small)
@@ -99,10 +105,59 @@ def widen_where_read(graph: Graph) -> None:
             graph.erase_node(cast)
 
 
+def returned_storages(graph: Graph) -> set[int]:
+    return {key for node in graph.output_node().all_input_nodes for key in storages_of(node)}
+
+
+def retrace_views(node: Node) -> None:
+    for view in node.users:
+        if view.target is operator.getitem or (is_view(view) and view.args[0] is node):
+            view.meta["val"] = traced_value(node, view.target, *view.args, **view.kwargs)
+            retrace_views(view)
+
+
+def drop_plain_copies(graph: Graph) -> None:
+    """Such as dropout leaves when it is off. The backward pass might keep both arrays."""
+    returned = returned_storages(graph)
+    for copy in graph.find_nodes(op="call_function", target=aten.clone.default):
+        source, base = copy.args[0], base_of(copy.args[0])
+        # Others may write to inputs, to results, and to what another library's operator gives.
+        is_own = is_aten(base) and returned.isdisjoint(storages_of(copy) | storages_of(source))
+        if (
+            is_own
+            and not writes(base)
+            and stored_sizes(base) == stored_sizes(copy) != []
+            and lies_alike(source.meta["val"], copy.meta["val"])
+            and source.meta.get("recompute") == copy.meta.get("recompute")
+        ):
+            copy.replace_all_uses_with(source)
+            graph.erase_node(copy)
+            retrace_views(source)
+
+
+def merge_equal_nodes(graph: Graph) -> None:
+    """PyTorch's pass would merge two of `randn_like(x)`, and it imports most of inductor."""
+    returned = returned_storages(graph)
+    seen: dict[tuple[Any, str], Node] = {}
+    for node in list(graph.nodes):
+        if node.op != "call_function" or is_random(node):
+            continue
+        if writes(node):
+            seen.clear()
+        # Results are tensors of their own, and so are lengths that depend on data.
+        elif returned.isdisjoint(storages_of(node)) and not node.meta.get("unbacked_bindings"):
+            # As text, 0.0 differs from -0.0, 0 and False. A node shows its name.
+            first = seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)
+
+
 def finished(module: GraphModule) -> GraphModule:
     """For each pass by itself."""
     widen_where_read(module.graph)
     separate_crossings(module.graph)
+    store_kept_operands(module.graph)
     module.recompile()
     return module
 
@@ -110,6 +165,7 @@ def finished(module: GraphModule) -> GraphModule:
 def rewritten(module: GraphModule) -> GraphModule:
     module.graph.eliminate_dead_code()
     fold_repeated_heads(module.graph)
+    drop_plain_copies(module.graph)
     split_masks(module.graph)
     sum_one_hot_rows(module.graph)
     gather_by_inverses(module.graph)

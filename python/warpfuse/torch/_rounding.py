@@ -7,6 +7,7 @@ other readers. An exponential of the difference, as in a softmax's gradient, wou
 import torch
 from torch.fx import Graph, Node
 
+from ._editing import CASTS, is_map
 from ._lowering import ROUNDED
 from ._support import is_view
 
@@ -29,8 +30,7 @@ def selects(node: Node) -> bool:
 def computes(node: Node) -> bool:
     """Whether its result may have more digits than its type."""
     is_sum = getattr(node.target, "overloadpacket", None) in (aten.sum, aten.mean)
-    is_map = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return (is_sum or is_map) and not selects(node)
+    return (is_sum or (is_map(node) and node.target not in CASTS)) and not selects(node)
 
 
 def rounded_nodes(graph: Graph) -> dict[str, bool]:

@@ -19,7 +19,7 @@ from ._liveness import has_read, is_aten, is_fresh, readers, storages_of, unshar
 from ._lowering import is_size
 from ._partition import HAS_PADDED_ROWS
 from ._segment import Segment, reinterpret
-from ._support import attribute, is_dense, is_view, refusals, tensors_of
+from ._support import attribute, is_dense, is_random, is_view, refusals, tensors_of, writes
 from ._updates import Updates
 
 aten = torch.ops.aten
@@ -57,8 +57,12 @@ class Cutter:
 
     def is_constant(self, node: Node) -> bool:
         """Whether only segments read it, and it is made from numbers alone, as by `arange`."""
-        draws = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if node in self.refused or node in self.updates.targets or draws or not is_aten(node):
+        if (
+            node in self.refused
+            or node in self.updates.targets
+            or is_random(node)
+            or not is_aten(node)
+        ):
             return False
         is_leaf = not any(map(tensors_of, node.all_input_nodes))
         return is_leaf and not any(reader in self.refused for reader in self.readers(node))
@@ -161,10 +165,6 @@ def named(method: Callable[..., Any]) -> Callable[..., Any]:
     function = functools.partial(method)
     vars(function).update(__name__=f"warpfuse_{method.__name__}", __module__=__name__)
     return function
-
-
-def writes(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def cut_into_segments(

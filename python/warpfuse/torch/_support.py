@@ -21,7 +21,14 @@ UNKNOWN_LENGTH = 8
 
 
 def tensors_of(node: Node) -> list[Any]:
-    return [x for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
+    if isinstance(value := node.meta.get("val"), torch.Tensor):
+        return [value]
+    return [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
+
+
+def maker_of(node: Node) -> Node:
+    """The operation, for one of its several results."""
+    return node.args[0] if node.target is operator.getitem else node
 
 
 def attribute(node: Node) -> Any:
@@ -30,6 +37,14 @@ def attribute(node: Node) -> Any:
 
 def is_view(node: Node) -> bool:
     return bool(getattr(node.target, "is_view", False))
+
+
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def writes(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def example(value: Any) -> Any:
