@@ -347,7 +347,16 @@ void Code::store(ValueId id) {
     element_line(fmt::format("v{}[element] = {};", id, use(from)));
     packed = fmt::format("pack<{}>(v{})", type, id);
   }
-  if (source_.staging.slots.contains(id)) {
+  if (const ValueId partner = source_.packing.partner(body_, id); partner > id) {
+    know(id, packed);  // for the odd elements' store
+  } else if (partner != no_value) {
+    const Packing both{.pack_size = 2 * source_.packing.pack_size};
+    const std::string to = address(partner);
+    after_loop_ += fmt::format(
+        "    store_pack({}, {}{{}}, whole_pack<2 * pack_size>, interleave({}, {}));\n", to,
+        both.aligns(body_, *body_.values[partner].access()) ? "Aligned" : "Adjacent",
+        variables_[partner], packed);
+  } else if (source_.staging.slots.contains(id)) {
     const std::string to = address(id);
     after_loop_ += fmt::format("    staged.put({}, {}, {}, {});\n", source_.staging.slots.at(id),
                                to, step(id), packed);

@@ -23,7 +23,8 @@ class Lowering {
   enum class Taps : std::uint8_t { none, of_any_array, of_given_windows };
 
   Lowering(const Group& group, const Surroundings& around, const std::vector<Body::Axis>& axes,
-           Taps taps = Taps::none, std::vector<Window> windows = {})
+           Taps taps = Taps::none, std::vector<Window> windows = {},
+           std::optional<std::ptrdiff_t> pair_digit = {})
       : group_(group), around_(around), taps_(taps), builder_(axes) {
     body().windows = std::move(windows);
     Place every, row, within_row;
@@ -34,10 +35,14 @@ class Lowering {
       every.push_back(digit);
       (axes[axis].reduced ? within_row : row).push_back(digit);
     }
-    every_point_ = intern(every);
     each_row_ = intern(row);
     within_row_ = intern(within_row);
-    for (const Node* node : group.writes) write(*node);
+    for (int half = 0; half < (pair_digit ? 2 : 1); ++half) {
+      Place point = every;
+      if (pair_digit) point.insert(point.begin() + *pair_digit, {2, builder_.fixed(half)});
+      every_point_ = intern(point);
+      for (const Node* node : group.writes) write(*node);
+    }
     for (Window& window : body().windows) {
       if (window.fill == nullptr) continue;
       window.fill_value = evaluate(*window.fill, {intern({})});
@@ -396,7 +401,7 @@ class Lowering {
   std::optional<AxisSplit> split_;
   std::set<Place> places_;
   std::map<std::pair<const Node*, At>, ValueId> values_;
-  const Place* every_point_;
+  const Place* every_point_ = nullptr;
   const Place* each_row_;
   const Place* within_row_;
 };
@@ -423,6 +428,18 @@ std::optional<Body> lower(const Group& group, const Surroundings& surroundings,
     if (body.all<value::Store>().empty() && body.results.empty()) return std::nullopt;
     return std::move(body);
   }
+}
+
+std::optional<Body> lower_pairs(const Group& group, const Surroundings& surroundings) {
+  const auto whole = lower(group, surroundings);
+  if (!whole) return {};
+  const Strides& strides = whole->values[whole->all<value::Store>()[0]].index()->strides;
+  const auto axis = std::ranges::find(strides, 1) - strides.begin();
+  std::vector<Body::Axis> axes = whole->axes;
+  if (axis == whole->rank() || whole->rank() == 1 || axes[axis].length != 2) return {};
+  axes.erase(axes.begin() + axis);
+  Lowering lowering(group, surroundings, axes, Lowering::Taps::none, {}, axis);
+  return lowering.split() ? std::nullopt : std::optional(std::move(lowering.body()));
 }
 
 std::optional<Body> lower_stencil(const Group& group, const Surroundings& surroundings) {

@@ -24,6 +24,10 @@ struct Surroundings {
 std::optional<Body> lower(const Group& group, const Surroundings& surroundings,
                           std::vector<Body::Axis> axes = {});
 
+/// The same, less the axis of length 2 that its stores are densest along: each point computes both
+/// elements. None if there is no such axis.
+std::optional<Body> lower_pairs(const Group& group, const Surroundings& surroundings);
+
 /// The same over the axes of what it writes, with windows on the arrays that it reads at several
 /// places near each point; or none, if there are no such arrays.
 std::optional<Body> lower_stencil(const Group& group, const Surroundings& surroundings);

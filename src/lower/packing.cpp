@@ -67,6 +67,17 @@ bool Packing::takes_every_other(const Body& body, Access access) const {
   return last < access.size && Packing{.pack_size = 2 * pack_size}.aligns(body, access);
 }
 
+ValueId Packing::partner(const Body& body, ValueId store) const {
+  const Access& own = *body.values[store].access();
+  if (!pairs || !body.moves_packs(store) || own.index.strides[body.inner] != 2) return no_value;
+  for (const ValueId id : body.all<value::Store>()) {
+    Access other = *body.values[id].access();
+    other.index.offset += id < store ? 1 : -1;
+    if (id != store && other == own) return id;
+  }
+  return no_value;
+}
+
 bool Packing::counts_elements(const Body& body, const Affine& index) const {
   return !ragged && index.terms.empty() && index.strides[body.inner] == 1 &&
          pack_spacing(body, index) % pack_size == 0;

@@ -10,6 +10,7 @@ struct Packing {
   bool ragged = false;   // some packs lack elements
   bool shifted = false;  // packs start where the main access's vectors do, not where rows do
   DType index = int32;   // of coordinates and offsets
+  bool pairs = false;    // stores of even and of odd elements go together, as one of twice the size
 
   /// Packs along the inner axis, and points along the others.
   Shape steps(const Body& body) const;
@@ -19,6 +20,8 @@ struct Packing {
   int alignment(const Body& body, const Access& access) const;
   /// Whether every pack of an access is half of aligned vectors that lie within its array.
   bool takes_every_other(const Body& body, Access access) const;
+  /// The store whose elements alternate with this one's, or none.
+  ValueId partner(const Body& body, ValueId store) const;
   /// Whether an index is a multiple of `pack_size`, plus the element's number.
   bool counts_elements(const Body& body, const Affine& index) const;
   int bytes(const Access& access) const { return pack_size * itemsize(access.dtype); }

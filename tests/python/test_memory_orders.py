@@ -206,3 +206,35 @@ def test_short_rows_are_stored_across_by_the_kernel_that_reduces_them(device, ch
     assert len(steps_of(softmax, large)) == 1
     x = images(3, channels, 31, 33, device=device)
     assert_close(wf.jit(softmax)(x), x.double().tanh().softmax(1))
+
+
+def rotated(x, y):
+    return wf.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape) * y + x
+
+
+def shuffled(x, y):
+    planes = (x * y).reshape((-1, 2, 2, 7, x.shape[-1]))
+    return wf.permute_dims(planes, (0, 3, 1, 4, 2))
+
+
+def doubled(x, y):
+    return wf.repeat(x, 2, axis=-1), wf.stack([x, x + y], -1)
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("function", [rotated, shuffled, doubled])
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(64, torch.bfloat16), (12, torch.float32), (6, torch.int8)]
+)
+def test_an_inner_axis_of_two_is_stored_in_whole_vectors(device, function, width, dtype):
+    x, y = torch.randint(-9, 9, (2, 3, 28, width)).to(dtype)
+    if width > 6:
+        assert all("interleave(" in step.source for step in steps_of(function, x, y))
+    found = wf.jit(function)(x.to(device), y.to(device))
+    if function is rotated:
+        exact = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * y + x
+    elif function is shuffled:
+        exact = (x * y).reshape(-1, 2, 2, 7, width).permute(0, 3, 1, 4, 2)
+    else:
+        exact = x.repeat_interleave(2, -1), torch.stack([x, x + y], -1)
+    torch.testing.assert_close(found, exact, rtol=0, atol=0, check_device=False)

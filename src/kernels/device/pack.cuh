@@ -60,6 +60,14 @@ WF_DEVICE Pack<T, Size> pack(const PerElement<Value<T>, Size>& values) {
   return packed;
 }
 
+template <class T, int Size>
+WF_DEVICE Pack<T, 2 * Size> interleave(const Pack<T, Size>& even, const Pack<T, Size>& odd) {
+  Pack<T, 2 * Size> both{};
+  WF_UNROLL for (int i = 0; i < 2 * Size; ++i)
+      both.set_bits(i, (i % 2 == 0 ? even : odd).bits(i / 2));
+  return both;
+}
+
 // An access's `step` is the distance between its elements: an integer, or one of these.
 
 /// Adjacent elements, whose alignment is tested as the kernel runs.

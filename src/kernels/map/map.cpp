@@ -1,14 +1,18 @@
 #include "kernels/map/map.hpp"
 
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+
+#include "lower/lower.hpp"
 #include "lower/source.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
 namespace {
 
-KernelCall flat_kernel(const Body& body) {
+KernelCall flat_kernel(const Body& body, const Packing& packing) {
   constexpr int threads = 256;
-  const Packing packing = choose_packing(body);
   const int unroll = choose_unroll(body, packing, 32);
   const Shape steps = packing.steps(body);
   const std::int64_t packs = element_count(steps);
@@ -21,11 +25,43 @@ KernelCall flat_kernel(const Body& body) {
   return call;
 }
 
-std::vector<Step> map_steps(const Body& body) {
+/// An inner axis of length 2, as an interleaved RoPE or a pixel shuffle has, would make packs of
+/// two. So a point takes both of its elements, and packs lie along the next axis.
+std::optional<KernelCall> pairing_kernel(const Task& task, const Body& plain) {
+  const auto is_plain = [&](ValueId id) {
+    const Access& to = *plain.values[id].access();
+    return plain.streams(id) && plain.moves_packs(id) && to.index.strides[plain.inner] == 1 &&
+           to.index.terms.empty() && to.guard == no_value && !to.misaligned();
+  };
+  if (plain.axes[plain.inner].length != 2 || task.group.writes[0]->is<kind::Scatter>() ||
+      !std::ranges::all_of(plain.all<value::Store>(), is_plain)) {
+    return {};
+  }
+  std::optional<Body> body = lower_pairs(task.group, task.around);
+  if (!body) return {};
+  arrange(*body);
+  const std::int64_t most = std::max(vector_size(*body) / 2, 1);
+  const Packing packing{
+      .pack_size = static_cast<int>(std::gcd(most, body->axes[body->inner].length)),
+      .index = index_type(*body),
+      .pairs = true};
+  const auto is_dense = [&](ValueId id) {
+    if (body->values[id].is<value::Store>()) return packing.partner(*body, id) != no_value;
+    return std::abs(body->values[id].index()->strides[body->inner]) <= 2;
+  };
+  const bool gains = packing.pack_size > 1 &&
+                     std::ranges::all_of(body->all<value::Load, value::Store>(), is_dense);
+  return gains ? std::optional(flat_kernel(*body, packing)) : std::nullopt;
+}
+
+std::vector<Step> map_steps(const Task& task, const Body& body) {
   Step step = step_of(body, "map");
   note_accesses(body, step);
-  std::optional<KernelCall> tiled = transposing_kernel(body);
-  KernelCall call = tiled ? std::move(*tiled) : flat_kernel(body);
+  std::optional<KernelCall> chosen = pairing_kernel(task, body);
+  std::optional<KernelCall> tiled = chosen ? std::nullopt : transposing_kernel(body);
+  KernelCall call = chosen  ? std::move(*chosen)
+                    : tiled ? std::move(*tiled)
+                            : flat_kernel(body, choose_packing(body));
   const bool batches = !tiled && call.launch.blocks < 1 << 24;
   step.sharing = batches ? Step::Sharing::launch : Step::Sharing::order;
   step.call = std::move(call);
@@ -34,7 +70,7 @@ std::vector<Step> map_steps(const Body& body) {
 
 std::vector<Choice> map_choices(const Task& task) {
   if (!task.body || task.body->reduced_axes() != 0) return {};
-  return {{memory_clocks(task.body->bytes()), [&] { return map_steps(*task.body); }}};
+  return {{memory_clocks(task.body->bytes()), [&] { return map_steps(task, *task.body); }}};
 }
 
 }  // namespace
