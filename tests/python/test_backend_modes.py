@@ -165,3 +165,22 @@ def test_generate_compiles_its_steps_on_a_static_cache(device):
     assert torch.equal(found, expected)
     assert counters["aot_autograd"]["ok"] > graphs
     assert counters["inductor"]["cudagraph_skips"] == skips
+
+
+def test_trainer_takes_a_model_that_is_compiled_in_place(device, tmp_path):
+    pytest.importorskip("accelerate")
+    eager = tiny("llama", num_hidden_layers=1)
+    model = copy.deepcopy(eager)
+    model.compile(backend="warpfuse")
+    data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(307, (2, 8))]
+    settings = transformers.TrainingArguments(
+        tmp_path, bf16=True, use_cpu=device == "cpu", num_train_epochs=2, learning_rate=1e-2
+    )
+
+    def loss_of(model):
+        return transformers.Trainer(model, settings, train_dataset=data).train().training_loss
+
+    with wf.torch.record("h100") as recording, uncompiled():
+        found = loss_of(model)
+    assert recording.plans and found == pytest.approx(loss_of(eager), rel=0.01)
+    assert model.state_dict().keys() == eager.state_dict().keys()

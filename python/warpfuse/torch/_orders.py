@@ -1,7 +1,8 @@
 """Array math with the axes in their order in memory.
 
-The planner fuses in row-major terms. So work on an image with its channels last is stated on
-[batch, height, width, channels], and the permutations between two operations cancel.
+The planner chooses how stored arrays lie, but it fuses by comparing row-major positions. So work on
+an image with its channels last is stated on [batch, height, width, channels], and the permutations
+between two operations cancel.
 """
 
 import itertools
