@@ -79,11 +79,15 @@ class Planner {
   NodeSet describe_intermediates() {
     NodeSet statistics;
     for (const Group& group : groups_) {
-      const auto note = [&](const Node* node) {
-        if (node->size() < larger_size(group.space)) statistics.insert(node);
-      };
-      std::ranges::for_each(group.writes, note);
-      std::ranges::for_each(group.reads, note);
+      const std::int64_t work = larger_size(group.space);
+      for (const Node* node : group.writes) {
+        if (node->size() < work) statistics.insert(node);
+      }
+      for (const Node* node : group.reads) {
+        // As one of the few that a join takes.
+        const bool is_large_part = node->size() >= (1 << 20) && node->size() > work / 8;
+        if (node->size() < work && !is_large_part) statistics.insert(node);
+      }
     }
     NodeSet in_own_type;
     for (const Group& group : groups_) {

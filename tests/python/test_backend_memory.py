@@ -159,6 +159,17 @@ def test_attention_reads_the_queries_that_are_kept():
     assert moved_bytes(recording) < 8.5 * q.nbytes
 
 
+def test_the_halves_of_a_gradient_wait_in_their_own_type():
+    def function(x, v):
+        gate, up = (x * 2).chunk(2, -1)
+        return (F.silu(gate) * up @ v).float().square().sum()
+
+    x, v = leaves((8192, 4096), (2048, 1024), device="meta", dtype=torch.bfloat16)
+    with wf.torch.record("h100") as recording:
+        compiled(function)(x, v).backward()
+    assert moved_bytes(recording) < 11 * x.nbytes and recording.peak_bytes < 5 * x.nbytes
+
+
 def test_a_saved_view_of_a_result_is_not_donated(monkeypatch):
     def function(x, keys, w):
         y = torch.zeros_like(x).index_put((keys.argsort(),), x)  # a rewrite replaces this node
