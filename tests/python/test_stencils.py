@@ -218,3 +218,20 @@ def test_the_last_pass_takes_all_the_steps_that_are_left(count):
     solve = wf.jit(lambda u: wf.iterate(step, u, count))
     steps = solve.explain(wf.spec((128, 128, 128)), target="a100").steps
     assert sum(each.runs * each.time_steps for each in steps) == count
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((3, 28, 28), torch.bfloat16), ((2, 70, 24), torch.float32)]
+)
+def test_small_images_leave_few_threads_idle(device, shape, dtype):
+    def blur(xp):
+        def step(u):
+            p = xp.pad(u, [(0, 0), (1, 1), (1, 1)])
+            return (p[:, :-2, 1:-1] + p[:, 2:, 2:] + p[:, 1:-1, :-2]) / 4
+
+        return step
+
+    check(device, blur, shape, dtype=dtype)
+    step = only_step(blur(wf), torch.empty(shape, dtype=dtype))
+    assert step.blocks * step.threads * 16 * 4 < 4 * np.prod(shape) * dtype.itemsize

@@ -88,7 +88,13 @@ bool shape_patch(StencilTiling& tiling, const Body& body) {
                   : y.axis >= 0 || x.length <= 64 * tiling.packing.pack_size ? 32
                                                                              : 128;
   tiling.down = y.axis >= 0 ? 128 / tiling.across : 1;
-  for (const auto& [planes, rows] : {std::pair(4, 2), {4, 1}, {2, 1}, {1, 1}}) {
+  // Along an image's short rows, most of 16 threads would have no pack.
+  const bool is_small = y.axis >= 0 && x.length <= 8 * tiling.packing.pack_size;
+  if (is_small) tiling.across = x.length <= 4 * tiling.packing.pack_size ? 4 : 8;
+  for (const auto& [planes, rows] : {std::pair(1, 4), {4, 2}, {4, 1}, {2, 1}, {1, 1}}) {
+    // Rows share their halos, and planes that no tap connects share nothing.
+    if (rows == 4 && (!is_small || z.before + z.after > 0)) continue;
+    if (is_small) tiling.down = y.length <= 8 * rows ? 8 : 16;
     tiling.segment = z.axis >= 0 ? planes : 1;
     tiling.rows = y.axis >= 0 ? rows : 1;
     const auto points = static_cast<int>(tiling.segment) * tiling.rows * tiling.packing.pack_size;
@@ -171,7 +177,9 @@ std::optional<StencilTiling> tile_stencil(const Body& body, int most_levels, con
   for (int levels = most_levels; levels > 0; --levels) {
     auto tiling =
         measure_taps(body, levels > 1 && std::ranges::any_of(body.windows[0].edges, is_mirror));
-    if (!tiling || tiling->x.length < 32 || !fits_32_bits(body, *tiling)) return {};
+    if (!tiling || !fits_32_bits(body, *tiling)) return {};
+    const bool is_narrow = tiling->x.length < 32;
+    if (is_narrow && std::min(tiling->x.length, tiling->y.length) < 16) return {};
     // An edge repeats the array only once.
     const auto is_deep = [&](const StencilTiling::Direction& along) {
       return levels * std::max(along.before, along.after) >= along.length;
@@ -181,6 +189,7 @@ std::optional<StencilTiling> tile_stencil(const Body& body, int most_levels, con
     if (levels > 1 && (is_long || is_deep(tiling->z) || is_deep(tiling->y) || is_deep(tiling->x)))
       continue;
     if (levels == 1 && shape_patch(*tiling, body)) return tiling;
+    if (is_narrow) continue;
     tiling->levels = levels;
     tiling->resident = shape_march(*tiling, body, gpu);
     if (tiling->resident > 0) {
