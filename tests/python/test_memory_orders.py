@@ -238,3 +238,11 @@ def test_an_inner_axis_of_two_is_stored_in_whole_vectors(device, function, width
     else:
         exact = x.repeat_interleave(2, -1), torch.stack([x, x + y], -1)
     torch.testing.assert_close(found, exact, rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("channels", [24, 32, 256])
+def test_a_wide_group_norm_sums_down_whole_lines(channels):
+    x = torch.empty(64, channels, 75, 75, memory_format=torch.channels_last)
+    first = steps_of(group_norm, x, out=torch.empty_like(x))[0]
+    assert "kept_rank = 2" in first.source  # images and channels, with no axis of groups
+    assert "pack_size = 4" in first.source

@@ -70,7 +70,12 @@ struct Work {
     kept = with_loads(body, packing, {}, 2);
     steps = packing.steps(body);
     if (across_rows) {
-      side_by_side = steps[body.inner];
+      // A value for each group of channels splits their axis, but they still adjoin.
+      const Strides& strides = body.values[body.main].index()->strides;
+      int axis = body.inner;
+      side_by_side = steps[axis];
+      for (; axis > 0 && strides[axis - 1] == strides[axis] * body.axes[axis].length; --axis)
+        side_by_side *= steps[axis - 1];
     } else {  // the packs that are whole however the row is aligned
       const int head = packing.shifted ? packing.pack_size - 1 : 0;
       steps[body.inner] = (body.axes[body.inner].length - head) / packing.pack_size;

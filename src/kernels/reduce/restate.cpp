@@ -65,7 +65,8 @@ class Stages {
     keeps_rows_ = keeps_rows(in_memory, bytes_per_point, gpu);
     // A row that lies in short pieces, as a channels-last group's does, wastes most of each sector.
     // Summing down all the columns first reads whole lines.
-    const int least_bytes = keeps_rows_ ? 64 : 512;
+    // A row that leaves an SM room for only two blocks is hardly worth its place on chip.
+    const int least_bytes = keeps_rows_ && row * bytes_per_point <= 512 * 1024 ? 64 : 512;
     const bool in_pieces =
         bottom.repeats && bytes < least_bytes && row / bottom.length >= min_first_stage;
     for (const PlacedRun& run : placed_runs(reduce_pattern(reduce), layout)) {
@@ -87,14 +88,14 @@ class Stages {
     const bool narrow = is_narrow_float(under_conversions(x.node().get())->dtype);
     Expr offset = -reshape(widened(centre), last_);
     x = widened(x);
-    // Counting from the row's first element keeps the digits in which a wide row differs.
+    // Counting from each part's first element keeps the digits in which a wide row differs.
     if (!narrow) {
       x = reshape(x, whole_);
       NodePtr start = x.node();
       for (int axis = 0; axis < std::ssize(last_); ++axis)
-        start = slice(start, axis, 0, last_[axis]);
+        start = slice(start, axis, 0, first_[axis]);
       x -= Expr(start);
-      offset += Expr(start);
+      offset = offset + Expr(start);
     }
     const std::int64_t count = x.size() / element_count(first_);
     const Expr gap = first(Reduction::sum, x) / count + offset;
