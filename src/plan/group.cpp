@@ -92,8 +92,19 @@ class Grouper {
   /// How points are best walked.
   struct Walk {
     Layout order;
-    bool transposes = false;        // some array that it stores wants another order
-    bool interleaves_rows = false;  // that order is densest along this one's second axis
+    bool transposes = false;       // some array that it stores wants another order
+    std::int64_t stored_step = 1;  // the `densest_step` of its root
+
+    /// Whether the root lies densest along the axis that leads from one row to the next.
+    bool interleaves(const Broadcast& space) const {
+      const std::int64_t row = larger_size(space) / smaller_size(space);
+      std::int64_t step = larger_size(space);
+      for (const PlacedRun& run : placed_runs(space, order)) {
+        step /= run.length;
+        if (run.stride == row) return step == stored_step;
+      }
+      return false;
+    }
 
     bool crosses(const Walk& other) const {
       const bool same_points = order.span() == other.order.span();
@@ -267,8 +278,8 @@ class Grouper {
     }
     const MemoryOrders& orders = storage_.memory_orders;
     Walk walk{&top == vertex.node ? orders.of_sources(top) : orders.of(top)};
-    walk.transposes = densest_step(walk.order) != densest_step(orders.of(top));
-    walk.interleaves_rows = densest_step(walk.order, 1) == densest_step(orders.of(top));
+    walk.stored_step = densest_step(orders.of(top));
+    walk.transposes = densest_step(walk.order) != walk.stored_step;
     return {id, top.shape, std::move(space), find_cone(vertices_, id, tops, walk.order), walk};
   }
 
@@ -303,7 +314,7 @@ class Grouper {
         vertex.broadcast_size >= points,
         in_memory_order(reduces(root.space) ? root.space : group.space, group.walk.order),
         every_point && points >= min_staged_points && group.walk.crosses(root.walk),
-        root.walk.interleaves_rows && root.walk.order == group.walk.order};
+        every_point && root.walk.order == group.walk.order && root.walk.interleaves(group.space)};
     for (const Family* family : families_) {
       if (family->refusal == nullptr) continue;
       if (const auto why = family->refusal(group, joiner, gpu_); !why.empty()) return why;

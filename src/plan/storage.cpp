@@ -46,6 +46,31 @@ bool permutes_spliced(const Node& node) {
                       Port::Use::spliced);
 }
 
+/// The maps with one reader that come of a reduction along their last axis, as a softmax does. To
+/// share that reduction's kernel, one must be stored itself, and not through a permutation.
+NodeSet row_finishers(const Nodes& order) {
+  std::unordered_map<const Node*, Broadcast> spaces;  // of a reduction that each comes of
+  std::unordered_map<const Node*, int> uses;
+  for (const NodePtr& node : order) {
+    if (node->is<kind::Reduce>()) spaces[node.get()] = reduce_pattern(*node);
+    const bool passes_on = node->is<kind::Map, kind::Reshape>() ||
+                           (node->is<kind::View>() && broadcast_pattern(*node));
+    for (const NodePtr& operand : node->operands) {
+      ++uses[operand.get()];
+      if (const auto space = spaces.find(operand.get()); passes_on && space != spaces.end())
+        spaces.emplace(node.get(), space->second);
+    }
+  }
+  NodeSet found;
+  for (const auto& [node, space] : spaces) {
+    if (node->is<kind::Map>() && uses[node] == 1 && space.size() == 2 && space[1].repeats &&
+        larger_size(space) == node->size() && space[1].length == node->shape.back()) {
+      found.insert(node);
+    }
+  }
+  return found;
+}
+
 /// Places the source of a permutation so that the permuted array lies in `buffer`.
 bool place_through(const Node& permuted, Buffer& buffer) {
   const auto outer = buffer.layout.strides_for(permuted.shape);
@@ -229,9 +254,16 @@ Buffer Storage::planned(const Node* node) const {
 Storage assign_storage(const Nodes& outputs, const Signature& signature, const Slots& slots,
                        const std::vector<bool>& delayed) {
   Epilogues epilogues;
+  NodeSet finishers;
   if (std::ranges::any_of(outputs, &Node::is<kind::View, kind::Reshape, kind::Concat>)) {
-    for (const NodePtr& node : topological_order(outputs)) epilogues.add(*node);
+    const Nodes all = topological_order(outputs);
+    for (const NodePtr& node : all) epilogues.add(*node);
+    finishers = row_finishers(all);
   }
+  const auto is_stored_unpermuted = [&](const Node& node) {
+    return epilogues.permutes_one(node) || permutes_spliced(node) ||
+           (is_permutation(node) && finishers.contains(node.operands[0].get()));
+  };
   Nodes roots;
   std::unordered_map<const Node*, Buffer> placed;
   NodeSet last;
@@ -240,8 +272,7 @@ Storage assign_storage(const Nodes& outputs, const Signature& signature, const S
     for (auto [node, buffer] : slabs_of(
              outputs[i], argument(*outputs[i], slots.output(i), signature.outputs[i]), epilogues)) {
       while (node->is<kind::Reshape>() ||
-             ((epilogues.permutes_one(*node) || permutes_spliced(*node)) &&
-              place_through(*node, buffer))) {
+             (is_stored_unpermuted(*node) && place_through(*node, buffer))) {
         node = node->operands[0];
       }
       if (delayed[i]) {

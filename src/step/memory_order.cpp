@@ -91,11 +91,8 @@ MemoryOrders::Order MemoryOrders::derive(const Node& node) const {
   return {dense_like(node.shape, *strides), bytes};
 }
 
-std::int64_t densest_step(const Layout& layout, int skipped) {
-  Strides strides = layout.strides;
-  for (; skipped > 0 && !strides.empty(); --skipped)
-    *std::ranges::min_element(strides) = std::numeric_limits<std::int64_t>::max();
-  const auto densest = std::ranges::min_element(strides) - strides.begin();
+std::int64_t densest_step(const Layout& layout) {
+  const auto densest = std::ranges::min_element(layout.strides) - layout.strides.begin();
   const auto after = std::min(densest + 1, std::ssize(layout.lengths));
   return element_count({layout.lengths.begin() + after, layout.lengths.end()});
 }

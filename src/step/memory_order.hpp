@@ -29,9 +29,8 @@ class MemoryOrders {
 };
 
 /// Layouts have one axis at the bottom, whose elements are neighbours, if they agree on this: how
-/// far apart its elements are in row-major terms. With `skipped`, it is that of an axis so much
-/// higher.
-std::int64_t densest_step(const Layout& layout, int skipped = 0);
+/// far apart its elements are in row-major terms.
+std::int64_t densest_step(const Layout& layout);
 
 /// A stretch of axes that is one run both of a pattern and of a layout.
 struct PlacedRun : AxisRun {

@@ -246,3 +246,14 @@ def test_a_wide_group_norm_sums_down_whole_lines(channels):
     first = steps_of(group_norm, x, out=torch.empty_like(x))[0]
     assert "kept_rank = 2" in first.source  # images and channels, with no axis of groups
     assert "pack_size = 4" in first.source
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("axes", [(0, 3, 1, 2), (0, 2, 1, 3)])
+def test_a_permuted_softmax_is_one_kernel(device, axes):
+    def permuted(x):
+        return wf.permute_dims(wf.nn.softmax(x), axes)
+
+    assert len(steps_of(permuted, wf.spec((64, 56, 56, 24), wf.bfloat16))) == 1
+    x = images(12, 31, 33, 24, device=device, last=False)
+    assert_close(wf.jit(permuted)(x), x.double().softmax(-1).permute(axes))
