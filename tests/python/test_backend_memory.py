@@ -138,6 +138,14 @@ def test_a_copy_stays_apart_from_what_the_caller_may_update(device):
     torch.testing.assert_close(*found)
 
 
+def test_a_copy_that_resolves_a_conjugate_stays(device):
+    def function(x, y):
+        return torch.view_as_real(torch.complex(x, y).conj().clone()) * 2
+
+    x, y = torch.randn(2, 8, device=device)
+    torch.testing.assert_close(compiled(function)(x, y), function(x, y))
+
+
 def test_only_equal_nodes_are_merged(device):
     def function(x):
         draws = torch.rand_like(x) - torch.rand_like(x)

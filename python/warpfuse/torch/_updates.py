@@ -20,7 +20,8 @@ def lies_alike(a: Any, b: Any) -> bool:
     """Comparing symbolic lengths as text adds no guard."""
 
     def layout(x: Any) -> str:
-        return str((x.dtype, x.device, x.shape, x.stride(), x.storage_offset()))
+        signs = x.is_conj(), x.is_neg()
+        return str((x.dtype, x.device, x.shape, x.stride(), x.storage_offset(), signs))
 
     return isinstance(a, torch.Tensor) and layout(a) == layout(b)
 
