@@ -124,3 +124,15 @@ def test_wider_teams_sum_the_columns_when_a_rows_loads_would_not_fit(device, col
     exact = torch.autograd.grad(result, wide, x[1] * x[2] + x[3])
     for ours, right in zip(found, exact, strict=True):
         assert (ours.cpu() - right).norm() < 1e-5 * right.norm()
+
+
+@on(*KERNELS)
+def test_a_shared_divisor_overflows_only_where_a_division_does(device):
+    def divided(a, b):
+        return (a.astype(wf.float32) / b).astype(a.dtype).astype(wf.float32) - 1
+
+    powers = 2.0 ** torch.arange(-126, 127)
+    a, b = (powers * 1.25).bfloat16(), (powers * 1.5).bfloat16()[:, None]
+    assert "fast_divide_by_shared" in steps_of(divided, a, b)[0].source
+    found = wf.jit(divided)(a.to(device), b.to(device)).cpu()
+    assert torch.equal(found, (a.double() / b.double()).bfloat16().float() - 1)

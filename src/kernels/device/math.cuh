@@ -151,7 +151,8 @@ WF_DEVICE float fast_divide(float a, float b) {
 /// Multiplies by 1 / b in two parts, which have 43 bits between them. So it rounds as a division
 /// does, unless b has over 16 bits and the quotient is all but halfway between two floats.
 WF_DEVICE float fast_divide_by_shared(float a, float b) {
-  const float scale = fabsf(b) < 0x1p-60F ? 0x1p64F : fabsf(b) > 0x1p60F ? 0x1p-64F : 1.0F;
+  // Scaling never takes b past 1, so a stays in range if the quotient does.
+  const float scale = fabsf(b) < 0x1p-64F ? 0x1p64F : fabsf(b) > 0x1p64F ? 0x1p-64F : 1.0F;
   const float inverse = fast_reciprocal(b * scale);
   const float high = inverse * (1 - 0x1p-22F);   // so that both parts have one sign
   const float rest = fmaf(-high, b * scale, 1);  // NaN if b is zero or infinite
