@@ -55,7 +55,7 @@ struct Window {
   DType dtype{};
   Shape lengths;
   Strides strides;
-  bool aligned = false;  // every row starts on a vector's boundary
+  int alignment = 1;  // of every row's start, up to a vector's
   std::vector<Edge> edges;
   const Node* fill = nullptr;  // the one value of a `surround`
   ValueId fill_value = no_value;

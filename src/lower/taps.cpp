@@ -44,7 +44,7 @@ std::optional<std::pair<Window, Strides>> near_the_point(const NearRead& read, B
   std::int64_t spacing = std::gcd(window.start.offset, std::int64_t{read.buffer.alignment});
   for (int axis = 0; axis + 1 < rank; ++axis)
     spacing = std::gcd(spacing, window.strides[axis] * bytes);
-  window.aligned = spacing % vector_bytes == 0;
+  window.alignment = static_cast<int>(std::gcd(spacing, vector_bytes));
   return std::pair(window, offsets);
 }
 

@@ -235,3 +235,27 @@ def test_small_images_leave_few_threads_idle(device, shape, dtype):
     check(device, blur, shape, dtype=dtype)
     step = only_step(blur(wf), torch.empty(shape, dtype=dtype))
     assert step.blocks * step.threads * 16 * 4 < 4 * np.prod(shape) * dtype.itemsize
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize(
+    ("shape", "mode"),
+    [
+        ((3, 28, 28), "constant"),
+        ((2, 57, 57), "reflect"),
+        ((2, 19, 22), "wrap"),
+        ((9, 131), "edge"),
+    ],
+)
+def test_ragged_rows_of_narrow_floats_take_shorter_packs(device, shape, mode):
+    def blur(xp):
+        def step(u):
+            p = xp.pad(u, [(0, 0)] * (u.ndim - 2) + [(1, 1), (1, 1)], mode=mode)
+            return (p[..., :-2, 1:-1] + p[..., 2:, 2:] + p[..., 1:-1, :-2]) / 4
+
+        return step
+
+    check(device, blur, shape, dtype=torch.bfloat16)
+    source = only_step(blur(wf), torch.empty(shape, dtype=torch.bfloat16)).source
+    assert ("pack_size = 4" in source) == (len(shape) > 2)
+    assert ("aligned = true" in source) == (shape[-1] == 28)

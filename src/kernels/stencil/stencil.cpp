@@ -31,8 +31,9 @@ bool can_repeat(const Body& body) {
   }
   // Past an edge that repeats the array, a pack's elements need not be neighbours in it.
   const Edge edge = window.edges.back();
-  const bool keeps_packs = !repeats_array(edge) || (edge == Edge::wrap && window.aligned &&
-                                                    window.lengths.back() % vector_size(body) == 0);
+  const bool keeps_packs =
+      !repeats_array(edge) || (edge == Edge::wrap && window.alignment == vector_bytes &&
+                               window.lengths.back() % vector_size(body) == 0);
   return std::ranges::all_of(body.all<value::Load, value::Position>(), [&](ValueId id) {
     const Access* access = body.values[id].access();
     return (keeps_packs || !body.varies(id)) &&
@@ -129,7 +130,7 @@ KernelCall stencil_kernel(const Body& body, const StencilTiling& tiling) {
   source.constant("across", tiling.across);
   source.constant("down", tiling.down);
   source.constant("rows", tiling.rows);
-  source.flag("aligned", std::ranges::all_of(body.windows, &Window::aligned));
+  source.flag("aligned", tiling.aligned);
   source.flag("fills", std::ranges::any_of(body.windows, [](const Window& window) {
                 return window.fill != nullptr;
               }));
@@ -179,7 +180,7 @@ std::vector<Choice> stencil_choices(const Task& task) {
   note_accesses(body, step);
   step.flops *= tiling->levels;
   step.demands.instructions *= tiling->levels;
-  step.demands.unaligned |= !std::ranges::all_of(body.windows, &Window::aligned);
+  step.demands.unaligned |= !tiling->aligned;
   step.time_steps = tiling->levels;
   step.call = stencil_kernel(body, *tiling);
   return {

@@ -18,6 +18,10 @@ constexpr int max_registers = 168;
 /// For each point of a pass. With more, arithmetic is the limit, and stale points only add to it.
 constexpr int max_fused_work = 160;
 
+int least_alignment(const Body& body) {
+  return std::ranges::min(body.windows, {}, &Window::alignment).alignment;
+}
+
 /// Chooses the three axes, and measures the taps. None if they reach along a fourth.
 std::optional<StencilTiling> measure_taps(const Body& body, bool mirrors) {
   StencilTiling tiling{.mirrors = mirrors};
@@ -51,7 +55,20 @@ std::optional<StencilTiling> measure_taps(const Body& body, bool mirrors) {
       std::min<int>(vector_size(body), vector_bytes / itemsize(body.windows[0].dtype));
   tiling.packing = {
       .pack_size = pack_size, .ragged = x.length % pack_size != 0, .index = index_type(body)};
+  tiling.aligned = least_alignment(body) == vector_bytes;
   return tiling;
+}
+
+/// A long pack in a ragged row moves element by element, and each of a warp's stores then touches
+/// many sectors. Packs of four touch fewer, and may be whole. Still shorter ones take too many
+/// instructions for their addresses.
+bool shorten_packs(StencilTiling& tiling, const Body& body) {
+  Packing& packing = tiling.packing;
+  if (!packing.ragged || packing.pack_size < 8 || tiling.y.axis < 0) return false;
+  packing.pack_size = 4;
+  packing.ragged = tiling.x.length % packing.pack_size != 0;
+  tiling.aligned = least_alignment(body) >= packing.pack_size * itemsize(body.windows[0].dtype);
+  return true;
 }
 
 /// The kernel counts along each axis, and within a plane, in 32 bits.
@@ -81,9 +98,12 @@ std::int64_t tapped_values(const StencilTiling& tiling, const Body& body) {
 }
 
 /// Chooses the largest patch whose neighbourhood fits in registers, if reaches are short.
-bool shape_patch(StencilTiling& tiling, const Body& body) {
+std::optional<StencilTiling> as_patches(StencilTiling tiling, const Body& body) {
   const auto &z = tiling.z, &y = tiling.y, &x = tiling.x;
-  if (z.before + z.after > max_patch_reach) return false;
+  if (z.before + z.after > max_patch_reach) return {};
+  // Rows share their halos, and planes that no tap connects share nothing.
+  const bool is_flat = z.before + z.after == 0;
+  const bool is_shortened = is_flat && shorten_packs(tiling, body);
   tiling.across = x.length <= 16 * tiling.packing.pack_size                  ? 16
                   : y.axis >= 0 || x.length <= 64 * tiling.packing.pack_size ? 32
                                                                              : 128;
@@ -91,18 +111,22 @@ bool shape_patch(StencilTiling& tiling, const Body& body) {
   // Along an image's short rows, most of 16 threads would have no pack.
   const bool is_small = y.axis >= 0 && x.length <= 8 * tiling.packing.pack_size;
   if (is_small) tiling.across = x.length <= 4 * tiling.packing.pack_size ? 4 : 8;
-  for (const auto& [planes, rows] : {std::pair(1, 4), {4, 2}, {4, 1}, {2, 1}, {1, 1}}) {
-    // Rows share their halos, and planes that no tap connects share nothing.
-    if (rows == 4 && (!is_small || z.before + z.after > 0)) continue;
+  const int most_rows = is_shortened ? 8 : is_small && is_flat ? 4 : 2;
+  for (const auto& [planes, rows] : {std::pair(1, 8), {1, 4}, {4, 2}, {4, 1}, {2, 1}, {1, 1}}) {
+    if (rows > most_rows) continue;
     if (is_small) tiling.down = y.length <= 8 * rows ? 8 : 16;
+    if (is_shortened) {
+      const std::int64_t needed = round_up(ceil_div(y.length, rows), 32 / tiling.across);
+      tiling.down = static_cast<int>(std::min<std::int64_t>(128 / tiling.across, needed));
+    }
     tiling.segment = z.axis >= 0 ? planes : 1;
     tiling.rows = y.axis >= 0 ? rows : 1;
     const auto points = static_cast<int>(tiling.segment) * tiling.rows * tiling.packing.pack_size;
     const auto values = tapped_values(tiling, body) + points * std::ssize(body.all<value::Load>());
     const auto bytes = values * itemsize(compute_type(body.windows[0].dtype));
-    if (bytes <= max_patch_bytes && points * work_per_point(body) <= max_patch_work) return true;
+    if (bytes <= max_patch_bytes && points * work_per_point(body) <= max_patch_work) return tiling;
   }
-  return false;
+  return {};
 }
 
 /// Sets the block's shape, and returns how many blocks an SM holds, if any.
@@ -188,7 +212,7 @@ std::optional<StencilTiling> tile_stencil(const Body& body, int most_levels, con
     const bool is_long = levels > worthwhile || levels * work_per_point(body) > max_fused_work;
     if (levels > 1 && (is_long || is_deep(tiling->z) || is_deep(tiling->y) || is_deep(tiling->x)))
       continue;
-    if (levels == 1 && shape_patch(*tiling, body)) return tiling;
+    if (auto patches = levels == 1 ? as_patches(*tiling, body) : std::nullopt) return patches;
     if (is_narrow) continue;
     tiling->levels = levels;
     tiling->resident = shape_march(*tiling, body, gpu);

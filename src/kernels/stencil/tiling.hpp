@@ -22,6 +22,7 @@ struct StencilTiling {
   /// The first and last of the planes in which some tap is of another row or column.
   int first_shared = 0, last_shared = 0;
   Packing packing;
+  bool aligned = false;  // each pack of the windows is one load
   int levels = 1;
   bool mirrors = false;  // a level before the last has a mirroring edge
 
