@@ -203,7 +203,9 @@ def test_short_rows_are_stored_across_by_the_kernel_that_reduces_them(device, ch
     large = torch.empty(
         64, channels, 56, 56, dtype=torch.bfloat16, memory_format=torch.channels_last
     )
-    assert len(steps_of(softmax, large)) == 1
+    (step,) = steps_of(softmax, large)
+    assert step.blocks * step.threads == 2 * 64 * 56 * 56  # a warp's 16 rows fill a sector
+    assert "past_boundary" not in step.source  # and all are at the same column
     x = images(3, channels, 31, 33, device=device)
     assert_close(wf.jit(softmax)(x), x.double().tanh().softmax(1))
 
@@ -246,6 +248,17 @@ def test_a_wide_group_norm_sums_down_whole_lines(channels):
     first = steps_of(group_norm, x, out=torch.empty_like(x))[0]
     assert "kept_rank = 2" in first.source  # images and channels, with no axis of groups
     assert "pack_size = 4" in first.source
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize("channels", [24, 80])
+def test_groups_of_an_odd_size_are_normalised_in_whole_packs(device, channels):
+    x = images(1920 // channels, channels, 67, 67, dtype=torch.float32, device=device, mean=3)
+    steps = steps_of(group_norm, x, out=torch.empty_like(x))
+    assert "pack_size = 4" in steps[-1].source
+    assert passes(steps, x) < 3.1
+    found = wf.jit(group_norm)(x, out=torch.empty_like(x))
+    assert_close(found, F.group_norm(x.double(), 8), ulps=8)
 
 
 @on(*KERNELS)

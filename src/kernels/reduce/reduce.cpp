@@ -67,6 +67,7 @@ struct Work {
     if (across_rows)
       max_size = std::min<int>(max_size, power_of_two_below(max_totals_bytes / row_totals));
     packing = choose_packing(body, max_size);
+    if (!across_rows) interleave_rows(body);
     kept = with_loads(body, packing, {}, 2);
     steps = packing.steps(body);
     if (across_rows) {
@@ -82,15 +83,6 @@ struct Work {
     }
     rows = element_count({steps.begin(), steps.begin() + body.kept_rank});
     row_packs = element_count({steps.begin() + body.kept_rank, steps.end()});
-    const auto stores_across = [&](ValueId id) {
-      const Strides& strides = body.values[id].index()->strides;
-      return body.streams(id) && body.kept_rank > 0 && strides[body.kept_rank - 1] == 1;
-    };
-    // Eight neighbouring rows to a warp, or more.
-    if (!across_rows && body.points(body.reduced_axes()) <= max_interleaved_length &&
-        std::ranges::any_of(body.all<value::Store>(), stores_across)) {
-      most_members = row_packs <= 16 ? 2 : 4;
-    }
     // A thread keeps one element of a ragged row's edges, and very long rows have no room to spare.
     const bool has_few_edges =
         body.rank() == body.kept_rank + 1 && row_packs >= 64 && most_members == max_threads;
@@ -112,6 +104,21 @@ struct Work {
       resident_blocks = registers <= 24 && streams <= 1 ? 4 : registers <= 44 ? 3 : 2;
     }
     exchanged_bytes = totals_bytes + (across_rows ? itemsize(float64) : 0);
+  }
+
+  /// If short rows are stored side by side, a warp takes enough of them to fill a sector.
+  void interleave_rows(const Body& body) {
+    const std::int64_t length = body.points(body.reduced_axes());
+    if (body.kept_rank == 0 || length > max_interleaved_length) return;
+    for (const ValueId id : body.all<value::Store>()) {
+      const Access& to = *body.values[id].access();
+      if (!body.streams(id) || to.index.strides[body.kept_rank - 1] != 1) continue;
+      const bool needs_many = itemsize(to.dtype) <= 2 || length <= 16 * packing.pack_size;
+      most_members = std::min<std::int64_t>(most_members, needs_many ? 2 : 4);
+      // Shifted packs would put each row at another column.
+      packing.shifted = false;
+      packing.ragged = body.axes[body.inner].length % packing.pack_size != 0;
+    }
   }
 };
 

@@ -5,6 +5,7 @@
 
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
+#include "math/internal_math.hpp"
 #include "math/promotion.hpp"
 #include "step/memory_order.hpp"
 #include "support.hpp"
@@ -14,6 +15,7 @@ namespace {
 
 /// Below this, a launch more costs more than any way of reading does.
 constexpr std::int64_t min_points = 1 << 18;
+constexpr std::int64_t min_spread_points = 1 << 23;
 /// A first stage must shrink its operand at least so many times.
 constexpr std::int64_t min_first_stage = 16;
 
@@ -81,6 +83,16 @@ class Stages {
   bool rereads() const { return are_two() || !keeps_rows_; }
   bool fit() const { return whole_.size() <= max_rank; }
 
+  /// Whether a kernel that reads a value for each row would have packs of only one or two.
+  bool cut_packs() const {
+    return are_two() && element_count(first_) / element_count(last_) % 4 != 0;
+  }
+
+  /// Broadcasts a value for each row from a stored one for each column, which whole packs can read.
+  Expr spread(const Expr& of_rows) const {
+    return broadcast_to(materialized(broadcast_to(reshape(of_rows, last_), first_)), whole_);
+  }
+
   Expr reduced(Reduction how, const Expr& x) const { return second(how, first(how, x)); }
 
   /// Σ (x - centre)² in one pass, as Σ (x - mean)² + n (mean - centre)² over each part of a row.
@@ -133,7 +145,8 @@ Nodes restate_reductions(const Nodes& outputs, const Signature& signature, const
     orders.add(*node, input != nullptr ? &given : nullptr);
   }
 
-  return transform(outputs, order, [&](const Node& old, const NodePtr& node) {
+  std::vector<std::pair<Broadcast, Stages>> to_spread;
+  const Nodes restated = transform(outputs, order, [&](const Node& old, const NodePtr& node) {
     if (!is_large(node)) return node;
     const Reduction how = node->as<kind::Reduce>()->reduction;
     const Node* gaps = deviations_in(old);
@@ -141,6 +154,8 @@ Nodes restate_reductions(const Nodes& outputs, const Signature& signature, const
     const Stages stages(old, orders.of(*old.operands[0]),
                         itemsize(under_conversions(x.get())->dtype), gpu);
     if (!stages.fit() || !joining_op(how)) return node;
+    if (stages.cut_packs() && x->size() >= min_spread_points)
+      to_spread.emplace_back(reduce_pattern(old), stages);
     std::optional<Expr> result;
     if (gaps != nullptr && stages.rereads()) {
       const Nodes& now = under_conversions(node->operands[0].get())->operands[0]->operands;
@@ -149,6 +164,16 @@ Nodes restate_reductions(const Nodes& outputs, const Signature& signature, const
       result = stages.reduced(how, Expr(node->operands[0]));
     }
     return result ? reshape(converted(*result, node->dtype), node->shape).node() : node;
+  });
+  if (to_spread.empty()) return restated;
+
+  return transform(restated, topological_order(restated), [&](const Node&, const NodePtr& node) {
+    if (!node->is<kind::View>() || is_narrow_float(node->dtype)) return node;
+    for (const auto& [pattern, stages] : to_spread) {
+      if (broadcast_pattern(*node) == pattern)
+        return reshape(stages.spread(Expr(node->operands[0])), node->shape).node();
+    }
+    return node;
   });
 }
 
