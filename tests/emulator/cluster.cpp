@@ -43,7 +43,9 @@ struct Mbarrier : Barrier {
 };
 
 struct Warp {
-  Barrier shuffle, sync;
+  Barrier shuffle, sync, instruction;
+  std::array<LaneMatrices, warp_size> matrices;
+  std::array<LaneProduct, warp_size> fragments{};
   WarpProduct gathering;
   std::array<std::array<std::array<double, 3>, warp_size>, 2> doubles{};  // by turn, then by lane
   bool fenced = false;
@@ -119,11 +121,14 @@ class Cluster final : public Machine {
     return shared_.offset_of(pointer);
   }
 
-  void copy_async(void* to, const void* from, int bytes) override {
-    global_.check({Access::read, static_cast<const char*>(from), bytes, bytes});
-    self_->copies.push_back(start("an async copy",
-                                  {{Access::write, in_block(to, self_->rank), bytes, bytes}},
-                                  [=] { std::memcpy(to, from, bytes); }));
+  void copy_async(void* to, const void* from, int bytes, int count) override {
+    if (count < 0 || count > bytes) violate("copies {} of {} bytes", count, bytes);
+    if (count > 0) global_.check({Access::read, static_cast<const char*>(from), count, bytes});
+    self_->copies.push_back(
+        start("an async copy", {{Access::write, in_block(to, self_->rank), bytes, bytes}}, [=] {
+          std::memset(to, 0, bytes);
+          if (count > 0) std::memcpy(to, from, count);
+        }));
   }
 
   void commit_copies() override { self_->batches.push_back(std::exchange(self_->copies, {})); }
@@ -275,6 +280,21 @@ class Cluster final : public Machine {
     });
   }
 
+  void load_matrices(unsigned* words, const char* row, bool transposed) override {
+    check(Access::read, row, 16, 16);
+    Warp& own = warp();
+    LaneMatrices& lane = own.matrices.at(thread_index % warp_size);
+    lane.words = words;
+    std::memcpy(lane.row.data(), row, 16);
+    as_one_instruction(own.instruction, [&] { spread_matrices(own.matrices, transposed); });
+  }
+
+  void multiply_fragments(const LaneProduct& product) override {
+    Warp& own = warp();
+    own.fragments.at(thread_index % warp_size) = product;
+    as_one_instruction(own.instruction, [&] { add_fragments(own.fragments); });
+  }
+
   void multiply_doubles(double* sums, double upper, double lower, double column) override {
     const int lane = thread_index % warp_size;
     auto& lanes = warp().doubles.at(warp().shuffle.phase() & 1);
@@ -301,6 +321,16 @@ class Cluster final : public Machine {
     meet(warp().sync, warp_size, Order::execution);
     if (thread_index % warp_size == 0) act(warp());
     meet(warp().sync, warp_size, Order::execution);
+  }
+
+  /// The last lane to come acts for all. It orders nothing, which is quick, and hides no race.
+  void as_one_instruction(Barrier& barrier, auto act) {
+    barrier.expected = warp_size;
+    if (++barrier.arrived < warp_size) return suspend_at(barrier);
+    act();
+    for (const int id : barrier.waiters) threads_[id].waits_at = nullptr, scheduler_.wake(id);
+    barrier.waiters.clear();
+    barrier.arrived = 0;
   }
 
   void reset(std::int64_t first_block) {
@@ -427,8 +457,11 @@ class Cluster final : public Machine {
   }
 
   void wait_at(Barrier& barrier, int parity) {
+    (barrier.phase() & 1) != parity ? pass(self_->id, barrier) : suspend_at(barrier);
+  }
+
+  void suspend_at(Barrier& barrier) {
     Thread& self = *self_;
-    if ((barrier.phase() & 1) != parity) return pass(self.id, barrier);
     barrier.waiters.push_back(self.id);
     self.waits_at = &barrier;
     scheduler_.suspend();
@@ -475,6 +508,7 @@ class Cluster final : public Machine {
     for (int rank = 0; rank < std::ssize(blocks_); ++rank) {
       for (const auto& [number, warp] : blocks_[rank].warps) {
         if (&barrier == &warp.shuffle) return fmt::format("the shuffles of warp {}", number);
+        if (&barrier == &warp.instruction) return fmt::format("an instruction of warp {}", number);
         if (&barrier == &warp.sync) return fmt::format("the barrier of warp {}", number);
       }
       for (const auto& [number, named] : blocks_[rank].named) {

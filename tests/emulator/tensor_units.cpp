@@ -78,6 +78,19 @@ float truncated(double sum, DType dtype) {
           : std::bit_cast<double>(std::bit_cast<std::uint64_t>(sum) >> dropped << dropped));
 }
 
+/// Adds to one element of an accumulator; or, unless `keep`, replaces it.
+void add_to(const auto& lanes, int row, int column, double term, DType operands, bool keep = true) {
+  void* registers = lanes[row % 8 * 4 + column % 8 / 2].sums;
+  const int index = column / 8 * 4 + row / 8 * 2 + column % 2;
+  if (operands == int8) {
+    int& sum = static_cast<int*>(registers)[index];
+    sum = (keep ? sum : 0) + static_cast<int>(term);
+  } else {
+    float& sum = static_cast<float*>(registers)[index];
+    sum = truncated((keep ? sum : 0) + term, operands);
+  }
+}
+
 }  // namespace
 
 void EncodedMap::encode(const TensorMap& map, std::byte* arguments) {
@@ -156,16 +169,48 @@ void WarpProduct::compute() const {
       for (int row = 0; row < 16; ++row) sums[row] += left[k][row] * right;
     }
     for (int row = 0; row < 16; ++row) {
-      void* registers = lanes[row % 8 * 4 + column % 8 / 2].sums;
-      const int index = column / 8 * 4 + row / 8 * 2 + column % 2;
-      if (a.dtype == int8) {
-        int& sum = static_cast<int*>(registers)[index];
-        sum = (how.keep ? sum : 0) + static_cast<int>(sums[row]);
-      } else {
-        float& sum = static_cast<float*>(registers)[index];
-        sum = truncated((how.keep ? sum : 0) + sums[row], a.dtype);
+      add_to(lanes, row, column, sums[row], a.dtype, how.keep);
+    }
+  }
+}
+
+void spread_matrices(const std::array<LaneMatrices, 32>& lanes, bool transposed) {
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int square = 0; square < 4; ++square) {
+      const auto element = [&](int side) -> unsigned {
+        const int row = lane / 4, column = lane % 4 * 2 + side;
+        return transposed ? lanes[8 * square + column].row[row]
+                          : lanes[8 * square + row].row[column];
+      };
+      lanes[lane].words[square] = element(1) << 16 | element(0);
+    }
+  }
+}
+
+void add_fragments(const std::array<LaneProduct, 32>& lanes) {
+  const DType dtype = dtype_of(lanes[0].a_element);
+  const int bits = 8 * itemsize(dtype), per_word = 32 / bits;
+  const float *of_a = values_of(lanes[0].a_element), *of_b = values_of(lanes[0].b_element);
+  std::array<std::array<double, 16>, 32> left, right;  // by k, then by line
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int word = 0; word < 4; ++word) {
+      for (int i = 0; i < per_word; ++i) {
+        const auto k = [&](int half) { return (4 * half + lane % 4) * per_word + i; };
+        const auto code = [&](const unsigned* words) {
+          return words[word] >> i * bits & ((1U << bits) - 1);
+        };
+        left[k(word / 2)][word % 2 * 8 + lane / 4] = of_a[code(lanes[lane].a)];
+        right[k(word % 2)][word / 2 * 8 + lane / 4] = of_b[code(lanes[lane].b)];
       }
     }
+  }
+  for (int column = 0; column < 16; ++column) {
+    std::array<double, 16> sums{};
+    for (int k = 0; k < 8 * per_word; ++k) {
+#pragma GCC unroll 16
+      for (int row = 0; row < 16; ++row) sums[row] += left[k][row] * right[k][column];
+    }
+    for (int row = 0; row < 16; ++row) add_to(lanes, row, column, sums[row], dtype);
   }
 }
 

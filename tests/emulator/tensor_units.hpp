@@ -34,4 +34,14 @@ struct WarpProduct {
   void compute() const;
 };
 
+/// One lane's part in an ldmatrix.
+struct LaneMatrices {
+  unsigned* words = nullptr;
+  std::array<std::uint16_t, 8> row{};  // that it named
+};
+void spread_matrices(const std::array<LaneMatrices, 32>& lanes, bool transposed);
+
+/// mma.sync.
+void add_fragments(const std::array<LaneProduct, 32>& lanes);
+
 }  // namespace warpfuse::emulator

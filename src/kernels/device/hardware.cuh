@@ -100,6 +100,26 @@ WF_DEVICE void copy_async(void* to, const void* from) {
   }
 }
 
+/// The same, but that only the first `count` bytes are read, and the rest become zeros.
+template <int Bytes>
+WF_DEVICE void copy_or_clear(void* to, const void* from, unsigned count) {
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(count));
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
+                 "l"(from), "n"(Bytes), "r"(count));
+  }
+}
+
+/// The same for all of 16 bytes or none of them, in fewer instructions.
+WF_DEVICE void copy_if(void* to, const void* from, bool wanted) {
+  asm volatile(
+      "{ .reg .pred skips; setp.eq.u32 skips, %2, 0;"
+      "  cp.async.cg.shared.global [%0], [%1], 16, skips; }" ::"r"(shared_address(to)),
+      "l"(from), "r"(+wanted));
+}
+
 WF_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -207,7 +227,11 @@ WF_DEVICE void arrive_in_block(Barrier* barrier, int rank) {
 
 /// Adds to two neighbours in global memory, and does not wait for that.
 WF_DEVICE void atomic_add_pair(float* address, float first, float second) {
-  WF_HOPPER_ASM("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(first), "f"(second));
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(first), "f"(second));
+#else
+  atomicAdd(address, first), atomicAdd(address + 1, second);
+#endif
 }
 
 // ---- TMA, the tensor memory accelerator
@@ -355,19 +379,69 @@ WF_DEVICE void wgmma(float (&sums)[Count], const unsigned (&pairs)[4], Descripto
   WF_FROM_REGISTERS(256, "%131, %132, %133, %134", "%135");
 }
 
-/// mma.sync: one warp adds a [16, 4] tile times a [4, 8] one to `sums`. Lane l holds k = l % 4 of
-/// rows l / 4 and l / 4 + 8, and of column l / 4.
-WF_DEVICE void mma_float64(double (&sums)[4], double upper, double lower, double column) {
+// ---- Tensor cores (mma.sync). The whole warp makes each of these calls.
+
+/// ldmatrix: four squares of 8 rows of 16 bytes, where lane l names row l % 8 of square l / 8. Of
+/// each square it gets word l % 4 of row l / 4, after any transposing of the 16-bit elements.
+template <bool Transposed>
+WF_DEVICE void load_matrices(unsigned (&words)[4], unsigned address) {
+#define WF_LDMATRIX(how)                                                                 \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])          \
+               : "r"(address)                                                            \
+               : "memory")
+  if constexpr (Transposed) {
+    WF_LDMATRIX(".trans");
+  } else {
+    WF_LDMATRIX("");
+  }
+}
+
+#define WF_MMA_SYNC(a_type, b_type, c, types)                                               \
+  if constexpr (A == MmaType::a_type && B == MmaType::b_type)                               \
+  asm volatile("mma.sync.aligned.m16n8" types                                               \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \
+               : c(sums[4 * i]), c(sums[4 * i + 1]), c(sums[4 * i + 2]), c(sums[4 * i + 3]) \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * i]), "r"(b[2 * i + 1]))
+
+/// Adds 16 rows of A times 16 columns of B to `sums`, over 32 bytes of k. `a` has the squares of
+/// the first 16 bytes and then the others', and `b` those of the first 8 columns and then the
+/// others'. FP8 needs compute capability 8.9.
+template <MmaType A, MmaType B, class Sum>
+WF_DEVICE void mma_sync(Sum (&sums)[8], const unsigned (&a)[4], const unsigned (&b)[4]) {
+  static_assert(A == MmaType::e4m3 || A == MmaType::e5m2 ? B == MmaType::e4m3 || B == MmaType::e5m2
+                                                         : A == B);
+  WF_UNROLL for (int i = 0; i < 2; ++i) {
+    WF_MMA_SYNC(bfloat16, bfloat16, "+f", "k16.row.col.f32.bf16.bf16.f32");
+    WF_MMA_SYNC(float16, float16, "+f", "k16.row.col.f32.f16.f16.f32");
+    WF_MMA_SYNC(e4m3, e4m3, "+f", "k32.row.col.f32.e4m3.e4m3.f32");
+    WF_MMA_SYNC(e4m3, e5m2, "+f", "k32.row.col.f32.e4m3.e5m2.f32");
+    WF_MMA_SYNC(e5m2, e4m3, "+f", "k32.row.col.f32.e5m2.e4m3.f32");
+    WF_MMA_SYNC(e5m2, e5m2, "+f", "k32.row.col.f32.e5m2.e5m2.f32");
+    WF_MMA_SYNC(int8, int8, "+r", "k32.row.col.s32.s8.s8.s32");
+  }
+}
+
+/// One warp adds a [16, 16] tile times a [16, 8] one to `sums`. For each four values of k, lane l
+/// holds k = l % 4 of rows l / 4 and l / 4 + 8, and of column l / 4. Only Hopper has this shape.
+WF_DEVICE void mma_float64(double (&sums)[4], const double (&a)[8], const double (&b)[4]) {
   WF_HOPPER_ASM(
-      "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, "
-      "%2, %3};" : "+d"(sums[0]),
-      "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3]) : "d"(upper), "d"(lower), "d"(column));
+      "mma.sync.aligned.m16n8k16.row.col.f64.f64.f64.f64 {%0, %1, %2, %3},"
+      " {%4, %5, %6, %7, %8, %9, %10, %11}, {%12, %13, %14, %15}, {%0, %1, %2, %3};" : "+d"(
+          sums[0]),
+      "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3]) : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]),
+      "d"(a[4]), "d"(a[5]), "d"(a[6]), "d"(a[7]), "d"(b[0]), "d"(b[1]), "d"(b[2]), "d"(b[3]));
 }
 
 // ---- Numbers
 
 /// Toward zero, and saturating. `x` is not NaN.
 WF_DEVICE int truncate_to_int(double x) { return __double2int_rz(x); }
+
+/// The upper word of two that are shifted left together, by under 32 bits.
+WF_DEVICE unsigned shift_pair_left(unsigned low, unsigned high, unsigned bits) {
+  return __funnelshift_l(low, high, bits);
+}
 
 WF_DEVICE int count_bits(unsigned word) { return __popc(word); }
 

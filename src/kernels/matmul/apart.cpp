@@ -37,14 +37,14 @@ std::vector<Step> steps_apart(const Task& task) {
   rest.kernels.clear();
   rest.reads.insert(product);
   std::erase(rest.writes, product);
-  std::vector<Step> steps;
-  for (const Group* group : {&first, static_cast<const Group*>(&rest)}) {
-    Task part{*group, around, task.gpu, task.workspace, task.families, task.deterministic};
-    std::ranges::move(cheapest_steps(part), std::back_inserter(steps));
-    if (group != &first) break;
-    steps.back().operations = {"matmul"};
-    steps.back().reason = "its epilogue is faster as a kernel of its own";
-  }
+  const auto steps_for = [&](const Group& group) {
+    Task part{group, around, task.gpu, task.workspace, task.families, task.deterministic};
+    return cheapest_steps(part);
+  };
+  std::vector<Step> steps = steps_for(first);
+  steps.back().operations = {"matmul"};
+  steps.back().reason = "its epilogue is faster as a kernel of its own";
+  std::ranges::move(steps_for(rest), std::back_inserter(steps));
   return steps;
 }
 

@@ -7,7 +7,8 @@
 namespace warpfuse {
 
 Step gated_native_step(const MatmulCall& product, Address gate) {
-  constexpr int side = 128, block_threads = 256, shared_bytes = 4 * side * 20 * 8;
+  constexpr int side = 128, block_threads = 256, depth = 4;
+  const int shared_bytes = depth * 2 * side * 20 * itemsize(product.dtype);
   const Matrix &a = product.a, &b = product.b, &c = product.c;
   const bool a_along_k = a.column_stride == 1, b_along_k = b.row_stride == 1;
   const std::int64_t down = ceil_div(product.m, side), across = ceil_div(product.n, side);
@@ -31,8 +32,9 @@ Step gated_native_step(const MatmulCall& product, Address gate) {
   static constexpr bool a_along_k = {};
   static constexpr bool b_along_k = {};
   static constexpr int shared_bytes = {};
+  static constexpr int depth = {};
 )",
-                  device_type(product.dtype), a_along_k, b_along_k, shared_bytes);
+                  device_type(product.dtype), a_along_k, b_along_k, shared_bytes, depth);
   KernelCall call =
       kernel_call("native_matmul", "run_native_matmul", block_threads, 1, constants, arguments);
   call.launch = {product.batch * down * across, block_threads, 1, shared_bytes};

@@ -1,4 +1,4 @@
-// What runs where a guard refuses an emulation: a double-buffered GEMM on the float64 tensor cores,
+// What runs where a guard refuses an emulation: a multistage GEMM on the float64 tensor cores,
 // by mma.sync. They are as fast as float32 arithmetic, so they serve that too. Unlike a library's
 // kernel, this one can be skipped by a value on the GPU.
 #pragma once
@@ -11,9 +11,9 @@ namespace wf {
 template <class T, bool AlongK>
 struct NativeTile {
   static constexpr int lines = 128, step_k = 16, threads = 256;
+  /// With this padding, the elements that a warp reads together are in different banks.
+  static constexpr int pitch = AlongK ? step_k + 4 : lines + 32 / sizeof(T);
   static constexpr int capacity = lines * (step_k + 4);
-
-  static constexpr int count = lines * step_k / threads;
   /// A thread's elements lie so many lines, or values of k, apart.
   static constexpr int apart = threads / (AlongK ? step_k : lines);
   const int line = AlongK ? thread_index() / step_k : thread_index() % lines;
@@ -22,7 +22,6 @@ struct NativeTile {
   const T* next;
   long long stride;  // of the axis that is not contiguous
   int lines_left, k_left;
-  T held[count];
 
   WF_DEVICE NativeTile(const T* matrix, long long stride, int first_line, int line_count,
                        int k_count)
@@ -31,40 +30,37 @@ struct NativeTile {
         lines_left(line_count - first_line - line),
         k_left(k_count - k) {}
 
-  /// With this padding, the 16 doubles that half a warp reads are in different banks.
   static WF_DEVICE int place(int line, int k) {
-    return AlongK ? line * (step_k + 4) + k : k * (lines + 4) + line;
+    return AlongK ? line * pitch + k : k * pitch + line;
   }
 
-  WF_DEVICE void load() {
+  WF_DEVICE void fetch(T* tile) {
     const int room = AlongK ? (k_left > 0 ? lines_left : 0) : (lines_left > 0 ? k_left : 0);
     const T* from = next;
-    WF_UNROLL for (int i = 0; i < count; ++i, from += apart * stride) held[i] =
-        i * apart < room ? read(from) : 0;
+    WF_UNROLL for (int i = 0; i < (AlongK ? lines : step_k); i += apart) {
+      copy_or_clear<sizeof(T)>(tile + place(line, k) + i * pitch, from, i < room ? sizeof(T) : 0);
+      from += apart * stride;
+    }
     next += AlongK ? step_k : step_k * stride;
     k_left -= step_k;
-  }
-  WF_DEVICE void store(double* tile) const {
-    WF_UNROLL for (int i = 0; i < count; ++i) {
-      write<double>(tile + place(line, k) + i * (AlongK ? place(apart, 0) : place(0, apart)),
-                    held[i]);
-    }
   }
 };
 
 template <class Body>
 concept NativeMatmulBody = requires(const Body& body, typename Body::Element* element) {
-  needs(body.a_along_k, body.b_along_k, body.shared_bytes, body.gate, body.a, body.b, body.c,
-        body.batch_strides, body.strides, body.m, body.n, body.k, body.matrix_tiles, body.order);
+  needs(body.a_along_k, body.b_along_k, body.shared_bytes, body.depth, body.gate, body.a, body.b,
+        body.c, body.batch_strides, body.strides, body.m, body.n, body.k, body.matrix_tiles,
+        body.order);
 };
 
-/// Eight warps each take 64 rows by 32 columns. A step's loads run during the step before.
+/// Eight warps each take 64 rows by 32 columns.
 template <NativeMatmulBody Body>
 WF_DEVICE void run_native_matmul(const Body& body) {
   using T = typename Body::Element;
   using A = NativeTile<T, Body::a_along_k>;
   using B = NativeTile<T, Body::b_along_k>;
-  static_assert(Body::shared_bytes == 2 * (A::capacity + B::capacity) * sizeof(double));
+  constexpr int depth = Body::depth;
+  static_assert(Body::shared_bytes == depth * (A::capacity + B::capacity) * sizeof(T));
   const int m = body.m, n = body.n, k = body.k;
   if (read(body.gate) == 0) return;
   const int matrix = body.matrix_tiles.quotient(block_index());
@@ -76,32 +72,32 @@ WF_DEVICE void run_native_matmul(const Body& body) {
   const int line = row_of(0, 0), part = quad_lane();
 
   Accumulator<32, double> results[4] = {};
-  const bool has_work = top + first_row < m && left + first_column < n;
-  const auto buffer = [](int step) {
-    return reinterpret_cast<double*>(shared_memory()) + step % 2 * 2 * A::capacity;
+  const auto buffer = [](unsigned step) {
+    return reinterpret_cast<T*>(shared_memory()) + step % depth * (A::capacity + B::capacity);
   };
-  rows.load(), columns.load();
-  rows.store(buffer(0)), columns.store(buffer(0) + A::capacity);
+  const auto fetch = [&](int step) {
+    rows.fetch(buffer(step)), columns.fetch(buffer(step) + A::capacity), commit_copies();
+  };
+  WF_NO_UNROLL for (int step = 0; step < depth - 1; ++step) fetch(step);
   WF_NO_UNROLL for (int step = 0; step * A::step_k < k; ++step) {
-    const double *of_a = buffer(step), *of_b = of_a + A::capacity;
+    const T *of_a = buffer(step), *of_b = of_a + A::capacity;
+    wait_for_copy_groups<depth - 2>();
     sync_block();
-    WF_UNROLL for (int at = 0; at < A::step_k; at += 4) {
-      // Half of the warps go first, so that each scheduler always has one that multiplies.
-      if (at == (first_row == 0 ? 0 : 4)) rows.load(), columns.load();
-      if (at == 12) rows.store(buffer(step + 1)), columns.store(buffer(step + 1) + A::capacity);
-      if (!has_work) continue;
-      double x[8], y[4];  // for each eight rows, and each eight columns
-      WF_UNROLL for (int i = 0; i < 8; ++i) x[i] =
-          read(of_a + A::place(first_row + 8 * i + line, at + part));
-      WF_UNROLL for (int j = 0; j < 4; ++j) y[j] =
-          read(of_b + B::place(first_column + 8 * j + line, at + part));
-      WF_UNROLL for (int i = 0; i < 4; ++i) {
-        WF_UNROLL for (int j = 0; j < 4; ++j) {
-          mma_float64(results[i].template slice<8>(8 * j).values, x[2 * i], x[2 * i + 1], y[j]);
-        }
-      }
+    double y[4][4];  // for each eight columns, and each four values of k
+    WF_UNROLL for (int j = 0; j < 4; ++j) {
+      WF_UNROLL for (int e = 0; e < 4; ++e) y[j][e] =
+          read(of_b + B::place(first_column + 8 * j + line, 4 * e + part));
+    }
+    WF_UNROLL for (int i = 0; i < 4; ++i) {
+      double x[8];
+      WF_UNROLL for (int e = 0; e < 8; ++e) x[e] =
+          read(of_a + A::place(first_row + 16 * i + e % 2 * 8 + line, e / 2 * 4 + part));
+      WF_UNROLL for (int j = 0; j < 4; ++j)
+          mma_float64(results[i].template slice<8>(8 * j).values, x, y[j]);
+      if (i == 1) fetch(step + depth - 1);  // while the tensor cores have work
     }
   }
+  wait_for_copies();
 
   WF_UNROLL for (int i = 0; i < 4; ++i) {
     WF_UNROLL for (const auto cell : results[i].cells()) {

@@ -83,7 +83,14 @@ WF_DEVICE void write(T* address, const T& value) {
 template <int Bytes>
 WF_DEVICE void copy_async(void* to, const void* from) {
   static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
-  machine->copy_async(to, from, Bytes);
+  machine->copy_async(to, from, Bytes, Bytes);
+}
+template <int Bytes>
+WF_DEVICE void copy_or_clear(void* to, const void* from, unsigned count) {
+  machine->copy_async(to, from, Bytes, count);
+}
+WF_DEVICE void copy_if(void* to, const void* from, bool wanted) {
+  copy_or_clear<16>(to, from, wanted ? 16 : 0);
 }
 WF_DEVICE void prefetch_to_l2(const void* address) { read(static_cast<const char*>(address)); }
 WF_DEVICE void commit_copies() { machine->commit_copies(); }
@@ -192,12 +199,24 @@ WF_DEVICE void wgmma(float (&sums)[Count], const unsigned (&pairs)[4], Descripto
   machine->multiply({sums, 2 * Count, {0, A}, {b, B, BTransposed}, accumulate != 0, pairs});
 }
 
-WF_DEVICE void mma_float64(double (&sums)[4], double upper, double lower, double column) {
-  machine->multiply_doubles(sums, upper, lower, column);
+template <bool Transposed>
+WF_DEVICE void load_matrices(unsigned (&words)[4], unsigned address) {
+  machine->load_matrices(words, shared_memory() + address, Transposed);
+}
+template <MmaType A, MmaType B, class Sum>
+WF_DEVICE void mma_sync(Sum (&sums)[8], const unsigned (&a)[4], const unsigned (&b)[4]) {
+  machine->multiply_fragments({sums, A, B, a, b});
+}
+
+WF_DEVICE void mma_float64(double (&sums)[4], const double (&a)[8], const double (&b)[4]) {
+  for (int i = 0; i < 4; ++i) machine->multiply_doubles(sums, a[2 * i], a[2 * i + 1], b[i]);
 }
 
 // ---- Numbers
 
+WF_DEVICE unsigned shift_pair_left(unsigned low, unsigned high, unsigned bits) {
+  return (static_cast<unsigned long long>(high) << 32 | low) << bits >> 32;
+}
 WF_DEVICE int truncate_to_int(double x) {
   return static_cast<int>(fmin(fmax(x, -0x1p31), 0x1p31 - 1));
 }

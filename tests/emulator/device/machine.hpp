@@ -23,6 +23,13 @@ struct Product {
   const unsigned* pairs = nullptr;  // in place of `a`; read only when the product is waited for
 };
 
+/// One lane's part in an mma.sync of 16 columns.
+struct LaneProduct {
+  void* sums;
+  Element a_element, b_element;
+  const unsigned *a, *b;
+};
+
 class Machine {
  public:
   // Of the thread that is running.
@@ -34,7 +41,8 @@ class Machine {
 
   /// Throws unless the running thread may make this access. The kernel then makes it itself.
   virtual void check(Access access, const void* address, int bytes, int alignment) = 0;
-  virtual void copy_async(void* to, const void* from, int bytes) = 0;
+  /// It reads the first `count` of the bytes, and the rest become zeros.
+  virtual void copy_async(void* to, const void* from, int bytes, int count) = 0;
   virtual void commit_copies() = 0;
   virtual void wait_for_copy_groups(int pending) = 0;
   virtual unsigned shared_address(const void* pointer) = 0;
@@ -61,6 +69,8 @@ class Machine {
   virtual void wgmma_commit() = 0;
   virtual void wgmma_wait(int pending) = 0;
 
+  virtual void load_matrices(unsigned* words, const char* row, bool transposed) = 0;
+  virtual void multiply_fragments(const LaneProduct& product) = 0;
   virtual void multiply_doubles(double* sums, double upper, double lower, double column) = 0;
 
   virtual void trap(const char* reason) = 0;
