@@ -37,6 +37,22 @@ TEST_P(Epilogue, APickFromALogSoftmaxStoresNoLogits) {
   EXPECT_THAT(outside, raises("index 333"));
 }
 
+TEST_P(Epilogue, RowsThatStartMidVector) {
+  const auto head = [](Expr x, Expr w, Expr bias) {
+    const Expr y = matmul(x, w.mT()) + bias;
+    return std::tuple(y, argmax(y, -1), min(y, -1));
+  };
+  const auto wide = [](Expr x, Expr w) { return astype(matmul(x, w.mT()), float32) * 2; };
+  const Tensor x = whole_numbers({2, 35, 8});
+  for (const std::int64_t n : {3, 33, 127, 191, 386, 577}) {
+    SCOPED_TRACE(n);
+    const Tensor w = whole_numbers({n, 8}), bias = whole_numbers({n});
+    EXPECT_EQ(families(on_vectors<3>(head), {x.spec(), w.spec(), bias.spec()}), "matmul reduce");
+    check(head, x, w, bias);
+    check(wide, x, w);
+  }
+}
+
 TEST(EpiloguePlan, ManyWholeInputsDoNotSpill) {
   const auto mixed = [](Expr x, Expr w, Expr a, Expr b, Expr c, Expr d) {
     return matmul(x, w.mT()) * a + b * c + d;

@@ -230,7 +230,7 @@ class TensorUnits : public Hardware {
                           wait_for_phase(barrier, 0);
                           using Tile = SharedTile<float16, 64, 64>;
                           const auto tile = ((Tile*)box)->address();
-                          {} Mma::commit(); Mma::wait(sums); write(out + i, {});)",
+                          {} Mma<Wgmma>::commit(); Mma<Wgmma>::wait(sums); write(out + i, {});)",
                        expect_a_box, start, result),
            expected, {.threads = 128, .shared_bytes = 9216});
   }
@@ -264,8 +264,8 @@ TEST_P(TensorUnits, MatmulsOfTilesEitherWayRound) {
       }
       return total;
     };
-    expect_matmul(fmt::format(R"(Accumulator<64> sums; Mma::fence();
-                                 Mma::multiply(sums, SharedOperand<Tile, {0}>::of(tile),
+    expect_matmul(fmt::format(R"(Accumulator<64> sums; Mma<Wgmma>::fence();
+                                 Mma<Wgmma>::multiply(sums, SharedOperand<Tile, {0}>::of(tile),
                                                SharedOperand<Tile, !{0}>::of(tile));)",
                               turned),
                   "int(sums[{0}] * 0x1p48F) + int(sums[{6}] * 0x1p48F) / 2",
@@ -277,7 +277,7 @@ TEST_P(TensorUnits, MatmulsFromRegisters) {
   // The upper rows are ones, which sum the tile's columns, and the lower rows zeros.
   expect_matmul(R"(Accumulator<64> sums; RegisterOperand<float16, 64> ones;
                    for (auto pair : ones.pairs()) ones[pair] = pair.own_row() ? 0 : 0x3c003c00;
-                   Mma::fence(ones); Mma::multiply(sums, ones, transposed(tile));)",
+                   Mma<Wgmma>::fence(ones); Mma<Wgmma>::multiply(sums, ones, transposed(tile));)",
                 "int(sums[{4}] * 0x1p24F) + int(sums[{6}] * 0x1p24F)", [](int t) {
                   int sum = 0;
                   for (int k = 0; k < 64; ++k) sum += half(k, 8 + t % 4 * 2);
@@ -288,8 +288,8 @@ TEST_P(TensorUnits, MatmulsFromRegisters) {
 TEST_P(TensorUnits, MatmulsOfATileThatThreadsWrote) {
   // Every element is one, so every sum is the 64 values of k.
   expect_matmul(R"(for (int n = t; n < 2048; n += 128) write((unsigned*)box + n, 0x3c003c00U);
-                   fence_async_proxy(); sync_block(); Accumulator<48> sums; Mma::fence();
-                   Mma::multiply(sums, transposed(tile), transposed(tile).slice<48>(0));)",
+                   fence_async_proxy(); sync_block(); Accumulator<48> sums; Mma<Wgmma>::fence();
+                   Mma<Wgmma>::multiply(sums, transposed(tile), transposed(tile).slice<48>(0));)",
                 "int(sums[{0}] + sums[{23}])", [](int) { return 128; });
 }
 

@@ -62,7 +62,7 @@ Gpu describe_gpu(CUdevice device) {
   const double bus_rate = 2e3 * attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
                           attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
   gpu.ceilings = estimate_ceilings(gpu, bus_rate);
-  return gpu;
+  return with_limits_of(gpu, environment("WARPFUSE_LIMITS"));
 }
 
 Gpu within_context(Gpu gpu) {

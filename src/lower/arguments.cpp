@@ -97,17 +97,26 @@ std::string KernelArguments::band_order(std::string name, std::int64_t down, std
 }
 
 std::string KernelArguments::tiled(std::string name, Address address, TensorMap map,
-                                   std::int64_t inner_batch) {
-  if (!declare("Tiled", name)) return name;
-  map.position = static_cast<int>(round_up(std::ssize(bytes_), TensorMap::bytes));
-  tensor_maps_.push_back(map);
+                                   std::int64_t inner_batch, bool for_tma) {
+  const std::int64_t row_bytes = map.lengths[0] * map.element_bytes;
+  const bool ragged = row_bytes % vector_bytes != 0;
+  if (!declare(for_tma ? "TmaTiled" : fmt::format("Tiled<Strided<{}>>", ragged), name)) return name;
+  const int alignment = for_tma ? TensorMap::bytes : 8;
+  map.position = static_cast<int>(round_up(std::ssize(bytes_), alignment));
   patches_.push_back({map.position, address.slot});
   bytes_.resize(map.position);
   append(address.offset);
-  bytes_.resize(map.position + TensorMap::bytes);
+  if (for_tma) {
+    tensor_maps_.push_back(map);
+    bytes_.resize(map.position + TensorMap::bytes);
+  } else {
+    for (const std::int64_t stride : map.strides) append(stride);
+    for (const std::int64_t length : {map.lengths[1], row_bytes})
+      append(static_cast<std::uint32_t>(length));
+  }
   append_divider(int32, inner_batch);
   for (const int axis : {2, 3}) append(static_cast<std::int32_t>(map.lengths[axis] - 1));
-  bytes_.resize(map.position + 2 * TensorMap::bytes);
+  bytes_.resize(round_up(std::ssize(bytes_), alignment));
   return name;
 }
 

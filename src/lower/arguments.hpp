@@ -24,8 +24,9 @@ class KernelArguments {
   /// A `BandOrder`, as device/tiles.cuh declares it.
   std::string band_order(std::string name, std::int64_t down, std::int64_t height,
                          std::int64_t across);
-  /// A `Tiled`, as device/tiles.cuh declares it.
-  std::string tiled(std::string name, Address address, TensorMap map, std::int64_t inner_batch);
+  /// A `Tiled`, as device/tiles.cuh declares it: for TMA, or else for device/copy_loader.cuh.
+  std::string tiled(std::string name, Address address, TensorMap map, std::int64_t inner_batch,
+                    bool for_tma);
 
   const std::string& declarations() const { return declarations_; }
   void fill(KernelCall& call) const;

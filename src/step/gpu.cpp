@@ -13,10 +13,11 @@ namespace warpfuse {
 namespace {
 
 /// By capability. docs/profiling.md says where the ceilings come from.
-const std::array<Gpu, 6>& named_gpus() {
+const std::array<Gpu, 7>& named_gpus() {
   // Other threads may still plan while the process ends.
-  static const auto& gpus = *new std::array<Gpu, 6>{{
+  static const auto& gpus = *new std::array<Gpu, 7>{{
       {"a100", 80, 108, 2048, 163 << 10, {2.039e12, 312e12, 19.5e12, 19.5e12, "published"}},
+      {"rtx3090", 86, 82, 1536, 99 << 10, {0.936e12, 71e12, 35.6e12, 0.56e12, "published"}},
       {"l40s", 89, 142, 1536, 99 << 10, {0.864e12, 362e12, 91.6e12, 1.4e12, "published"}},
       {"h100", 90, 132, 2048, 227 << 10, {3.0e12, 798e12, 51e12, 55e12, "recorded"}},
       {"h200", 90, 132, 2048, 227 << 10, {4.2e12, 788e12, 51e12, 55e12, "recorded"}},
@@ -41,6 +42,16 @@ const Gpu& named_gpu(std::string_view name) {
          fmt::join(gpus | std::views::transform(&Gpu::name), ", "));
   }
   return *found;
+}
+
+Gpu with_limits_of(Gpu gpu, std::string_view name) {
+  if (name.empty()) return gpu;
+  const Gpu& smaller = named_gpu(name);
+  gpu.portable = true;
+  gpu.shared_bytes_per_block = std::min(gpu.shared_bytes_per_block, smaller.shared_bytes_per_block);
+  gpu.threads_per_sm = std::min(gpu.threads_per_sm, smaller.threads_per_sm);
+  gpu.cluster_limit = std::min(gpu.cluster_limit, smaller.max_cluster());
+  return gpu;
 }
 
 Ceilings estimate_ceilings(const Gpu& gpu, double bus_rate) {

@@ -56,6 +56,7 @@ Emulator::Emulator(const Settings& settings)
            .l2_bytes = 64 << 10},
       compiler_(settings.cache, settings.compiler_flags) {
   gpu_.ceilings = estimate_ceilings(gpu_, 25e9 * gpu_.sm_count);
+  gpu_ = with_limits_of(gpu_, environment("WARPFUSE_LIMITS"));
 }
 
 std::vector<Device::Kernel> Emulator::load(std::span<const KernelStep> steps) {

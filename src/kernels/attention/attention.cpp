@@ -26,22 +26,28 @@ struct Buffers {
   int tile_bytes = 0;    // of keys and values
   int narrow_bytes = 0;  // of the same as they land, if that is in FP8
   int room = 0;
+  std::optional<MultistageBlock> multistage;
   Staging staging;
   std::map<ValueId, int> pitches;  // of what is staged
 
   Buffers(const Node& node, const Body& rules, const Gpu& gpu)
       : room(gpu.shared_bytes_per_block - bookkeeping_bytes) {
     const auto& tiles = *config_of<AttentionConfig>(node);
-    const auto row_bytes = [&](const char* which) {
-      return static_cast<int>(2 * round_up(operand_at(node, which)->shape[3], panel_width));
-    };
-    query_bytes = tiles.tile_rows * row_bytes("q");
-    tile_bytes = tiles.tile_keys * (row_bytes("k") + row_bytes("v"));
-    for (const char* which : {"k", "v"}) {
-      const Node& pages = *operand_at(node, which);
-      if (itemsize(pages.dtype) > 1) continue;
-      narrow_bytes += tiles.tile_keys * static_cast<int>(round_up(pages.shape[3], 2 * panel_width));
+    const auto length = [&](const char* which) { return operand_at(node, which)->shape[3]; };
+    query_bytes = tiles.tile_rows * row_bytes(length("q"));
+    tile_bytes = tiles.tile_keys * (row_bytes(length("k")) + row_bytes(length("v")));
+    if (itemsize(operand_at(node, "k")->dtype) == 1)
+      narrow_bytes = tiles.tile_keys * (row_bytes(length("k"), 1) + row_bytes(length("v"), 1));
+    int taken = query_bytes + 2 * tile_bytes;
+    if (!gpu.warp_specializes()) {
+      multistage.emplace(tiles, *operand_at(node, "k"), *operand_at(node, "v"), gpu);
+      taken = multistage->shared_bytes;
     }
+    // Staging must leave an SM its second block.
+    const auto fits = [&](int bytes) {
+      return taken + bytes <= room && (!multistage || gpu.resident_blocks(taken + bytes) >=
+                                                          std::min(multistage->resident, 2));
+    };
     if (tiles.packed) return;  // rows then differ in their heads too
     for (const ValueId id : loads_for(node, rules, {"score", "partial_score", "visible"})) {
       const Access& access = *rules.values[id].access();
@@ -55,7 +61,7 @@ struct Buffers {
       const int size = itemsize(access.dtype);
       const int pitch = tiles.tile_keys * size + std::max(8 * size, vector_bytes);
       const int bytes = by_query ? tiles.tile_rows * pitch : pitch;
-      if (query_bytes + 2 * tile_bytes + staging.bytes + bytes > room) continue;
+      if (!fits(staging.bytes + bytes)) continue;
       staging.add(id, bytes);
       pitches[id] = by_query ? pitch : 0;
     }
@@ -63,6 +69,12 @@ struct Buffers {
 
   /// Declares the depths of the rings, and returns the bytes of shared memory.
   int describe(Source& source) const {
+    source.constant("staged_bytes", std::max(staging.bytes, vector_bytes));
+    if (multistage) {
+      source.constant("depth", multistage->depth);
+      source.constant("threads", multistage->threads);
+      return multistage->shared_bytes + staging.bytes;
+    }
     int left = room - query_bytes - 2 * (tile_bytes + narrow_bytes) - staging.bytes;
     const auto deepen = [&](const char* name, int depth, int most, int bytes) {
       for (; depth < most && left >= bytes; ++depth) left -= bytes;
@@ -72,7 +84,6 @@ struct Buffers {
     deepen("query_depth", 1, 2, query_bytes);
     if (narrow_bytes > 0) deepen("narrow_depth", 2, 4, narrow_bytes);
     deepen("depth", 2, narrow_bytes > 0 ? 2 : 4, tile_bytes);
-    source.constant("staged_bytes", std::max(staging.bytes, vector_bytes));
     return room - left + bookkeeping_bytes;
   }
 };
@@ -114,7 +125,7 @@ std::int64_t describe_items(KernelArguments& arguments, const Node& node, const 
       ceil_div(2 * space[3] * (q[3] + node.shape[4]) * key_heads * tiles.group, q[1] * parts);
   const std::int64_t sections =
       tiles.paged ? 1 : std::min(ceil_div(units * unit_bytes, section_bytes), units);
-  const std::int64_t blocks = std::min<std::int64_t>(units * query_tiles, gpu.sm_count);
+  const std::int64_t blocks = blocks_for(units * query_tiles, gpu);
 
   arguments.band_order("order", units, ceil_div(units, sections), query_tiles);
   for (const auto& [name, value] :
@@ -151,8 +162,7 @@ void describe_arrays(KernelArguments& arguments, const Task& task) {
   tiled("q", "q", tiles.packed ? 1 : tiles.tile_rows);
   tiled("k", "k", box_rows);
   tiled("v", "v", box_rows);
-  tiled("v_rows", "v", 1);
-  tiled("v_eights", "v", 8);
+  if (task.gpu.warp_specializes()) tiled("v_rows", "v", 1), tiled("v_eights", "v", 8);
   arguments.number("box_rows", int32, box_rows);
 
   describe_result(arguments, "out", task.around.buffer(&node), node.shape);
@@ -179,7 +189,10 @@ Step attention_step(const Task& task, const Body& rules) {
   const Buffers buffers(node, rules, gpu);
   Source source(rules, {.pack_size = 2, .ragged = true, .index = index_type(rules)}, space,
                 buffers.staging);
-  source.resident_blocks = 1;
+  const bool specialized = gpu.warp_specializes();
+  source.resident_blocks = specialized ? 1 : buffers.multistage->resident;
+  source.flag("warp_specialized", specialized);
+  source.constant("slabs", tiles.slabs);
   source.declare(fmt::format("\n  using Element = {};\n", device_type(q.dtype)));
   // FP8 widens to float16 in the fewest instructions, but dropout's weights may pass its range.
   const bool widens = buffers.narrow_bytes > 0;
@@ -198,7 +211,8 @@ Step attention_step(const Task& task, const Body& rules) {
   source.constant("tile_rows", tiles.tile_rows);
   source.constant("tile_keys", tiles.tile_keys);
   source.constant("head_steps", static_cast<int>(ceil_div(q.shape[3], 16)));
-  source.constant("value_columns", static_cast<int>(round_up(v.shape[3], panel_width)));
+  source.constant("value_columns",
+                  static_cast<int>(round_up(v.shape[3], specialized ? panel_width : 32)));
   const int shared_bytes = buffers.describe(source);
   source.constant("shared_bytes", shared_bytes);
   describe_staged(source, node, buffers);
@@ -217,9 +231,12 @@ Step attention_step(const Task& task, const Body& rules) {
     describe_rule(source, node, name, int32);
   describe_rule(source, node, "value_scale", float32);
 
-  const int threads = (widens ? 3 : 1) * 128 + 2 * tiles.tile_rows;
+  const int threads =
+      specialized ? (widens ? 384 : 128) + 2 * tiles.tile_rows : buffers.multistage->threads;
   KernelCall call =
-      source.finish("attention", widens ? "run_widening_attention" : "run_attention", threads);
+      specialized
+          ? source.finish("attention", widens ? "run_widening_attention" : "run_attention", threads)
+          : source.finish("multistage_attention", "run_multistage_attention", threads);
   call.launch = {blocks, threads, 1, shared_bytes};
   // Both count every score, whether the mask shows it or not.
   const std::int64_t key_rows = space[0] * k.shape[1] * space[3];

@@ -1,6 +1,6 @@
-// The attention skeleton, after FlashAttention-3 (Shah and others, 2024). Blocks are persistent and
-// warp-specialised: producer warps find and load the tiles that matter (attention_producer.cuh),
-// and each consumer warpgroup takes 64 queries of them.
+// Attention's schedule on Hopper, after FlashAttention-3 (Shah and others, 2024). Blocks are
+// persistent and warp-specialised: producer warps find and load the tiles that matter
+// (attention_producer.cuh), and each consumer warpgroup takes 64 queries of them.
 //
 // Step i starts two matmuls: scores = q keys[i], and output += weights[i - 1] values[i - 1]. The
 // softmax of the first runs during the second, and during those of the other consumers, which take
@@ -8,31 +8,20 @@
 #pragma once
 
 #include "attention_producer.cuh"
-#include "softmax.cuh"
+#include "query_rows.cuh"
 #include "widener.cuh"
 
 namespace wf {
 
 template <class Body>
-concept AttentionBody = ScoresBody<Body> && requires(const Body& body, typename Body::At at,
-                                                     Staged<Body, 1> staged) {
-  needs(body.score(at, staged, nullptr), body.partial_score(at, staged, nullptr),
-        body.visible(at, staged), body.value_scale(at), body.page(at), body.length(at),
-        body.query_end(at), body.q, body.k, body.v, body.tile_rows, body.tile_keys, body.head_steps,
-        body.value_columns, body.paged, body.packed, body.widens, body.stages, body.parts);
-};
-
-template <class Body>
-struct Consumer {
+struct Consumer : QueryRows<Body> {
   using Shared = AttentionShared<Body>;
-  using At = typename Body::At;
-  using Pair = PerElement<float, 2>;
+  using Mma = MmaOf<Body>;
+  using QueryRows<Body>::body, QueryRows<Body>::warp;
   static constexpr int warpgroups = Body::tile_rows / 64;
   static constexpr int keys = Body::tile_keys;
 
-  const Body& body;
   Shared& shared;
-  const unsigned warp;  // among the consumers
   // Were these members, the compiler would put the whole struct in local memory.
   Accumulator<keys>& scores;
   RegisterOperand<typename Body::Weight, keys>& weights;  // the last tile's terms
@@ -43,31 +32,16 @@ struct Consumer {
   Cursor<Body::depth> next_values;
   Cursor<Body::staged_depth> next_staged;
   unsigned items_begun = 0;
-
-  // Of the current item, and of this thread's two rows.
-  int batch, length;
-  RowVector<int> heads, positions;
-  Softmax softmax;
+  Softmax softmax;  // of the current item
 
   WF_DEVICE Item item(unsigned number) const {
     return read(shared.items + number % Shared::remembered_items);
   }
-  WF_DEVICE int row(int r) const { return row_of(warp, r); }
-  WF_DEVICE int token_of(int r) const {
-    return Body::packed ? body.group.quotient(row(r)) : row(r);
-  }
-  WF_DEVICE int head_of(int r) const { return Body::packed ? body.group.remainder(row(r)) : 0; }
-
   /// Returns false when there are no more.
   WF_DEVICE bool begin_item() {
     shared.query_ring.wait_until_full(next_queries);
     const Item next = item(items_begun++);
-    batch = next.batch;
-    length = next.length;
-    WF_UNROLL for (int r = 0; r < 2; ++r) {  // a row with no query pretends to be one that has
-      heads[r] = next.head + head_of(r);
-      positions[r] = maximum(next.position + minimum(token_of(r), next.tokens - 1), 0);
-    }
+    this->begin(next);
     softmax = {};
     return from_first_lane(next.tokens) > 0;
   }
@@ -81,10 +55,10 @@ struct Consumer {
   }
 
   WF_DEVICE void start_scores() {
-    const auto q = shared.queries[next_queries.slot].address().after_rows(warp / 4 * 64);
+    const auto q = shared.queries[next_queries.slot].address();
     const auto k = shared.keys[next_keys.slot].address();
     Mma::fence(scores, output, weights);  // those of both matmuls, before the first starts
-    Mma::multiply_rows(scores, q, k);
+    Mma::multiply_rows(scores, q, warp, k);
     Mma::commit();
   }
 
@@ -112,67 +86,30 @@ struct Consumer {
 
   // ---- From scores to weights
 
-  template <int Count>
-  WF_DEVICE Staged<Body, Count> staged(Cell<keys> cell) const {
-    return {shared.staged[next_staged.slot], cell.row(warp), cell.column()};
-  }
-
-  /// Replaces each pair of scores with `change(at, staged, pair)`. The tile starts at key `first`.
-  WF_DEVICE void change_pairs(int first, auto change) {
-    WF_UNROLL for (const auto pair : scores.pairs()) {
-      const int r = pair.own_row();
-      const Pair changed =
-          change(score_at<Body>(batch, heads[r], positions[r], pair.column(first), whole_pack<2>),
-                 staged<2>(pair), Pair{scores[pair], scores[pair.right()]});
-      scores[pair] = changed[0];
-      scores[pair.right()] = changed[1];
-    }
-  }
-
-  /// Keys past the end pretend to be the last, so that the user's loads need no branch.
-  WF_DEVICE At clamped(int first, Cell<keys> cell) const {
-    const int key = minimum(cell.column(first), maximum(length - 1, 0));
-    return score_at<Body>(batch, heads[cell.own_row()], positions[cell.own_row()], key);
-  }
-
-  /// The mask needs no scores, so it runs while the tensor cores make them.
-  WF_DEVICE CellMask<keys> find_visible(int first) const {
-    CellMask<keys> visible;
-    WF_UNROLL for (const auto cell : scores.cells()) {
-      if (body.visible(clamped(first, cell), staged<1>(cell))[0]) visible.set(cell);
-    }
-    visible.keep_columns_before(length, first);
-    return visible;
-  }
-
   /// `Later` matmuls were started after the scores.
   template <int Later>
-  WF_DEVICE void end_scores(int tile, RowVector<float>& rescale) {
+  WF_DEVICE Softmax::Shift end_scores(int tile) {
     if (is_staged<Body>(tile)) shared.staged_ring.wait_until_full(next_staged);
-    const auto visible = (tile & partly_hidden) != 0 ? find_visible(tile / 4) : CellMask<keys>{};
-    Mma::wait<Later>(scores);
+    const char* staged = shared.staged[next_staged.slot];
+    // The mask needs no scores, so it runs while the tensor cores make them.
+    const auto visible =
+        (tile & partly_hidden) != 0 ? this->find_visible(tile / 4, staged) : CellMask<keys>{};
+    Mma::template wait<Later>(scores);
     shared.key_ring.release(next_keys.slot);
     next_keys.advance();
     if ((tile & ends_item) != 0) {
       shared.query_ring.release_by_thread(next_queries.slot);
       next_queries.advance();
     }
-    if ((tile & partly_hidden) != 0) {
-      WF_UNROLL for (const auto cell : scores.cells()) {
-        const Pair one{scores[cell]};
-        const float score = body.partial_score(clamped(tile / 4, cell), staged<1>(cell), &one)[0];
-        scores[cell] = visible.has(cell) ? score : extreme<float, false>();
-      }
-    } else {
-      change_pairs(tile / 4,
-                   [&](const At& at, auto data, Pair pair) { return body.score(at, data, &pair); });
-    }
+    this->apply_rules(scores, tile, visible, staged);
     if (is_staged<Body>(tile)) {
       shared.staged_ring.release_by_thread(next_staged.slot);
       next_staged.advance();
     }
-    softmax.add(scores, body.scale, rescale);
-    change_pairs(tile / 4, [&](const At& at, auto, Pair pair) { return body.weight(at, &pair); });
+    const auto shift = softmax.move_peak(scores, body.scale);
+    if (vote(shift.is_huge()) != 0) shift.subtract_huge(scores);
+    this->weigh(scores, tile, softmax, shift);
+    return shift;
   }
 
   // ---- Results
@@ -180,29 +117,7 @@ struct Consumer {
   WF_DEVICE void write_results(unsigned number, const Softmax& finished) const {
     const Item of = item(number);
     const bool bad = Body::paged && read(shared.bad_pages + number % Shared::remembered_items) != 0;
-    const int quad = quad_lane();
-    WF_UNROLL for (int r = 0; r < 2; ++r) {
-      const bool exists = token_of(r) < of.tokens;
-      const float total = bad ? bit_cast<float>(0x7fffffffU) : finished.total(r);
-      const bool blind = total == 0 || (Body::paged && of.position + token_of(r) < 0);
-      const At at = score_at<Body>(of.batch, of.head + head_of(r), 0, 0);
-      const float factor = fast_reciprocal(total) * body.value_scale(at)[0];
-      const auto place = [&](const long long (&strides)[4]) {
-        return of.part * strides[0] + of.batch * strides[1] +
-               (of.token + token_of(r)) * strides[2] + (of.head + head_of(r)) * strides[3];
-      };
-      const float peak = blind ? extreme<float, false>() : finished.peak[r];
-      const float log_total = blind ? 0 : fast_log2(total) * 0.69314718F;
-      if (Body::keeps_lse && exists && quad == 0) {
-        write(body.lse + place(body.lse_strides), peak * body.natural_scale + log_total);
-      }
-      if (Body::keeps_softmax && exists && quad < 2) {
-        const long long array = quad * body.parts.divisor * body.softmax_strides[0];
-        write(body.softmax + array + place(body.softmax_strides), quad == 0 ? peak : log_total);
-      }
-      output.store_row(r, body.out + place(body.out_strides), exists ? body.value_size : 0,
-                       [&](float sum) { return blind ? 0 : sum * factor; });
-    }
+    this->store(output, of, finished, bad);
   }
 
   // ---- The loop
@@ -218,10 +133,9 @@ struct Consumer {
     if (warp / 4 == warpgroups - 1) pass_turn();
     if (!begin_item()) return;
     // The first step has no weights yet. Folding it into the loop costs 4 to 12% on an H200.
-    RowVector<float> rescale;
     int tile = wait_for_keys();
     start_scores();
-    end_scores<0>(tile, rescale);
+    end_scores<0>(tile);
     weights.convert(scores);
 
     bool accumulate = false;  // whether `output` belongs to the item of `weights`
@@ -237,15 +151,15 @@ struct Consumer {
       start_scores();
       start_output(accumulate);
       pass_turn();
-      end_scores<1>(tile, rescale);
+      const auto shift = end_scores<1>(tile);
       end_output();
       weights.convert(scores);
 
       accumulate = !ended;
       if (ended) {
         write_results(items_begun - 2, finished);
-      } else if (vote(rescale[0] != 1 || rescale[1] != 1) != 0) {
-        output.scale_rows(rescale);
+      } else if (vote(shift.rescales()) != 0) {
+        output.scale_rows(shift.rescale);
       }
     }
     start_output(accumulate);
@@ -259,7 +173,7 @@ WF_DEVICE void consume(const Body& body, AttentionShared<Body>& shared, unsigned
   Accumulator<Body::tile_keys> scores;
   RegisterOperand<typename Body::Weight, Body::tile_keys> weights;
   Accumulator<Body::value_columns> output;
-  Consumer<Body>{body, shared, warp, scores, weights, output}.run();
+  Consumer<Body>{{body, warp}, shared, scores, weights, output}.run();
 }
 
 template <AttentionBody Body>
@@ -276,7 +190,7 @@ WF_DEVICE void run_attention(const Body& body) {
   if (const unsigned warp = warp_index(); warp < 4) {
     if constexpr (warpgroups > 1) give_up_registers<warpgroups == 2 ? 24 : 32>();
     using Fetcher = Producer<Body, AttentionShared<Body>>;
-    if (warp < Fetcher::warps) Fetcher{body, shared, shared, warp}.run();
+    if (warp < Fetcher::warps) Fetcher{{body}, shared, shared, warp}.run();
   } else {
     if constexpr (warpgroups > 1) take_registers<warpgroups == 2 ? 240 : 160>();
     consume(body, shared, warp - 4);
@@ -298,7 +212,7 @@ WF_DEVICE void run_widening_attention(const Body& body) {
   if (const unsigned warp = warp_index(); warp < 4) {
     give_up_registers<48>();
     using Fetcher = Producer<Body, NarrowShared<Body>>;
-    if (warp < Fetcher::warps) Fetcher{body, shared, narrow, warp}.run();
+    if (warp < Fetcher::warps) Fetcher{{body}, shared, narrow, warp}.run();
   } else if (warp < 8) {
     take_registers<256>();
     consume(body, shared, warp - 4);

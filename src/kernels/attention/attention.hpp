@@ -1,4 +1,4 @@
-// The attention family: FlashAttention's forward and backward passes in 16 bits, on Hopper.
+// The attention family: FlashAttention's forward and backward passes in 16 bits.
 #pragma once
 
 #include "kernels/family.hpp"
@@ -38,12 +38,41 @@ struct AttentionConfig {
   Pass pass = Pass::forward;
   int tile_rows = 0;
   int tile_keys = 0;
+  int slabs = 1;  // of 64 rows, for each warpgroup
   int group = 1;  // GQA: heads whose queries share a tile
   double scale = 1;
   bool paged = false;
   bool packed = false;  // a tile's rows are fetched one by one
   bool operator==(const AttentionConfig&) const = default;
 };
+
+constexpr int panel_width = 64;
+constexpr int bookkeeping_bytes = 512;  // barriers, and what describes items and tiles
+
+/// In shared memory, of a row of so many elements.
+inline int row_bytes(std::int64_t length, int element_bytes = 2) {
+  return static_cast<int>(round_up(length * element_bytes, 2 * panel_width));
+}
+
+/// A block of the forward kernel off Hopper, before anything is staged.
+struct MultistageBlock {
+  int threads = 0;
+  int depth = 1;
+  int shared_bytes = 0;
+  int resident = 0;  // on an SM
+
+  MultistageBlock(const AttentionConfig& tiles, const Node& k, const Node& v, const Gpu& gpu);
+};
+
+/// The buffers of a pass of the gradient.
+struct GradientBuffers {
+  int own_depth = 1;
+  int depth = 0;  // of the other side's; zero if none fits
+  int exchange_bytes = 0;
+  int shared_bytes = 0;
+};
+GradientBuffers gradient_buffers(const AttentionConfig& tiles, std::int64_t head_size,
+                                 std::int64_t value_size, const Gpu& gpu);
 
 /// [batch, heads, queries, keys], which is the shape of each rule.
 inline const Shape& score_space(const Node& kernel) { return operand_at(kernel, "score")->shape; }

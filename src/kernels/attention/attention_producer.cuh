@@ -1,72 +1,34 @@
 // Attention's producer warps. All take each item, and find the tiles that its queries can see. One
-// loads the queries and keys, one the values, and two whatever is staged. Their lanes judge 32
-// tiles at a time, and share the loads of small pages.
+// loads the queries and keys, one the values, and two whatever is staged. Their lanes share the
+// loads of small pages.
 #pragma once
 
+#include "attention_shared.cuh"
 #include "staged.cuh"
 
 namespace wf {
 
 /// Keys and values go to a `Landing`: the `AttentionShared` itself, or else a `NarrowShared`.
 template <class Body, class Landing>
-struct Producer {
+struct Producer : Items<Body> {
+  using Base = Items<Body>;
+  using Base::body, Base::lane, Base::item_at, Base::tiles_of, Base::next_tile_of, Base::tile_count;
+  using Base::find_query, Base::find_key, Base::is_seen, Base::has_bad_page;
   using Shared = AttentionShared<Body>;
   static constexpr int keys = Body::tile_keys;
   static constexpr int producers_barrier = 4;  // after those of the consumers' ping-pong
   static constexpr int warps = Body::stages ? 4 : 2;
   enum : unsigned { for_keys, for_values, first_stager };
 
-  const Body& body;
   Shared& shared;
   Landing& landing;
   const unsigned warp;
-  const int lane = lane_index();
   Cursor<Body::query_depth> next_queries;
   Cursor<Landing::depth> next_tile;
   Cursor<Body::staged_depth> next_staged;
   int items_sent = 0;
 
   // ---- Items
-
-  WF_DEVICE int end_of(int sequence) const {
-    if (sequence < 0) return 0;
-    return sequence < body.sequences ? body.query_end(score_at<Body>(sequence, 0, 0, 0))[0]
-                                     : body.tokens;
-  }
-  /// Numbering each sequence's tiles from here on leaves room for all, whatever their lengths.
-  WF_DEVICE int first_tile_of(int sequence) const {
-    return sequence + body.tile_tokens.quotient(end_of(sequence - 1));
-  }
-
-  /// The last queries come first, since under a causal mask they take longest.
-  WF_DEVICE Item item_at(int number) const {
-    const auto [unit, across] = body.order.place(number);
-    const int tile = body.query_tiles - 1 - across;
-    const int heads = body.parts.quotient(unit);
-    Item item{.batch = body.head_groups.quotient(heads),
-              .head = body.head_groups.remainder(heads) * body.group.divisor,
-              .token = tile * body.tile_tokens.divisor,
-              .length = body.keys,
-              .part = body.parts.remainder(unit)};
-    int end = body.tokens;
-    item.position = item.token;
-    if constexpr (Body::paged) {
-      // The tokens after the last end are one more sequence, with no keys.
-      int sequence = 0;
-      for (int first = 1; first <= body.sequences; first += warp_size) {
-        const bool begun = first + lane <= body.sequences && first_tile_of(first + lane) <= tile;
-        sequence += count_bits(vote(begun));
-      }
-      end = end_of(sequence);
-      item.batch = minimum(sequence, body.sequences - 1);
-      item.token =
-          end_of(sequence - 1) + (tile - first_tile_of(sequence)) * body.tile_tokens.divisor;
-      item.length = sequence == item.batch ? body.length(score_at<Body>(sequence, 0, 0, 0))[0] : 0;
-      item.position = item.length - (end - item.token);
-    }
-    item.tokens = item.token < 0 ? 0 : minimum(end - item.token, body.tile_tokens.divisor);
-    return item;
-  }
 
   /// Waits for a buffer, and has lane 0 say what it will hold.
   WF_DEVICE Barrier* begin(auto& ring, auto at, int bytes, auto describe) const {
@@ -91,10 +53,8 @@ struct Producer {
     };
     Barrier* landed = begin(shared.query_ring, next_queries, bytes, describe);
     WF_NO_UNROLL for (int row = lane; row < boxes; row += warp_size) {
-      const int matrix = (Body::paged ? 0 : item.batch * body.heads) + item.head;
-      Loader::load(shared.queries[next_queries.slot], row, body.q,
-                   item.token + body.group.quotient(row), matrix + body.group.remainder(row),
-                   landed);
+      const auto [y, matrix] = find_query(item, row);
+      TmaLoader::load(shared.queries[next_queries.slot], row, body.q, y, matrix, landed);
     }
     next_queries.advance();
     ++items_sent;
@@ -102,37 +62,18 @@ struct Producer {
 
   // ---- Keys and values
 
-  /// Negative if the table's entry is out of range.
-  WF_DEVICE int page_of(const Item& item, int key) const {
-    return body.page(score_at<Body>(item.batch, 0, 0, body.slots.quotient(key)))[0];
-  }
-
   /// Fetches a tile in boxes of `box_rows` keys. One that is not `wanted` becomes zeros.
-  WF_DEVICE void fetch_keys(auto& tile, const Tiled& from, int box_rows, const Item& item,
+  WF_DEVICE void fetch_keys(auto& tile, const TmaTiled& from, int box_rows, const Item& item,
                             int first, Barrier* landed, auto wanted) const {
     WF_NO_UNROLL for (int row = lane * box_rows; row < keys; row += warp_size * box_rows) {
-      int y = first + row;
-      int outer = item.batch;
-      if (!wanted(y)) {
-        y = -box_rows;
-        outer = 0;
-      } else if constexpr (Body::paged) {
-        outer = maximum(page_of(item, y), 0);
-        y = body.slots.remainder(y);
-      }
-      Loader::load(tile, row, from, y,
-                   outer * body.key_heads + body.heads_per_key.quotient(item.head), landed);
+      const auto [y, matrix] = find_key(item, first + row, wanted(first + row), -box_rows);
+      TmaLoader::load(tile, row, from, y, matrix, landed);
     }
   }
 
   WF_DEVICE void send_keys(const Item& item, int first, int flags) const {
     if constexpr (Body::paged) {
-      bool bad = false;
-      WF_NO_UNROLL for (int row = lane * body.box_rows; row < keys;
-                        row += warp_size * body.box_rows) {
-        bad |= first + row < item.length && page_of(item, first + row) < 0;
-      }
-      if (vote(bad) != 0 && lane == 0)
+      if (has_bad_page(item, first) && lane == 0)
         write(shared.bad_pages + (items_sent - 1) % Shared::remembered_items, 1);
     }
     const int slot = next_tile.slot;
@@ -142,13 +83,9 @@ struct Producer {
                [&](int key) { return key < item.length; });
   }
 
-  /// A value that no query sees may be NaN, which a weight of zero would not stop. A tile that has
-  /// any is fetched row by row, with zeros for those.
+  /// A tile with values that no query sees is fetched row by row, with zeros for those.
   WF_DEVICE void send_values(const Item& item, int first, int flags) const {
-    const auto seen = [&](int key) {
-      return key < item.length &&
-             body.key_is_seen(score_at<Body>(item.batch, item.head, 0, key))[0];
-    };
+    const auto seen = [&](int key) { return is_seen(item, key); };
     UnseenKeys<keys> unseen;
     const bool may_hide = Body::hides_keys && (flags & partly_hidden) != 0;
     if (may_hide) unseen.find(first, [&](int key) { return !seen(key); });
@@ -157,7 +94,7 @@ struct Producer {
       if constexpr (Body::widens) write(landing.value_tiles + next_tile.slot, flags);
     });
     if (!Body::paged && by_rows) {
-      const int matrix = item.batch * body.key_heads + body.heads_per_key.quotient(item.head);
+      const int matrix = find_key(item, first).matrix;
       return unseen.load(landing.values[next_tile.slot], body.v_rows, body.v_eights, first, matrix,
                          landed);
     }
@@ -189,37 +126,16 @@ struct Producer {
     next_tile.advance();
   }
 
-  WF_DEVICE int state_of(const Item& item, int tile) const {
-    const auto at = [&](int position) {
-      const int query_tile = body.tile_tokens.quotient(maximum(position, 0));
-      return body.tile_state(score_at<Body>(item.batch, item.head, query_tile, tile))[0];
-    };
-    // A paged sequence's queries may straddle two of the tiles that the mask was judged on.
-    int state = at(item.position);
-    if (Body::paged && at(item.position + item.tokens - 1) != state) state = partial_tile;
-    return (tile + 1) * keys > item.length ? minimum<int>(state, partial_tile) : state;
-  }
-
-  /// The nearest keys come first, since they tend to hold the largest score. A tile is sent once
-  /// the next is found, or it is known to be the last.
+  /// A tile is sent once the next is found, or it is known to be the last.
   WF_DEVICE void send_tiles(const Item& item) {
-    const int tiles = (item.length + keys - 1) / keys;
-    const int share = body.parts.quotient(tiles + body.parts.divisor - 1);
-    const int begin = item.part * share;
-    int found = -1;
-    int flags = partly_hidden;
-    WF_NO_UNROLL for (int end = minimum(begin + share, tiles); end > begin; end -= warp_size) {
-      const int state = end - 1 - lane >= begin ? state_of(item, end - 1 - lane) : empty_tile;
-      const unsigned partial = vote(state == partial_tile);
-      WF_NO_UNROLL for (unsigned left = vote(state != empty_tile); left != 0; left &= left - 1) {
-        if (found >= 0) send_tile(item, found * keys, flags);
-        const int which = count_bits(~left & (left - 1));
-        found = end - 1 - which;
-        flags = has_bit(partial, which) ? partly_hidden : 0;
-      }
+    auto tiles = tiles_of(item);
+    int found = no_more_tiles;
+    WF_NO_UNROLL for (int next; (next = next_tile_of(item, tiles)) >= 0; found = next) {
+      if (found >= 0) send_tile(item, found / 4U, found % 4U);
     }
     // Queries that see nothing get one tile past the end.
-    send_tile(item, (found >= 0 ? found : tiles) * keys, flags | ends_item);
+    if (found < 0) found = 4 * tile_count(item) * keys + partly_hidden;
+    send_tile(item, found / 4U, found % 4U | ends_item);
   }
 
   /// Where items differ in length, each block takes the next that nobody has.

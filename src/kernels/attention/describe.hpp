@@ -8,8 +8,6 @@
 
 namespace warpfuse {
 
-constexpr int panel_width = 64;
-constexpr int bookkeeping_bytes = 512;  // barriers, and what describes items and tiles
 /// What the heads that run together read again and again should stay in L2.
 constexpr std::int64_t section_bytes = 24 << 20;
 constexpr const char* score_parameter = ", const PerElement<float, pack_size>* sums";
@@ -55,7 +53,8 @@ inline void describe_input(KernelArguments& arguments, const Task& task, std::st
   const NodePtr operand = operand_at(*task.group.kernels[0], port);
   TiledArray array = *as_tiled(task.viewed(operand), operand->shape);
   array.map.box_rows = box_rows;
-  arguments.tiled(std::move(name), array.address, array.map, array.inner_batch);
+  arguments.tiled(std::move(name), array.address, array.map, array.inner_batch,
+                  task.gpu.warp_specializes());
 }
 
 /// A pointer, and the strides of the first four axes.
@@ -65,6 +64,11 @@ inline void describe_result(KernelArguments& arguments, const std::string& name,
   Strides strides = *buffer.layout.strides_for(shape);
   strides.resize(4);
   arguments.numbers(name + "_strides", strides);
+}
+
+/// Hopper's blocks are persistent. Elsewhere each item has its own.
+inline std::int64_t blocks_for(std::int64_t items, const Gpu& gpu) {
+  return gpu.warp_specializes() ? std::min<std::int64_t>(items, gpu.sm_count) : items;
 }
 
 inline void describe_counter(KernelArguments& arguments, const Task& task) {

@@ -18,16 +18,8 @@ bool looks_up_keys(const NodePtr& rule) {
          });
 }
 
-AttentionConfig choose_tiles(const Sizes& sizes, const AttentionRules& rules, bool widens) {
-  AttentionConfig tiles{.scale = rules.scale, .paged = rules.paged};
-  const std::int64_t sharing = sizes.space[1] / sizes.key_heads;
-  const std::int64_t typical = rules.paged ? ceil_div(sizes.tokens, sizes.space[0]) : sizes.tokens;
-  // Few queries leave room in a tile for those of other heads, which then read the keys once.
-  tiles.packed = rules.paged || typical <= 64;
-  if (tiles.packed && !depends_on(rules.mask, parameter::head)) {
-    tiles.group = static_cast<int>(std::min<std::int64_t>(sharing, 64));
-    while (sharing % tiles.group != 0) --tiles.group;
-  }
+void choose_specialized_tiles(AttentionConfig& tiles, const Sizes& sizes,
+                              const AttentionRules& rules, std::int64_t typical, bool widens) {
   // Registers hold a warpgroup's sums, scores and weights. Small heads spend longer on the softmax
   // than on their products, so a third warpgroup keeps the tensor cores busy.
   const bool three = sizes.widest <= 64 && !tiles.packed && typical >= 1024 && !rules.score &&
@@ -39,7 +31,55 @@ AttentionConfig choose_tiles(const Sizes& sizes, const AttentionRules& rules, bo
   const bool plain = !rules.mask && !rules.score && !rules.weight && !tiles.packed;
   if (plain && sizes.widest > 64 && sizes.widest <= 128 && sizes.space[3] >= 4096)
     tiles.tile_keys = 176;
+}
+
+/// Two slabs read half as much from shared memory for each score, if registers hold their sums.
+/// An SM should have eight warps, so that each scheduler has a second while one waits.
+void choose_multistage_tiles(AttentionConfig& tiles, const Sizes& sizes,
+                             const AttentionRules& rules, std::int64_t typical, const Expr& k,
+                             const Expr& v, const Gpu& gpu) {
+  const std::int64_t rows = typical * tiles.group;
+  tiles.tile_rows = rows <= 16 && tiles.packed ? 16 : rows <= 64 ? 64 : 128;
+  tiles.slabs = sizes.widest <= 128 && !tiles.packed ? 2 : 1;
+  const auto threads = [&] {
+    const MultistageBlock block(tiles, *k.node(), *v.node(), gpu);
+    return block.resident * block.threads;
+  };
+  // The sums and scores of two slabs may take 192 registers, unless the user's code needs many.
+  const bool is_heavy = rules.weight || looks_up_keys(rules.score) ||
+                        (rules.score && topological_order({rules.score}).size() > 32);
+  tiles.tile_keys = tiles.slabs == 1 ? 64 : (sizes.widest <= 64 ? 128 : 64) / (is_heavy ? 2 : 1);
+  while (threads() < 256 && tiles.tile_keys > 32) tiles.tile_keys /= 2;
+  if (threads() == 0) tiles.tile_rows = 64;
+}
+
+AttentionConfig choose_tiles(const Sizes& sizes, const AttentionRules& rules, const Expr& k,
+                             const Expr& v, const Gpu& gpu) {
+  AttentionConfig tiles{.scale = rules.scale, .paged = rules.paged};
+  const std::int64_t sharing = sizes.space[1] / sizes.key_heads;
+  const std::int64_t typical = rules.paged ? ceil_div(sizes.tokens, sizes.space[0]) : sizes.tokens;
+  // Few queries leave room in a tile for those of other heads, which then read the keys once.
+  tiles.packed = rules.paged || typical <= 64;
+  if (tiles.packed && !depends_on(rules.mask, parameter::head)) {
+    tiles.group = static_cast<int>(std::min<std::int64_t>(sharing, 64));
+    while (sharing % tiles.group != 0) --tiles.group;
+  }
+  if (gpu.warp_specializes()) {
+    choose_specialized_tiles(tiles, sizes, rules, typical, itemsize(k.dtype()) == 1);
+  } else {
+    choose_multistage_tiles(tiles, sizes, rules, typical, k, v, gpu);
+  }
   return tiles;
+}
+
+/// Too few items for the GPU's `places` each take a part of the keys, of a few tiles at least.
+/// Where a block that is alone cannot draw its SM's share of memory, the last wave must be nearly
+/// full too.
+std::int64_t count_splits(std::int64_t items, std::int64_t most, int places, bool fills_waves) {
+  std::int64_t splits = std::max<std::int64_t>(std::min(places / items, most), 1);
+  const auto is_full = [&] { return 10 * items * splits >= 9 * round_up(items * splits, places); };
+  while (fills_waves && splits < most / 2 && !is_full()) ++splits;
+  return splits;
 }
 
 /// Split-KV: each array holds the results for each split of the keys, along its first axis.
@@ -76,28 +116,30 @@ std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Signat
       q.shape()[2],
       k.shape()[1],
       std::max(q.shape()[3], v.shape()[3])};
-  if (!family_takes(sizes, q, k, rules, gpu)) return std::nullopt;
+  if (!family_takes(sizes, q, k, rules)) return std::nullopt;
 
-  const AttentionConfig tiles = choose_tiles(sizes, rules, itemsize(k.dtype()) == 1);
+  const AttentionConfig tiles = choose_tiles(sizes, rules, k, v, gpu);
   const std::int64_t tile_tokens = tiles.tile_rows / tiles.group;
   const std::int64_t items = q.shape()[1] / tiles.group *
                              (paged ? std::max(sizes.space[0], sizes.tokens / tile_tokens)
                                     : sizes.space[0] * ceil_div(sizes.tokens, tile_tokens));
-  // Too few items for the GPU each take a part of the keys, of a few tiles at least.
+  const bool persistent = gpu.warp_specializes();
+  const int places =
+      gpu.sm_count * (persistent ? 1 : MultistageBlock(tiles, *k.node(), *v.node(), gpu).resident);
   const std::int64_t splits =
-      std::max<std::int64_t>(std::min(gpu.sm_count / items, keys / (4 * tiles.tile_keys)), 1);
+      count_splits(items, keys / (4 * tiles.tile_keys), places, !persistent && tiles.packed);
 
   // Heads lie within tokens, as the product that usually follows wants them.
   const Shape rows{splits, q.shape()[0], sizes.tokens, q.shape()[1]};
   Shape shape = rows;
   shape.push_back(round_up(v.shape()[3], 8));
-  const NodePtr fused =
-      attention_node(tiles, splits > 1 ? float32 : node.dtype, shape,
-                     {q.node(), k.node(), v.node(), items > gpu.sm_count && (rules.mask || paged)},
-                     rules, node.operands,
-                     {sizes.space, tile_tokens, tiles.tile_keys, !tiles.packed,
-                      paged ? node.operands[4] : nullptr},
-                     signature);
+  const NodePtr fused = attention_node(
+      tiles, splits > 1 ? float32 : node.dtype, shape,
+      {q.node(), k.node(), v.node(), persistent && items > places && (rules.mask || paged)}, rules,
+      node.operands,
+      {sizes.space, tile_tokens, tiles.tile_keys, !tiles.packed,
+       paged ? node.operands[4] : nullptr},
+      signature);
   const Expr out(slice(fused, 4, 0, v.shape()[3]));
   Expr values = squeeze(Expr(slice(out.node(), 0, 0, 1)), 0);
   Expr lse = squeeze(Expr(slice(result_of(fused, 1, float32, rows), 0, 0, 1)), 0);
@@ -115,6 +157,21 @@ std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Signat
 }
 
 }  // namespace
+
+MultistageBlock::MultistageBlock(const AttentionConfig& tiles, const Node& k, const Node& v,
+                                 const Gpu& gpu)
+    : threads(std::max(2 * tiles.tile_rows / tiles.slabs, 128)) {
+  const bool widens = itemsize(k.dtype) == 1;
+  if (tiles.tile_rows == 16 && !widens) depth = 2;
+  int key_bytes = depth * (row_bytes(k.shape[3]) + row_bytes(v.shape[3]));
+  if (widens) key_bytes += row_bytes(k.shape[3], 1) + row_bytes(v.shape[3], 1);
+  shared_bytes =
+      tiles.tile_rows * row_bytes(k.shape[3]) + tiles.tile_keys * key_bytes + 2 * vector_bytes;
+  // A third block leaves a thread 168 registers.
+  const std::int64_t sums = tiles.slabs * (round_up(v.shape[3], 32) + tiles.tile_keys) / 2;
+  const int by_registers = (sums <= 96 ? 384 : 256) / threads;
+  resident = std::min(gpu.resident_blocks(shared_bytes), by_registers);
+}
 
 Nodes fuse_attention(const Nodes& outputs, const Signature& signature, const Gpu& gpu) {
   return expand_attention(outputs, [&](const Node& node) {

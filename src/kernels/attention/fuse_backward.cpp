@@ -1,5 +1,6 @@
 // Chooses the passes and the tiles of attention's gradient.
 #include <algorithm>
+#include <bit>
 #include <numbers>
 
 #include "gradient/attention.hpp"
@@ -98,19 +99,34 @@ class GradientPasses {
     return like(result_of(dk, 1, dk->dtype, shape_for(2)), 2);
   }
 
+  /// Where shared memory is short, the other side's tiles shrink first, and then the block's own.
+  AttentionConfig choose_tiles(Pass pass) const {
+    AttentionConfig tiles{.pass = pass, .scale = parts_.rules.scale};
+    int& rows = keeps_keys(pass) ? tiles.tile_keys : tiles.tile_rows;
+    int& columns = keeps_keys(pass) ? tiles.tile_rows : tiles.tile_keys;
+    rows = 128, columns = gradient_columns(pass, sizes_.widest, parts_.rules);
+    if (gpu_.warp_specializes()) return tiles;
+    columns = static_cast<int>(std::bit_floor<unsigned>(columns));
+    const auto fits = [&] {
+      return gradient_buffers(tiles, parts_.inputs[0]->shape[3], parts_.inputs[2]->shape[3], gpu_)
+                 .depth > 0;
+    };
+    while (!fits() && columns > 32) columns /= 2;
+    if (!fits()) rows = 64;
+    return tiles;
+  }
+
   /// The slope is by `lookup`, or else by the product.
   NodePtr run(Pass pass, const Shape& shape, const Shape& sums = {},
               const NodePtr& lookup = nullptr) const {
     const AttentionRules& rules = parts_.rules;
-    AttentionConfig tiles{.pass = pass, .tile_rows = 128, .tile_keys = 128, .scale = rules.scale};
-    (keeps_keys(pass) ? tiles.tile_rows : tiles.tile_keys) =
-        gradient_columns(pass, sizes_.widest, rules);
+    const AttentionConfig tiles = choose_tiles(pass);
     const Shape& kept = parts_.inputs[keeps_keys(pass) ? 1 : 0]->shape;
     const std::int64_t items = kept[0] * kept[1] * ceil_div(kept[2], 128);
     const AttentionArrays arrays{parts_.inputs[0],
                                  parts_.inputs[1],
                                  parts_.inputs[2],
-                                 items > gpu_.sm_count && rules.mask,
+                                 gpu_.warp_specializes() && items > gpu_.sm_count && rules.mask,
                                  parts_.d_out.node(),
                                  statistics_,
                                  sums.empty() ? nullptr : constant(0.0, float32, sums)};
@@ -136,7 +152,7 @@ std::vector<Gradient> fuse_backward(const Node& node, const Signature& signature
                     q.shape()[2],
                     k.shape()[1],
                     std::max(q.shape()[3], v.shape()[3])};
-  if (!family_takes(sizes, q, k, parts.rules, gpu)) return results_by_definition(node);
+  if (!family_takes(sizes, q, k, parts.rules)) return results_by_definition(node);
 
   std::vector<bool> wanted = node.as<kind::AttentionGradient>()->wanted;
   const bool at_once = !deterministic && wanted[0] && (wanted[1] || wanted[2]) &&

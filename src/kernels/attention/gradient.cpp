@@ -23,10 +23,10 @@ struct GradientSides {
     row_heads = own[1];
     column_count = operand_at(node, by_keys ? "q" : "k")->shape[2];
   }
-
-  /// Of a tile of queries. Those of eight are one row of a tensor copy.
-  int statistics_bytes() const { return (by_keys ? columns : rows) > 64 ? 2048 : 1024; }
 };
+
+/// Of a tile of queries. Those of eight are one row of a copy.
+int statistics_bytes(const AttentionConfig& tiles) { return tiles.tile_rows > 64 ? 2048 : 1024; }
 
 void describe_inputs(KernelArguments& arguments, const Task& task, const GradientSides& sides) {
   const Node& node = *task.group.kernels[0];
@@ -35,18 +35,20 @@ void describe_inputs(KernelArguments& arguments, const Task& task, const Gradien
   tiled("own_outer", sides.by_keys ? "v" : "d_out", sides.rows);
   tiled("other", sides.by_keys ? "q" : "k", sides.columns);
   tiled("other_outer", sides.by_keys ? "d_out" : "v", sides.columns);
-  tiled("key_rows", "k", 1);
-  tiled("key_eights", "k", 8);
-  tiled("query_rows", "q", 1);
-  tiled("d_out_rows", "d_out", 1);
+  if (task.gpu.warp_specializes()) {  // a tensor map has one size of box
+    tiled("key_rows", "k", 1);
+    tiled("key_eights", "k", 8);
+    tiled("query_rows", "q", 1);
+    tiled("d_out_rows", "d_out", 1);
+  }
 
   const Shape& shape = operand_at(node, "statistics")->shape;
   const Address statistics = task.viewed(operand_at(node, "statistics")).address;
   const std::int64_t matrices = shape[0] * shape[1];
   const TensorMap map{.lengths = {TensorMap().box_width(), shape[2], matrices, 1},
                       .strides = {128, 128 * shape[2], vector_bytes},
-                      .box_rows = sides.statistics_bytes() / 128};
-  arguments.tiled("statistics", statistics, map, matrices);
+                      .box_rows = statistics_bytes(*config_of<AttentionConfig>(node)) / 128};
+  arguments.tiled("statistics", statistics, map, matrices, task.gpu.warp_specializes());
   arguments.from_slot("query_statistics", "const float*", statistics);
   arguments.number("matrix_statistics", int64, shape[2] * shape[3] * shape[4]);
 }
@@ -62,7 +64,7 @@ std::int64_t describe_gradient_items(KernelArguments& arguments, const Node& nod
   const std::int64_t streamed =
       batch * (sides.by_keys ? heads : key_heads) * sides.column_count * row_bytes;
   const std::int64_t sections = std::min(ceil_div(streamed, section_bytes), units);
-  const std::int64_t blocks = std::min<std::int64_t>(units * row_tiles, gpu.sm_count);
+  const std::int64_t blocks = blocks_for(units * row_tiles, gpu);
   arguments.band_order("order", units, ceil_div(units, sections), row_tiles);
   arguments.divider("row_heads", int32, sides.row_heads);
   arguments.divider("heads_per_key", int32, heads / key_heads);
@@ -78,6 +80,30 @@ std::int64_t describe_gradient_items(KernelArguments& arguments, const Node& nod
 
 }  // namespace
 
+GradientBuffers gradient_buffers(const AttentionConfig& tiles, std::int64_t head_size,
+                                 std::int64_t value_size, const Gpu& gpu) {
+  const bool specialized = gpu.warp_specializes();
+  const int row = row_bytes(head_size) + row_bytes(value_size);
+  int own = tiles.tile_rows * row + statistics_bytes(tiles), other = tiles.tile_keys * row;
+  if (keeps_keys(tiles.pass)) std::swap(own, other);
+  // Tiles of 16-bit ds, or one in float32 with padded rows. Off Hopper, each buffer has its own ds.
+  const int ds = tiles.pass == Pass::all ? tiles.tile_keys * row_bytes(tiles.tile_rows) : 0;
+  const int padded =
+      tiles.pass == Pass::by_distance ? 4 * tiles.tile_rows * (tiles.tile_keys + 1) : vector_bytes;
+  const auto with = [&](int own_depth, int depth) {
+    const int exchange = ds > 0 ? (specialized ? 2 : depth) * ds : padded;
+    return GradientBuffers{own_depth, depth, exchange,
+                           own_depth * own + depth * other + exchange + bookkeeping_bytes};
+  };
+  const auto fits = [&](int own_depth, int depth) {
+    return with(own_depth, depth).shared_bytes <= gpu.shared_bytes_per_block;
+  };
+  const int own_depth = specialized && fits(2, 2) ? 2 : 1;
+  int depth = specialized ? 4 : 2;
+  while (depth > 0 && !fits(own_depth, depth)) --depth;
+  return with(own_depth, depth);
+}
+
 Step attention_gradient_step(const Task& task, const Body& rules) {
   const Node& node = *task.group.kernels[0];
   const Gpu& gpu = task.gpu;
@@ -88,7 +114,9 @@ Step attention_gradient_step(const Task& task, const Body& rules) {
   const Shape& space = score_space(node);
 
   Source source(rules, {.pack_size = 1, .ragged = true, .index = index_type(rules)}, space);
+  const bool specialized = gpu.warp_specializes();
   source.resident_blocks = 1;
+  source.flag("warp_specialized", specialized);
   source.declare(fmt::format("\n  using Element = {};\n", device_type(q.dtype)));
   source.flag("by_keys", sides.by_keys);
   const bool makes_inner = tiles.pass != Pass::dv && !sums_scores(tiles.pass);
@@ -107,24 +135,11 @@ Step attention_gradient_step(const Task& task, const Body& rules) {
   source.constant("inner_steps", static_cast<int>(ceil_div(q.shape[3], 16)));
   source.constant("outer_steps", static_cast<int>(ceil_div(v.shape[3], 16)));
 
-  const auto row_bytes =
-      static_cast<int>(2 * (round_up(q.shape[3], panel_width) + round_up(v.shape[3], panel_width)));
-  const int own_bytes = sides.rows * row_bytes + (sides.by_keys ? 0 : sides.statistics_bytes());
-  const int other_bytes =
-      sides.columns * row_bytes + (sides.by_keys ? sides.statistics_bytes() : 0);
-  // Two tiles of 16-bit ds, or one in float32 with padded rows.
-  const int exchange_bytes = tiles.pass == Pass::all ? 4 * sides.rows * sides.columns
-                             : tiles.pass == Pass::by_distance
-                                 ? 4 * sides.rows * (sides.columns + 1)
-                                 : vector_bytes;
+  const auto [own_depth, depth, exchange_bytes, shared_bytes] =
+      gradient_buffers(tiles, q.shape[3], v.shape[3], gpu);
   source.constant("exchange_bytes", exchange_bytes);
-  const int fixed_bytes = bookkeeping_bytes + exchange_bytes;
-  const int room = gpu.shared_bytes_per_block - fixed_bytes;
-  const int own_depth = 2 * own_bytes + 2 * other_bytes <= room ? 2 : 1;
-  const int depth = std::min((room - own_depth * own_bytes) / other_bytes, 4);
   source.constant("own_depth", own_depth);
   source.constant("depth", depth);
-  const int shared_bytes = own_depth * own_bytes + depth * other_bytes + fixed_bytes;
   source.constant("shared_bytes", shared_bytes);
 
   KernelArguments& arguments = source.arguments;
@@ -138,7 +153,8 @@ Step attention_gradient_step(const Task& task, const Body& rules) {
   arguments.number("dv_size", int32, dv ? dv_shape[4] : 0);
   describe_counter(arguments, task);
   const std::int64_t blocks = describe_gradient_items(
-      arguments, node, sides, tiles.pass == Pass::all ? 2 * row_bytes : row_bytes, gpu);
+      arguments, node, sides,
+      (tiles.pass == Pass::all ? 2 : 1) * (row_bytes(q.shape[3]) + row_bytes(v.shape[3])), gpu);
   const NodePtr sums = operand_at(node, "sums");
   if (sums) describe_result(arguments, "sums", task.viewed(sums), sums->shape);
   arguments.number("scale", float32, tiles.scale * std::numbers::log2e);
@@ -151,8 +167,9 @@ Step attention_gradient_step(const Task& task, const Body& rules) {
   describe_rule(source, node, "key_is_seen", bool_);
   describe_rule(source, node, "tile_state", int32);
 
-  const int threads = 128 + 2 * sides.rows;
-  KernelCall call = source.finish("attention_gradient", "run_attention_gradient", threads);
+  const int threads = (specialized ? 128 : 0) + 2 * sides.rows;
+  const std::string skeleton = specialized ? "attention_gradient" : "multistage_gradient";
+  KernelCall call = source.finish(skeleton, "run_" + skeleton, threads);
   call.launch = {blocks, threads, 1, shared_bytes};
   // As going forward, every score counts.
   const int inner_products = 1 + int{makes_inner} + int{tiles.pass == Pass::all};

@@ -134,15 +134,14 @@ NodePtr attention_node(const AttentionConfig& config, DType dtype, const Shape& 
                      config, dtype, shape, ports);
 }
 
-bool family_takes(const Sizes& sizes, const Expr& q, const Expr& k, const AttentionRules& rules,
-                  const Gpu& gpu) {
+bool family_takes(const Sizes& sizes, const Expr& q, const Expr& k, const AttentionRules& rules) {
   // The kernel counts in 32 bits.
   const double scores =
       std::reduce(sizes.space.begin(), sizes.space.end(), 1.0, std::multiplies<double>());
   const std::int64_t most = std::max({sizes.space[3], q.size() / q.shape()[3],
                                       k.shape()[0] * k.shape()[1], sizes.space[0] * q.shape()[1]});
-  return gpu.fuses_products() && itemsize(q.dtype()) == 2 && sizes.widest <= max_head_size &&
-         most < 1 << 28 && scores <= 0x1p62 &&
+  return itemsize(q.dtype()) == 2 && sizes.widest <= max_head_size && most < 1 << 28 &&
+         scores <= 0x1p62 &&
          std::ranges::all_of(std::array{rules.mask, rules.score, rules.weight}, fits_kernel);
 }
 

@@ -26,8 +26,7 @@ struct Sizes {
   std::int64_t widest = 0;  // of the head and value sizes
 };
 
-bool family_takes(const Sizes& sizes, const Expr& q, const Expr& k, const AttentionRules& rules,
-                  const Gpu& gpu);
+bool family_takes(const Sizes& sizes, const Expr& q, const Expr& k, const AttentionRules& rules);
 
 /// Those that a pass has no use for are null.
 struct AttentionArrays {

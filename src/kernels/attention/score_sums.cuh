@@ -1,7 +1,7 @@
 // A score may look up an array, as in bias[i - j]. This sums a tile's cotangents for each element.
 #pragma once
 
-#include "gradient_producer.cuh"
+#include "gradient_items.cuh"
 
 namespace wf {
 

@@ -1,9 +1,10 @@
 // What attention's forward and backward kernels share: tiles of scores, and the rows around them.
 #pragma once
 
+#include "copy_loader.cuh"
+#include "mma_sync.cuh"
 #include "pipeline.cuh"
 #include "reductions.cuh"
-#include "tiles.cuh"
 
 namespace wf {
 
@@ -12,9 +13,9 @@ namespace wf {
 template <class Body>
 concept ScoresBody = PackedBody<Body> && requires(const Body& body, typename Body::At at) {
   needs(body.weight(at, nullptr), body.tile_state(at), body.key_is_seen(at), body.hides_keys,
-        body.scale, body.natural_scale, body.depth, body.items, body.blocks, body.order,
-        body.shares_items, body.taken, body.heads, body.key_heads, body.heads_per_key, body.out,
-        body.out_strides);
+        body.scale, body.natural_scale, body.items, body.blocks, body.order, body.shares_items,
+        body.taken, body.heads, body.key_heads, body.heads_per_key, body.out, body.out_strides,
+        body.warp_specialized);
 };
 
 /// What the body's `tile_state` says.
@@ -28,7 +29,29 @@ WF_DEVICE typename Body::At score_at(int batch, int head, int query, int key, Ma
   return {{batch, head, query, key}, mask};
 }
 
-/// The keys of a tile that no query sees, which are loaded as zeros. Lane i knows of the ith eight.
+constexpr int no_more_tiles = -1;  // in place of a position and flags
+
+/// Goes through a run of tiles, past the empty ones. A warp's lanes judge 32 at a time.
+struct TileWalk {
+  int first = -warp_size;  // of those
+  unsigned left = 0, partial = 0;
+
+  /// 4 × the next one's number + its flag. `state_of` takes a number under `count`.
+  WF_DEVICE int next(int count, auto state_of) {
+    WF_NO_UNROLL while (left == 0) {
+      first += warp_size;
+      if (first >= count) return no_more_tiles;
+      const int own = first + lane_index();
+      const int state = own < count ? state_of(own) : empty_tile;
+      partial = vote(state == partial_tile), left = vote(state != empty_tile);
+    }
+    const int which = count_bits(~left & (left - 1));
+    left &= left - 1;
+    return 4 * (first + which) + (has_bit(partial, which) ? partly_hidden : 0);
+  }
+};
+
+/// The keys of a tile that no query sees, which TMA loads as zeros. Lane i knows of the ith eight.
 template <int Rows>
 struct UnseenKeys {
   unsigned eight = 0;
@@ -43,16 +66,16 @@ struct UnseenKeys {
   WF_DEVICE bool any() const { return vote(eight != 0) != 0; }
 
   /// A warp issues its copies one by one, so eight keys that are alike go as one.
-  WF_DEVICE void load(auto& tile, const Tiled& by_ones, const Tiled& by_eights, int first,
+  WF_DEVICE void load(auto& tile, const TmaTiled& by_ones, const TmaTiled& by_eights, int first,
                       int matrix, Barrier* landed) const {
     const int row = 8 * lane_index();
     if (eight != 0 && eight != 0xffU) {
       WF_NO_UNROLL for (int i = 0; i < 8; ++i) {
-        Loader::load(tile, row + i, by_ones, has_bit(eight, i) ? -1 : first + row + i, matrix,
-                     landed);
+        TmaLoader::load(tile, row + i, by_ones, has_bit(eight, i) ? -1 : first + row + i, matrix,
+                        landed);
       }
     } else if (row < Rows) {
-      Loader::load(tile, row, by_eights, eight != 0 ? -8 : first + row, matrix, landed);
+      TmaLoader::load(tile, row, by_eights, eight != 0 ? -8 : first + row, matrix, landed);
     }
   }
 };

@@ -9,28 +9,41 @@ struct Softmax {
   RowVector<float> peak = {extreme<float, false>(), extreme<float, false>()};
   RowVector<float> sum = {};  // of this thread's terms, relative to `peak`
 
-  /// Turns scores into terms, 2^(scale (score - peak)). `rescale` is then what the earlier terms
-  /// must be multiplied by.
-  WF_DEVICE void add(auto& scores, float scale, RowVector<float>& rescale) {
-    RowVector<float> offset, huge;
+  /// How a tile's scores become terms, 2^(scale (score - peak)).
+  struct Shift {
+    RowVector<float> rescale;  // what the earlier terms must be multiplied by
+    RowVector<float> offset;
+    RowVector<float> huge;  // to subtract from the scores first, which is rare
+
+    WF_DEVICE bool rescales() const { return rescale[0] != 1 || rescale[1] != 1; }
+    WF_DEVICE bool is_huge() const { return huge[0] != 0 || huge[1] != 0; }
+    WF_DEVICE void subtract_huge(auto& scores) const {
+      WF_UNROLL for (const auto cell : scores.cells()) scores[cell] -= huge[cell.own_row()];
+    }
+  };
+
+  WF_DEVICE Shift move_peak(const auto& scores, float scale) {
+    Shift shift;
     WF_UNROLL for (int row = 0; row < 2; ++row) {
       const float top = scores.reduce_row(row, [](float a, float b) { return fmaxf(a, b); });
       // The peak may lag until terms would pass 2^6. After the first tile, it then rarely moves.
       const float rise = (top - peak[row]) * scale;
-      rescale[row] = rise > 6 ? fast_exp2(-rise) : 1;
+      shift.rescale[row] = rise > 6 ? fast_exp2(-rise) : 1;
       peak[row] = rise > 6 ? top : peak[row];
-      sum[row] *= rescale[row];
+      sum[row] *= shift.rescale[row];
 
       // Rounding scale × peak saves an instruction for each score, but shows if that is large.
       const float base = peak[row] == extreme<float, false>() ? 0 : peak[row];
-      huge[row] = fabsf(base * scale) > 1024 ? base : 0;
-      offset[row] = (huge[row] - base) * scale;
+      shift.huge[row] = fabsf(base * scale) > 1024 ? base : 0;
+      shift.offset[row] = (shift.huge[row] - base) * scale;
     }
-    if (vote(huge[0] != 0 || huge[1] != 0) != 0) {
-      WF_UNROLL for (const auto cell : scores.cells()) scores[cell] -= huge[cell.own_row()];
-    }
+    return shift;
+  }
+
+  /// Turns the scores into terms.
+  WF_DEVICE void add(auto& scores, float scale, const Shift& shift) {
     WF_UNROLL for (const auto cell : scores.cells()) {
-      scores[cell] = fast_exp2(fmaf(scores[cell], scale, offset[cell.own_row()]));
+      scores[cell] = fast_exp2(fmaf(scores[cell], scale, shift.offset[cell.own_row()]));
       sum[cell.own_row()] += scores[cell];
     }
   }

@@ -1,10 +1,16 @@
-// What the user's functions read at each key, or at each score, travels with the keys: two warps
-// copy a tile of it to shared memory. The body describes each such array by a `StagedArray`.
+// What the user's functions read at each key, or at each score, travels with the keys: a tile of
+// it is copied to shared memory. The body describes each such array by a `StagedArray`.
 #pragma once
 
-#include "attention_shared.cuh"
+#include "items.cuh"
 
 namespace wf {
+
+/// Whether a tile with these flags has data in `staged`.
+template <class Body>
+WF_DEVICE bool is_staged(int flags) {
+  return Body::stages && (Body::stages_full_tiles || (flags & partly_hidden) != 0);
+}
 
 /// An array's part in a tile. With a `Pitch` of zero, it is one row that all queries share.
 template <class T, int Offset, int Pitch>

@@ -14,8 +14,8 @@ template <class Body>
 struct NarrowShared {
   static constexpr int depth = Body::narrow_depth;
 
-  SharedTile<typename Body::StoredKey, Body::tile_keys, 16 * Body::head_steps> keys[depth];
-  SharedTile<typename Body::StoredValue, Body::tile_keys, Body::value_columns> values[depth];
+  KeysOf<Body, typename Body::StoredKey> keys[depth];
+  ValuesOf<Body, typename Body::StoredValue> values[depth];
   AttentionShared<Body> wide;
   Ring<depth> key_ring;
   Ring<depth> value_ring;
@@ -55,15 +55,9 @@ WF_DEVICE void widen(Ring<NarrowDepth>& narrow_ring, SharedTile<From, Rows, Colu
     wide_ring.wait_until_free(to);
     if (wide_notes != nullptr && thread_index() % 128 == 0) write(wide_notes + to.slot, note);
     WF_UNROLL for (int half = 0; half < 2 * count; ++half) {
-      Pack<To, 8> wide;
-      WF_UNROLL for (int i = 0; i < 4; ++i) {
-        const unsigned short pair = packs[half / 2].words[half % 2 * 2 + i / 2] >> i % 2 * 16;
-        wide.words[i] = is_same<From, float8_e5m2> && is_same<To, float16>
-                            ? (pair << 8 & 0xff00U) | (pair & 0xff00U) << 16  // their upper bytes
-                            : widen_pair<To, From>(pair);
-      }
       const int column = half / 2 * apart + half % 2 * 8;
-      write(wide_tiles[to.slot].template at<Pack<To, 8>>(row, column, first), wide);
+      write(wide_tiles[to.slot].template at<Pack<To, 8>>(row, column, first),
+            widen_half<To>(packs[half / 2], half % 2));
     }
     hand_over(wide_ring.full + to.slot);
   }

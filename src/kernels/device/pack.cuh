@@ -68,6 +68,19 @@ WF_DEVICE Pack<T, 2 * Size> interleave(const Pack<T, Size>& even, const Pack<T, 
   return both;
 }
 
+/// The first or the second eight of sixteen 8-bit values, as 16-bit floats.
+template <class To, class From>
+WF_DEVICE Pack<To, 8> widen_half(const Pack<From, 16>& narrow, int half) {
+  Pack<To, 8> wide;
+  WF_UNROLL for (int i = 0; i < 4; ++i) {
+    const unsigned short pair = narrow.words[2 * half + i / 2] >> i % 2 * 16;
+    wide.words[i] = is_same<From, float8_e5m2> && is_same<To, float16>
+                        ? (pair << 8 & 0xff00U) | (pair & 0xff00U) << 16  // their upper bytes
+                        : widen_pair<To, From>(pair);
+  }
+  return wide;
+}
+
 // An access's `step` is the distance between its elements: an integer, or one of these.
 
 /// Adjacent elements, whose alignment is tested as the kernel runs.

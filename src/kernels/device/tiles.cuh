@@ -1,4 +1,5 @@
-// Tiles in shared memory, the `Loader` that fills them, and the `Mma` that multiplies them.
+// Tiles in shared memory, and Hopper's ways to fill and to multiply them. Those of other GPUs are
+// in copy_loader.cuh and mma_sync.cuh.
 #pragma once
 
 #include "accumulator.cuh"
@@ -59,13 +60,25 @@ struct SharedOperand {
   unsigned start;  // in units of 16 bytes
 
   static WF_DEVICE SharedOperand of(TileAddress<Tile> tile) { return {tile.value >> 4 & 0x3fff}; }
-  /// So many lines from `first` on, which is a multiple of 64.
+  /// So many lines from `first` on. That is a multiple of 64; or, for mma.sync, of the power of two
+  /// that holds the lines.
   template <int Count>
-  WF_DEVICE SharedOperand<Tile, Transposed, Count> slice(int first) const {
-    return {after(first * (Transposed ? Tile::panel_bytes / 64 : panel_row_bytes)).start};
+  WF_DEVICE SharedOperand<Tile, Transposed, Count> slice(unsigned first) const {
+    return {after(Transposed ? first / 64 * Tile::panel_bytes + first % 64 * 2
+                             : first * panel_row_bytes)
+                .start};
   }
   /// The like tile that lies so many bytes further on.
   WF_DEVICE SharedOperand after(int bytes) const { return {start + (bytes >> 4)}; }
+
+  /// An address for ldmatrix, `offset` into the 16 rows of 32 bytes that hold 16 lines from `first`
+  /// on and the `step`th 32 bytes of k. The swizzle makes a move along a row an exclusive or.
+  WF_DEVICE unsigned place(int first, int step, unsigned offset) const {
+    const int row = Transposed ? 16 * step : first, byte = Transposed ? 2 * first : 32 * step;
+    const unsigned in_row = Transposed ? start % 8 * 16 : 0;
+    return (offset ^ in_row ^ byte % panel_row_bytes) + (16 * start - in_row) +
+           (row * panel_row_bytes + byte / panel_row_bytes * Tile::panel_bytes);
+  }
 
   /// wgmma's descriptor for the `step`th 32 bytes of k.
   WF_DEVICE Descriptor at(int step) const {
@@ -83,12 +96,18 @@ WF_DEVICE auto transposed(TileAddress<Tile> tile) {
   return SharedOperand<Tile, true>::of(tile);
 }
 
-/// The matrix instruction, here wgmma: four warps multiply 64 rows together, and do not wait.
-/// Skeletons reach it only by `fence`, `multiply`, `commit` and `wait`, in that order. The first
-/// and the last take the tiles of registers that the instructions touch.
-struct Mma {
-  template <class Operand>
-  static constexpr int steps = Operand::k * sizeof(typename Operand::Element) / 32;
+/// Of an operand, or of an array of them.
+template <class Operand>
+typename Operand::Element element_of(const Operand&);
+template <class Operand>
+typename Operand::Element element_of(const Operand*);
+template <class Operand>
+using ElementOf = decltype(element_of(*static_cast<Operand*>(nullptr)));
+
+/// Hopper's matrix instruction: four warps multiply a *slab* of 64 rows together, and do not wait.
+struct Wgmma {
+  /// Each warp names the start of the slab as its A, and the instruction finds its 16 rows.
+  static WF_DEVICE int first_row(unsigned) { return 0; }
 
   static WF_DEVICE void fence(auto&... tiles) { (fence_registers(tiles), ...), wgmma_fence(); }
   static WF_DEVICE void commit() { wgmma_commit(); }
@@ -108,23 +127,37 @@ struct Mma {
     wgmma<a_type, b_type, A::transposed, B::transposed>(result.values, a.at(step), b.at(step),
                                                         accumulate || step > 0);
   }
+};
+
+/// Skeletons reach the tensor cores only by `fence`, `multiply`, `commit` and `wait`, in that
+/// order. The first and the last take the tiles of registers that the instructions touch.
+template <class Instruction>
+struct Mma : Instruction {
+  template <class Operand>
+  static constexpr int steps = Operand::k * sizeof(typename Operand::Element) / 32;
+
   /// Starts `result = a b`, or `result += a b`.
   template <class B>
   static WF_DEVICE void multiply(auto& result, const auto& a, const B& b, bool accumulate = false) {
-    WF_UNROLL for (int i = 0; i < steps<B>; ++i) multiply_step(result, a, b, i, accumulate);
+    WF_UNROLL for (int i = 0; i < steps<B>; ++i)
+        Instruction::multiply_step(result, a, b, i, accumulate);
   }
-  /// Starts `result = a b^T`, for the first 64 rows of `a`.
+  /// Starts `result = a b^T`, for the rows of `a` that are the warp's.
   template <class A, class B>
-  static WF_DEVICE void multiply_rows(auto& result, TileAddress<A> a, TileAddress<B> b) {
+  static WF_DEVICE void multiply_rows(auto& result, TileAddress<A> a, unsigned warp,
+                                      TileAddress<B> b) {
+    const auto rows = a.after_rows(warp / 4 * 64 + Instruction::first_row(warp));
     WF_UNROLL for (int i = 0; i < steps<SharedOperand<B>>; ++i) {
-      multiply_step(result, SharedOperand<A, false, 64>::of(a), SharedOperand<B>::of(b), i, false);
+      Instruction::multiply_step(result, SharedOperand<A, false, 64>::of(rows),
+                                 SharedOperand<B>::of(b), i, false);
     }
   }
 };
 
 /// A batch of matrices in global memory. Its batch has two axes, and either may be broadcast.
+template <class Map>
 struct Tiled {
-  TensorMap map;
+  Map map;
   Divider<int> inner_batch;
   int last_inner;  // zero if broadcast
   int last_outer;
@@ -136,20 +169,23 @@ struct Tiled {
   }
 };
 
-/// The loader, here TMA. One thread starts a load, whose bytes are counted on the barrier `landed`.
-struct Loader {
-  /// One box, to a tile's rows from `row` on, where each panel's follow the last one's.
-  static WF_DEVICE void load_box(auto& tile, int row, const Tiled& from, Corner at, Barrier* landed,
-                                 bool once = false) {
+using TmaTiled = Tiled<TensorMap>;
+
+/// Hopper's loader. One thread starts a load, whose bytes are counted on the barrier `landed`.
+struct TmaLoader {
+  /// One box of so many rows, to a tile's from `row` on, where each panel's follow the last one's.
+  template <int Rows>
+  static WF_DEVICE void load_box(auto& tile, int row, const TmaTiled& from, Corner at,
+                                 Barrier* landed, bool once = false) {
     tma_load(tile.bytes + row * panel_row_bytes, from.map, at, landed, once);
   }
-  static WF_DEVICE void multicast(auto& tile, int row, const Tiled& from, Corner at,
+  static WF_DEVICE void multicast(auto& tile, int row, const TmaTiled& from, Corner at,
                                   Barrier* landed) {
     tma_load_multicast(tile.bytes + row * panel_row_bytes, from.map, at, landed);
   }
   /// A box for each panel, from row `y` of a matrix to row `row` of the tile.
   template <class Tile>
-  static WF_DEVICE void load(Tile& tile, int row, const Tiled& from, int y, int matrix,
+  static WF_DEVICE void load(Tile& tile, int row, const TmaTiled& from, int y, int matrix,
                              Barrier* landed) {
     Corner at = from.corner(0, y, matrix);
     WF_UNROLL for (int panel = 0; panel < Tile::panels; ++panel, at.x += Tile::panel_columns) {

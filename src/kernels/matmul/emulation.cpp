@@ -150,7 +150,7 @@ std::optional<Expr> emulated(const Product& product, const Signature& signature,
   using enum kind::Matmul::Method;
   const DType dtype = product.dtype;
   const auto method = product.how.method;
-  if (!gpu.fuses_products() || itemsize(dtype) < 4 || method == native || method == tf32)
+  if (!gpu.warp_specializes() || itemsize(dtype) < 4 || method == native || method == tf32)
     return std::nullopt;
   const Expr &left = product.a.values, &right = product.b.values;
   const Extents all{element_count(batch_of(left)), rows_in(left), right.shape().back(),

@@ -61,13 +61,55 @@ struct alignas(16) Subtile {
   }
 };
 
+/// Stores a row that starts mid-vector, as 50,257 logits do, in aligned vectors. A quad has 32 of
+/// its 16-bit elements at a time, and each lane takes the last few of the lane before. So only a
+/// tile's two edges go in smaller pieces.
+struct Realigner {
+  unsigned last[4] = {};  // this lane's pack of the subtile before
+  int column;             // of its pack, in the tile
+  int end;                // of the row, in the tile; zero if there is no such row
+
+  /// The elements of `mask`, in the fewest aligned pieces: L2 is slow to write parts of a sector.
+  template <int Size, class T>
+  static WF_DEVICE void store_run(T* to, Mask mask, const Pack<T, Size>& packed) {
+    if (mask == whole_pack<Size>) return write(reinterpret_cast<Pack<T, Size>*>(to), packed);
+    if constexpr (Size > 1) {
+      if (Size == 8 && mask == 0) return;
+      const auto halves = bit_cast<PerElement<Pack<T, Size / 2>, 2>>(packed);
+      store_run(to, mask & whole_pack<Size / 2>, halves[0]);
+      store_run(to + Size / 2, mask >> Size / 2, halves[1]);
+    }
+  }
+
+  template <class T>
+  WF_DEVICE void put(int, T* to, auto, const Pack<T, 8>& packed) {
+    unsigned words[8];  // the pack before, and this one
+    WF_UNROLL for (int i = 0; i < 4; ++i) {
+      const auto passed = bit_cast<float>(quad_lane() == 3 ? last[i] : packed.words[i]);
+      words[i] = bit_cast<unsigned>(from_quad_lane(passed, (quad_lane() + 3) % 4));
+      words[4 + i] = last[i] = packed.words[i];
+    }
+    // Registers cannot be indexed as a kernel runs, so they move by 4, 2 and 1 elements in turn.
+    const int shift = past_boundary<8>(to);
+    WF_UNROLL for (int i = 7; i > 1; --i) words[i] = (shift & 4) != 0 ? words[i - 2] : words[i];
+    WF_UNROLL for (int i = 7; i > 2; --i) words[i] = (shift & 2) != 0 ? words[i - 1] : words[i];
+    Pack<T, 8> aligned;
+    WF_UNROLL for (int i = 0; i < 4; ++i) aligned.words[i] =
+        shift_pair_left(words[i + 3], words[i + 4], shift % 2 * 16);
+    store_run<8>(to - shift, pack_within<8>(column - shift, end), aligned);
+    column += Subtile::columns;
+  }
+};
+
 template <class Body>
 concept EpilogueBody = requires(const Body& body, typename Body::At at, typename Body::Row row,
                                 typename Body::Totals0 totals,
-                                PerElement<float, Body::pack_size>* results) {
+                                PerElement<float, Body::pack_size>* results, Realigner realigner) {
   needs(body.kept_rank, body.first_row_axis, body.first_column_axis, body.products, body.light,
-        body.tile_columns, body.batch, body.m, body.n, body.streams_inputs, body.enter(at));
-  body.apply(Pass<0>{}, at, body.load(Pass<0>{}, at, nullptr, row), row, totals, results);
+        body.slab_columns, body.batch, body.m, body.n, body.streams_inputs, body.realigns,
+        body.enter(at));
+  body.apply(Pass<0>{}, at, body.load(Pass<0>{}, at, nullptr, row), row, totals, results,
+             realigner);
 } && PackedBody<Body>;
 
 /// One warp's 16 rows of a tile.
@@ -75,7 +117,7 @@ template <class Body>
 struct Strip {
   using At = typename Body::At;
   static constexpr int pack_size = Body::pack_size;
-  static constexpr int width = Body::tile_columns / Body::products;
+  static constexpr int width = Body::slab_columns / Body::products;
   static constexpr int subtiles = width / Subtile::columns;
   static constexpr bool down = Body::inner < Body::first_column_axis;  // packs lie down the columns
   static constexpr bool reduces = Body::kept_rank < Body::rank;
@@ -90,6 +132,7 @@ struct Strip {
   TilePlace corner;
   typename Body::Row rows[group];
   typename Body::Totals0 totals[group];
+  Realigner realigners[group];
 
   /// Where the thread's nth pack starts in a subtile.
   static WF_DEVICE int along() { return lane_index() % line * pack_size; }
@@ -114,6 +157,9 @@ struct Strip {
   WF_DEVICE void enter() {
     WF_UNROLL for (int n = 0; n < group; ++n) {
       rows[n] = body.enter(point(corner.row + row_of(n), 0));
+      realigners[n].column = along();
+      realigners[n].end =
+          corner.row + row_of(n) < corner.end_row ? minimum(body.n - corner.column, +width) : 0;
     }
   }
 
@@ -154,8 +200,8 @@ struct Strip {
     constexpr bool unrolled = Body::light && packs == group;
     // Two matmuls in the widest tile leave too few for that until one subtile has ended. Single
     // elements need an address each, and never have enough.
-    constexpr bool crowded = Body::products > 1 && Body::tile_columns > 128;
-    constexpr int first_ahead = pack_size == 1 ? subtiles : crowded ? 2 : 1;
+    constexpr bool crowded = Body::products > 1 && Body::slab_columns > 128;
+    constexpr int first_ahead = pack_size == 1 ? subtiles : Body::realigns ? 3 : crowded ? 2 : 1;
     Inputs next;
     WF_UNROLL_BY(unrolled ? subtiles : 1) for (int i = 0; i < subtiles; ++i) {
       WF_NO_UNROLL for (int first = 0; first < packs; first += group) {
@@ -163,10 +209,18 @@ struct Strip {
         if (unrolled && i + 1 >= first_ahead && i + 1 < subtiles)
           next = gather(results, subtile, i + 1, 0);
         WF_UNROLL for (int n = 0; n < group; ++n) {
-          body.apply(Pass<0>{}, in.at[n], in.loaded[n], rows[n], totals[n], in.products[n]);
+          body.apply(Pass<0>{}, in.at[n], in.loaded[n], rows[n], totals[n], in.products[n],
+                     realigners[n]);
         }
       }
       if (corner.column + (i + 1) * Subtile::columns >= body.n) break;
+    }
+    if constexpr (Body::realigns) {  // what the last subtile passed on
+      WF_UNROLL for (int n = 0; n < group; ++n) {
+        auto* to =
+            body.realigned(point(corner.row + row_of(n), corner.column + realigners[n].column));
+        realigners[n].put(0, to, 0, {});
+      }
     }
   }
 
@@ -201,18 +255,22 @@ WF_DEVICE void prefetch_inputs(const Body& body, TilePlace tile) {
   }
 }
 
-template <class Body, class Slab, int Slabs>
+/// A slab's rows belong to so many `Warps`.
+template <int Warps = 4, class Body, class Slab, int Slabs>
 WF_DEVICE void run_epilogue(const Body& body, TilePlace tile, Slab (&slabs)[Slabs],
                             Subtile& subtile) {
-  tile.row += warp_index() % 4 * Subtile::rows;
-  WF_NO_UNROLL for (int slab = 0; slab < Slabs && tile.row < tile.end_row; ++slab, tile.row += 64) {
+  tile.row += warp_index() % Warps * Subtile::rows;
+  WF_NO_UNROLL for (int slab = 0; slab < Slabs && tile.row < tile.end_row;
+                    ++slab, tile.row += Warps * Subtile::rows) {
     Strip<Body> strip{body, tile};
     strip.enter();
     strip.run(slabs[0], subtile);
     if constexpr (Strip<Body>::reduces) strip.leave(tile.column / strip.width);
     if (slab == Slabs - 1) break;
-    // Moving the second slab to the first one's registers lets one copy of the code serve both.
-    WF_UNROLL for (const auto cell : slabs[0].cells()) slabs[0][cell] = slabs[Slabs - 1][cell];
+    // Moving the next slab to the first one's registers lets one copy of the code serve them all.
+    WF_UNROLL for (int i = 1; i < Slabs; ++i) {
+      WF_UNROLL for (const auto cell : slabs[0].cells()) slabs[i - 1][cell] = slabs[i][cell];
+    }
   }
 }
 

@@ -54,9 +54,6 @@ std::string_view epilogue_refusal(const Group& group, const Joiner& root, const 
   const bool stores_whole =
       reduced ? std::ranges::any_of(group.writes, is_whole) : larger_size(space) == product.size();
   const auto side = reduced ? reduced : MatmulShape(product).reduced_side(group.space);
-  // A reduction needs whole packs, and rows that start mid-vector are stored by elements.
-  if (stores_whole && side && MatmulShape(product).n % 8 != 0)
-    return "its rows are both reduced and stored, and are not aligned";
   return stores_whole && side == Body::Side::rows ? "its columns are both reduced and stored" : "";
 }
 

@@ -14,8 +14,15 @@ namespace warpfuse {
 namespace {
 
 /// The last needs the fewest registers.
-std::vector<Tile> menu_for(const MatmulShape& shape) {
+std::vector<Tile> menu_for(const MatmulShape& shape, const Gpu& gpu) {
   if (shape.widens()) return {{128, 128}, {128, 64}};
+  if (!gpu.warp_specializes()) {
+    if (shape.promotes) return {{128, 128}};
+    static_assert(group_tile_rows == 128);
+    std::vector<Tile> menu{{128, 256}, {128, 128, 1, 4}, {128, 128}};
+    if (!shape.groups_rows()) menu.push_back({64, 128, 1, 4});
+    return menu;
+  }
   if (shape.promotes && (shape.a_panels > 1 || shape.groups_rows())) return {{128, 128}};
   if (shape.promotes) return {{256, 128}, {128, 128}};
   if (shape.groups_rows()) return {{group_tile_rows, 192}, {group_tile_rows, 128}};
@@ -26,6 +33,19 @@ std::vector<Tile> menu_for(const MatmulShape& shape) {
 constexpr double multiply_adds_per_clock = 2048;
 constexpr double sm_bytes_per_clock = 48;  // what L2 sustains while every SM reads
 constexpr double turn_clocks = 400;
+
+/// For 64 values of k. mma.sync runs at half of wgmma's rate, and only if shared memory keeps up:
+/// each warp reads its own copy of the operands, 128 bytes in a clock.
+double multiplying_clocks(const MatmulShape& shape, const Tile& tile, const Gpu& gpu) {
+  const double by_wgmma = tile.rows * tile.columns * 64 / multiply_adds_per_clock;
+  if (gpu.warp_specializes()) return by_wgmma;
+  const int columns = slab_columns(shape, tile, gpu),
+            rows = tile.rows * tile.columns / columns / tile.warps;
+  const int reading = tile.warps * (rows + columns) + tile.rows + tile.columns;
+  // With one warp to a scheduler, nothing hides its waits.
+  const bool is_alone = tile.warps * ring_for(shape, tile, gpu).resident < 8;
+  return (2 * by_wgmma + 0.25 * reading) * (is_alone ? 1.15 : 1);
+}
 
 double clocks(const MatmulShape& shape, const EpilogueNeeds& needs, const Tile& tile,
               const Gpu& gpu) {
@@ -40,7 +60,7 @@ double clocks(const MatmulShape& shape, const EpilogueNeeds& needs, const Tile& 
   const double fetched =
       (shape.groups_rows() ? a_bytes / tile.cluster + b_bytes : a_bytes + b_bytes / tile.cluster) *
       (needs.splits_sectors ? 2 : 1);
-  const double multiplying = shape.panel_matmuls() * area * 64 / multiply_adds_per_clock;
+  const double multiplying = shape.panel_matmuls() * multiplying_clocks(shape, tile, gpu);
   const double step = std::max(multiplying, fetched / sm_bytes_per_clock);
   // Moving bytes costs power even when it is hidden, and power is what limits a busy GPU.
   const double loop =
@@ -48,22 +68,24 @@ double clocks(const MatmulShape& shape, const EpilogueNeeds& needs, const Tile& 
       turn_clocks;
   // A lone warp on its scheduler issues about every other clock.
   const double epilogue = area / needs.products / 128 * (5 + needs.work) * 2;
+  const bool overlaps =
+      !shape.promotes && (gpu.warp_specializes() || ring_for(shape, tile, gpu).resident > 1);
   const double computing =
-      shape.promotes ? waves * (loop + epilogue / 2)
-                     : waves * std::max(loop, (loop + epilogue) / 2 + turn_clocks) + epilogue;
+      !overlaps ? waves * (loop + epilogue / 2)
+                : waves * std::max(loop, (loop + epilogue) / 2 + turn_clocks) + epilogue;
   const double operands = 128.0 / shape.step_k * shape.batch * shape.k *
                           (shape.m * shape.a_panels + shape.n * shape.b_panels * needs.products);
   return std::max(computing, memory_clocks(operands + needs.bytes) + computing / 16);
 }
 
-double best_clocks(const MatmulShape& shape, const Gpu& gpu) {
-  return std::ranges::min(tiles_for(shape, {}, gpu) | std::views::values);
+double best_clocks(const MatmulShape& shape, const Gpu& gpu, double result_bytes = 0) {
+  return std::ranges::min(tiles_for(shape, {.bytes = result_bytes}, gpu) | std::views::values);
 }
 
 bool is_byte(const NodePtr& operand) { return itemsize(operand->dtype) == 1; }
 
 /// Whether tensor cores take the operands as they are, with at most one scale in a step of k.
-bool takes_operands(const Node& node) {
+bool takes_operands(const Node& node, const Gpu& gpu) {
   const NodePtr &a = node.operands[0], &b = node.operands[1];
   const auto control = config_of<MatmulConfig>(node)->how.control;
   for (const int side : {0, 1}) {
@@ -76,12 +98,30 @@ bool takes_operands(const Node& node) {
       return false;
   }
   if (is_byte(a) != is_byte(b)) return control == kind::Matmul::Control::none;
-  return is_byte(a) ? is_float(a->dtype) == is_float(b->dtype) : a->dtype == b->dtype;
+  if (!is_byte(a) || !is_float(a->dtype)) return a->dtype == b->dtype;
+  return is_float(b->dtype) && gpu.multiplies_fp8();
+}
+
+/// Off Hopper, our kernels have not been timed beside cuBLASLt. So they take only what it has no
+/// fast kernel for, and products whose result costs much to store and read again.
+bool is_clear_gain(const Node& node, const MatmulShape& shape, const Gpu& gpu) {
+  constexpr double flops_per_byte = 160;  // an A100's, and about an RTX 4090's
+  constexpr double least_share = 0.15;    // of the product's time
+  if (gpu.has_tcgen05()) return false;
+  if (!shape.suits_cublas() || shape.control != kind::Matmul::Control::none ||
+      MatmulOperands::of(node).are_quantized(node.dtype)) {
+    return true;
+  }
+  const double results = 1.0 * shape.m * shape.n;
+  const double in_bytes = std::max(2 * results * shape.k / flops_per_byte,
+                                   2 * results + 2.0 * (shape.m + shape.n) * shape.k);
+  return 4 * results >= least_share * in_bytes;
 }
 
 bool fits_skeleton(const Node& node, const Gpu& gpu) {
-  if (!gpu.fuses_products() || !takes_operands(node)) return false;
+  if (!takes_operands(node, gpu)) return false;
   const MatmulShape shape(node);
+  if (!gpu.warp_specializes() && !gpu.portable && !is_clear_gain(node, shape, gpu)) return false;
   // Coordinates and tile numbers are 32-bit, and a tile is never shared by several matrices.
   const std::int64_t tiles = shape.batch * ceil_div(shape.m, 64) * ceil_div(shape.n, 32);
   return std::max({shape.m, shape.n, node.operands[0]->shape.back(),
@@ -190,27 +230,46 @@ ClusterGrid grid_of(const MatmulShape& shape, const Tile& tile, int products) {
   return {most_group_tiles(shape.m, shape.groups, tile.rows), ceil_div(across, tile.cluster)};
 }
 
+RingSize ring_for(const MatmulShape& shape, const Tile& tile, const Gpu& gpu) {
+  const int other_bytes = tile.warps * 2368 + 256;  // subtiles, and barriers
+  const int buffer_bytes = (tile.rows * shape.a_panels + tile.columns * shape.b_panels) * 128;
+  const auto bytes = [&](int depth) { return depth * buffer_bytes + other_bytes; };
+  const int resident = tile.warps == 4 && gpu.resident_blocks(bytes(2)) > 1 ? 2 : 1;
+  int depth = gpu.warp_specializes() ? 12 : 4;
+  while (gpu.resident_blocks(bytes(depth)) < resident) --depth;
+  return {depth, bytes(depth), resident};
+}
+
 std::vector<std::pair<Tile, double>> tiles_for(const MatmulShape& shape, const EpilogueNeeds& needs,
                                                const Gpu& gpu) {
-  const std::vector<Tile> menu = menu_for(shape);
+  const std::vector<Tile> menu = menu_for(shape, gpu);
+  const auto has_subtiles = [&](const Tile& tile) {
+    return slab_columns(shape, tile, gpu) >= 32 * needs.products;
+  };
   std::vector<std::pair<Tile, double>> tiles;
   for (Tile tile : menu) {
-    const int sums = tile.rows * tile.columns / (shape.promotes ? 256 : 128);
+    const bool shares_tile = shape.promotes || !gpu.warp_specializes();
+    const int sums = tile.rows * tile.columns / (shares_tile ? 32 * tile.warps : 128);
     if (needs.whole_panels && tile.columns / needs.products % 64 != 0) continue;
-    if (sums > 64 && sums + needs.registers > 216) continue;  // it would spill
-    for (tile.cluster = 1; tile.cluster <= std::min(2, gpu.max_cluster()); ++tile.cluster)
+    if (sums > 64 && sums + needs.registers > (gpu.warp_specializes() ? 216 : 184))
+      continue;  // it would spill
+    if (ring_for(shape, tile, gpu).depth < 2 || !has_subtiles(tile)) continue;
+    const int max_cluster = gpu.warp_specializes() ? std::min(2, gpu.max_cluster()) : 1;
+    for (tile.cluster = 1; tile.cluster <= max_cluster; ++tile.cluster)
       tiles.emplace_back(tile, clocks(shape, needs, tile, gpu));
   }
-  if (tiles.empty()) tiles.emplace_back(menu.back(), clocks(shape, needs, menu.back(), gpu));
+  if (!tiles.empty()) return tiles;
+  const Tile least = *std::find_if(menu.rbegin(), menu.rend(), has_subtiles);
+  tiles.emplace_back(least, clocks(shape, needs, least, gpu));
   return tiles;
 }
 
 double library_clocks(const MatmulShape& shape, const Gpu& gpu) {
   const double result_bytes = 2.0 * shape.batch * shape.m * shape.n;
-  const double own =
-      std::ranges::min(tiles_for(shape, {.bytes = result_bytes}, gpu) | std::views::values);
+  if (!gpu.warp_specializes())  // `portable` is there to run our kernels
+    return best_clocks(shape, gpu, result_bytes) * (gpu.portable ? 1.2 : 0.85);
   // Its larger tiles gain 3% along a long k. Along a short one, ping-pong hides more of the stores.
-  const double like_ours = own * (shape.k >= 1024 ? 0.97 : 1.05);
+  const double like_ours = best_clocks(shape, gpu, result_bytes) * (shape.k >= 1024 ? 0.97 : 1.05);
   // It has tiles for narrow products too.
   const double multiply_adds = 1.0 * shape.batch * shape.m * shape.n * shape.k;
   const double bytes = 2.0 * shape.batch * shape.k * (shape.m + shape.n) + result_bytes;
@@ -222,8 +281,7 @@ double library_clocks(const MatmulShape& shape, const Gpu& gpu) {
 double bare_clocks(const MatmulShape& shape, DType stored, const Gpu& gpu) {
   const bool is_plain = !shape.promotes && shape.control == kind::Matmul::Control::none;
   if (is_plain && itemsize(stored) == 2 && shape.suits_cublas()) return library_clocks(shape, gpu);
-  const double bytes = 1.0 * shape.batch * shape.m * shape.n * itemsize(stored);
-  return std::ranges::min(tiles_for(shape, {.bytes = bytes}, gpu) | std::views::values);
+  return best_clocks(shape, gpu, 1.0 * shape.batch * shape.m * shape.n * itemsize(stored));
 }
 
 int choose_splits(MatmulShape shape, const Gpu& gpu) {

@@ -81,7 +81,21 @@ struct Tile {
   int rows = 0;
   int columns = 0;  // of all products together
   int cluster = 1;
+  int warps = 8;  // that multiply
 };
+
+/// A block's buffers in shared memory.
+struct RingSize {
+  int depth = 0;
+  int shared_bytes = 0;  // with all else that the block keeps there
+  int resident = 1;      // blocks on an SM
+};
+RingSize ring_for(const MatmulShape& shape, const Tile& tile, const Gpu& gpu);
+/// The columns of a warp's accumulators. With mma.sync, the warps lie in two rows, unless they
+/// promote.
+inline int slab_columns(const MatmulShape& shape, const Tile& tile, const Gpu& gpu) {
+  return gpu.warp_specializes() || shape.promotes ? tile.columns : tile.columns / (tile.warps / 2);
+}
 
 /// What an epilogue asks of a tile.
 struct EpilogueNeeds {

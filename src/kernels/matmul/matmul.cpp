@@ -1,4 +1,4 @@
-// The matmul family: one or two GEMMs on Hopper's tensor cores with their epilogue, or cuBLASLt.
+// The matmul family: one or two GEMMs on tensor cores with their epilogue, or cuBLASLt.
 #include <algorithm>
 
 #include "kernels/matmul/cublas.hpp"
@@ -11,12 +11,7 @@
 namespace warpfuse {
 namespace {
 
-constexpr int threads = 384;
-constexpr int row_bytes = 128;
 constexpr int chunk_columns = 32;
-/// Shared memory besides the ring's buffers: eight subtiles, and barriers.
-constexpr int other_shared_bytes = 8 * 2368 + 256;
-constexpr int max_depth = 12;
 constexpr int band_rows = 16;  // of tiles
 /// A heavier epilogue is not unrolled: it gains little, and compiles slowly.
 constexpr int max_light_work = 40;
@@ -26,6 +21,19 @@ constexpr int max_light_registers = 40;
 int first_axis(const Body& body, Body::Side side) {
   return static_cast<int>(std::ranges::find(body.axes, side, &Body::Axis::side) -
                           body.axes.begin());
+}
+
+/// Whether the main access is a store that needs a `Realigner`, and nothing else streams.
+bool realigns(const Body& body, const Packing& packing) {
+  const Value& main = body.values[body.main];
+  const Access& access = *main.access();
+  const auto streaming = std::ranges::count_if(body.all<value::Load, value::Store>(),
+                                               std::bind_front(&Body::streams, &body));
+  return main.is<value::Store>() && body.streams(body.main) && streaming == 1 &&
+         body.moves_packs(body.main) && main.operands.size() == 1 && !access.misaligned() &&
+         packing.pack_size == 8 && itemsize(access.dtype) == 2 &&
+         first_axis(body, Body::Side::columns) == body.inner && body.inner == body.rank() - 1 &&
+         access.index.strides[body.inner] == 1 && !packing.aligns(body, access);
 }
 
 Packing epilogue_packing(const Body& body, const MatmulShape& shape) {
@@ -41,7 +49,8 @@ Packing epilogue_packing(const Body& body, const MatmulShape& shape) {
   // A pack must not straddle two axes. And where rows are not aligned, a warp's single elements
   // still lie side by side, which its partial packs would not. A group starts at any row.
   const bool straddles = partial && first_axis(body, body.axes[body.inner].side) != body.inner;
-  const bool vectors = main.index.strides[body.inner] == 1 && packing.aligns(body, main);
+  const bool vectors = (main.index.strides[body.inner] == 1 && packing.aligns(body, main)) ||
+                       realigns(body, packing);
   const bool down_groups = shape.groups_rows() && body.axes[body.inner].side == Body::Side::rows;
   if (straddles || down_groups || (!reduces && !vectors)) packing.pack_size = 1;
   packing.ragged = partial || shape.n % chunk_columns != 0;
@@ -66,12 +75,23 @@ void print_inputs(Source& source) {
   source.function("void each_input(const At& at, auto use)", each);
 }
 
+/// Adds `realigned`, which gives the address of that store at a point.
+void print_realigned(Source& source) {
+  source.flag("realigns", !source.staging.slots.empty());
+  if (source.staging.slots.empty()) return;
+  Code code(source);
+  code.line(fmt::format("return {};", code.address(source.body.main)));
+  source.function("auto* realigned(const At& at)", code);
+}
+
 EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOperands& operands) {
   const int products = static_cast<int>(operands.right.size());
   EpilogueNeeds needs{.products = products,
                       .whole_panels = products > 1 && operands.right[0].row_major,
-                      .work = work_per_point(body) + (packing.pack_size == 1 ? 12 : 0),
-                      .registers = 16 * (products - 1) + (packing.index == int64 ? 8 : 0),
+                      .work = work_per_point(body) + (packing.pack_size == 1 ? 12 : 0) +
+                              (realigns(body, packing) ? 4 : 0),
+                      .registers = 16 * (products - 1) + (packing.index == int64 ? 8 : 0) +
+                                   (realigns(body, packing) ? 20 : 0),
                       .bytes = static_cast<double>(body.bytes())};
   // An array that lies across the packs takes a sector for each element: the time of so many
   // instructions.
@@ -99,12 +119,12 @@ EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOper
 
 /// Returns the number of clusters to launch.
 std::int64_t describe_order(KernelArguments& arguments, const MatmulShape& shape, const Tile& tile,
-                            const ClusterGrid& grid, const Gpu& gpu) {
+                            const ClusterGrid& grid, int blocks) {
   const auto [down, across] = grid;
   const std::int64_t height = std::min<std::int64_t>(
       band_rows * 128 / std::max(tile.rows, 128) / (shape.groups_rows() ? 1 : tile.cluster), down);
   const std::int64_t tiles = shape.splits * shape.batch * down * across;
-  const std::int64_t clusters = std::min<std::int64_t>(tiles, gpu.sm_count / tile.cluster);
+  const std::int64_t clusters = std::min<std::int64_t>(tiles, blocks / tile.cluster);
   arguments.number("cluster", int32, tile.cluster);
   arguments.number("clusters", int32, clusters);
   arguments.number("tiles", int32, tiles);
@@ -169,17 +189,16 @@ struct Gemm {
 std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& tile) {
   const auto& [shape, operands, body, packing, needs] = gemm;
   const Gpu& gpu = task.gpu;
-  const int buffer_bytes = (tile.rows * shape.a_panels + tile.columns * shape.b_panels) * row_bytes;
-  const int depth =
-      std::min((gpu.shared_bytes_per_block - other_shared_bytes) / buffer_bytes, max_depth);
-  const std::int64_t across = ceil_div(shape.n, tile.columns / needs.products);
+  const auto [depth, shared_bytes, resident] = ring_for(shape, tile, gpu);
 
   Shape lengths;
   for (const Body::Axis& axis : body.axes) lengths.push_back(axis.length);
-  Source source(body, packing, lengths);
-  source.resident_blocks = 1;
-  source.masked_axes = (AxisSet{1} << first_axis(body, Body::Side::columns)) - 1;
-  if (packing.ragged && body.inner != body.rank() - 1) source.masked_axes = ~AxisSet{0};
+  Staging staging;
+  if (realigns(body, packing)) staging.add(body.main, 0);
+  Source source(body, packing, lengths, staging);
+  source.resident_blocks = resident;
+  if (!packing.ragged || body.inner == body.rank() - 1)
+    source.masked_axes = (AxisSet{1} << first_axis(body, Body::Side::columns)) - 1;
   source.constant("kept_rank", body.kept_rank);
   source.constant("first_row_axis", first_axis(body, Body::Side::rows));
   source.constant("first_column_axis", first_axis(body, Body::Side::columns));
@@ -187,20 +206,23 @@ std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& t
   source.constant("tile_rows", tile.rows);
   source.constant("tile_columns", tile.columns);
   source.constant("depth", depth);
-  const int shared_bytes = depth * buffer_bytes + other_shared_bytes;
+  source.constant("warps", tile.warps);
+  source.constant("slab_columns", slab_columns(shape, tile, gpu));
+  source.flag("warp_specialized", gpu.warp_specializes());
   source.constant("shared_bytes", shared_bytes);
   source.flag("light", needs.work <= max_light_work && needs.registers <= max_light_registers);
   source.constant("step_k", shape.step_k);
   source.constant("a_panels", shape.a_panels);
   source.constant("b_panels", shape.b_panels);
-  operands.describe(source, shape, tile);
+  operands.describe(source, shape, tile, gpu);
   KernelArguments& arguments = source.arguments;
   arguments.divider("batch", int32, shape.batch);
   arguments.number("m", int32, shape.m);
   arguments.number("n", int32, shape.n);
   arguments.number("k_steps", int32, shape.k_steps());
   const ClusterGrid grid = grid_of(shape, tile, needs.products);
-  const std::int64_t clusters = describe_order(arguments, shape, tile, grid, gpu);
+  const std::int64_t clusters =
+      describe_order(arguments, shape, tile, grid, resident * gpu.sm_count);
 
   std::vector<Step> steps(1);
   steps[0] = step_of(body, "matmul");
@@ -212,6 +234,7 @@ std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& t
   steps[0].demands.tensor_cost = 64.0 * shape.a_panels * shape.panel_matmuls() / shape.step_k;
   if (shape.gated) steps[0].gate = {*operands.control, body.bytes()};
   if (body.reduced_axes() != 0) {
+    const std::int64_t across = ceil_div(shape.n, slab_columns(shape, tile, gpu) / needs.products);
     const std::int64_t bytes = across * shape.batch * shape.m * totals_bytes_per_row(body);
     const Address partials = task.workspace.scratch(bytes);
     arguments.from_slot("partials", "char*", partials);
@@ -220,9 +243,13 @@ std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& t
     steps.push_back(merging_step(body, partials, across));
   }
   print_inputs(source);
+  print_realigned(source);
   print_rows(source);
-  print_passes(source, ", const PerElement<float, pack_size>* sums");
-  const std::string skeleton = shape.promotes ? "promoting_matmul" : "matmul";
+  print_passes(source, ", const PerElement<float, pack_size>* sums, auto& staged");
+  const std::string skeleton = shape.promotes           ? "promoting_matmul"
+                               : gpu.warp_specializes() ? "matmul"
+                                                        : "multistage_matmul";
+  const int threads = gpu.warp_specializes() ? 384 : 32 * tile.warps;
   KernelCall call = source.finish(skeleton, "run_" + skeleton, threads);
   call.launch = {clusters * tile.cluster, threads, tile.cluster, shared_bytes};
   steps[0].call = std::move(call);

@@ -10,6 +10,7 @@ template <class Body>
 struct Matmul : MatmulBlock<Body> {
   using Block = MatmulBlock<Body>;
   using Block::body, Block::shared, Block::first_tile, Block::job, Block::steps_of;
+  using typename Block::Mma;
   static constexpr int slabs = Body::tile_rows / 64;  // one instruction takes 64 rows
 
   WF_DEVICE void multiply(auto& results, int slot, bool accumulate) const {
@@ -43,7 +44,7 @@ struct Matmul : MatmulBlock<Body> {
       WF_NO_UNROLL for (int step = 0; step < steps; ++step, next.advance()) {
         shared.ring.wait_until_full(next);
         multiply(results, next.slot, step > 0);
-        Mma::wait<1>();
+        Mma::template wait<1>();
         if (step > 0) shared.ring.release(previous, body.cluster);
         previous = next.slot;
       }
@@ -51,7 +52,7 @@ struct Matmul : MatmulBlock<Body> {
       Mma::wait(results);
       if (!Block::controlled || steps > 0) shared.ring.release(previous, body.cluster);
       next.skip(steps_of(job(minimum(number + body.clusters, body.tiles - 1))));
-      run_epilogue(body, job(number), results, shared.subtiles[warp_index() - 4]);
+      run_epilogue(body, job(number), results, shared.subtiles[Block::warp()]);
     }
   }
 };
@@ -59,7 +60,7 @@ struct Matmul : MatmulBlock<Body> {
 template <MatmulBody Body>
 WF_DEVICE void run_matmul(const Body& body) {
   const Matmul<Body> block{{body}};
-  block.run(4, [&](int consumer) { block.consume(consumer); });
+  block.run(4, [&](int consumer, auto&) { block.consume(consumer); });
 }
 
 }  // namespace wf

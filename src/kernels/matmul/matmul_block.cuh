@@ -1,12 +1,15 @@
-// What the GEMM skeletons share. Blocks are persistent and warp-specialised: one producer thread
-// keeps a ring of buffers full by TMA, and two consumer warpgroups multiply, tile after tile.
+// What the GEMM skeletons share. Blocks are persistent, and their consumer warps multiply tile
+// after tile from a ring of buffers. On Hopper the blocks are warp-specialised: one producer thread
+// keeps the ring full by TMA. Elsewhere the consumers refill it themselves (`Multistage`).
 //
 // In a cluster of two, the blocks' tiles lie one above the other, and each multicasts half of B to
 // both. Where rows are grouped, they lie side by side and share A, since the tile below may be
 // another group's. With two matmuls, as in SwiGLU, each B is one half of the tile's columns.
 #pragma once
 
+#include "copy_loader.cuh"
 #include "epilogue.cuh"
+#include "mma_sync.cuh"
 #include "pipeline.cuh"
 
 namespace wf {
@@ -24,11 +27,57 @@ concept MatmulBody = EpilogueBody<Body> && requires(const Body& body) {
   needs(body.a, body.b(0), body.a_transposed, body.b_transposed, body.a_panels, body.b_panels,
         body.a_scaled, body.b_scaled, body.tile_rows, body.depth, body.step_k, body.step_bytes,
         body.k_steps, body.groups_rows, body.groups_k, body.gated, body.cluster, body.clusters,
-        body.tiles, body.matrix_tiles, body.order);
+        body.tiles, body.matrix_tiles, body.order, body.warp_specialized, body.warps);
+};
+
+/// Stands in for a `Ring`, in CUTLASS's multistage pipeline. The buffer at a consumer's cursor is
+/// always full: releasing one waits for the next, and starts to fill the released one again.
+template <class Block>
+struct Multistage {
+  const Block& block;
+  int number =
+      block.first_tile -
+      block.body.clusters;  // of the tile that is being fetched, which may be past the consumers'
+  Job job{};                // what is left of that
+
+  WF_DEVICE void find_step() {
+    while (job.steps <= 0) {
+      number += block.body.clusters;
+      if (number < block.body.tiles) {
+        job = block.job(number);
+      } else {  // zeros from past the end of k, so that `fetch` needs no branch
+        job.first_k = 1 << 30, job.steps = Block::depth + 1;
+      }
+    }
+  }
+  WF_DEVICE void fetch(int slot) {
+    block.fetch(slot, nullptr, job, job.first_k);
+    commit_copies();
+    job.first_k += block.body.step_k, --job.steps;
+  }
+
+  /// Fills the first so many buffers.
+  template <int Count>
+  WF_DEVICE void start() {
+    WF_NO_UNROLL for (int slot = 0; slot < Count; ++slot) find_step(), fetch(slot);
+    find_step();
+    wait_for_copy_groups<Count - 1>();
+    sync_block();
+  }
+  WF_DEVICE void wait_for_next() {
+    find_step();
+    wait_for_copy_groups<Block::depth - 2>();
+    sync_block();
+  }
+
+  WF_DEVICE void wait_until_full(auto) const {}
+  WF_DEVICE void release(int slot, int) { wait_for_next(), fetch(slot); }
 };
 
 template <MatmulBody Body>
 struct MatmulBlock {
+  using Mma = MmaOf<Body>;
+  using Loader = Select<Body::warp_specialized, TmaLoader, CopyLoader<32 * Body::warps>>;
   static constexpr int depth = Body::depth;
   static constexpr int width = Body::tile_columns / Body::products;
   static constexpr bool widens = Body::a_panels < Body::b_panels;
@@ -43,14 +92,14 @@ struct MatmulBlock {
   using PanelB = Panel<typename Body::B, Body::tile_columns, Body::b_transposed>;
   using OperandA = SharedOperand<PanelA, Body::a_transposed>;
   using OperandB = SharedOperand<PanelB, Body::b_transposed>;
-  using Slab = Accumulator<Body::tile_columns, typename Body::TensorSum>;  // a warpgroup's 64 rows
+  using Slab = Accumulator<Body::slab_columns, typename Body::TensorSum>;  // a warpgroup's 64 rows
 
   struct Shared {
     struct {
       PanelA a[Body::a_panels];
       PanelB b[Body::b_panels];
     } buffers[depth];
-    Subtile subtiles[8];  // one for each consumer warp
+    Subtile subtiles[Body::warps];  // one for each consumer warp
     Ring<depth> ring;
     Barrier turns[2];
   };
@@ -65,6 +114,9 @@ struct MatmulBlock {
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int rank = block_index() & (body.cluster - 1);
   const int first_tile = block_index() >> (body.cluster - 1);
+
+  /// Among the consumers.
+  static WF_DEVICE unsigned warp() { return warp_index() - (Body::warp_specialized ? 4 : 0); }
 
   WF_DEVICE Job job(int number) const {
     const auto [down, across] = body.order.place(body.matrix_tiles.remainder(number));
@@ -103,33 +155,47 @@ struct MatmulBlock {
     return controlled ? from_first_lane(job.steps) : job.steps;
   }
 
+  /// A box that a cluster `shares` is fetched by its block `by`.
+  template <int Rows>
+  WF_DEVICE void fetch_box(auto& panel, int row, const auto& from, Corner corner, Barrier* landed,
+                           bool shares, int by, bool once) const {
+    if (!Body::warp_specialized || !shares || body.cluster == 1) {
+      Loader::template load_box<Rows>(panel, row, from, corner, landed, once);
+    } else if constexpr (Body::warp_specialized) {
+      if (by == rank) Loader::multicast(panel, row, from, corner, landed);
+    }
+  }
+
   WF_DEVICE void fetch_a(PanelA& panel, Barrier* landed, const Job& job, int k) const {
     constexpr int box = Body::a_transposed || Body::groups_rows ? 64 : Body::tile_rows;
     WF_UNROLL for (int row = 0; row < Body::tile_rows; row += box) {
       const Corner corner = Body::a_transposed ? body.a.corner(job.row + row, k, job.a_matrix)
                                                : body.a.corner(k, job.row + row, job.a_matrix);
-      if (!Body::groups_rows || body.cluster == 1) {
-        Loader::load_box(panel, row, body.a, corner, landed,
-                         widens && body.n <= Body::tile_columns);
-      } else if (row / box == rank) {
-        Loader::multicast(panel, row, body.a, corner, landed);
-      }
+      fetch_box<box>(panel, row, body.a, corner, landed, Body::groups_rows, row / box,
+                     widens && body.n <= Body::tile_columns);
     }
   }
 
   WF_DEVICE void fetch_b(PanelB& panel, Barrier* landed, const Job& job, int k) const {
     constexpr int box = Body::b_transposed ? panel_width : Body::tile_columns / (widens ? 1 : 2);
     WF_UNROLL for (int i = 0; i < Body::tile_columns / box; ++i) {
-      const Tiled& b = body.b(i * box / width);
+      const auto& b = body.b(i * box / width);
       const int column = job.column + i * box % width;
       const Corner corner = Body::b_transposed ? b.corner(column, k, job.b_matrix)
                                                : b.corner(k, column, job.b_matrix);
-      if (Body::groups_rows || body.cluster == 1) {
-        Loader::load_box(panel, i * box, b, corner, landed,
-                         !widens && body.m <= Body::tile_rows && body.batch.divisor == 1);
-      } else if ((i + static_cast<unsigned>(k) / panel_width) % 2 == rank) {
-        Loader::multicast(panel, i * box, b, corner, landed);
-      }
+      fetch_box<box>(panel, i * box, b, corner, landed, !Body::groups_rows,
+                     (i + static_cast<unsigned>(k) / panel_width) % 2,
+                     !widens && body.m <= Body::tile_rows && body.batch.divisor == 1);
+    }
+  }
+
+  WF_DEVICE void fetch(int slot, Barrier* landed, const Job& job, int k) const {
+    auto& buffer = shared.buffers[slot];
+    WF_UNROLL for (int i = 0; i < Body::a_panels; ++i) {
+      fetch_a(buffer.a[i], landed, job, k + i * panel_width);
+    }
+    WF_UNROLL for (int i = 0; i < Body::b_panels; ++i) {
+      fetch_b(buffer.b[i], landed, job, k + i * panel_width);
     }
   }
 
@@ -139,22 +205,26 @@ struct MatmulBlock {
       const Job tile = job(number);
       WF_NO_UNROLL for (int step = 0; step < tile.steps; ++step, next.advance()) {
         Barrier* landed = shared.ring.begin_filling(next, body.step_bytes);
-        auto& buffer = shared.buffers[next.slot];
-        const int k = tile.first_k + step * Body::step_k;
-        WF_UNROLL for (int i = 0; i < Body::a_panels; ++i) {
-          fetch_a(buffer.a[i], landed, tile, k + i * panel_width);
-        }
-        WF_UNROLL for (int i = 0; i < Body::b_panels; ++i) {
-          fetch_b(buffer.b[i], landed, tile, k + i * panel_width);
-        }
+        fetch(next.slot, landed, tile, tile.first_k + step * Body::step_k);
       }
     }
     // The other block's releases must still find this one here.
     WF_NO_UNROLL for (int i = 0; i < depth; ++i, next.advance()) shared.ring.wait_until_free(next);
   }
 
-  /// `warps` of each block read each buffer.
-  WF_DEVICE void run(int warps, auto consume) const {
+  /// Calls `consume(warpgroup, ring)`. `warps` of each block read each buffer.
+  WF_DEVICE void run(int, auto consume) const
+    requires(!Body::warp_specialized)
+  {
+    Multistage<MatmulBlock> ring{*this};
+    ring.template start<depth>();
+    consume(warp() / 4, ring);
+    wait_for_copies();
+  }
+
+  WF_DEVICE void run(int warps, auto consume) const
+    requires(Body::warp_specialized)
+  {
     set_up_barriers([&] {
       shared.ring.initialize(warps * body.cluster);
       for (Barrier& turn : shared.turns) initialize(&turn, 128);
@@ -167,7 +237,7 @@ struct MatmulBlock {
       if (thread_index() == 0) produce();
     } else {
       take_registers<240>();
-      consume(warpgroup - 1);
+      consume(warpgroup - 1, shared.ring);
     }
   }
 };

@@ -73,7 +73,8 @@ void TiledOperands::transpose() {
   }
 }
 
-void TiledOperands::describe(Source& source, const MatmulShape& shape, const Tile& tile) const {
+void TiledOperands::describe(Source& source, const MatmulShape& shape, const Tile& tile,
+                             const Gpu& gpu) const {
   using enum kind::Matmul::Control;
   KernelArguments& arguments = source.arguments;
   const auto add = [&](std::string name, TiledArray array, bool transposed, int box_rows) {
@@ -84,7 +85,8 @@ void TiledOperands::describe(Source& source, const MatmulShape& shape, const Til
       array.inner_batch = map.lengths[2] = map.lengths[1];
       map.strides[1] = map.strides[0];
     }
-    return arguments.tiled(std::move(name), array.address, map, array.inner_batch);
+    return arguments.tiled(std::move(name), array.address, map, array.inner_batch,
+                           gpu.warp_specializes());
   };
   const TiledOperand &a = left[0], &b = right[0];
   source.declare(fmt::format("\n  using A = {};\n  using B = {};\n  using TensorSum = {};\n",
@@ -107,8 +109,7 @@ void TiledOperands::describe(Source& source, const MatmulShape& shape, const Til
   add("b0", b, b.row_major, b_box);
   add(last, right.back(), b.row_major, b_box);
   source.declare(fmt::format(
-      "  WF_DEVICE const Tiled& b(int product) const {{ return product == 0 ? b0 : {}; }}\n",
-      last));
+      "  WF_DEVICE const auto& b(int product) const {{ return product == 0 ? b0 : {}; }}\n", last));
 
   source.flag("a_scaled", a.scales.has_value());
   source.flag("b_scaled", b.scales.has_value());

@@ -30,7 +30,7 @@ struct TiledOperands {
   /// For (a b)^T = b^T a^T.
   void transpose();
   /// Adds them to a kernel's source and arguments.
-  void describe(Source& source, const MatmulShape& shape, const Tile& tile) const;
+  void describe(Source& source, const MatmulShape& shape, const Tile& tile, const Gpu& gpu) const;
 
   std::int64_t bytes = 0;
 };

@@ -19,7 +19,7 @@ struct PromotingMatmul : MatmulBlock<Body> {
   static constexpr int slabs = Body::tile_rows / 128;  // of 64 rows, for each warpgroup
   using B = typename Body::B;
   using Widened = RegisterOperand<B, panel_width>[2];  // A, for each panel of B
-  using typename Block::PanelA, typename Block::PanelB;
+  using typename Block::Mma, typename Block::PanelA, typename Block::PanelB;
   using typename Block::Slab, typename Block::OperandA, typename Block::OperandB;
 
   WF_DEVICE void start_widened(Slab& sums, Widened& a, PanelA& narrow, OperandB b, int top) const {
@@ -56,14 +56,15 @@ struct PromotingMatmul : MatmulBlock<Body> {
 
   /// Whatever a warpgroup does between its wgmmas may leave the tensor cores idle. So there it
   /// only promotes, and it finds and awaits the next step's operands while they run.
-  WF_DEVICE void consume(int consumer) const {
+  WF_DEVICE void consume(int consumer, auto& ring) const {
     static_assert(Body::depth > 1, "one buffer is held while the next is awaited");
     using Scales = TileScales<Body, slabs>;
     constexpr int buffer_bytes = sizeof(shared.buffers[0]);
     const int first_row = consumer * slabs * 64;
-    Subtile& subtile = shared.subtiles[warp_index() - 4];
+    Subtile& subtile = shared.subtiles[Block::warp()];
     Cursor<Body::depth> next;
-    auto a = OperandA::of(shared.buffers[0].a[0].address().after_rows(first_row));
+    auto a = OperandA::of(
+        shared.buffers[0].a[0].address().after_rows(first_row + Mma::first_row(Block::warp())));
     auto b = Block::b_after(shared.buffers[0].a[0].address());
 
     Job upcoming;
@@ -78,7 +79,7 @@ struct PromotingMatmul : MatmulBlock<Body> {
       const Job half = upcoming;
       const int steps = Block::steps_of(half);
       Accumulator<Body::tile_columns> totals[slabs] = {};
-      if (steps > 0) shared.ring.wait_until_full(next);
+      if (steps > 0) ring.wait_until_full(next);
       WF_NO_UNROLL for (int left = steps - 1; left >= 0; --left) {
         typename Scales::Ready current;
         const int slot = next.slot;
@@ -95,7 +96,7 @@ struct PromotingMatmul : MatmulBlock<Body> {
           if (slab == 0) current.take(scales.loaded, subtile);
           if (slab == 0 && left > 0) {
             scales.load();
-            shared.ring.wait_until_full(next);
+            ring.wait_until_full(next);
           }
           if (slab == slabs - 1) {
             const int distance = (next.slot == 0 ? 1 - Body::depth : 1) * buffer_bytes;
@@ -105,12 +106,12 @@ struct PromotingMatmul : MatmulBlock<Body> {
           }
           Mma::wait(sums);
           if constexpr (Body::a_panels > 1) fence_registers(lesser);
-          if constexpr (widens) {
+          if constexpr (widens && Body::warp_specialized) {
             fence_registers(widened);
             fence_async_proxy();
             sync_warp();  // one lane releases the buffer for all that read it
           }
-          if (slab == slabs - 1) shared.ring.release(slot, body.cluster);
+          if (slab == slabs - 1) ring.release(slot, body.cluster);
           auto& total = totals[slab];
           WF_UNROLL for (const auto cell : sums.cells()) {
             if constexpr (Body::a_panels > 1) sums[cell] += lesser[cell];
@@ -131,7 +132,7 @@ WF_DEVICE void run_promoting_matmul(const Body& body) {
   // Left to itself, the compiler would ask where shared memory lies between one step's promotion
   // and the next one's wgmmas. That costs a tenth of the speed, and this zero is hidden from it.
   const PromotingMatmul<Body> block{{body, shared_memory() + from_first_lane(lane_index())}};
-  block.run(8, [&](int consumer) { block.consume(consumer); });
+  block.run(8, [&](int consumer, auto& ring) { block.consume(consumer, ring); });
 }
 
 }  // namespace wf

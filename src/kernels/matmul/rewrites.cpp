@@ -127,8 +127,9 @@ NodePtr picked(const NodePtr& source, const NodePtr& indices, OutOfRange out_of_
 }  // namespace
 
 Nodes rewrite_for_epilogues(const Nodes& outputs, const Signature&, const Gpu& gpu) {
-  if (!gpu.fuses_products()) return outputs;
   const Nodes order = topological_order(outputs);
+  if (std::ranges::none_of(order, [](const NodePtr& node) { return has_matmul_kernel(*node); }))
+    return outputs;
 
   NodeSet has_epilogue;  // products that some arithmetic reads
   NodeSet needed_whole;
