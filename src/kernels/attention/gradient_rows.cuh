@@ -45,7 +45,7 @@ struct GradientRows {
   using DsTile = SharedTile<Element, Body::rows, columns>;
 
   const Body& body;
-  const unsigned warp;  // among those that compute
+  unsigned warp;  // among those that compute
 
   // Of the current item, and of this thread's two rows.
   RowItem item;

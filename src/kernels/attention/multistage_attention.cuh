@@ -7,6 +7,7 @@
 // second buffers, which fill during the whole of a step.
 #pragma once
 
+#define WF_SHORT_OF_REGISTERS
 #include "query_rows.cuh"
 
 namespace wf {
@@ -157,11 +158,14 @@ struct MultistageAttention : Items<Body> {
     Accumulator<Body::value_columns> output[slabs] = {};
     bool bad = false;
     auto tiles = this->tiles_of(item);
+    // Looking up a page takes time. Otherwise the next tile is found late, which saves registers.
+    constexpr bool looks_ahead = Body::paged || depth > 1;
     Coming now = next_of(tiles);
     if (now.tile >= 0) load_queries(), load_keys(0, now);
     if (now.tile >= 0 && depth > 1) load_values(0, now);
     WF_NO_UNROLL for (Cursor<depth> at; now.tile >= 0; at.advance()) {
-      const Coming next = next_of(tiles);
+      Coming next;
+      if constexpr (looks_ahead) next = next_of(tiles);
       const int slot = depth > 1 ? at.slot : 0;
       wait_for(shared.keys[slot], shared.narrow_keys);
       if constexpr (depth == 1) {
@@ -174,6 +178,7 @@ struct MultistageAttention : Items<Body> {
         Mma::multiply_rows(scores, shared.queries.address(), warp, shared.keys[slot].address());
 
       const auto await_values = [&] {
+        if constexpr (!looks_ahead) next = next_of(tiles);
         wait_for(shared.values[0], shared.narrow_values);
         if (next.tile >= 0) load_keys(0, next);
       };

@@ -4,6 +4,7 @@
 // dq's matmul.
 #pragma once
 
+#define WF_SHORT_OF_REGISTERS
 #include "gradient_rows.cuh"
 
 namespace wf {
@@ -77,9 +78,14 @@ struct MultistageGradient : GradientRows<Body> {
     typename Base::Operand weights, ds;
     auto& ds_tile =
         reinterpret_cast<typename Base::DsTile*>(shared.exchange)[Body::adds_dq ? slot : 0];
+    const auto start_dp = [&] {
+      this->start_scores(dp, shared.own.outer_address(), other.outer_address());
+    };
     this->start_scores(scores, shared.own.inner.address(), other.inner.address());
+    // Where there is a dv, dp comes after it, so that their registers are never needed together.
+    if constexpr (!Body::makes_dv) start_dp();
     if constexpr (Body::depth > 1) load_other(slot ^ 1, next);
-    // dv comes before dp, so that their registers are never needed together.
+    warp = opaque(warp), this->begin(shared.own);  // again, rather than keep registers for that
     auto visible = CellMask<Body::columns>::all();
     if ((tile.first & partly_hidden) != 0) {
       visible = this->template find_weights<true>(tile, other, scores, weights);
@@ -88,8 +94,7 @@ struct MultistageGradient : GradientRows<Body> {
     }
     if constexpr (Body::makes_dv) this->start_gradient(dv, weights, other.outer_address(), true);
     if constexpr (Base::makes_ds) {
-      sync_warp();
-      this->start_scores(dp, shared.own.outer_address(), other.outer_address());
+      if constexpr (Body::makes_dv) start_dp();
       this->template find_ds<true>(tile, other, visible, scores, dp, ds);
     }
     if constexpr (Body::adds_dq) this->write_ds(ds_tile, ds);
@@ -117,7 +122,6 @@ struct MultistageGradient : GradientRows<Body> {
     wait_for_copies(), sync_block();
     bool own_shifts = false;
     if constexpr (!Body::by_keys) own_shifts = clear_blind(shared.own);
-    this->begin(shared.own);
 
     Accumulator<Base::inner_width> d_inner{};  // dq or dk
     Accumulator<Base::outer_width> dv{};

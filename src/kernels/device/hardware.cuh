@@ -23,8 +23,26 @@ namespace wf {
 
 constexpr int warp_size = 32;
 
-WF_DEVICE int thread_index() { return threadIdx.x; }
-WF_DEVICE unsigned lane_index() { return threadIdx.x % warp_size; }
+/// The same value, which the compiler must now keep rather than work out again at each use.
+WF_DEVICE unsigned opaque(unsigned word) {
+  asm volatile("mov.b32 %0, %0;" : "+r"(word));
+  return word;
+}
+template <class T>
+WF_DEVICE T* opaque(T* address) {
+  asm volatile("mov.b64 %0, %0;" : "+l"(address));
+  return address;
+}
+
+// Left to itself, the compiler works out before a loop all the addresses that follow from a
+// thread's number. A skeleton that has no registers for those says so before it includes anything.
+#ifdef WF_SHORT_OF_REGISTERS
+#define WF_THREAD opaque(threadIdx.x)
+#else
+#define WF_THREAD threadIdx.x
+#endif
+WF_DEVICE int thread_index() { return WF_THREAD; }
+WF_DEVICE unsigned lane_index() { return WF_THREAD % warp_size; }
 /// The whole warp must ask. The compiler then knows that the answer is the same in every lane.
 WF_DEVICE unsigned warp_index() { return __shfl_sync(0xffffffffU, threadIdx.x / warp_size, 0); }
 WF_DEVICE int block_threads() { return blockDim.x; }
@@ -55,17 +73,6 @@ WF_DEVICE float from_quad_lane(float value, int lane) {
 /// The word held by the lane whose index differs from this one's by the bits of `distance`.
 WF_DEVICE unsigned shuffle_xor(unsigned word, int distance) {
   return __shfl_xor_sync(0xffffffffU, word, distance);
-}
-
-/// The same value, which the compiler must now keep rather than work out again at each use.
-WF_DEVICE unsigned opaque(unsigned word) {
-  asm volatile("mov.b32 %0, %0;" : "+r"(word));
-  return word;
-}
-template <class T>
-WF_DEVICE T* opaque(T* address) {
-  asm volatile("mov.b64 %0, %0;" : "+l"(address));
-  return address;
 }
 
 // ---- Memory

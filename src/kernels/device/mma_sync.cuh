@@ -28,7 +28,7 @@ struct MmaSync {
   template <bool IsA, class Operand>
   static WF_DEVICE void load(unsigned (&fragment)[4], const Operand& from, int first, int step) {
     constexpr bool down_first = IsA != Operand::transposed;
-    const unsigned lane = opaque(thread_index()) % warp_size, square = lane / 8;
+    const unsigned lane = lane_index(), square = lane / 8;
     const unsigned down = down_first ? square % 2 : square / 2;
     const unsigned across = down_first ? square / 2 : square % 2;
     load_matrices<Operand::transposed>(
