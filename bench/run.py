@@ -20,6 +20,7 @@ import kernel_libraries
 import matmul
 import memory_bound
 import overheads
+import portable
 import precision
 import ring
 import runner
@@ -39,6 +40,7 @@ TABLES = {
     "accuracy": precision.ERRORS,
     "attention": attention.ROWS,
     "training": training.ROWS,
+    "portable": portable.ROWS,
     "models": whole_models.ROWS,
     "cliffs": cliffs.ROWS,
     "decoding": decoding.ROWS,

@@ -206,6 +206,14 @@ def test_cliffs_are_checked_and_reach_the_page(tmp_path):
     assert text.count("tiny shapes.") == 1
 
 
+def test_portable_rows_are_checked_and_reach_the_page(tmp_path):
+    text = tiny_page(tmp_path, "--tables", "portable", "--rows", "x64$|documents|decode|GELU")
+    table = text.partition("<!-- portable -->")[2].partition("<!-- end -->")[0]
+    assert table.count("| FlashAttention-2 ") == 2
+    assert all(f"| our {peer} kernel " in table for peer in ("causal", "Hopper"))
+    assert "GELU" in table
+
+
 def test_a_seed_draws_the_same_rows_each_time_and_another_seed_others():
     def names(seed):
         return [case.name for case in (*architectures.draw(seed), *chains.draw(seed, 8))]
