@@ -1,13 +1,17 @@
 """The `warpfuse` command."""
 
 import argparse
+import ctypes
 import json
+import platform
 import sys
 from collections.abc import Sequence
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
 from . import _core
+from ._checks import check
 from ._core import Error, Report, scaled
 from ._jit import jit
 from ._operators import OPERATORS, Operator
@@ -16,6 +20,7 @@ JSON_VERSION = 1
 GPU_FIELDS = "name architecture sm_count threads_per_sm shared_bytes_per_block"
 CEILING_FIELDS = "bytes tensor_flops float32_flops float64_flops origin"
 STEP_FIELDS = "family operations kernel bytes flops seconds bound share occupancy waves idle hints"
+VERDICTS = {True: "ok", False: "WRONG", None: "-"}
 
 
 def fields(source: object, names: str) -> dict[str, Any]:
@@ -68,6 +73,18 @@ def devices(options: argparse.Namespace) -> str:
     return listing or f"{why_no_gpu()}\nTo describe a named GPU, add --target h100."
 
 
+def versions() -> dict[str, str]:
+    """Of what a measurement depends on. The driver's is the newest CUDA that it runs."""
+    cuda = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(cuda))
+    packages = "warpfuse", "nvidia-cuda-nvrtc", "nvidia-cublas"
+    return {
+        "python": platform.python_version(),
+        "driver": f"{cuda.value // 1000}.{cuda.value % 1000 // 10}",
+        **{name: found.version for name in packages for found in distributions(name=name)},
+    }
+
+
 def summary(operator: Operator, report: Report) -> dict[str, Any]:
     steps = report.steps
     return {
@@ -81,13 +98,25 @@ def summary(operator: Operator, report: Report) -> dict[str, Any]:
     }
 
 
-def table(rows: list[dict[str, Any]], report: Report) -> str:
-    line = "{:<22}{:<18}{:>5}{:>11}{:>11}{:>14}  {:<8}{:>5}".format
+def table(rows: list[dict[str, Any]], report: Report, software: dict[str, str]) -> str:
+    line = "{:<22}{:<18}{:>5}{:>11}{:>11}{:>14}  {:<8}{:>5}{:>7}".format
     time = "time" if report.measured else "predicted"
     lines = [
-        f"{report.target}: {'measured' if report.measured else 'predicted'}, in bfloat16",
+        f"{report.target} ({report.architecture}): "
+        f"{'measured' if report.measured else 'predicted'}, in bfloat16"
+        + "".join(f"; {name} {version}" for name, version in software.items()),
         str(report.ceilings),
-        line("operator", "first input", "steps", time, "bandwidth", "arithmetic", "bound", "share"),
+        line(
+            "operator",
+            "first input",
+            "steps",
+            time,
+            "bandwidth",
+            "arithmetic",
+            "bound",
+            "share",
+            "check",
+        ),
     ]
     for row in rows:
         seconds, share = row["seconds"], row["share"]
@@ -101,6 +130,7 @@ def table(rows: list[dict[str, Any]], report: Report) -> str:
                 *(("-", "-") if share is None else rates),
                 row["bound"],
                 "-" if share is None else f"{share:.0%}",
+                VERDICTS[row["correct"]],
             )
         )
     return "\n".join(lines)
@@ -117,24 +147,32 @@ def bench(options: argparse.Namespace) -> str:
         raise Error(f"{why_no_gpu()}\nTo predict for a named GPU, add --target h100.")
 
     chosen = [op for op in OPERATORS if any(word in op.name for word in options.only or [""])]
-    reports = []
-    for number, (name, function, inputs) in enumerate(chosen, 1):
-        print(f"[{number}/{len(chosen)}] {name}", file=sys.stderr, flush=True)
+    reports, rows = list[Report](), list[dict[str, Any]]()
+    for number, operator in enumerate(chosen, 1):
+        print(f"[{number}/{len(chosen)}] {operator.name}", file=sys.stderr, flush=True)
+        function = jit(operator.function)
         if options.target is None:
-            reports.append(jit(function).profile(*inputs))
+            reports.append(function.profile(*operator.inputs))
         else:
-            reports.append(jit(function).explain(*inputs, target=options.target))
+            reports.append(function.explain(*operator.inputs, target=options.target))
+        checked = check(operator) if options.target is None else {"correct": None, "error": None}
+        rows.append(summary(operator, reports[-1]) | checked)
+    options.wrong = [row["name"] for row in rows if row["correct"] is False]
 
-    pairs = list(zip(chosen, reports, strict=True))
     suffix = options.output.suffix.lower() if options.output else ""
     form = options.format or {".svg": "svg", ".json": "json"}.get(suffix, "table")
     if form == "svg":
-        return _core.roofline_svg([(operator.name, report) for operator, report in pairs]).strip()
-    rows = [summary(*pair) for pair in pairs]
+        labels = [row["name"] + " (WRONG)" * (row["correct"] is False) for row in rows]
+        return _core.roofline_svg(list(zip(labels, reports, strict=True))).strip()
+    software = versions() if options.target is None else {}
     if form == "table":
-        return table(rows, reports[0])
-    ceilings = fields(reports[0].ceilings, CEILING_FIELDS)
-    return to_json(**fields(reports[0], "target measured"), ceilings=ceilings, operators=rows)
+        return table(rows, reports[0], software)
+    return to_json(
+        **fields(reports[0], "target architecture measured"),
+        versions=software,
+        ceilings=fields(reports[0].ceilings, CEILING_FIELDS),
+        operators=rows,
+    )
 
 
 def cache(options: argparse.Namespace) -> str:
@@ -149,16 +187,16 @@ def cache(options: argparse.Namespace) -> str:
 
 def parser() -> argparse.ArgumentParser:
     main = argparse.ArgumentParser(prog="warpfuse", description="Warpfuse's command line.")
-    main.set_defaults(output=None)
+    main.set_defaults(output=None, wrong=[])
     commands = main.add_subparsers(dest="command", required=True)
-    targets = "a100, l40s, h100, h200, b200 or rtx5090"
+    targets = "a100, rtx3090, l40s, h100, h200, b200 or rtx5090"
 
     command = commands.add_parser("devices", help="each GPU's properties and measured ceilings")
     command.set_defaults(run=devices)
     command.add_argument("--target", metavar="NAME", help=f"describe {targets} instead")
     command.add_argument("--format", choices=["table", "json"], default="table")
 
-    command = commands.add_parser("bench", help="the built-in operators on a roofline")
+    command = commands.add_parser("bench", help="the built-in operators, checked and on a roofline")
     command.set_defaults(run=bench)
     command.add_argument("only", nargs="*", metavar="WORD", help="only operators named with one")
     command.add_argument("--target", metavar="NAME", help=f"predict for {targets}, with no GPU")
@@ -184,6 +222,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(text)
         else:
             output.write_text(text + "\n", encoding="utf-8")
+        if options.wrong:
+            raise Error(f"WRONG RESULTS from: {'; '.join(options.wrong)}")
     except (Error, OSError) as error:
         print(f"warpfuse: {error}", file=sys.stderr)
         return 1

@@ -9,7 +9,8 @@ import xml.etree.ElementTree as ET
 import pytest
 
 import warpfuse as wf
-from warpfuse import _core
+from emulator import emulated, uncompiled
+from warpfuse import _checks, _command, _core
 from warpfuse._command import main
 from warpfuse._operators import OPERATORS
 
@@ -70,6 +71,55 @@ def test_bad_arguments_are_refused_before_any_work(capsys, arguments, cause):
     assert cause in message
 
 
+BY_NAME = {operator.name: operator for operator in OPERATORS}
+
+
+@pytest.mark.parametrize(
+    "name", ["cross_entropy", "linear, bias, relu", "attention, causal", "attention, gradients"]
+)
+def test_emulated_kernels_pass_their_checks(name):
+    launches = wf.stats().launches
+    with emulated():
+        result = _checks.check(BY_NAME[name])
+    assert wf.stats().launches > launches
+    assert result["correct"]
+    assert result["error"] > 0
+
+
+@pytest.mark.parametrize("target", ["h100", "rtx3090"])
+def test_the_check_of_a_product_reaches_our_kernel(target):
+    operator = BY_NAME["swiglu"]
+    report = wf.jit(operator.function).explain(*operator.small, target=target)
+    assert [step.family for step in report.steps] == ["matmul"]
+
+
+@pytest.mark.parametrize("fault", [0.5, float("nan")])
+@pytest.mark.parametrize("suffix", ["txt", "json", "svg"])
+def test_one_wrong_element_shows_in_the_file_and_the_status(
+    capsys, monkeypatch, tmp_path, fault, suffix
+):
+    def on_a_faulty_gpu(function, arrays):
+        results = wf.jit(function)(*arrays)
+        if len(arrays) == 3:
+            results[0][7, 9] += fault
+        return results
+
+    monkeypatch.setattr(_core, "gpu_count", lambda: 1)
+    monkeypatch.setattr(wf.Jitted, "profile", lambda f, *specs: f.explain(*specs, target="a100"))
+    monkeypatch.setattr(_command, "versions", lambda: {"driver": "13.0"})
+    monkeypatch.setattr(_checks, "on_the_gpu", on_a_faulty_gpu)
+    path = tmp_path / f"card.{suffix}"
+    with uncompiled():
+        assert main(["bench", "norm", "-o", str(path)]) == 1
+    assert capsys.readouterr().err.endswith("WRONG RESULTS from: layer_norm\n")
+    text = path.read_text(encoding="utf-8")
+    if suffix == "json":
+        assert [row["correct"] for row in json.loads(text)["operators"]] == [True, False]
+    else:
+        assert "WRONG" in text
+    assert suffix == "svg" or ("sm_80" in text and "13.0" in text)
+
+
 def test_a_named_device(capsys):
     (gpu,) = run_json(capsys, "devices", "--target", "a100")["devices"]
     assert (gpu["sm_count"], gpu["ceilings"]["origin"]) == (108, "published")
@@ -119,4 +169,6 @@ def test_devices_and_bench_measure(capsys):
     result = run_json(capsys, "bench")
     assert result["measured"]
     assert result["ceilings"] == gpus[0]["ceilings"]
-    assert all(row["seconds"] > 0 for row in result["operators"])
+    assert all(row["seconds"] > 0 and row["correct"] for row in result["operators"])
+    assert result["target"] == gpus[0]["name"]
+    assert float(result["versions"]["driver"]) >= 13
