@@ -1,8 +1,12 @@
 #include <nanobind/stl/filesystem.h>
 
+#include <algorithm>
 #include <string>
 
 #include "gil.hpp"
+#include "kernels/attention/attention.hpp"
+#include "kernels/matmul/kernel.hpp"
+#include "tracing.hpp"
 #include "warpfuse/kernels.hpp"
 
 namespace warpfuse::python {
@@ -16,9 +20,27 @@ std::string expand_home(const std::string& folder) {
   return {expanded.c_str(), expanded.size()};
 }
 
+/// Whether the planner would build it from plain products and array math, which is slow.
+bool lacks_kernel(const NodePtr& node, const Gpu& gpu) {
+  if (node->is<kind::Attention>()) {
+    return std::ranges::none_of(
+        topological_order(fuse_attention({node}, {}, gpu)),
+        [](const NodePtr& part) { return config_of<AttentionConfig>(*part) != nullptr; });
+  }
+  if (!node->is<kind::Matmul>()) return false;
+  const Product product = Product::of(*node);
+  return (product.is_quantized() || product.control) &&
+         !has_matmul_kernel(*as_kernel(Expr(node), gpu).node());
+}
+
 }  // namespace
 
 void bind_kernels(nb::module_& module) {
+  // For the back end, of a value that is made from no input.
+  module.def("lacks_kernel", [](nb::handle value, const Gpu& gpu) {
+    return std::ranges::any_of(topological_order({to_expr(value).node()}),
+                               [&](const NodePtr& node) { return lacks_kernel(node, gpu); });
+  });
   nb::class_<CacheInfo>(module, "CacheInfo", "The kernel cache on disk.")
       .def_prop_ro("folder",
                    [](const CacheInfo& self) {

@@ -12,7 +12,7 @@
 namespace warpfuse::python {
 namespace {
 
-/// `Gpu` and the functions are for the `warpfuse` command.
+/// `Gpu` and the functions are for the `warpfuse` command and the back end.
 void bind_gpus(nb::module_& module) {
   nb::class_<Ceilings>(module, "Ceilings", "The most that a GPU does in a second.")
       .def_ro("bytes", &Ceilings::bytes)
@@ -29,10 +29,14 @@ void bind_gpus(nb::module_& module) {
       .def_ro("l2_bytes", &Gpu::l2_bytes)
       .def_ro("memory_bytes", &Gpu::memory_bytes)
       .def_ro("ceilings", &Gpu::ceilings)
-      .def_prop_ro("architecture", &Gpu::architecture);
+      .def_prop_ro("architecture", &Gpu::architecture)
+      .def_prop_ro("has_tcgen05", &Gpu::has_tcgen05);
   module.def("named_gpu", [](const std::string& name) { return named_gpu(name); });
   module.def(
       "measured_gpu", [](unsigned short index) { return as_measured(Location::cuda(index)); },
+      nb::call_guard<Unlocked>());
+  module.def(
+      "known_gpu", [](unsigned short index) { return as_known(*device_at(Location::cuda(index))); },
       nb::call_guard<Unlocked>());
   module.def("scaled", [](double value, const std::string& unit) { return scaled(value, unit); });
 }

@@ -360,7 +360,8 @@ def pipeline(group, device):
     x, y = randn(device, (4, 6, 16), (4, 6, 16))
     with wf.torch.record("h100") as recording:
         schedule.step(x) if group.rank == 0 else schedule.step(target=y)
-    assert recording.plans and not recording.left_to_pytorch
+    assert recording.plans
+    assert all(device != "cpu" and "attention" in name for name in recording.left_to_pytorch)
     functional.mse_loss(whole(x), y).backward()
     for ours, theirs in zip(own.parameters(), whole[group.rank].parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad)

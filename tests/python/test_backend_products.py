@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("fresh")
 @pytest.fixture(autouse=True)
 def on_hopper(device):
     if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("other GPUs leave these to PyTorch")
+        pytest.skip("PyTorch's own kernels, which are the reference, need Hopper")
 
 
 def planned(function, *inputs):

@@ -1,6 +1,7 @@
 """Scaled dot-product attention.
 
 PyTorch would break it up by device, so it becomes one operator of ours, with one for its gradient.
+Where we have no kernel for it, or a slower one than PyTorch's, it is broken up after all.
 """
 
 import contextlib
@@ -17,14 +18,15 @@ from torch.utils.checkpoint import CheckpointPolicy
 import warpfuse as wf
 
 from .. import _core
-from .._core import Expr
+from .._core import Error, Expr
 from ._editing import is_map
 from ._grouped_heads import is_neutral, shape
 from ._layouts import COMPOSITE, in_order, traced_as
 from ._liveness import base_of
-from ._lowering import STORED, is_float
+from ._lowering import STORED, SelfContained, is_float, lowers
 from ._operators import define, needs_aten
-from ._support import axis_order, is_view, tensors_of
+from ._support import axis_order, example, is_view, tensors_of
+from ._targets import gpu_for
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 CHEAP = ("aten.arange.", "aten.full.", "aten.index.", "aten._to_copy.")
@@ -120,6 +122,45 @@ def backward(ctx: Any, cotangent: Any, _: Any) -> Any:
 attention.register_autograd(backward, setup_context=save)
 
 
+@lowers(
+    " ".join(
+        f"_scaled_dot_product_{kernel}_attention{part}"
+        for kernel in ("cudnn", "efficient", "flash")
+        for part in ("", "_backward")
+    )
+)
+def pytorchs_kernel(*args: Any, **kwargs: Any) -> None:
+    raise Error("Warpfuse has no faster kernel for this attention on this GPU")
+
+
+def is_better_left(q: Any, k: Any, v: Any) -> bool:
+    """To PyTorch. The kernel takes any rule that a tensor's mask or dropout makes."""
+    if (gpu := gpu_for(q.device)) is None:
+        return False
+    found = []
+
+    def ask() -> Any:
+        arrays = (wf.empty([example(n) for n in x.shape], x.dtype) for x in (q, k, v))
+        found.append(_core.lacks_kernel(wf.attention(*arrays), gpu))
+        return wf.empty(())
+
+    SelfContained(ask)._bind()
+    return gpu.has_tcgen05 or found[0]
+
+
+def as_on_a_gpu(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any, dropout: float) -> Any:
+    """PyTorch picks no kernel for meta tensors, so its most general one stands for its choice."""
+    k, v = (
+        x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], 1)
+        for x in (k, v)
+    )
+    if mask is not None:
+        bias = mask if mask.is_floating_point() else q.new_zeros(()).where(mask, -math.inf)
+        mask = bias.expand(*q.shape[:3], k.shape[2])
+    kernel = torch.ops.aten._scaled_dot_product_efficient_attention
+    return kernel(q, k, v, mask, True, dropout, causal, scale=scale)[0]
+
+
 def scaled_dot_product_attention(
     q: Any,
     k: Any,
@@ -150,13 +191,18 @@ def scaled_dot_product_attention(
     q4, k4, v4 = (four_axes(x, True) for x in (q, k, v))
     if k4.shape[1] != v4.shape[1]:
         k4, v4 = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k4, v4))
+    q4 = q4.expand(-1, heads, -1, -1)
     mask = None if attn_mask is None else four_axes(attn_mask, False)
+    settings = is_causal, keywords.get("scale"), dropout_p
+    if is_better_left(q4, k4, v4):
+        if not q.is_meta:
+            return as_pytorch_would()
+        return as_on_a_gpu(q4, k4, v4, mask, *settings).reshape(expected.shape)
     # Doubles hold this many random bits, and Warpfuse can draw those.
     seed = (
         (torch.rand((), dtype=torch.float64, device=q.device) * 2**53).long() if dropout_p else None
     )
-    settings = is_causal, keywords.get("scale"), dropout_p, None, None
-    out, _ = attention(q4.expand(-1, heads, -1, -1), k4, v4, mask, seed, *settings)
+    out, _ = attention(q4, k4, v4, mask, seed, *settings, None, None)
 
     out = out.reshape(expected.shape)
     return out if out.is_meta else in_order(out, axis_order(expected))  # meta stands for a GPU

@@ -15,11 +15,12 @@ from ._decompositions import decompositions
 from ._flex import mark_own_gradients
 from ._layouts import composites_laid_out, keep_strides_of_updated_results, update_by_copies
 from ._liveness import take_donated
-from ._meta import meta_composites_broken_up
+from ._meta import has_meta, meta_composites_broken_up
 from ._partition import partition
 from ._recording import recorded
 from ._rewrites import finished, rewritten
 from ._segments import cut_into_segments
+from ._targets import guard_target
 
 CUDA_GRAPHS = "triton.cudagraphs"
 AOT_SETTINGS = {
@@ -95,6 +96,8 @@ def backend(
         keep_strides_of_updated_results(module)
         update_by_copies(module)
         mark_own_gradients(module)
+    if has_meta(inputs) and torch._guards.TracingContext.try_get():
+        guard_target()
     with (
         attention_kept_whole(),
         composites_laid_out(),

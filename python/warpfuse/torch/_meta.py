@@ -13,6 +13,10 @@ from ._layouts import COMPOSITE, traced_as
 Key = torch._C.DispatchKey
 
 
+def has_meta(inputs: Sequence[Any]) -> bool:
+    return any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs)
+
+
 @contextlib.contextmanager
 def meta_literals_allowed() -> Iterator[None]:
     """While tracing, `torch.tensor(..., device="meta")` gives a tensor that is not a fake one."""
@@ -29,8 +33,8 @@ def meta_composites_broken_up(inputs: Sequence[Any]) -> Iterator[None]:
     """A composite operation with a meta kernel in Python, such as `nll_loss`, would stay whole, and
     no gradient would flow through it.
     """
-    has_meta = any(isinstance(x, torch.Tensor) and x.is_meta for x in inputs)
-    ops = {op for table in global_decomposition_table.values() for op in table} if has_meta else ()
+    tables = global_decomposition_table.values() if has_meta(inputs) else ()
+    ops = {op for table in tables for op in table}
     with contextlib.ExitStack() as stack:
         for op in ops:
             is_composite = Key.Meta in op.py_kernels and op.has_kernel_for_dispatch_key(COMPOSITE)

@@ -1,4 +1,4 @@
-"""Lowerings of grouped and 8-bit products, which only Hopper has kernels of ours for."""
+"""Lowerings of grouped and 8-bit products."""
 
 from typing import Any
 
@@ -8,25 +8,16 @@ from torch.fx import Node
 import warpfuse as wf
 
 from .._core import Error, Expr
-from ._lowering import cast, with_node
+from ._lowering import cast, lowers, with_node
 from ._support import is_view, tensors_of
 
 # Up to this k, float32 holds every sum of products of bytes.
 EXACT_IN_FLOAT32 = 1024
 
 
-def require_hopper(node: Node) -> None:
-    device = node.meta["val"].device
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) != (9, 0):
-        raise Error("PyTorch's kernel is faster on this GPU")
-
-
-@with_node("_grouped_mm.default")
-def grouped_mm(
-    node: Node, a: Expr, b: Expr, offs: Any = None, bias: Any = None, out_dtype: Any = None
-) -> Any:
+@lowers("_grouped_mm.default")
+def grouped_mm(a: Expr, b: Expr, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
     """A matrix beside a stack is cut along its own axis, and two matrices along k."""
-    require_hopper(node)
     if bias is not None:
         raise Error("it has a bias")
     if a.ndim == 3:
@@ -49,7 +40,6 @@ def scaled_mm(
     out_dtype: Any = None,
     use_fast_accum: bool = False,
 ) -> Any:
-    require_hopper(node)
     is_by_line = scale_a.shape == (len(a), 1) and scale_b.shape == (1, b.shape[1])
     if not is_by_line and scale_a.size * scale_b.size != 1:
         raise Error("its scales are for blocks")
@@ -71,7 +61,6 @@ def only_becomes_floats(node: Node) -> bool:
 @with_node("_int_mm.default")
 def int_mm(node: Node, a: Expr, b: Expr) -> Any:
     """The tensor cores' exact sums reach an epilogue as float32."""
-    require_hopper(node)
     k = node.args[1].meta["val"].shape[0]
     if not (isinstance(k, int) and k <= EXACT_IN_FLOAT32) and not only_becomes_floats(node):
         raise Error("its sums may need more digits than a float32 has")

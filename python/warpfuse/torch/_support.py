@@ -10,14 +10,17 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import warpfuse as wf
 
-from .._core import Error
+from .._core import Error, lacks_kernel
 from .._libraries import to_dtype
 from ._lowering import SelfContained, lower, lowering_of
+from ._targets import gpu_for
 
 aten = torch.ops.aten
 
 # Stands in for a length that depends on data, while a lowering is tried.
 UNKNOWN_LENGTH = 8
+# These are slow without a kernel of their own, which PyTorch may have where Warpfuse has none.
+SPECIAL_PRODUCTS = (aten._grouped_mm.default, aten._scaled_mm.default, aten._int_mm.default)
 
 
 def tensors_of(node: Node) -> list[Any]:
@@ -150,7 +153,9 @@ def check(node: Node, device: Any, gaps_show: bool) -> None:
         raise Error("its target is lazily negated, or may overlap itself")
     if gaps_show and has_gaps(node):
         raise Error("its result must have gaps in memory")
-    lower(node, stand_in)
+    result = lower(node, stand_in)
+    if node.target in SPECIAL_PRODUCTS and (gpu := gpu_for(device)) and lacks_kernel(result, gpu):
+        raise Error(f"Warpfuse has no kernel for this product on {gpu.name}")
 
 
 def refusals(nodes: list[Node], device: Any) -> dict[Node, str | None]:
