@@ -44,8 +44,9 @@ void compile_for(std::span<const TargetPlans> groups) {
   cubins_of(chosen);
 }
 
-Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device* device,
+Report describe_plan(const Plan& plan, Gpu gpu, const Call& call, Device* device,
                      std::span<const StepRun> runs) {
+  gpu.portable |= call.options.portable;
   Report report{.target = gpu.name,
                 .architecture = gpu.architecture(),
                 .workspace_bytes = plan.workspace_bytes,

@@ -20,7 +20,7 @@ void compile_for(std::span<const TargetPlans> groups);
 
 /// Compiles the plan. `runs` were measured on `device`, where the call's arrays lie. With neither,
 /// it predicts the times, starts no CUDA, and reads none of those arrays.
-Report describe_plan(const Plan& plan, const Gpu& gpu, const Call& call, Device* device = nullptr,
+Report describe_plan(const Plan& plan, Gpu gpu, const Call& call, Device* device = nullptr,
                      std::span<const StepRun> runs = {});
 
 /// The GPU at `location`, with measured ceilings. The first call for it takes some hundreds of
@@ -30,7 +30,7 @@ Gpu as_measured(Location location, const Options& options = {});
 /// With measured ceilings if there are any yet, and otherwise with estimates. Runs nothing.
 Gpu as_known(const Device& device);
 
-/// The work of a kernel whose blocks stay on their SMs.
+/// The work of a kernel that runs on tensor cores.
 struct Tiling {
   std::int64_t tiles = 0;   // none for any other step
   bool uneven = false;      // a mask makes some shorter, so they do not run in step

@@ -21,8 +21,7 @@ constexpr double max_share = 1.15;
 int resident_blocks(const StepReport& row, const Gpu& gpu) {
   // Each of four schedulers deals its 16,384 registers to warps, in units of 256.
   const std::int64_t warps = 4 * (16384 / round_up(32 * std::max(row.registers, 1), 256));
-  // The driver keeps 1 KB of shared memory for each block.
-  const int by_memory = (gpu.shared_bytes_per_block + 1024) / (row.shared_bytes + 1024);
+  const int by_memory = gpu.resident_blocks(row.shared_bytes);
   const int by_threads = gpu.threads_per_sm / std::max(row.threads, 64);
   const auto by_registers = static_cast<int>(warps / ceil_div(row.threads, 32));
   return std::max(std::min({by_registers, by_memory, by_threads}), 1);
@@ -41,10 +40,11 @@ struct Filling {
 
 Filling fill(StepReport& row, const Tiling& tiling, const Gpu& gpu) {
   const std::int64_t places = std::int64_t{gpu.sm_count} * resident_blocks(row, gpu);
-  const Filling filling =
-      tiling.tiles > 0
-          ? Filling{"tile", tiling.tiles, std::max(gpu.sm_count / row.cluster, 1) * row.cluster}
-          : Filling{"block", row.blocks, places};
+  Filling filling{"block", row.blocks, places};
+  if (tiling.tiles > 0) {
+    filling = {"tile", tiling.tiles, std::max<std::int64_t>(places / row.cluster, 1) * row.cluster};
+    if (row.blocks < tiling.tiles) filling.at_once = row.blocks;  // they stay, and share them out
+  }
   row.occupancy =
       1.0 * std::min(row.blocks, places) * row.threads / gpu.sm_count / gpu.threads_per_sm;
   row.waves = filling.waves();
@@ -63,6 +63,12 @@ std::pair<double, std::string_view> arithmetic_ceiling(const Step& step, const T
     return {most.float64_flops, "float64"};
   }
   return {most.float32_flops, "float32"};
+}
+
+/// The share of the tensor cores' ceiling that the step's instruction can reach.
+double tensor_reach(const Tiling& tiling, const Gpu& gpu) {
+  if (tiling.tiles == 0 || gpu.warp_specializes()) return 1;
+  return gpu.has_tcgen05() ? 0.33 : gpu.capability == 90 ? 0.62 : 1;
 }
 
 bool has_unaligned_rows(const Step& step) {
@@ -90,9 +96,9 @@ void blame(StepReport& row, const Step& step, const Needs& needs,
                     scaled(needs.at_ceiling(), "s"), scaled(launch_seconds, "s")));
     return;
   }
-  // A thin last wave of blocks costs less than one of tiles, since its blocks have SMs to
-  // themselves.
-  const double least_taken = tiling.tiles > 0 ? 0.9 : 0.7;
+  // Where blocks share SMs, a thin last wave costs less, since its own have SMs to themselves.
+  const double least_taken =
+      filling && tiling.tiles > 0 && filling->at_once <= gpu.sm_count ? 0.9 : 0.7;
   if (filling && filling->count < 0.75 * gpu.sm_count) {
     hints.push_back(fmt::format("too few {}s: {} for {} SMs, so {} of the SMs have no work",
                                 filling->unit, filling->count, gpu.sm_count,
@@ -101,6 +107,10 @@ void blame(StepReport& row, const Step& step, const Needs& needs,
     hints.push_back(
         fmt::format("the last of {} waves is {} idle: there are {} {}s, and {} run at once",
                     row.waves, percent(row.idle), filling->count, filling->unit, filling->at_once));
+  }
+  if (row.bound == "tensor" && tensor_reach(tiling, gpu) < 1) {
+    hints.push_back(fmt::format("it uses mma.sync, which reaches about {} of this GPU's ceiling",
+                                percent(tensor_reach(tiling, gpu))));
   }
   if (has_unaligned_rows(step)) {
     hints.push_back(
@@ -154,8 +164,9 @@ void place_on_roofline(StepReport& row, const Step& step, const Tiling& tiling, 
   }
   // Half of the SMs are taken to be enough to keep memory busy.
   const double predicted =
-      launch_seconds + std::max({needs.memory / std::min(2 * busy, 1.0), needs.arithmetic / busy,
-                                 needs.instructions / busy});
+      launch_seconds +
+      std::max({needs.memory / std::min(2 * busy, 1.0),
+                needs.arithmetic / busy / tensor_reach(tiling, gpu), needs.instructions / busy});
   row.seconds = seconds.value_or(predicted);
 
   const double share = needs.at_ceiling() / row.seconds;

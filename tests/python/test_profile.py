@@ -214,11 +214,28 @@ def test_products_count_waves_of_tiles():
     assert (biased(132).steps[0].idle, hints(biased(132))) == (0, "")
 
 
+def test_blocks_that_share_an_sm_take_more_tiles_in_a_wave():
+    def attend(heads, target):
+        return predicted(wf.attention, *[half(1, heads, 1024, 64)] * 3, target=target).steps[0]
+
+    full, over = attend(27, "a100"), attend(28, "a100")
+    assert (full.blocks, full.waves, full.idle, full.hints) == (2 * 108, 1, 0, [])
+    assert over.waves == 2
+    assert "there are 224 tiles, and 216 run at once" in over.hints[0]
+
+
+def test_mma_sync_is_not_expected_to_reach_a_newer_instructions_ceiling():
+    with wf.options(portable=True):
+        (step,) = predicted(wf.attention, *[half(33, 8, 1024, 64)] * 3).steps
+    assert 0.5 < step.share < 0.62
+    assert "mma.sync" in step.hints[0]
+
+
 def test_hints_blame_the_shape():
     assert "too small" in hints(predicted(lambda x: x + 1, wf.spec(1000)))
     assert "not aligned" in hints(predicted(wf.nn.softmax, half(4096, 4099)))
     assert "not aligned" in hints(
-        predicted(wf.matmul, half(4096, 4099), half(4099, 4096), target="a100")
+        predicted(wf.matmul, half(4096, 4099), half(4099, 4096), target="b200")
     )
     assert hints(predicted(lambda x: x + 1, half(4096, 4099))) == ""  # one long row
     assert "costly" in hints(predicted(lambda x: wf.erf(wf.sin(x) ** x), wf.spec(1 << 24)))
