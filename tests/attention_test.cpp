@@ -1,4 +1,4 @@
-// The attention family against its definition in float64, and beside the portable path.
+// The attention family against its definition in float64.
 #include "support/harness.hpp"
 
 namespace warpfuse::test {
@@ -10,25 +10,18 @@ constexpr Tolerance weights_in_bfloat16{.relative = 0x1p-7, .absolute = 0x1p-7};
 class Attention : public BackendTest {
  protected:
   template <class F, class... Inputs>
-  std::vector<Tensor> check_both(F function, const Inputs&... inputs) {
-    std::vector<Tensor> fused = check(weights_in_bfloat16, function, inputs...);
-    if (!on_gpu()) return fused;
-    const auto portable = jit(on_vectors<sizeof...(Inputs)>(function))(std::vector{inputs...},
-                                                                       Options{.portable = true});
-    for (std::size_t i = 0; i < fused.size(); ++i) {
-      EXPECT_TRUE(all_close(portable[i], fused[i], Tolerance{0x1p-6, 0x1p-6})) << "portable " << i;
-    }
-    return fused;
+  std::vector<Tensor> check_weighted(F function, const Inputs&... inputs) {
+    return check(weights_in_bfloat16, function, inputs...);
   }
 
   /// On random inputs of these shapes.
-  std::vector<Tensor> check_options(const AttentionOptions& options, const Shape& q, const Shape& k,
+  std::vector<Tensor> check_options(const AttentionOptions& how, const Shape& q, const Shape& k,
                                     std::int64_t value_size = 0) {
     const auto attend = [&](Expr q, Expr k, Expr v) {
-      return both(attention_with_lse(q, k, v, options));
+      return both(attention_with_lse(q, k, v, how));
     };
-    return check_both(attend, random(q, bfloat16), random(k, bfloat16),
-                      random({k[0], k[1], k[2], value_size > 0 ? value_size : k[3]}, bfloat16));
+    return check_weighted(attend, random(q, bfloat16), random(k, bfloat16),
+                          random({k[0], k[1], k[2], value_size > 0 ? value_size : k[3]}, bfloat16));
   }
 
   static std::tuple<Expr, Expr> both(const Attended& result) { return {result.values, result.lse}; }
@@ -43,14 +36,19 @@ class Attention : public BackendTest {
     return tensor(values, shape, bfloat16);
   }
 };
-WARPFUSE_ON_KERNELS(Attention);
+WARPFUSE_ON_BOTH_PATHS(Attention);
 
-TEST_P(Attention, CausalOverManyItemsAndTiles) {
+/// What the two paths do differently, so that the emulator runs both.
+using AttentionSchedule = Attention;
+WARPFUSE_ON_BOTH_PATHS(AttentionSchedule);
+WARPFUSE_ON_BACKEND(emulator_portable, AttentionSchedule);
+
+TEST_P(AttentionSchedule, CausalOverManyItemsAndTiles) {
   check_options({.mask = masks::causal()}, {2, 4, 400, 128}, {2, 2, 400, 128});
   check_options({.mask = masks::causal()}, {1, 2, 1100, 64}, {1, 2, 1100, 64});
 }
 
-TEST_P(Attention, AnyHeadSize) {
+TEST_P(AttentionSchedule, AnyHeadSize) {
   for (const auto& [size, value_size] : {std::pair(31, 31), {80, 160}, {256, 256}, {512, 8}}) {
     SCOPED_TRACE(size);
     check_options({}, {1, 2, 140, size}, {1, 1, 170, size}, value_size);
@@ -72,7 +70,7 @@ TEST_P(Attention, HugeScoresStayFinite) {
   for (const double size : {64.0, 60'000.0}) {  // the first is a raw score of -524,288
     const Shape shape{1, 1, 1, 128};
     const Tensor result = attend(tensor(std::vector(128, size), shape, float16),
-                                 tensor(std::vector(128, -size), shape, float16));
+                                 tensor(std::vector(128, -size), shape, float16), options());
     EXPECT_THAT(result.to_vector(), testing::Each(1));
   }
 }
@@ -104,8 +102,8 @@ TEST_P(Attention, DocumentsAndSlopesThroughViews) {
   };
   std::vector<double> ids(2 * 530);
   for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = (i >= 390) + (i >= 400) + (i >= 660);
-  check_both(attend, random({2, 530, 3, 2, 16}, float16), uniform({2}, float32, 0, 0.1),
-             tensor(ids, {2, 530}, int64));
+  check_weighted(attend, random({2, 530, 3, 2, 16}, float16), uniform({2}, float32, 0, 0.1),
+                 tensor(ids, {2, 530}, int64));
 }
 
 TEST_P(Attention, MasksCombine) {
@@ -118,7 +116,8 @@ TEST_P(Attention, MasksCombine) {
     return max(abs(attention(q, k, k, {combined}) - attention(q, k, k, {by_hand})));
   };
   const Shape shape{1, 1, 300, 16};
-  EXPECT_EQ(jit(gap)(random(shape, bfloat16), random(shape, bfloat16)).to_vector()[0], 0);
+  EXPECT_EQ(jit(gap)(random(shape, bfloat16), random(shape, bfloat16), options()).to_vector()[0],
+            0);
 }
 
 TEST_P(Attention, ADenseMaskAndTables) {
@@ -131,8 +130,8 @@ TEST_P(Attention, ADenseMaskAndTables) {
     };
     return std::tuple(attention(q, k, k, {window, biased}), attention(q, k, k, {visible}));
   };
-  check_both(attend, random({1, 2, 150, 16}, bfloat16), random({1, 2, 141, 16}, bfloat16),
-             random({150, 141}, bool_), random({2, 150, 141}, bfloat16), random({40}));
+  check_weighted(attend, random({1, 2, 150, 16}, bfloat16), random({1, 2, 141, 16}, bfloat16),
+                 random({150, 141}, bool_), random({2, 150, 141}, bfloat16), random({40}));
 }
 
 TEST_P(Attention, StagedTilesOverManyItems) {
@@ -142,20 +141,20 @@ TEST_P(Attention, StagedTilesOverManyItems) {
     };
     return attention(q, k, k, {.score = biased});
   };
-  check_both(attend, random({2, 3, 140, 128}, bfloat16), random({2, 1, 392, 128}, bfloat16),
-             random({3, 140, 392}, bfloat16), random({392, 2}));
+  check_weighted(attend, random({2, 3, 140, 128}, bfloat16), random({2, 1, 392, 128}, bfloat16),
+                 random({3, 140, 392}, bfloat16), random({392, 2}));
 }
 
 TEST_P(Attention, DropoutWithASeed) {
   check_options({.dropout = 0.25, .seed = 7}, {1, 2, 70, 16}, {1, 2, 300, 16});
 }
 
-TEST_P(Attention, DecodePacksHeadsAndSplitsKeys) {
+TEST_P(AttentionSchedule, DecodePacksHeadsAndSplitsKeys) {
   check_options({.mask = masks::causal(1200 - 3)}, {1, 7, 3, 64}, {1, 1, 1200, 64});
   check_options({.mask = masks::causal(200 - 3)}, {3, 14, 3, 64}, {3, 2, 200, 64});
 }
 
-TEST_P(Attention, PaddedSlotsMayBeNaN) {
+TEST_P(AttentionSchedule, PaddedSlotsMayBeNaN) {
   const std::vector<double> lengths{32, 64, 96, 48};
   const auto used = [&](std::int64_t b, std::int64_t j) { return j < lengths[b]; };
   const auto attend = [](Expr q, Expr k, Expr v, Expr lengths) {
@@ -163,8 +162,8 @@ TEST_P(Attention, PaddedSlotsMayBeNaN) {
   };
   const Shape cache{4, 2, 128, 64};
   const auto results =
-      check_both(attend, random({4, 2, 1, 64}, bfloat16), partly_filled(cache, 2, used),
-                 partly_filled(cache, 2, used), tensor(lengths, {4}, int32));
+      check_weighted(attend, random({4, 2, 1, 64}, bfloat16), partly_filled(cache, 2, used),
+                     partly_filled(cache, 2, used), tensor(lengths, {4}, int32));
   EXPECT_THAT(results[0].to_vector(), testing::Not(testing::Contains(testing::IsNan())));
 }
 
@@ -174,7 +173,8 @@ TEST_P(Attention, ValuesThatNoQuerySeesMayBeNaN) {
     return std::tuple(attention(q, k, v, {masks::causal(197)}), attention(q, k, v, {dense}));
   };
   const Tensor cache = partly_filled({1, 1, 256, 16}, 2, [](auto, auto j) { return j < 200; });
-  for (const Tensor& result : check_both(attend, random({1, 2, 3, 16}, bfloat16), cache, cache)) {
+  for (const Tensor& result :
+       check_weighted(attend, random({1, 2, 3, 16}, bfloat16), cache, cache)) {
     EXPECT_THAT(result.to_vector(), testing::Not(testing::Contains(testing::IsNan())));
   }
 }
@@ -184,9 +184,9 @@ TEST_P(Attention, TheLowestFloatAsABias) {
     const Score lowest = [](Expr s, Expr, Expr, Expr, Expr) { return s + finfo(float32).min; };
     return attention(q, k, ones_like(k), {.score = lowest});
   });
-  EXPECT_THAT(
-      attend(random({1, 1, 1, 16}, bfloat16), random({1, 1, 1200, 16}, bfloat16)).to_vector(),
-      testing::Each(1));
+  EXPECT_THAT(attend(random({1, 1, 1, 16}, bfloat16), random({1, 1, 1200, 16}, bfloat16), options())
+                  .to_vector(),
+              testing::Each(1));
 }
 
 TEST_P(Attention, TablesNeedOnlyCoverWhatIsVisible) {
@@ -194,12 +194,12 @@ TEST_P(Attention, TablesNeedOnlyCoverWhatIsVisible) {
     const Score biased = [&](Expr s, Expr, Expr, Expr, Expr j) { return s + bias[j]; };
     return paged_attention(q, {pages, pages, table, lengths}, {}, {masks::documents(ids), biased});
   };
-  check_both(attend, random({2, 2, 16}, bfloat16), random({4, 96, 1, 16}, bfloat16),
-             tensor({0, 1, 3, 2}, {2, 2}, int32), tensor({17, 100}, {2}, int32),
-             uniform({2, 100}, int32, 0, 2), random({100}));
+  check_weighted(attend, random({2, 2, 16}, bfloat16), random({4, 96, 1, 16}, bfloat16),
+                 tensor({0, 1, 3, 2}, {2, 2}, int32), tensor({17, 100}, {2}, int32),
+                 uniform({2, 100}, int32, 0, 2), random({100}));
 }
 
-TEST_P(Attention, PagesOfAnySizeForDecodeAndPrefillTogether) {
+TEST_P(AttentionSchedule, PagesOfAnySizeForDecodeAndPrefillTogether) {
   const auto attend = [](Expr q, Expr k, Expr v, Expr table, Expr lengths, Expr ends) {
     return both(paged_attention_with_lse(q, {k, v, table, lengths}, ends, {masks::causal()}));
   };
@@ -218,9 +218,9 @@ TEST_P(Attention, PagesOfAnySizeForDecodeAndPrefillTogether) {
     };
     const Shape pages{4 * each, slots, 2, 32};
     const auto results =
-        check_both(attend, random({45, 6, 32}, bfloat16), partly_filled(pages, 1, used),
-                   partly_filled(pages, 1, used), tensor(table, {4, each}, int32),
-                   tensor(lengths, {4}, int32), tensor({1, 1, 41, 43}, {4}, int32));
+        check_weighted(attend, random({45, 6, 32}, bfloat16), partly_filled(pages, 1, used),
+                       partly_filled(pages, 1, used), tensor(table, {4, each}, int32),
+                       tensor(lengths, {4}, int32), tensor({1, 1, 41, 43}, {4}, int32));
     EXPECT_THAT(results[0].to_vector(), testing::Not(testing::Contains(testing::IsNan())));
   }
 }

@@ -222,6 +222,22 @@ TEST(Emulator, CatchesAMissingWait) {
   expect_failure(changed(exchange, "(barrier, 0)", "(barrier, 1)"), "races with", one_cluster);
 }
 
+TEST(Emulator, CatchesAnLdmatrixBeforeItsWaitAndBarrier) {
+  const std::string right = R"(
+      copy_if(shared + 4 * t, in + 4 * t, t % 2); commit_copies();
+      wait_for_copy_groups<0>(); sync_block();
+      unsigned words[4]; load_matrices<false>(words, shared_address(shared + 4 * (t ^ 32)));
+      wait_for_copies();
+      write(out + i, int(words[0]) - (t & 4 ? (t ^ 32) / 32 * 128 + t % 32 : 0));)";
+  const Launch launch{.threads = 64, .shared_bytes = 1024};
+  expect_output(right, Each(0), launch);
+  expect_failure(changed(right, "groups<0>", "groups<1>"), "races with an async copy", launch);
+  expect_failure(changed(right, "sync_block();"), "races with", launch);
+  expect_failure(changed(right, "(t ^ 32)", "(t ^ 32) + 2"), "not aligned to 16", launch);
+  expect_failure(right + "copy_if(shared + 4 * t, in, false); wait_for_copies();", "races with",
+                 launch);
+}
+
 TEST(Emulator, AnOperationTakesEffectOnlyWhenWaitedFor) {
   expect_output(R"(copy_async<4>(shared + t, in + 1);
                    const int before = shared[t]; wait_for_copies();

@@ -11,7 +11,7 @@ class Epilogue : public BackendTest {
     return tensor(uniform(shape, int32, -2, 3).to_vector(), shape, float16);
   }
 };
-WARPFUSE_ON_KERNELS(Epilogue);
+WARPFUSE_ON_BOTH_PATHS(Epilogue);
 
 TEST_P(Epilogue, TheProductIndexesATable) {
   const auto look_up = [](Expr a, Expr b, Expr bias, Expr table) {
@@ -31,7 +31,7 @@ TEST_P(Epilogue, APickFromALogSoftmaxStoresNoLogits) {
             "matmul reduce");
   check(likelihood, x, w, target);
   const auto outside = [&] {
-    jit(likelihood)(x, w, uniform({2, 35, 1}, int64, 333, 334));
+    jit(likelihood)(x, w, uniform({2, 35, 1}, int64, 333, 334), options());
     synchronize();
   };
   EXPECT_THAT(outside, raises("index 333"));

@@ -76,7 +76,7 @@ TEST(Fusion, AResidualStreamIsStoredOncePerLayer) {
   };
   // Each sum joins the next norm. The last has none, and on Hopper joins its product.
   EXPECT_EQ(plan(layers, matrix, weights).steps.size(), 2 * 20);
-  const Plan deep = plan({.portable = true}, layers, matrix, weights);
+  const Plan deep = plan({"b200"}, layers, matrix, weights);
   EXPECT_EQ(deep.steps.size(), 2 * 20 + 1);
   for (const Step& step : deep.steps) EXPECT_LE(step.bytes, 4 * matrix_bytes);
   // Four live arrays and the library's scratch, however many layers there are.

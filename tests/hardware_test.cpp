@@ -127,6 +127,42 @@ TEST_P(Hardware, CopyAsync) {
          [](int i) { return 163 - i; });
 }
 
+TEST_P(Hardware, CopiesThatClearWhatTheyDoNotRead) {
+  const auto after = [](const std::string& copy) {
+    return fmt::format(R"(write(shared + t, -1); sync_block(); {}
+                          wait_for_copies(); sync_block(); write(out + i, read(shared + t));)",
+                       copy);
+  };
+  // The numbers fit in two bytes, so half a word is all of one.
+  expect(after("if (t < 16) copy_or_clear<16>(shared + 4 * t, in + 300 + 4 * t, t % 9 * 2);"),
+         [](int i) { return 4 * (i % 4) < i / 4 % 9 * 2 ? 300 + i : 0; });
+  expect(after("if (t < 32) copy_or_clear<8>(shared + 2 * t, in + 300 + 2 * t, t % 2 * 8);"),
+         [](int i) { return i / 2 % 2 == 1 ? 300 + i : 0; });
+  expect(after("copy_or_clear<4>(shared + t, in + 300 + t, t % 2);"),
+         [](int i) { return i % 2 == 1 ? (300 + i) % 256 : 0; });
+  // What is not read need not exist.
+  expect(after("if (t < 16) copy_if(shared + 4 * t, t % 3 ? in + 300 + 4 * t : nullptr, t % 3);"),
+         [](int i) { return i / 4 % 3 != 0 ? 300 + i : 0; });
+}
+
+TEST_P(Hardware, CopiedBoxesAreSwizzledAndFilledWithZeros) {
+  // `in` as 24 rows of 80 halves, or of 78. The box starts at column 24 of row 18.
+  for (const int columns : {80, 78}) {
+    expect(
+        fmt::format(R"(struct {{ Strided<{}> map; }} from{{{{(const char*)in, {{160}}, 24, {}}}}};
+                          auto& tile = *(SharedTile<float16, 64, 64>*)shared;
+                          CopyLoader<256>::load_box<64>(tile, 0, from, {{24, 18, 0, 0}});
+                          wait_for_copies(); sync_block();
+                          write(out + i, read(shared + i));)",
+                    columns % 8 != 0, 2 * columns),
+        [&](int i) {
+          const int row = 18 + i / 32, column = 24 + 2 * (i % 32 ^ i / 32 % 8 * 4);
+          return row < 24 && column < columns ? 40 * row + column / 2 : 0;
+        },
+        {.blocks = 8, .threads = 256, .shared_bytes = 8192});
+  }
+}
+
 TEST_P(Hardware, AtomicAdd) {
   // Each returns the value before, so every turn is taken once in each type.
   expect(R"(if (t == 0) write(shared, 0);
@@ -137,6 +173,14 @@ TEST_P(Hardware, AtomicAdd) {
             atomic_add(out + int(2 * atomic_add((double*)scratch + 1, 0.5)), 1000);
             atomic_add(out - (atomic_add((long long*)scratch + 2, -(1LL << 32)) >> 32), 10000);)",
          [](int) { return 11111; });
+}
+
+TEST_P(Hardware, AtomicAddPair) {
+  // A float's bits count its steps of 2^-23 up from one.
+  expect(R"(write((float*)out + i, 1.0F);
+            sync_block();
+            atomic_add_pair((float*)out + (i & ~1), 0x1p-23F, 0x1p-22F);)",
+         [](int t) { return 0x3f800000 + (t % 2 == 0 ? 2 : 4); });
 }
 
 TEST_P(Hardware, AtomicMax) {
@@ -163,14 +207,6 @@ TEST_P(Hopper, MbarrierPhases) {
             }
             write(out + i, word);)",
          [](int i) { return (i + 5 * 33) % 64; }, {.threads = 64, .shared_bytes = 512});
-}
-
-TEST_P(Hopper, AtomicAddPair) {
-  // A float's bits count its steps of 2^-23 up from one.
-  expect(R"(write((float*)out + i, 1.0F);
-            sync_block();
-            atomic_add_pair((float*)out + (i & ~1), 0x1p-23F, 0x1p-22F);)",
-         [](int t) { return 0x3f800000 + (t % 2 == 0 ? 2 : 4); });
 }
 
 TEST_P(Hopper, ClusterBarrier) {
@@ -201,6 +237,91 @@ TEST_P(Hopper, ArriveHereAndInAnotherBlock) {
             wait_for_phase_in_cluster(barrier, 0);
             write(out + i, read(shared + 63 - t));)",
       [](int i) { return i ^ 63; }, one_cluster);
+}
+
+// ---- ldmatrix and mma.sync
+
+TEST_P(Hardware, LoadsMatricesEitherWayRound) {
+  for (const bool turned : {false, true}) {
+    // Each 16-bit element holds its own index, and the lanes name the rows backwards.
+    expect(
+        fmt::format(R"(for (int n = t; n < 128; n += 32) write(shared + n, n * 0x20002 + 0x10000);
+                          sync_block(); unsigned words[4];
+                          load_matrices<{}>(words, shared_address(shared + 4 * (31 - t)));
+                          write(out + i, int(words[b]));)",
+                    turned),
+        [&](int i) {
+          const auto element = [&](int side) {
+            const int row = i % 32 / 4, column = i % 4 * 2 + side;
+            return 8 * (31 - i / 32 * 8 - (turned ? column : row)) + (turned ? row : column);
+          };
+          return element(1) << 16 | element(0);
+        },
+        {.blocks = 4, .threads = 32, .shared_bytes = 512});
+  }
+}
+
+/// A type of mma.sync, and its codes for -2, -1, 0, 1 and 3.
+struct Coded {
+  const char* name;
+  int bits;
+  const char* codes;
+};
+constexpr Coded coded_bfloat16{"bfloat16", 16, "0xc000, 0xbf80, 0, 0x3f80, 0x4040"},
+    coded_float16{"float16", 16, "0xc000, 0xbc00, 0, 0x3c00, 0x4200"},
+    coded_int8{"int8", 8, "0xfe, 0xff, 0, 1, 3"},
+    coded_e4m3{"e4m3", 8, "0xc0, 0xb8, 0, 0x38, 0x44"},
+    coded_e5m2{"e5m2", 8, "0xc0, 0xbc, 0, 0x3c, 0x42"};
+
+class MmaSync : public Hardware {
+ protected:
+  /// Block i writes each lane's sum i, which starts at 100.
+  void expect_product(const Coded& a, const Coded& b, const char* sum = "float") {
+    const auto value = [](int line, int k) {
+      return std::array{-2, -1, 0, 1, 3}.at((line * 37 + k * k * 11 + line * k) % 101 % 5);
+    };
+    expect(fmt::format(R"(const unsigned of_a[] = {{{2}}}, of_b[] = {{{3}}};
+                const auto word = [&](const unsigned* codes, int line, int half) {{
+                  unsigned packed = 0;
+                  for (int n = 0; n < 32 / {4}; ++n) {{
+                    const int k = (4 * half + t % 4) * (32 / {4}) + n;
+                    packed |= codes[(line * 37 + k * k * 11 + line * k) % 101 % 5] << n * {4};
+                  }}
+                  return packed;
+                }};
+                unsigned left[4], right[4];
+                for (int n = 0; n < 4; ++n) {{
+                  left[n] = word(of_a, n % 2 * 8 + t / 4, n / 2);
+                  right[n] = word(of_b, 16 + n / 2 * 8 + t / 4, n % 2);
+                }}
+                {5} sums[8] = {{100, 100, 100, 100, 100, 100, 100, 100}};
+                mma_sync<MmaType::{0}, MmaType::{1}>(sums, left, right);
+                write(out + i, int(sums[b]));)",
+                       a.name, b.name, a.codes, b.codes, a.bits, sum),
+           [&](int i) {
+             const int row = i % 32 / 4 + i / 64 % 2 * 8;
+             const int column = i / 128 * 8 + i % 4 * 2 + i / 32 % 2;
+             int total = 100;
+             for (int k = 0; k < 256 / a.bits; ++k) total += value(row, k) * value(16 + column, k);
+             return total;
+           },
+           {.blocks = 8, .threads = 32});
+  }
+};
+WARPFUSE_ON_KERNELS(MmaSync);
+
+TEST_P(MmaSync, Of16BitFloatsAndIntegers) {
+  expect_product(coded_bfloat16, coded_bfloat16);
+  expect_product(coded_float16, coded_float16);
+  expect_product(coded_int8, coded_int8, "int");
+}
+
+TEST_P(MmaSync, OfEachPairOf8BitFloats) {
+  if (on_gpu() && !device()->gpu().multiplies_fp8()) GTEST_SKIP() << "the GPU is before Ada";
+  if (device() == nullptr) host_routing().also_compile = {"l40s"};
+  for (const Coded& a : {coded_e4m3, coded_e5m2}) {
+    for (const Coded& b : {coded_e4m3, coded_e5m2}) expect_product(a, b);
+  }
 }
 
 // ---- TMA and wgmma
@@ -295,11 +416,12 @@ TEST_P(TensorUnits, MatmulsOfATileThatThreadsWrote) {
 
 // ---- Numbers
 
-TEST_P(Hardware, BitCastAndMultiplyHigh) {
+TEST_P(Hardware, BitsOfWords) {
   expect_true({"bit_cast<unsigned>(opaque(-1.0F)) == 0xbf800000",
                "bit_cast<double>(opaque(0x4008000000000000LL)) == 3",
-               "multiply_high(opaque(~0U), ~0U) == ~1U",
-               "multiply_high(opaque(~0ULL), 5ULL) == 4"});
+               "multiply_high(opaque(~0U), ~0U) == ~1U", "multiply_high(opaque(~0ULL), 5ULL) == 4",
+               "shift_pair_left(opaque(0x12345678U), 0xabcdef01U, 16) == 0xef011234",
+               "shift_pair_left(opaque(0x12345678U), 0xabcdef01U, 0) == 0xabcdef01"});
 }
 
 TEST_P(Hardware, Converts16BitFloats) {

@@ -107,7 +107,7 @@ TEST(Explain, ReportsEachStepForEveryTarget) {
   const auto f = jit([](Expr x, Expr w) { return nn::softmax(matmul(x, w)); });
   const Spec x = spec({512, 256}, bfloat16);
   const Spec w = spec({256, 1024}, bfloat16);
-  for (const char* name : {"a100", "l40s", "h100", "h200", "b200", "rtx5090"}) {
+  for (const char* name : {"a100", "rtx3090", "l40s", "h100", "h200", "b200", "rtx5090"}) {
     const Report report = f.explain(x, w, target(name));
     ASSERT_EQ(report.steps.size(), 2) << report;
     EXPECT_EQ(report.steps[0].family, "library");

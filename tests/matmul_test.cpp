@@ -1,4 +1,4 @@
-// The matmul family, and the portable path beside it.
+// The matmul family.
 #include "support/harness.hpp"
 
 namespace warpfuse::test {
@@ -16,48 +16,41 @@ class Matmul : public BackendTest {
   Tensor column_major(std::int64_t rows, std::int64_t columns, DType dtype = bfloat16) {
     return coarse({rows, columns}, dtype, {.strides = {1, rows}});
   }
-
-  /// Checks the function; and on a GPU also the portable path, which rounds the product first.
-  template <class F, class... Inputs>
-  void check_both(F function, const Inputs&... inputs) {
-    const std::vector<Tensor> fused = check(function, inputs...);
-    if (!on_gpu()) return;
-    const auto portable = jit(on_vectors<sizeof...(Inputs)>(function))(std::vector{inputs...},
-                                                                       Options{.portable = true});
-    for (std::size_t i = 0; i < fused.size(); ++i) {
-      EXPECT_TRUE(all_close(portable[i], fused[i], Tolerance{0x1p-5, 0x1p-4})) << "portable " << i;
-    }
-  }
 };
-WARPFUSE_ON_KERNELS(Matmul);
+WARPFUSE_ON_BOTH_PATHS(Matmul);
+
+/// What the two paths do differently, so that the emulator runs both.
+using MatmulSchedule = Matmul;
+WARPFUSE_ON_BOTH_PATHS(MatmulSchedule);
+WARPFUSE_ON_BACKEND(emulator_portable, MatmulSchedule);
 
 const auto scaled = [](Expr a, Expr b) { return matmul(a, b) * 0.25; };
 
-TEST_P(Matmul, EitherOperandTransposed) {
-  check_both(scaled, coarse({72, 136}), coarse({136, 200}));
-  check_both(scaled, coarse({72, 136}), column_major(136, 200));
-  check_both(scaled, column_major(72, 136, float16), coarse({136, 200}, float16));
-  check_both(scaled, column_major(72, 136), column_major(136, 200));
+TEST_P(MatmulSchedule, EitherOperandTransposed) {
+  check(scaled, coarse({72, 136}), coarse({136, 200}));
+  check(scaled, coarse({72, 136}), column_major(136, 200));
+  check(scaled, column_major(72, 136, float16), coarse({136, 200}, float16));
+  check(scaled, column_major(72, 136), column_major(136, 200));
 }
 
-TEST_P(Matmul, ManyTilesWrapTheRing) {
+TEST_P(MatmulSchedule, ManyTilesWrapTheRing) {
   // The emulator's few SMs need less to reach the largest tiles.
   const std::int64_t m = on_gpu() ? 4500 : 650;
-  check_both(scaled, coarse({m, 72}), column_major(72, on_gpu() ? 3000 : 568));
-  check_both(scaled, coarse({m - 140, 520}), coarse({520, on_gpu() ? 3072 : 384}));
+  check(scaled, coarse({m, 72}), column_major(72, on_gpu() ? 3000 : 568));
+  check(scaled, coarse({m - 140, 520}), coarse({520, on_gpu() ? 3072 : 384}));
 }
 
 TEST_P(Matmul, RowsThatTensorCopiesCannotAddress) {
   const auto product = [](Expr a, Expr b) { return matmul(a, b); };
-  check_both(product, coarse({67, 99}), column_major(99, 131));
-  check_both(product, coarse({67, 64}, bfloat16, {.offset = 1}), column_major(64, 131));
+  check(product, coarse({67, 99}), column_major(99, 131));
+  check(product, coarse({67, 64}, bfloat16, {.offset = 1}), column_major(64, 131));
 }
 
 TEST_P(Matmul, DegenerateSizes) {
   for (const auto& [m, n, k] :
        {std::tuple(5, 8, 0), {0, 8, 8}, {70, 1, 40}, {70, 16, 1}, {1, 72, 64}}) {
     SCOPED_TRACE(testing::Message() << m << " " << n << " " << k);
-    check_both(scaled, coarse({m, k}), coarse({k, n}));
+    check(scaled, coarse({m, k}), coarse({k, n}));
   }
 }
 
@@ -65,12 +58,12 @@ TEST_P(Matmul, BatchedAndBroadcastThroughViews) {
   const auto heads = [](Expr q, Expr k, Expr slope) {
     return matmul(permute_dims(q, {0, 2, 1, 3}), k.mT()) * reshape(slope, {-1, 1, 1});
   };
-  check_both(heads, coarse({2, 40, 3, 16}), coarse({2, 1, 48, 16}), coarse({3}));
+  check(heads, coarse({2, 40, 3, 16}), coarse({2, 1, 48, 16}), coarse({3}));
 }
 
 TEST_P(Matmul, MoreBatchesThanAGridHas) {
   const std::int64_t batch = on_gpu() ? 70'000 : 70;
-  check_both(scaled, coarse({batch, 8, 8}), coarse({batch, 8, 8}));
+  check(scaled, coarse({batch, 8, 8}), coarse({batch, 8, 8}));
 }
 
 TEST_P(Matmul, EveryKindOfEpilogueInput) {
@@ -79,50 +72,50 @@ TEST_P(Matmul, EveryKindOfEpilogueInput) {
     const Expr y = matmul(a, b) * expand_dims(by_row, 1) + by_column + whole;
     return std::tuple(where(expand_dims(i, 1) >= i, y, 0), astype(y, float32) > 0.25);
   };
-  check_both(mixed, coarse({136, 8}), coarse({8, 136}), coarse({136}), coarse({136}),
-             coarse({136, 136}, float32));
+  check(mixed, coarse({136, 8}), coarse({8, 136}), coarse({136}), coarse({136}),
+        coarse({136, 136}, float32));
 }
 
 TEST_P(Matmul, OutputsWrittenThroughViews) {
   const auto heads = [](Expr x, Expr w, Expr bias) {
     return permute_dims(reshape(matmul(x, w), {2, 40, 3, 24}), {0, 2, 1, 3}) + bias;
   };
-  check_both(heads, coarse({2, 40, 32}), coarse({32, 72}), coarse({3, 1, 24}));
-  check_both([](Expr a, Expr b) { return nn::relu(matmul(a, b)).mT(); }, coarse({72, 32}),
-             coarse({32, 40}));
+  check(heads, coarse({2, 40, 32}), coarse({32, 72}), coarse({3, 1, 24}));
+  check([](Expr a, Expr b) { return nn::relu(matmul(a, b)).mT(); }, coarse({72, 32}),
+        coarse({32, 40}));
 }
 
 TEST_P(Matmul, TwoProductsThatShareAnOperand) {
   const auto gated = [](Expr x, Expr gate, Expr up) {
     return nn::silu(matmul(x, gate)) * matmul(x, up);
   };
-  check_both(gated, coarse({140, 72}), column_major(72, 168), column_major(72, 168));
-  check_both(gated, coarse({140, 72}), coarse({72, 168}), coarse({72, 168}));
-  check_both([](Expr x, Expr gate, Expr up) { return matmul(gate, x) * matmul(up, x); },
-             coarse({72, 88}), coarse({100, 72}), coarse({100, 72}));
+  check(gated, coarse({140, 72}), column_major(72, 168), column_major(72, 168));
+  check(gated, coarse({140, 72}), coarse({72, 168}), coarse({72, 168}));
+  check([](Expr x, Expr gate, Expr up) { return matmul(gate, x) * matmul(up, x); },
+        coarse({72, 88}), coarse({100, 72}), coarse({100, 72}));
   const auto packed = [](Expr x, Expr both) {
     const Expr y = matmul(x, both.mT());
     return y(ellipsis, Slice{.step = 2}) * y(ellipsis, Slice{1, {}, 2});
   };
-  check_both(packed, coarse({2, 20, 72}), coarse({96, 72}));
+  check(packed, coarse({2, 20, 72}), coarse({96, 72}));
 }
 
-TEST_P(Matmul, PaddingNeverWinsAReduction) {
+TEST_P(MatmulSchedule, PaddingNeverWinsAReduction) {
   const auto rows = [](Expr a, Expr b) {
     const Expr y = matmul(a, b);
     return std::tuple(max(y, 1), nn::logsumexp(y), argmax(y, 1));
   };
   const Tensor positive = uniform({70, 8}, int32, 1, 4);
   const Tensor negative = uniform({8, 1001}, int32, -4, 0);
-  check_both(rows, tensor(positive.to_vector(), {70, 8}, bfloat16),
-             tensor(negative.to_vector(), {8, 1001}, bfloat16, {.strides = {1, 8}}));
+  check(rows, tensor(positive.to_vector(), {70, 8}, bfloat16),
+        tensor(negative.to_vector(), {8, 1001}, bfloat16, {.strides = {1, 8}}));
 }
 
-TEST_P(Matmul, ReductionsDownColumns) {
+TEST_P(MatmulSchedule, ReductionsDownColumns) {
   const auto columns = [](Expr a, Expr b) {
     return std::tuple(sum(square(matmul(a, b)), 1), argmin(matmul(a, b), 1));
   };
-  check_both(columns, coarse({2, 300, 8}), coarse({2, 8, 40}));
+  check(columns, coarse({2, 300, 8}), coarse({2, 8, 40}));
 }
 
 TEST_P(Matmul, CappedCrossEntropy) {
@@ -131,10 +124,10 @@ TEST_P(Matmul, CappedCrossEntropy) {
   };
   const Tensor x = coarse({90, 64});
   const Tensor w = coarse({333, 64});
-  check_both(loss, x, w, uniform({90}, int64, 0, 6));
-  check_both(loss, x, w, uniform({90}, int64, 0, 333));
+  check(loss, x, w, uniform({90}, int64, 0, 6));
+  check(loss, x, w, uniform({90}, int64, 0, 333));
   const auto outside = [&] {
-    jit(loss)(x, w, uniform({90}, int64, 333, 334));
+    jit(loss)(x, w, uniform({90}, int64, 333, 334), options());
     synchronize();
   };
   EXPECT_THAT(outside, raises("index 333"));
@@ -147,7 +140,7 @@ TEST_P(Matmul, PartsOfKOverflowFloat16ButTheirSumDoesNot) {
   const Tensor a = tensor(std::vector(3 * k, 16.0), {3, k}, float16);
   const Tensor b = tensor(signs, {k, 8}, float16);
   EXPECT_EQ(families(on_vectors<2>(scaled), {a.spec(), b.spec()}), "matmul reduce");
-  check_both(scaled, a, b);
+  check(scaled, a, b);
 }
 
 TEST_P(Matmul, AResidualInPlaceButNotAnOperand) {
@@ -156,9 +149,9 @@ TEST_P(Matmul, AResidualInPlaceButNotAnOperand) {
   const Tensor a = coarse({136, 136});
   const Tensor b = coarse({136, 136});
   const Tensor expected = reference(on_vectors<3>(step), {x, a, b})[0];
-  EXPECT_TRUE(all_close(jit(step)(x, a, b, out(x)), expected));
+  EXPECT_TRUE(all_close(jit(step)(x, a, b, out(x), options()), expected));
   const Tensor again = reference(on_vectors<3>(step), {x, a, b})[0];
-  EXPECT_TRUE(all_close(jit(step)(x, a, b, out(a)), again));
+  EXPECT_TRUE(all_close(jit(step)(x, a, b, out(a), options()), again));
 }
 
 }  // namespace

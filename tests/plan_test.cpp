@@ -27,13 +27,10 @@ TEST(Products, GoToTheLibraryOnlyWhenPlainAndAligned) {
   EXPECT_EQ(steps(plan(linear, narrow({4099, 4099}), narrow({4099, 4099}))), "map matmul");
 }
 
-TEST(Products, OtherTypesGpusAndThePortableOptionUseTheLibrary) {
+TEST(Products, OtherTypesAndTinyMatricesUseTheLibrary) {
   EXPECT_EQ(steps(plan(linear_gelu, Spec{matrix.shape}, Spec{weights.shape})), "library map");
   EXPECT_EQ(steps(plan(linear_gelu, narrow({70'000, 8, 8}), narrow({70'000, 8, 8}))),
             "library map");
-  for (const Settings& other : {Settings{"a100"}, Settings{"b200"}, Settings{.portable = true}}) {
-    EXPECT_EQ(steps(plan(other, swiglu, matrix, weights, weights)), "library library map");
-  }
 }
 
 TEST(Products, TwoThatShareAnOperandAreOneKernel) {

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <future>
+#include <map>
 #include <thread>
 
 #include "emulator/cluster.hpp"
@@ -56,7 +57,7 @@ Emulator::Emulator(const Settings& settings)
            .l2_bytes = 64 << 10},
       compiler_(settings.cache, settings.compiler_flags) {
   gpu_.ceilings = estimate_ceilings(gpu_, 25e9 * gpu_.sm_count);
-  gpu_ = with_limits_of(gpu_, environment("WARPFUSE_LIMITS"));
+  gpu_ = with_limits_of(gpu_, settings.limits);
 }
 
 std::vector<Device::Kernel> Emulator::load(std::span<const KernelStep> steps) {
@@ -159,14 +160,16 @@ std::vector<double> Emulator::time(std::span<const Work> work, std::span<std::by
   return seconds;
 }
 
-Emulator& instance() {
-  static auto& emulator = *new Emulator({
+Emulator& instance(const std::string& limits) {
+  static auto& emulators = *new std::map<std::string, Emulator>;
+  const Settings settings{
       .cache = setting("WARPFUSE_EMULATOR_CACHE", EMULATOR_CACHE),
       .compiler_flags = setting("WARPFUSE_EMULATOR_FLAGS", ""),
       .seed = static_cast<std::uint32_t>(std::stoul(setting("WARPFUSE_EMULATOR_SEED", "0"))),
       .sm_count = std::stoi(setting("WARPFUSE_EMULATOR_SMS", "4")),
-  });
-  return emulator;
+      .limits = limits.empty() ? setting("WARPFUSE_LIMITS", "") : limits,
+  };
+  return emulators.try_emplace(limits, settings).first->second;
 }
 
 namespace {
@@ -179,9 +182,9 @@ std::vector<std::vector<std::string>>& outer_targets() {
 }  // namespace
 
 // For tests/python/emulator.py.
-extern "C" void warpfuse_start_emulating(std::uint32_t seed) {
-  instance().seed = seed;
-  host_routing().device = &instance();
+extern "C" void warpfuse_start_emulating(std::uint32_t seed, const char* limits) {
+  instance(limits).seed = seed;
+  host_routing().device = &instance(limits);
 }
 extern "C" void warpfuse_stop_emulating() { host_routing().device = nullptr; }
 /// Stands in for WARPFUSE_ALSO_COMPILE until `warpfuse_pop_targets`.

@@ -15,7 +15,8 @@ struct Settings {
   std::filesystem::path cache;
   std::string compiler_flags;
   std::uint32_t seed = 0;
-  int sm_count = 4;  // few, so that small inputs already fill the GPU
+  int sm_count = 4;    // few, so that small inputs already fill the GPU
+  std::string limits;  // see `with_limits_of`
 };
 
 /// Work is complete when the call that queues it returns, so streams mean nothing.
@@ -68,6 +69,7 @@ class Emulator final : public Device {
 };
 
 /// The one that the tests share, with the settings of WARPFUSE_EMULATOR_CACHE, _FLAGS, _SEED, _SMS.
-Emulator& instance();
+/// There is another for the limits of each named target, which runs the portable kernels.
+Emulator& instance(const std::string& limits = "");
 
 }  // namespace warpfuse::emulator

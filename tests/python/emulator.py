@@ -10,13 +10,14 @@ from warpfuse import _core
 
 BUILD = Path(_core.__file__).parents[2]
 LIBRARY = str(BUILD / "tests/libwarpfuse_emulator.so")
+limits = ""  # the named target whose portable kernels are emulated; see `emulate_as` in conftest.py
 
 
 @contextmanager
 def emulated(seed=0):
     """The seed decides the order of blocks and threads."""
     library = ctypes.CDLL(LIBRARY)
-    library.warpfuse_start_emulating(seed)
+    library.warpfuse_start_emulating(seed, limits.encode())
     try:
         yield
     finally:

@@ -166,19 +166,21 @@ def test_explain_reports_the_plan():
         double(x)
 
 
-def test_the_portable_option_hands_products_to_the_library(device):
+def test_the_portable_option_runs_the_kernels_of_other_gpus(device):
     layer = wf.jit(lambda x, w: wf.nn.relu(x @ w.mT))
     spec = wf.spec((64, 64), wf.float16)
 
-    def families():
-        return [step.family for step in layer.explain(spec, spec, target="h100").steps]
+    def is_specialized():
+        (step,) = layer.explain(spec, spec, target="h100").steps
+        assert step.family == "matmul"
+        return "warp_specialized = true" in step.source
 
     x, w = np.random.default_rng(0).integers(-3, 4, (2, 64, 64)).astype(np.float16)
     arrays, expected = (put(x, device), put(w, device)), np.maximum(x @ w.T, 0)
     with wf.options(portable=True), wf.options(deterministic=True):
-        assert families() == ["library", "map"]
+        assert not is_specialized()
         assert_equal(layer(*arrays), expected)
-    assert families() == ["matmul"]
+    assert is_specialized()
     assert_equal(layer(*arrays), expected)
 
 

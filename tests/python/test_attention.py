@@ -12,6 +12,7 @@ from attention_variants import BATCH, HEADS, MASKS, SCORES
 from emulator import emulated
 from warpfuse import _captures, masks
 
+pytestmark = pytest.mark.both_paths
 gpu = pytest.mark.gpu
 SHIFT = torch.zeros((), dtype=torch.int64)
 
@@ -301,7 +302,7 @@ def test_the_fused_path_stores_nothing_for_each_score():
         assert report.workspace_bytes < length**2 / 4, report
 
 
-def test_the_portable_path_takes_memory_linear_in_the_length():
+def test_the_definition_in_chunks_takes_memory_linear_in_the_length():
     def workspace(length):
         x = wf.spec((1, 8, length, 64), wf.float32)
         return wf.attention.explain(x, x, x, masks.causal(), target="a100").workspace_bytes

@@ -9,6 +9,8 @@ import warpfuse as wf
 from emulator import emulated
 from test_attention import assert_close, paged_definition, randn
 
+pytestmark = pytest.mark.both_paths
+emulate_as = pytest.mark.emulate_as
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 CAUSAL = wf.masks.causal()
 
@@ -47,6 +49,8 @@ def expected(q, keys, values, table, lengths, ends, key_scale, value_scale):
     return result[..., : values.shape[-1]]
 
 
+@emulate_as("l40s", slots=4)
+@emulate_as("a100", slots=16)
 @pytest.mark.parametrize(
     ("dtype", "stored", "sizes", "slots", "lengths", "ends"),
     [

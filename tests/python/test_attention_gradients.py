@@ -18,6 +18,8 @@ from gradient_checks import (
 )
 from warpfuse import masks
 
+pytestmark = pytest.mark.both_paths
+emulate_as = pytest.mark.emulate_as
 gpu = pytest.mark.gpu
 
 
@@ -55,6 +57,9 @@ SHAPES = {
 }
 
 
+@emulate_as("a100", name="64, grouped")
+@emulate_as("l40s", name="128, float16")
+@emulate_as("l40s", name="256")
 @uncompiled()
 @on(*EVERYWHERE)
 @pytest.mark.parametrize("name", SHAPES)
@@ -97,6 +102,7 @@ def test_only_some_inputs_need_gradients(device, wanted):
     check([x.requires_grad_(name == wanted) for name, x in zip("qkv", qkv(device), strict=True)])
 
 
+@emulate_as("l40s")
 @uncompiled()
 @on(*EVERYWHERE)
 def test_hidden_keys_and_values_may_be_nan(device):
@@ -217,6 +223,7 @@ CAPTURED = {
 }
 
 
+@emulate_as("l40s", name="a table")
 @uncompiled()
 @on(*EVERYWHERE)
 @pytest.mark.parametrize("name", CAPTURED)

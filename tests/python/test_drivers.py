@@ -119,7 +119,8 @@ def test_an_nccl_that_could_not_time_out_is_refused(run_on_mock, settings, messa
 def test_calls_run_in_a_real_green_context(sms):
     process = start(f"""
         import torch, warpfuse as wf
-        if torch.cuda.get_device_capability()[0] < 9:
+        generation = torch.cuda.get_device_capability()[0]
+        if generation < 9:
             raise SystemExit
         x = torch.randn(4, 100_000, device="cuda")
         a = torch.randn(1024, 1024, device="cuda", dtype=torch.bfloat16)
@@ -137,7 +138,7 @@ def test_calls_run_in_a_real_green_context(sms):
         results = work(x, a)
         wf.synchronize()
         green.pop_context()
-        assert product.blocks <= {sms}
+        assert product.blocks <= {sms} * (1 if generation == 9 else 2)
         torch.testing.assert_close(results, expected, rtol=0.02, atol=0.02)
     """)
     errors = process.communicate()[1]

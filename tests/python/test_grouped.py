@@ -11,6 +11,8 @@ import warpfuse as wf
 from gradient_checks import EVERYWHERE, KERNELS, on
 from quantized import E4M3, check_product, families, operand
 
+pytestmark = pytest.mark.both_paths
+emulate_as = pytest.mark.emulate_as
 SIZES = (162, 0, 2577, 446, 0, 83)
 
 
@@ -24,24 +26,19 @@ def by_group(x, weights, ends):
     return torch.cat([part @ w for part, w in zip(parts, weights, strict=False)] + [rest])
 
 
-def assert_close(found, exact, units=1):
+def assert_close(found, exact):
     """Within rounding of each element, or of a typical one; and zero where that is exact."""
-    unit = units * max(torch.finfo(found.dtype).eps, 1e-5)
+    unit = max(torch.finfo(found.dtype).eps, 1e-5)
     typical = exact.square().mean(-1, keepdim=True).sqrt()
     assert ((found - exact).abs() <= unit * (exact.abs() + typical)).all()
 
 
+@emulate_as("l40s", dtype=bfloat16)
 @pytest.mark.parametrize(
-    ("dtype", "transposed", "portable"),
-    [
-        (bfloat16, False, False),
-        (float16, True, False),
-        (bfloat16, True, True),
-        (float32, False, False),
-    ],
+    ("dtype", "transposed"), [(bfloat16, False), (float16, True), (float32, False)]
 )
 @on(*EVERYWHERE)
-def test_values_and_gradients_with_empty_groups(dtype, transposed, portable, device):
+def test_values_and_gradients_with_empty_groups(dtype, transposed, device):
     k, n = (1024, 1160) if device == "cuda" else (72, 40)
     ends = ends_of(SIZES, device)
     x, g = (torch.randn(sum(SIZES) + 200, width, device=device).to(dtype) for width in (k, n))
@@ -54,10 +51,9 @@ def test_values_and_gradients_with_empty_groups(dtype, transposed, portable, dev
         )
         return y.detach(), *torch.autograd.grad(y, (x, w), g.to(y.dtype))
 
-    with wf.options(portable=portable):
-        found = results(wf.grouped_matmul, x.clone(), w.clone())
+    found = results(wf.grouped_matmul, x.clone(), w.clone())
     for ours, exact in zip(found, results(by_group, x.double(), w.double()), strict=True):
-        assert_close(ours, exact, 2 if portable else 1)
+        assert_close(ours, exact)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +77,7 @@ def test_other_shapes_and_second_derivatives(sizes, k, n, device):
         assert_close(ours, right)
 
 
+@emulate_as("l40s", block=(128, 128))
 @pytest.mark.parametrize("block", [(128, 128), (-1, 1)])
 @on(*EVERYWHERE)
 def test_float8(block, device):
@@ -163,6 +160,7 @@ def test_the_plan_pads_and_spills_nothing():
         )
 
     assert families(paired, ends, *narrow, *narrow[2:]).count("matmul") == 1
+    assert "library" in families(experts, x, w, w, ends, target="b200")
     assert families(wf.grad(loss, (0, 1)), x, w, ends).count("matmul") == 3
     report = wf.grouped_matmul.explain(x, w, ends, target="h100")
     assert report.workspace_bytes < 2**16

@@ -14,6 +14,8 @@ import warpfuse as wf
 from gradient_checks import EVERYWHERE, KERNELS, assert_near, assert_same_gradients, on, variables
 from quantized import E4M3, expanded
 
+pytestmark = pytest.mark.both_paths
+
 
 def by_expert(x, logits, gate, up, down, top_k, normalize=True, activation=functional.silu):
     picks = logits.argsort(dim=-1, descending=True, stable=True)[..., :top_k]

@@ -8,6 +8,8 @@ import warpfuse as wf
 from gradient_checks import EVERYWHERE, KERNELS, on
 from quantized import E4M3, E5M2, check_product, families, operand
 
+pytestmark = pytest.mark.both_paths
+emulate_as = pytest.mark.emulate_as
 ROWS, COLUMNS, BLOCKS, WHOLE = (1, 128), (128, 1), (128, 128), (-1, -1)
 PAIRS = {
     "blocks": (E4M3, ROWS, E4M3, BLOCKS),
@@ -32,6 +34,9 @@ def check(found, a, b, on_float8_cores=True):
     check_product(found, a @ b, a.abs() @ b.abs(), unit)
 
 
+@emulate_as("l40s", name="blocks", dtype=bfloat16)
+@emulate_as("a100", name="int8 rows", dtype=bfloat16)
+@emulate_as("l40s", name="FP8 weights", dtype=bfloat16)
 @pytest.mark.parametrize("dtype", [bfloat16, float32])
 @pytest.mark.parametrize("name", PAIRS)
 @on(*EVERYWHERE)
@@ -150,4 +155,4 @@ def test_the_plan_is_one_kernel_with_no_spills(name):
     else:
         assert report.workspace_bytes <= 2**21  # scales, transposed
         assert (report.steps[-1].family, report.steps[-1].spill_bytes) == ("matmul", 0)
-    assert "library" in families(linear, *arguments, target="a100")
+    assert "library" in families(linear, *arguments, target="b200")

@@ -18,11 +18,9 @@ def small_integers(*shape, device):
 def test_a_stored_total_is_not_rounded(device):
     a, b = small_integers(32, 768, 8, device=device), small_integers(32, 8, 512, device=device)
     total = wf.jit(lambda a, b: sum((abs(a[i] @ b[i]) for i in range(32)), start=1001))
-    with wf.options(portable=True):
-        families = [step.family for step in total.explain(a, b, target="h100").steps]
-        found = total(a, b)
-    assert families.count("map") > 1
-    assert torch.equal(found, (1001 + (a.double() @ b.double()).abs().sum(0)).bfloat16())
+    for target, family in ("h100", "matmul"), ("b200", "map"):
+        assert [step.family for step in total.explain(a, b, target=target).steps].count(family) > 1
+    assert torch.equal(total(a, b), (1001 + (a.double() @ b.double()).abs().sum(0)).bfloat16())
 
 
 @on(*KERNELS)

@@ -171,8 +171,10 @@ std::string families(const Function& function, const std::vector<Spec>& inputs,
 void BackendTest::SetUp() {
   outer_routing_ = host_routing();
   if (GetParam() == Backend::emulator) host_routing().device = &emulator::instance();
-  if (GetParam() != Backend::gpu) return;
+  if (GetParam() == Backend::emulator_portable) host_routing().device = &emulator::instance("l40s");
+  if (GetParam() != Backend::gpu && GetParam() != Backend::gpu_portable) return;
   location_ = default_location();
+  if (!on_gpu() && GetParam() == Backend::gpu_portable) GTEST_SKIP() << "no GPU";
   if (!on_gpu()) host_routing().also_compile = {fmt::to_string(fmt::join(compiled_targets(), "|"))};
 }
 
@@ -255,10 +257,9 @@ std::vector<Tensor> BackendTest::check_all(const Function& function,
   }
 
   const auto jitted = jit(function);
-  const Options options{.location = location_};
-  jitted(inputs, out(outputs), options);
+  jitted(inputs, out(outputs), options());
   const auto plan = [&] {
-    return on_gpu() ? "\n" + to_string(jitted.explain(inputs, out(outputs), options)) : "";
+    return on_gpu() ? "\n" + to_string(jitted.explain(inputs, out(outputs), options())) : "";
   };
   const std::vector<Tensor> expected = reference(function, inputs);
   for (std::size_t i = 0; i < outputs.size(); ++i) {

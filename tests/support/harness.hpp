@@ -10,6 +10,7 @@
 // `check` compares with that evaluator, so only a test that knows its answers has a `cpu` instance.
 // Where there is no GPU, a `gpu` instance runs on the CPU, compiles every kernel that it would have
 // launched for sm_80, sm_90a and sm_120, and counts as skipped unless it fails.
+// The `portable` instances run the kernels of GPUs other than Hopper: the emulator's within 99 KB.
 #pragma once
 
 #include <gmock/gmock.h>
@@ -25,7 +26,7 @@
 
 namespace warpfuse::test {
 
-enum class Backend : std::uint8_t { cpu, emulator, gpu };
+enum class Backend : std::uint8_t { cpu, emulator, gpu, emulator_portable, gpu_portable };
 
 /// Where a test tensor lies in its buffer.
 struct Layout {
@@ -80,6 +81,10 @@ class BackendTest : public testing::TestWithParam<Backend> {
   void TearDown() override;
 
   Location location() const { return location_; }
+  /// For a call that `check` does not make.
+  Options options() const {
+    return {.portable = GetParam() == Backend::gpu_portable, .location = location_};
+  }
   bool on_gpu() const { return !location_.is_cpu(); }
   /// What runs the kernels: the GPU or the emulator. Null where the reference evaluator runs.
   Device* device() const { return device_at(location_); }
@@ -138,6 +143,10 @@ class BackendTest : public testing::TestWithParam<Backend> {
 #define WARPFUSE_ON_KERNELS(Suite)      \
   WARPFUSE_ON_BACKEND(emulator, Suite); \
   WARPFUSE_ON_BACKEND(gpu, Suite)
+
+#define WARPFUSE_ON_BOTH_PATHS(Suite) \
+  WARPFUSE_ON_KERNELS(Suite);         \
+  WARPFUSE_ON_BACKEND(gpu_portable, Suite)
 
 #define WARPFUSE_ON_EVERY_BACKEND(Suite) \
   WARPFUSE_ON_BACKEND(cpu, Suite);       \

@@ -9,7 +9,7 @@ namespace {
 
 constexpr std::int64_t least_ints = 1024;
 
-constexpr const char* prologue = R"(#include "tiles.cuh"
+constexpr const char* prologue = R"(#include "copy_loader.cuh"
 using namespace wf;
 #define opaque(number) (read(in) == 0 ? number : decltype(number)(b))
 struct Arrays { const int* in; int* out; int* scratch; TensorMap halves; };
