@@ -21,7 +21,7 @@ import warpfuse as wf
 
 @wf.jit
 def nearest(x: Any, centroids: Any) -> Any:
-    """On Hopper, the table of distances is never stored."""
+    """Except on a B200, the table of distances is never stored."""
     norms = wf.sum(wf.square(wf.astype(centroids, wf.float32)), axis=1)
     return wf.argmin(norms - 2 * (x @ centroids.mT), axis=1)
 

@@ -37,7 +37,7 @@ struct Target {
   std::string name;
 };
 
-/// Python's `target=`: a100, l40s, h100, h200, b200 or rtx5090.
+/// Python's `target=`: a100, rtx3090, l40s, h100, h200, b200 or rtx5090.
 inline Target target(std::string name) { return {std::move(name)}; }
 
 namespace detail {

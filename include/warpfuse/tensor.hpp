@@ -51,7 +51,7 @@ struct Options {
   Stream stream = nullptr;
   Allocator* allocator = nullptr;  // null: Warpfuse's own pool
   bool deterministic = false;
-  /// On Hopper, runs matrix products as other GPUs do: through cuBLASLt, with nothing fused in.
+  /// Runs attention and products in the kernels that every GPU from Ampere on has, even on Hopper.
   bool portable = false;
   /// Where a call runs if no array says: it has only Specs, or no arrays at all.
   std::optional<Location> location = std::nullopt;
