@@ -237,6 +237,7 @@ def test_captured_arrays_get_gradients(device, name):
     assert_same_gradients(using(wf.attention), using(definition), inputs)
 
 
+@emulate_as("l40s", size=256)
 @uncompiled()
 @on(*EVERYWHERE)
 @pytest.mark.parametrize(("size", "deterministic"), [(256, False), (32, True)])

@@ -113,6 +113,7 @@ class GradientPasses {
     };
     while (!fits() && columns > 32) columns /= 2;
     if (!fits()) rows = 64;
+    if (!fits()) columns = 16;  // the widest heads, beside the sums by distance
     return tiles;
   }
 
