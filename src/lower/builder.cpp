@@ -81,6 +81,20 @@ std::optional<Interval> Builder::narrow_range(Op op, const std::vector<ValueId>&
   return info(op).interval != nullptr ? info(op).interval(ranges) : std::nullopt;
 }
 
+std::optional<Affine> Builder::distance(ValueId to, ValueId from) const {
+  for (const ValueId id : {to, from}) {
+    const Value& value = (*this)[id];
+    if (!value.is<value::Position>() || value.dtype != int32 || !value.operands.empty()) return {};
+  }
+  Affine index = *(*this)[to].index();
+  const Affine& start = *(*this)[from].index();
+  for (int axis = 0; axis < body_.rank(); ++axis) {
+    if (index.strides[axis] != 0 && start.strides[axis] != 0) return {};
+  }
+  index.add(start, -1);
+  return index;
+}
+
 ValueId Builder::apply(Op op, DType dtype, std::vector<ValueId> operands, bool fast) {
   if ((op == Op::floor_divide || op == Op::remainder) && is_integer(dtype) && itemsize(dtype) > 1) {
     const auto* divisor = (*this)[operands[1]].as<value::Constant>();
@@ -93,6 +107,9 @@ ValueId Builder::apply(Op op, DType dtype, std::vector<ValueId> operands, bool f
     const auto* place = (*this)[operands[i]].as<value::Position>();
     const auto* offset = (*this)[operands[1 - i]].as<value::Constant>();
     if (place != nullptr && offset != nullptr && offset->bits == 0) return operands[i];
+  }
+  if (op == Op::subtract && dtype == int64) {
+    if (const auto index = distance(operands[0], operands[1])) return position(*index);
   }
   std::optional<Interval> range = is_integer(dtype) ? narrow_range(op, operands) : std::nullopt;
   if (range && !fits(*range, dtype == int64 ? int32 : dtype)) range.reset();

@@ -37,6 +37,9 @@ class Builder {
               std::optional<Interval> range = std::nullopt);
 
  private:
+  /// Between positions along different axes, as `key - query` is. As one index, it takes one
+  /// addition.
+  std::optional<Affine> distance(ValueId to, ValueId from) const;
   std::optional<Interval> narrow_range(Op op, const std::vector<ValueId>& operands) const;
   /// Converts even where `convert` would keep an int64 in 32 bits.
   ValueId widen(ValueId from, DType dtype);

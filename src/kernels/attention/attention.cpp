@@ -95,6 +95,10 @@ void describe_staged(Source& source, const Node& node, const Buffers& buffers) {
   source.flag("stages_full_tiles", std::ranges::any_of(in_full_tiles, [&](ValueId id) {
                 return buffers.pitches.contains(id);
               }));
+  source.flag("reads_by_key", std::ranges::any_of(in_full_tiles, [&](ValueId id) {
+                const Value& load = source.body.values[id];
+                return load.index()->strides[3] != 0 || !load.operands.empty();
+              }));
   Code each(source);
   std::string pitches;
   for (const auto& [id, offset] : buffers.staging.slots) {

@@ -125,17 +125,19 @@ struct GradientItems {
 
   struct Tiles {
     int head;
-    TileWalk walk;
+    TileWalk<1> walk;
   };
-  WF_DEVICE Tiles tiles_of(const RowItem& item) const { return {item.head * heads_of_item()}; }
+  WF_DEVICE Tiles tiles_of(const RowItem& item) const {
+    return {item.head * heads_of_item(), {0, tile_count()}};
+  }
   /// For a whole warp. After the last, its `first` is `no_more_tiles`.
   WF_DEVICE ColumnTile next_tile_of(const RowItem& item, Tiles& tiles) const {
     WF_NO_UNROLL while (true) {
-      const int next =
-          tiles.walk.next(tile_count(), [&](int tile) { return state_of(item, tiles.head, tile); });
-      if (next >= 0) return {tiles.head, columns * (next & ~3) + (next & partly_hidden)};
-      if (tiles.head + 1 == (item.head + 1) * heads_of_item()) return {tiles.head, no_more_tiles};
-      tiles = {tiles.head + 1};
+      const int next = tiles.walk.template next<columns>(
+          [&](int tile) { return state_of(item, tiles.head, tile); });
+      if (next >= 0 || tiles.head + 1 == (item.head + 1) * heads_of_item())
+        return {tiles.head, next};
+      tiles = {tiles.head + 1, {0, tile_count()}};
     }
   }
 };

@@ -90,20 +90,13 @@ struct Items {
 
   /// The item's part of the tiles. The nearest keys come first, since they tend to hold the largest
   /// score.
-  struct Tiles {
-    int last, count;
-    TileWalk walk;
-  };
-  WF_DEVICE Tiles tiles_of(const Item& item) const {
+  WF_DEVICE TileWalk<-1> tiles_of(const Item& item) const {
     const int share = body.parts.quotient(tile_count(item) + body.parts.divisor - 1);
     const int begin = item.part * share, end = minimum(begin + share, tile_count(item));
-    return {end - 1, end - begin};
+    return {end - 1, begin - 1};
   }
-  /// 4 × its first key + its flag; or `no_more_tiles`.
-  WF_DEVICE int next_tile_of(const Item& item, Tiles& tiles) const {
-    const int next = tiles.walk.next(
-        tiles.count, [&](int number) { return state_of(item, tiles.last - number); });
-    return next < 0 ? next : 4 * keys * (tiles.last - (next >> 2)) + (next & partly_hidden);
+  WF_DEVICE int next_tile_of(const Item& item, TileWalk<-1>& tiles) const {
+    return tiles.next<keys>([&](int tile) { return state_of(item, tile); });
   }
 
   // ---- Rows in memory

@@ -8,13 +8,14 @@
 namespace wf {
 
 template <class Body>
-concept AttentionBody = ScoresBody<Body> && requires(const Body& body, typename Body::At at,
-                                                     Staged<Body, 1> staged) {
-  needs(body.score(at, staged, nullptr), body.partial_score(at, staged, nullptr),
-        body.visible(at, staged), body.value_scale(at), body.page(at), body.length(at),
-        body.query_end(at), body.q, body.k, body.v, body.tile_rows, body.tile_keys, body.head_steps,
-        body.value_columns, body.paged, body.packed, body.widens, body.stages, body.parts);
-};
+concept AttentionBody =
+    ScoresBody<Body> && requires(const Body& body, typename Body::At at, Staged<Body, 1> staged) {
+      needs(body.score(at, staged, nullptr), body.partial_score(at, staged, nullptr),
+            body.visible(at, staged), body.value_scale(at), body.page(at), body.length(at),
+            body.query_end(at), body.q, body.k, body.v, body.tile_rows, body.tile_keys,
+            body.head_steps, body.value_columns, body.paged, body.packed, body.widens, body.stages,
+            body.reads_by_key, body.parts);
+    };
 
 template <class Body>
 struct QueryRows {
@@ -54,10 +55,18 @@ struct QueryRows {
 
   /// Replaces each pair of scores with `change(at, staged, pair)`. The tile starts at key `first`.
   WF_DEVICE void change_pairs(Scores& scores, int first, const char* buffer, auto change) const {
+    // Where the rows cannot be seen to share their keys, `key - query` takes one addition for each
+    // score. Where they can, they share what is looked up by key, which saves more.
+    RowVector<int> starts;
+    WF_UNROLL for (int& start : starts) {
+      start = Cell<keys>{0}.column(first);
+      if constexpr (!Body::reads_by_key) start = opaque(start);
+    }
     WF_UNROLL for (const auto pair : scores.pairs()) {
       const int r = pair.own_row();
       const Pair changed =
-          change(score_at<Body>(batch, heads[r], positions[r], pair.column(first), whole_pack<2>),
+          change(score_at<Body>(batch, heads[r], positions[r], starts[r] + 8 * pair.block(),
+                                whole_pack<2>),
                  staged<2>(buffer, pair), Pair{scores[pair], scores[pair.right()]});
       scores[pair] = changed[0];
       scores[pair.right()] = changed[1];

@@ -31,23 +31,28 @@ WF_DEVICE typename Body::At score_at(int batch, int head, int query, int key, Ma
 
 constexpr int no_more_tiles = -1;  // in place of a position and flags
 
-/// Goes through a run of tiles, past the empty ones. A warp's lanes judge 32 at a time.
+/// Goes through a run of tiles, upwards (1) or downwards (-1), past the empty ones. A warp's lanes
+/// judge 32 at a time.
+template <int Step>
 struct TileWalk {
-  int first = -warp_size;  // of those
+  int first, end;  // the first of those that were last judged, and one past the run
   unsigned left = 0, partial = 0;
 
-  /// 4 × the next one's number + its flag. `state_of` takes a number under `count`.
-  WF_DEVICE int next(int count, auto state_of) {
+  WF_DEVICE TileWalk(int begin, int end) : first(begin - Step * warp_size), end(end) {}
+
+  /// 4 × the next one's first line + its flag, for tiles of so many `Lines`; or `no_more_tiles`.
+  template <int Lines>
+  WF_DEVICE int next(auto state_of) {
     WF_NO_UNROLL while (left == 0) {
-      first += warp_size;
-      if (first >= count) return no_more_tiles;
-      const int own = first + lane_index();
-      const int state = own < count ? state_of(own) : empty_tile;
+      first += Step * warp_size;
+      if (Step * first >= Step * end) return no_more_tiles;
+      const int own = first + Step * static_cast<int>(lane_index());
+      const int state = Step * own < Step * end ? state_of(own) : empty_tile;
       partial = vote(state == partial_tile), left = vote(state != empty_tile);
     }
     const int which = count_bits(~left & (left - 1));
     left &= left - 1;
-    return 4 * (first + which) + (has_bit(partial, which) ? partly_hidden : 0);
+    return 4 * Lines * (first + Step * which) + (has_bit(partial, which) ? partly_hidden : 0);
   }
 };
 

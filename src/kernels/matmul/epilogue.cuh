@@ -63,23 +63,11 @@ struct alignas(16) Subtile {
 
 /// Stores a row that starts mid-vector, as 50,257 logits do, in aligned vectors. A quad has 32 of
 /// its 16-bit elements at a time, and each lane takes the last few of the lane before. So only a
-/// tile's two edges go in smaller pieces.
+/// tile's two edges go element by element.
 struct Realigner {
   unsigned last[4] = {};  // this lane's pack of the subtile before
   int column;             // of its pack, in the tile
   int end;                // of the row, in the tile; zero if there is no such row
-
-  /// The elements of `mask`, in the fewest aligned pieces: L2 is slow to write parts of a sector.
-  template <int Size, class T>
-  static WF_DEVICE void store_run(T* to, Mask mask, const Pack<T, Size>& packed) {
-    if (mask == whole_pack<Size>) return write(reinterpret_cast<Pack<T, Size>*>(to), packed);
-    if constexpr (Size > 1) {
-      if (Size == 8 && mask == 0) return;
-      const auto halves = bit_cast<PerElement<Pack<T, Size / 2>, 2>>(packed);
-      store_run(to, mask & whole_pack<Size / 2>, halves[0]);
-      store_run(to + Size / 2, mask >> Size / 2, halves[1]);
-    }
-  }
 
   template <class T>
   WF_DEVICE void put(int, T* to, auto, const Pack<T, 8>& packed) {
@@ -96,7 +84,7 @@ struct Realigner {
     Pack<T, 8> aligned;
     WF_UNROLL for (int i = 0; i < 4; ++i) aligned.words[i] =
         shift_pair_left(words[i + 3], words[i + 4], shift % 2 * 16);
-    store_run<8>(to - shift, pack_within<8>(column - shift, end), aligned);
+    store_pack(to - shift, Aligned{}, pack_within<8>(column - shift, end), aligned);
     column += Subtile::columns;
   }
 };
