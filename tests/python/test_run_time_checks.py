@@ -171,6 +171,8 @@ def test_a_bad_cache_says_what_it_is(anywhere, page, length, message):
         wf.paged_attention(*map(anywhere, arrays))
 
 
+@pytest.mark.both_paths
+@pytest.mark.emulate_as("l40s", dtype=np.float16)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])  # by definition, and fused
 def test_a_bad_page_gives_nan(for_kernels, dtype):
     q, cache = normal(2, 2, 8, dtype=dtype), normal(3, 4, 2, 8, dtype=dtype)
