@@ -72,7 +72,8 @@ struct MultistageGradient : GradientRows<Body> {
   WF_DEVICE void step(auto& d_inner, auto& dv, int slot, ColumnTile tile, ColumnTile next) {
     auto& other = shared.other[slot];
     if constexpr (Body::by_keys) tile.has_shifts = clear_blind(other);
-    if (tile.has_shifts) tile.first |= partly_hidden;  // only partial tiles apply them
+    // Only partial tiles apply shifts.
+    const bool is_partial = tile.has_shifts || (tile.first & partly_hidden) != 0;
 
     typename Base::Scores scores, dp;
     typename Base::Operand weights, ds;
@@ -86,8 +87,8 @@ struct MultistageGradient : GradientRows<Body> {
     if constexpr (!Body::makes_dv) start_dp();
     if constexpr (Body::depth > 1) load_other(slot ^ 1, next);
     warp = opaque(warp), this->begin(shared.own);  // again, rather than keep registers for that
-    auto visible = CellMask<Body::columns>::all();
-    if ((tile.first & partly_hidden) != 0) {
+    CellMask<Body::columns> visible;
+    if (is_partial) {
       visible = this->template find_weights<true>(tile, other, scores, weights);
     } else {
       this->template find_weights<false>(tile, other, scores, weights);
@@ -95,7 +96,11 @@ struct MultistageGradient : GradientRows<Body> {
     if constexpr (Body::makes_dv) this->start_gradient(dv, weights, other.outer_address(), true);
     if constexpr (Base::makes_ds) {
       if constexpr (Body::makes_dv) start_dp();
-      this->template find_ds<true>(tile, other, visible, scores, dp, ds);
+      if (is_partial) {
+        this->template find_ds<true>(tile, other, visible, scores, dp, ds);
+      } else {
+        this->template find_ds<false>(tile, other, visible, scores, dp, ds);
+      }
     }
     if constexpr (Body::adds_dq) this->write_ds(ds_tile, ds);
     if constexpr (Body::sums_scores) sum_scores(body, shared.exchange, item, tile, warp, scores);

@@ -147,11 +147,6 @@ struct CellMask {
   static constexpr int count = (Columns / 2 + 31) / 32;
   unsigned words[count] = {};
 
-  static WF_DEVICE CellMask all() {
-    CellMask mask;
-    WF_UNROLL for (unsigned& word : mask.words) word = ~0U;
-    return mask;
-  }
   WF_DEVICE void set(Cell<Columns> cell) { words[cell.index / 32] |= 1U << cell.index % 32; }
   WF_DEVICE bool has(Cell<Columns> at) const { return words[at.index / 32] >> at.index % 32 & 1; }
   WF_DEVICE void keep_row_if(int r, bool kept) {
