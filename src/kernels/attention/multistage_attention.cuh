@@ -193,7 +193,9 @@ struct MultistageAttention : Items<Body> {
       }
       now = next;
     }
-    WF_UNROLL for (int i = 0; computes && i < slabs; ++i) rows_of(warp, i).store(output[i], item,
+    // Found again, rather than keep registers for what only the results need.
+    const Item done = Body::packed ? item : this->item_at(opaque(block_index()));
+    WF_UNROLL for (int i = 0; computes && i < slabs; ++i) rows_of(warp, i).store(output[i], done,
                                                                                  softmax[i], bad);
   }
 };

@@ -41,9 +41,8 @@ struct MultistageGradient : GradientRows<Body> {
     Loader::load(to.outer, outer, Loader::start_of(outer, matrix), first);
   }
 
-  /// After the last tile it loads zeros from past the end. With no branch, the compiler can put
-  /// its arithmetic between the instructions of a matmul.
   WF_DEVICE void load_other(int slot, ColumnTile tile) const {
+    if (tile.first < 0) return;
     load(shared.other[slot], body.other, body.other_outer, tile.first / 4U,
          items.matrix_of(item, tile), [&](int key) { return items.is_unseen(item, tile, key); });
   }
@@ -79,21 +78,26 @@ struct MultistageGradient : GradientRows<Body> {
     typename Base::Operand weights, ds;
     auto& ds_tile =
         reinterpret_cast<typename Base::DsTile*>(shared.exchange)[Body::adds_dq ? slot : 0];
+    const auto fetch_next = [&] {
+      if constexpr (Body::depth > 1) load_other(slot ^ 1, next);
+    };
     const auto start_dp = [&] {
       this->start_scores(dp, shared.own.outer_address(), other.outer_address());
     };
     this->start_scores(scores, shared.own.inner.address(), other.inner.address());
     // Where there is a dv, dp comes after it, so that their registers are never needed together.
-    if constexpr (!Body::makes_dv) start_dp();
-    if constexpr (Body::depth > 1) load_other(slot ^ 1, next);
-    warp = opaque(warp), this->begin(shared.own);  // again, rather than keep registers for that
+    if constexpr (!Body::makes_dv) start_dp(), fetch_next();
+    warp = warp_index(), this->begin(shared.own);  // again, rather than keep registers for that
     CellMask<Body::columns> visible;
     if (is_partial) {
       visible = this->template find_weights<true>(tile, other, scores, weights);
     } else {
       this->template find_weights<false>(tile, other, scores, weights);
     }
-    if constexpr (Body::makes_dv) this->start_gradient(dv, weights, other.outer_address(), true);
+    if constexpr (Body::makes_dv) {
+      this->start_gradient(dv, weights, other.outer_address(), true);
+      fetch_next();  // whose branch also keeps the compiler from running dv and dp together
+    }
     if constexpr (Base::makes_ds) {
       if constexpr (Body::makes_dv) start_dp();
       if (is_partial) {
@@ -110,6 +114,7 @@ struct MultistageGradient : GradientRows<Body> {
     if constexpr (Body::depth == 1) load_other(0, next);
     if constexpr (Body::adds_dq) {
       static_assert(Body::exchange_bytes == Body::depth * sizeof(ds_tile));
+      warp = warp_index();
       Accumulator<Base::dq_width> dq;
       this->start_dq(dq, ds_tile, shared.own);
       this->add_dq(tile, dq);
