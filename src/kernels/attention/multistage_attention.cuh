@@ -108,6 +108,12 @@ struct MultistageAttention : Items<Body> {
     sync_block();
   }
 
+  /// In decoding, most warps have no queries, and only help to load. Which one has differs from
+  /// block to block, so that those on an SM use the tensor cores of all its schedulers.
+  static WF_DEVICE unsigned warp() {
+    return Body::packed ? (warp_index() + block_index()) % (threads / warp_size) : warp_index();
+  }
+
   /// Registers are too few to keep this, so the compiler must not see that it stays the same.
   WF_DEVICE QueryRows<Body> rows_of(unsigned warp, int slab) const {
     QueryRows<Body> rows{body, opaque(warp) + 4 * slab};
@@ -148,11 +154,7 @@ struct MultistageAttention : Items<Body> {
 
   WF_DEVICE void run() const {
     if (item.tokens <= 0) return;
-    // In decoding, most warps have no queries, and only help to load. Which one has differs from
-    // block to block, so that those on an SM use the tensor cores of all its schedulers.
-    const unsigned warp =
-        (warp_index() + (Body::packed ? block_index() : 0)) % (threads / warp_size);
-    const bool computes = !Body::packed || 16 * warp < row_count();
+    const bool computes = !Body::packed || 16 * warp() < row_count();
 
     Softmax softmax[slabs];
     Accumulator<Body::value_columns> output[slabs] = {};
@@ -175,7 +177,7 @@ struct MultistageAttention : Items<Body> {
       }
       Accumulator<keys> scores[slabs];
       if (computes)
-        Mma::multiply_rows(scores, shared.queries.address(), warp, shared.keys[slot].address());
+        Mma::multiply_rows(scores, shared.queries.address(), warp(), shared.keys[slot].address());
 
       const auto await_values = [&] {
         if constexpr (!looks_ahead) next = next_of(tiles);
@@ -184,7 +186,7 @@ struct MultistageAttention : Items<Body> {
       };
       if constexpr (Body::stages) await_values();  // what is staged comes with them
       RegisterOperand<typename Body::Weight, keys> weights[slabs];
-      if (computes) weigh(warp, now.tile, softmax, scores, weights, output);
+      if (computes) weigh(warp(), now.tile, softmax, scores, weights, output);
       if constexpr (depth == 1 && !Body::stages) await_values();
       if (computes) {
         if constexpr (Body::paged) bad |= this->has_bad_page(item, now.tile / 4);
@@ -195,8 +197,10 @@ struct MultistageAttention : Items<Body> {
     }
     // Found again, rather than keep registers for what only the results need.
     const Item done = Body::packed ? item : this->item_at(opaque(block_index()));
-    WF_UNROLL for (int i = 0; computes && i < slabs; ++i) rows_of(warp, i).store(output[i], done,
-                                                                                 softmax[i], bad);
+    if (!computes) return;
+    WF_UNROLL for (int i = 0; i < slabs; ++i) {
+      rows_of(warp(), i).store(output[i], done, softmax[i], bad);
+    }
   }
 };
 

@@ -48,7 +48,7 @@ struct CopyLoader {
   }
 
   /// Of a row, `byte` bytes into it.
-  static WF_DEVICE const char* address(const auto& map, Corner at, int byte = 0) {
+  static WF_DEVICE const char* address(const auto& map, Corner at, unsigned byte = 0) {
     return map.data + (at.z * map.strides[1] + at.w * map.strides[2]) +
            (at.y * map.strides[0] + byte);
   }
@@ -85,7 +85,7 @@ struct CopyLoader {
   /// As `TmaLoader::load_box`.
   template <int Rows, class Tile>
   static WF_DEVICE void load_box(Tile& tile, int first, const auto& from, Corner at, auto...) {
-    const int byte = at.x * int{sizeof(typename Tile::Element)} + first_byte();
+    const unsigned byte = at.x * sizeof(typename Tile::Element) + first_byte();
     const char* source = address(from.map, {0, at.y + first_row(), at.z, at.w}, byte);
     load_rows<Rows, 1>(tile, first, from.map, source, byte, at.y, 0);
   }
