@@ -48,7 +48,9 @@ void choose_multistage_tiles(AttentionConfig& tiles, const Sizes& sizes,
   // The sums and scores of two slabs may take 192 registers, unless the user's code needs many.
   const bool is_heavy = rules.weight || looks_up_keys(rules.score) ||
                         (rules.score && topological_order({rules.score}).size() > 32);
-  tiles.tile_keys = tiles.slabs == 1 ? 64 : (sizes.widest <= 64 ? 128 : 64) / (is_heavy ? 2 : 1);
+  const int for_one_slab = itemsize(k.dtype()) == 1 && sizes.widest <= 128 ? 128 : 64;
+  tiles.tile_keys =
+      tiles.slabs == 1 ? for_one_slab : (sizes.widest <= 64 ? 128 : 64) / (is_heavy ? 2 : 1);
   while (threads() < 256 && tiles.tile_keys > 32) tiles.tile_keys /= 2;
   if (threads() == 0) tiles.tile_rows = 64;
 }
@@ -169,7 +171,7 @@ MultistageBlock::MultistageBlock(const AttentionConfig& tiles, const Node& k, co
       tiles.tile_rows * row_bytes(k.shape[3]) + tiles.tile_keys * key_bytes + 2 * vector_bytes;
   // A third block leaves a thread 168 registers.
   const std::int64_t sums = tiles.slabs * (round_up(v.shape[3], 32) + tiles.tile_keys) / 2;
-  const int by_registers = (sums <= 96 ? 384 : 256) / threads;
+  const int by_registers = (sums <= 96 && !widens ? 384 : 256) / threads;
   resident = std::min(gpu.resident_blocks(shared_bytes), by_registers);
 }
 

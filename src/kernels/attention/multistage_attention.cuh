@@ -121,6 +121,20 @@ struct MultistageAttention : Items<Body> {
     return rows;
   }
 
+  WF_DEVICE void find_scores(auto& scores, int slot) const {
+    const auto q = shared.queries.address();
+    const auto k = shared.keys[slot].address();
+    if constexpr (slabs > 1 && Body::head_steps == 8) {
+      // Unrolled, the compiler would load so many fragments ahead that it spilled.
+      WF_UNROLL for (auto& slab : scores) slab = {};
+      WF_NO_UNROLL for (int panel = 0; panel < 2; ++panel) {
+        Mma::multiply_rows(scores, q.panel(panel), warp(), k.panel(panel), true);
+      }
+    } else {
+      Mma::multiply_rows(scores, q, warp(), k);
+    }
+  }
+
   /// Turns scores into weights. The slabs go side by side and share each branch, so that one's
   /// instructions fill the other's waits.
   WF_DEVICE void weigh(unsigned warp, int tile, Softmax* softmax, auto& scores, auto& weights,
@@ -176,8 +190,7 @@ struct MultistageAttention : Items<Body> {
         load_keys(slot ^ 1, next), load_values(slot ^ 1, next);
       }
       Accumulator<keys> scores[slabs];
-      if (computes)
-        Mma::multiply_rows(scores, shared.queries.address(), warp(), shared.keys[slot].address());
+      if (computes) find_scores(scores, slot);
 
       const auto await_values = [&] {
         if constexpr (!looks_ahead) next = next_of(tiles);

@@ -22,6 +22,9 @@ struct TileAddress {
   unsigned value;
   /// Each panel's rows follow those of the one before.
   WF_DEVICE TileAddress after_rows(unsigned rows) const { return {value + rows * panel_row_bytes}; }
+  WF_DEVICE auto panel(int number) const {
+    return TileAddress<typename Tile::Panel>{after_rows(number * Tile::rows).value};
+  }
   /// The tile that follows so many of these.
   template <class Next>
   WF_DEVICE TileAddress<Next> then(int count = 1) const {
@@ -36,6 +39,7 @@ struct SharedTile {
   static constexpr int panel_columns = panel_row_bytes / sizeof(T);
   static constexpr int panels = (Columns + panel_columns - 1) / panel_columns;
   static constexpr int panel_bytes = Rows * panel_row_bytes;
+  using Panel = SharedTile<T, Rows, panel_columns>;
   char bytes[panels * panel_bytes];
 
   WF_DEVICE TileAddress<SharedTile> address() const { return {shared_address(bytes)}; }
@@ -145,11 +149,11 @@ struct Mma : Instruction {
   /// Starts `result = a b^T`, for the rows of `a` that are the warp's.
   template <class A, class B>
   static WF_DEVICE void multiply_rows(auto& result, TileAddress<A> a, unsigned warp,
-                                      TileAddress<B> b) {
+                                      TileAddress<B> b, bool accumulate = false) {
     const auto rows = a.after_rows(warp / 4 * 64 + Instruction::first_row(warp));
     WF_UNROLL for (int i = 0; i < steps<SharedOperand<B>>; ++i) {
       Instruction::multiply_step(result, SharedOperand<A, false, 64>::of(rows),
-                                 SharedOperand<B>::of(b), i, false);
+                                 SharedOperand<B>::of(b), i, accumulate);
     }
   }
 };

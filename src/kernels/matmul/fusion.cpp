@@ -54,6 +54,16 @@ std::string_view epilogue_refusal(const Group& group, const Joiner& root, const 
   const bool stores_whole =
       reduced ? std::ranges::any_of(group.writes, is_whole) : larger_size(space) == product.size();
   const auto side = reduced ? reduced : MatmulShape(product).reduced_side(group.space);
+  // A reduction needs whole packs. In rows that start mid-vector, only a lone 16-bit store has
+  // them.
+  if (stores_whole && side && MatmulShape(product).n % 8 != 0) {
+    std::vector<const Node*> streams{&root.node};
+    streams.insert(streams.end(), group.writes.begin(), group.writes.end());
+    streams.insert(streams.end(), group.reads.begin(), group.reads.end());
+    std::erase_if(streams, std::not_fn(is_whole));
+    if (streams.size() != 1 || itemsize(streams[0]->dtype) != 2)
+      return "its rows are both reduced and stored, and are not aligned";
+  }
   return stores_whole && side == Body::Side::rows ? "its columns are both reduced and stored" : "";
 }
 
