@@ -20,7 +20,7 @@ struct MultistageGradient : GradientRows<Body> {
     OtherTile<Body> other[Body::depth];
     char exchange[Body::exchange_bytes];  // for ds, on its way from one thread to another
   };
-  static_assert(sizeof(Shared) <= Body::shared_bytes);
+  static_assert(sizeof(Shared) <= Body::shared_bytes && Body::depth > 0);
 
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const GradientItems<Body> items{body};

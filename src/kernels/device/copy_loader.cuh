@@ -26,7 +26,6 @@ template <int Threads>
 struct CopyLoader {
   static constexpr int rows_at_once = Threads / 8;
   static WF_DEVICE int first_byte() { return static_cast<unsigned>(thread_index()) % 8 * 16; }
-
   static WF_DEVICE int first_row() { return static_cast<unsigned>(thread_index()) / 8; }
 
   /// Calls `use(row, i)` for this thread's `i`th of so many rows.
