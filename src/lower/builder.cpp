@@ -136,14 +136,30 @@ ValueId Builder::convert(ValueId from, DType dtype) {
   return add(value::Apply{Op::convert}, dtype, {from}, range);
 }
 
+bool Builder::is_exact(ValueId id, DType narrow) const {
+  const auto* load = (*this)[id].as<value::Load>();
+  const auto* tap = (*this)[id].as<value::Tap>();
+  return (tap != nullptr && body_.windows[tap->window].dtype == narrow) ||
+         (load != nullptr && load->access.dtype == narrow) || picks_.contains({id, narrow});
+}
+
 ValueId Builder::round(ValueId from, DType narrow) {
-  const auto* load = (*this)[from].as<value::Load>();
-  const auto* round = (*this)[from].as<value::Round>();
-  const auto* tap = (*this)[from].as<value::Tap>();
-  const bool exact = (tap != nullptr && body_.windows[tap->window].dtype == narrow) ||
-                     (load != nullptr && load->access.dtype == narrow) ||
-                     (round != nullptr && round->to == narrow);
-  return exact ? from : add(value::Round{narrow}, float32, {from});
+  const Value& value = (*this)[from];
+  if (is_exact(from, narrow) || value.kind == Value::Kind(value::Round{narrow})) return from;
+  const auto* apply = value.as<value::Apply>();
+  const auto is_choice = [&](ValueId id) {
+    const auto* constant = (*this)[id].as<value::Constant>();
+    const bool is_fill = constant != nullptr && constant->origin == nullptr &&
+                         (constant->bits == 0 || std::isinf(std::bit_cast<double>(constant->bits)));
+    return is_fill || (*this)[id].dtype == bool_ || is_exact(id, narrow);
+  };
+  // A choice among an array's elements, such as a window's maximum, is one of them.
+  if (apply != nullptr && is_among(apply->op, {Op::where, Op::maximum, Op::minimum}) &&
+      itemsize(narrow) == 2 && std::ranges::all_of(value.operands, is_choice)) {
+    picks_.emplace(from, narrow);
+    return from;
+  }
+  return add(value::Round{narrow}, float32, {from});
 }
 
 ValueId Builder::divide(ValueId dividend, std::int64_t divisor, bool remainder) {

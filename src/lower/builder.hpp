@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <tuple>
 
 #include "lower/body.hpp"
@@ -40,12 +41,15 @@ class Builder {
   /// Between positions along different axes, as `key - query` is. As one index, it takes one
   /// addition.
   std::optional<Affine> distance(ValueId to, ValueId from) const;
+  /// Whether it is an element of an array of that type.
+  bool is_exact(ValueId id, DType narrow) const;
   std::optional<Interval> narrow_range(Op op, const std::vector<ValueId>& operands) const;
   /// Converts even where `convert` would keep an int64 in 32 bits.
   ValueId widen(ValueId from, DType dtype);
 
   Body body_;
   std::map<std::tuple<std::vector<ValueId>, DType, Value::Kind>, ValueId> known_;
+  std::set<std::pair<ValueId, DType>> picks_;  // choices that need no rounding to that type
 };
 
 }  // namespace warpfuse

@@ -226,8 +226,12 @@ std::string Code::address(ValueId id, bool of_element) {
 
 std::string Code::step(ValueId id) {
   const Access& access = *body_.values[id].access();
-  if (body_.values[id].is<value::Load>() && source_.packing.takes_every_other(body_, access))
-    return fmt::format("EveryOther<{}>{{}}", access.index.offset % 2);
+  const auto shift = source_.packing.every_other_shift(body_, access);
+  if (shift && body_.values[id].is<value::Load>()) {
+    const bool is_whole =
+        access.guard == no_value && access.index.offset >= 0 && (*shift == 0 || *shift == 1);
+    return fmt::format("{}EveryOther<{}>{{}}", is_whole ? "" : "Masked", *shift);
+  }
   if (access.index.strides[body_.inner] != 1 || access.misaligned()) return stride(id, body_.inner);
   const Packing& packing = source_.packing;
   if (packing.aligns(body_, access)) return "Aligned{}";

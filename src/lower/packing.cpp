@@ -54,17 +54,22 @@ int Packing::alignment(const Body& body, const Access& access) const {
       std::gcd(pack_spacing(body, access.index) * itemsize(access.dtype), most));
 }
 
-bool Packing::takes_every_other(const Body& body, Access access) const {
-  Affine& index = access.index;
+std::optional<int> Packing::every_other_shift(const Body& body, const Access& access) const {
+  const Affine& index = access.index;
   if (ragged || pack_size == 1 || index.strides[body.inner] != 2 || !index.terms.empty() ||
-      access.guard != no_value || index.offset < 0 || !body.results.empty()) {
-    return false;
+      !body.results.empty()) {
+    return {};
   }
-  index.offset -= index.offset % 2;
   std::int64_t last = index.offset + 1;
   for (int axis = 0; axis < body.rank(); ++axis)
     last += std::max<std::int64_t>(index.strides[axis], 0) * (body.axes[axis].length - 1);
-  return last < access.size && Packing{.pack_size = 2 * pack_size}.aligns(body, access);
+  for (const int shift : {0, 1, -1, 2}) {
+    Access vectors = access;
+    vectors.index.offset -= shift;
+    if (last - shift < access.size && Packing{.pack_size = 2 * pack_size}.aligns(body, vectors))
+      return shift;
+  }
+  return {};
 }
 
 ValueId Packing::partner(const Body& body, ValueId store) const {

@@ -18,8 +18,9 @@ struct Packing {
   bool aligns(const Body& body, const Access& access) const;
   /// What the address of each of its packs is a multiple of, unless they are shifted.
   int alignment(const Body& body, const Access& access) const;
-  /// Whether every pack of an access is half of aligned vectors that lie within its array.
-  bool takes_every_other(const Body& body, Access access) const;
+  /// If every pack of an access is half of aligned vectors that end within its array, but for one
+  /// element at most: how far past their start it begins.
+  std::optional<int> every_other_shift(const Body& body, const Access& access) const;
   /// The store whose elements alternate with this one's, or none.
   ValueId partner(const Body& body, ValueId store) const;
   /// Whether an index is a multiple of `pack_size`, plus the element's number.

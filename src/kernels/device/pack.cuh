@@ -101,6 +101,11 @@ struct EveryOther {
   WF_DEVICE constexpr operator int() const { return 2; }
 };
 
+/// The same with any mask, from `Shift` elements past a vector's start. So the first or the last
+/// may lie in a neighbour's vector, as where pooling windows overlap.
+template <int Shift>
+struct MaskedEveryOther : EveryOther<Shift> {};
+
 /// Whether one vector access can move the pack.
 template <class P, class Step>
 WF_DEVICE bool is_vector(const void* address, Step) {
@@ -193,6 +198,25 @@ WF_DEVICE Pack<T, Size> load_pack(const T* address, EveryOther<Parity>, Mask mas
   if (mask == 0) return packed;
   const auto both = read(reinterpret_cast<const Pack<T, 2 * Size>*>(address - Parity));
   WF_UNROLL for (int i = 0; i < Size; ++i) packed.set_bits(i, both.bits(2 * i + Parity));
+  return packed;
+}
+
+template <int Size, bool OrNan = false, class T, int Shift>
+WF_DEVICE Pack<T, Size> load_pack(const T* address, MaskedEveryOther<Shift>, Mask mask) {
+  constexpr int run = alignof(Pack<T, 2 * Size>) / sizeof(T);
+  using Piece = Pack<T, run>;
+  PerElement<Piece, 2 * Size / run> pieces{};
+  WF_UNROLL for (int i = 0; i < 2 * Size / run; ++i) {
+    const Mask held = pack_within<Size>((Shift >> 1) - i * run / 2, run / 2);
+    if ((mask & held) != 0) pieces[i] = read(reinterpret_cast<const Piece*>(address - Shift) + i);
+  }
+  Pack<T, Size> packed{};
+  WF_UNROLL for (int i = 0; i < Size; ++i) {
+    const int at = 2 * i + Shift;
+    packed.set_bits(i, !has_bit(mask, i)          ? (OrNan ? nan_bits<T> : 0)
+                       : at >= 0 && at < 2 * Size ? pieces[at / run].bits(at % run)
+                                                  : read_bits(address + 2 * i));
+  }
   return packed;
 }
 
