@@ -198,6 +198,8 @@ Expr gather(std::string_view operation, const Expr& x, const Selection& selectio
   const Expr fill = fill_value.value_or(default_fill(x.dtype()));
   require_broadcast(operation, fill.shape(), selection.shape);
   require_fit(operation, fill, x.dtype());
+  // The gather gives zero by itself.
+  if (const auto known = known_double(fill); known == 0 && !std::signbit(*known)) return values;
   for (int axis = 0; axis < x.ndim(); ++axis) {
     if (selection.axes[axis].index < 0) continue;
     const Expr& index = selection.indices[selection.axes[axis].index];

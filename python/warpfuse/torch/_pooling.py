@@ -289,7 +289,7 @@ def adaptive_share(length: int, count: int, window: Expr, element: Expr) -> Any:
 
 
 def adaptive_band(length: int, count: int) -> Band:
-    width = length // count + (2 if length % count else 0)
+    width = -(-(length + count - math.gcd(length, count)) // count)
     share = functools.partial(adaptive_share, length, count)
     return Band(wf.arange(count) * length // count, width, share)
 

@@ -63,18 +63,26 @@ def tables(band: Band, length: int) -> tuple[Any, Any]:
 
 def banded(x: Expr, bands: Sequence[Band]) -> Any:
     """Along the last axes."""
-    places, weights = zip(*map(tables, bands, x.shape[-len(bands) :]), strict=True)
+    lengths, wide = x.shape[-len(bands) :], wf.result_type(x.dtype, wf.float32)
+    places, weights = zip(*map(tables, bands, lengths), strict=True)
     if math.prod(band.width for band in bands) > MAX_TERMS:
-        x = cast(x, wf.result_type(x.dtype, wf.float32))
+        x = cast(x, wide)
         for axis, at, weight in zip(range(-len(bands), 0), places, weights, strict=True):
             terms = wf.take(x, at, axis, mode="clip")
             x = wf.sum(weighted(terms, weight[(..., *[None] * (-1 - axis))]), axis - 1)
         return x
-    terms = []
-    for steps in itertools.product(*(range(band.width) for band in bands)):
-        at, factors = (along_last(list(map(operator.getitem, y, steps))) for y in (places, weights))
-        terms.append(weighted(x.at[(..., *at)].get(mode="fill", fill_value=0), math.prod(factors)))
-    return functools.reduce(operator.add, terms)
+    # What lies outside the band is not read, and each axis has its own weights.
+    read = [wf.where(w != 0, at, n) for at, w, n in zip(places, weights, lengths, strict=True)]
+
+    def total(*steps: int) -> Any:
+        if (axis := len(steps)) == len(bands):
+            at = along_last(list(map(operator.getitem, read, steps)))
+            return cast(x.at[(..., *at)].get(mode="fill", fill_value=0), wide)
+        factors = weights[axis][(..., *[None] * (len(bands) - 1 - axis))]
+        terms = (total(*steps, step) * factors[step] for step in range(bands[axis].width))
+        return functools.reduce(operator.add, terms)
+
+    return total()
 
 
 def nearest(result: Expr, length: int, scale: float, shift: float) -> Any:
