@@ -259,3 +259,50 @@ def test_no_wide_image_passes_between_plans():
     written = [array for plan in recording.plans for step in plan.steps for array in step.writes]
     images = [array for array in written if math.prod(array.shape) == 4 * 8 * 7 * 7]
     assert images and all(array.dtype != wf.float32 for array in images)
+
+
+def steps_for(network, x):
+    with torch.no_grad(), wf.torch.record("h200") as recording:
+        compiled(network)(x)
+    return [step for plan in recording.plans for step in plan.steps]
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype", "width"),
+    [
+        ((3, 2, 1), torch.bfloat16, 32),
+        ((3, 2, 1), torch.float32, 16),
+        ((4, 2, 1), torch.float16, 24),
+    ],
+)
+def test_overlapping_windows_come_in_vectors_and_are_not_rounded(settings, dtype, width):
+    def pool(x):
+        return F.max_pool2d(x, *settings)
+
+    x = (torch.randn(2, 3, 6, width) - 2).to(dtype)
+    x[0, 0], x[1, 1, 2, 15] = -torch.inf, torch.nan
+    (step,) = steps_for(pool, x)
+    assert "MaskedEveryOther<-1>" in step.source and "round_to" not in step.source
+    with emulated():
+        torch.testing.assert_close(compiled(pool)(x), pool(x), rtol=0, atol=0, equal_nan=True)
+
+
+def test_an_image_changes_its_layout_before_it_is_enlarged(monkeypatch):
+    monkeypatch.setattr("warpfuse.torch._crossings.LARGE", 1)
+    network = nn.Sequential(nn.MaxPool2d(3, 2, 1), nn.Upsample(None, 2), nn.InstanceNorm2d(16))
+    x = torch.randn(2, 32, 32, 16).permute(0, 3, 1, 2)
+    # The large image is written once, and the small one moves five times.
+    assert sum(step.bytes for step in steps_for(network, x)) <= 3.26 * x.nbytes
+    with emulated():
+        torch.testing.assert_close(compiled(network)(x), network(x), rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("counts", [(7, 6), (5, 4), (20, 11)])
+def test_an_adaptive_window_ignores_what_lies_beside_it(counts):
+    def pool(x):
+        return F.adaptive_avg_pool2d(x.tanh() / x, counts)
+
+    x = torch.randn(2, 3, 16, 9)
+    x[0, :, 4, 3] = x[1, :, -1, -1] = 0
+    with emulated():
+        torch.testing.assert_close(compiled(pool)(x), pool(x), equal_nan=True)

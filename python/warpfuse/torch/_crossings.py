@@ -52,8 +52,21 @@ def store(node: Any) -> None:
     node.meta[STORED] = axis_order(node.meta["val"]) or list(range(node.meta["val"].ndim))
 
 
+def cross_before_repeating(node: Node) -> None:
+    """An image changes its layout while it is small, if only a copy reads it once it is large."""
+    if node.target is not torch.ops.warpfuse.upsample.default or len(node.users) != 1:
+        return
+    (copy,) = node.users
+    small, large = (example(n.meta["val"].numel()) for n in (node.args[0], node))
+    repeats = str(node.args[3]).startswith("nearest") and LARGE <= small <= large // 2
+    if repeats and copy.target is aten.clone.default and across(copy):
+        node.meta["val"] = traced_value(node, laid_out, node, axis_order(copy.meta["val"]))
+
+
 def separate_crossings(graph: Graph) -> None:
     nodes = [n for n in graph.nodes if n.op == "call_function" and innermost(n) is not None]
+    for node in nodes:
+        cross_before_repeating(node)
     feeds_shift: set[Node] = set()
     for node in reversed(nodes):
         if shifts(node) or (node in feeds_shift and (is_map(node) or is_view(node))):
@@ -62,6 +75,8 @@ def separate_crossings(graph: Graph) -> None:
     for node in nodes:
         if shifts(node):
             for source in across(node):
+                if source in is_shifted:
+                    store(source)
                 value = traced_value(source, laid_out, source, axis_order(node.meta["val"]))
                 store(copy := add_node(maker_of(node), value, aten.clone.default, source))
                 maker_of(node).replace_input_with(source, copy)
