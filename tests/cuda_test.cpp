@@ -227,7 +227,7 @@ Expr product_of(const Expr& a, const Expr& b) { return matmul(a, b); }
 
 class Cublas : public BackendTest {
  protected:
-  /// As planned, and by cuBLASLt even where Hopper would use a kernel of ours.
+  /// On both paths, since what cuBLASLt does not suit goes to a kernel of ours.
   void check_exact(const Tensor& a, const Tensor& b) {
     const Tensor planned = check(Tolerance{}, product_of, a, b)[0];
     const auto product = jit([](Expr x, Expr y) { return matmul(x, y); });
