@@ -36,7 +36,10 @@ struct Matmul : MatmulBlock<Body> {
       if constexpr (Block::controlled) {
         WF_UNROLL for (auto& slab : results) slab = {}, fence_registers(slab);
       }
-      prefetch_inputs<Body::tile_rows>(body, job(number));
+      // An epilogue that a long main loop hides has time to wait, and would find its inputs
+      // evicted.
+      if (steps <= 24 || number + body.clusters >= body.tiles)
+        prefetch_inputs<Body::tile_rows>(body, job(number));
       wait_for_phase(shared.turns + consumer, turn);
       turn ^= 1;
       // One step's wgmmas run while the next one's are queued.
