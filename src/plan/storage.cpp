@@ -62,6 +62,7 @@ NodeSet row_finishers(const Nodes& order) {
     }
   }
   NodeSet found;
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): it only fills a set
   for (const auto& [node, space] : spaces) {
     if (node->is<kind::Map>() && uses[node] == 1 && space.size() == 2 && space[1].repeats &&
         larger_size(space) == node->size() && space[1].length == node->shape.back()) {

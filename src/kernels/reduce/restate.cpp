@@ -146,7 +146,7 @@ Nodes restate_reductions(const Nodes& outputs, const Signature& signature, const
   }
 
   std::vector<std::pair<Broadcast, Stages>> to_spread;
-  const Nodes restated = transform(outputs, order, [&](const Node& old, const NodePtr& node) {
+  Nodes restated = transform(outputs, order, [&](const Node& old, const NodePtr& node) {
     if (!is_large(node)) return node;
     const Reduction how = node->as<kind::Reduce>()->reduction;
     const Node* gaps = deviations_in(old);
