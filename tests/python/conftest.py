@@ -74,7 +74,7 @@ def kernel_path(request):
     path = getattr(request, "param", "")
     emulator.limits = path.partition("-")[2]
     with wf.options(portable=True) if path == "portable" else nullcontext():
-        yield
+        yield path
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -104,9 +104,10 @@ def test_masks_bare_and_captured_by_jit(device, name):
     assert_close(wf.jit(lambda *qkv: wf.attention(*qkv, mask=mask))(q, k, v), expected)
 
 
-def test_fresh_functions_share_a_trace_and_their_arrays_are_live(device, traces):
-    q, k, v = randn(device, *[(1, 2, 21, 16)] * 3)
-    i, j = positions(device, 21, 21)
+def test_fresh_functions_share_a_trace_and_their_arrays_are_live(device, traces, kernel_path):
+    length = 22 if kernel_path else 21  # or the paths would share their traces too
+    q, k, v = randn(device, *[(1, 2, length, 16)] * 3)
+    i, j = positions(device, length, length)
 
     def check(slopes, lengths, factor=1.0):
         result = wf.attention(
