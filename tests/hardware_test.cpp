@@ -133,15 +133,13 @@ TEST_P(Hardware, CopiesThatClearWhatTheyDoNotRead) {
                           wait_for_copies(); sync_block(); write(out + i, read(shared + t));)",
                        copy);
   };
-  // The numbers fit in two bytes, so half a word is all of one.
-  expect(after("if (t < 16) copy_or_clear<16>(shared + 4 * t, in + 300 + 4 * t, t % 9 * 2);"),
-         [](int i) { return 4 * (i % 4) < i / 4 % 9 * 2 ? 300 + i : 0; });
-  expect(after("if (t < 32) copy_or_clear<8>(shared + 2 * t, in + 300 + 2 * t, t % 2 * 8);"),
+  expect(after("if (t < 32) copy_or_clear<8>(shared + 2 * t, in + 300 + 2 * t, t % 2);"),
          [](int i) { return i / 2 % 2 == 1 ? 300 + i : 0; });
   expect(after("copy_or_clear<4>(shared + t, in + 300 + t, t % 2);"),
-         [](int i) { return i % 2 == 1 ? (300 + i) % 256 : 0; });
+         [](int i) { return i % 2 == 1 ? 300 + i : 0; });
   // What is not read need not exist.
-  expect(after("if (t < 16) copy_if(shared + 4 * t, t % 3 ? in + 300 + 4 * t : nullptr, t % 3);"),
+  expect(after("if (t < 16) copy_or_clear<16>(shared + 4 * t, t % 3 ? in + 300 + 4 * t : nullptr, "
+               "t % 3);"),
          [](int i) { return i / 4 % 3 != 0 ? 300 + i : 0; });
 }
 

@@ -121,14 +121,11 @@ class Cluster final : public Machine {
     return shared_.offset_of(pointer);
   }
 
-  void copy_async(void* to, const void* from, int bytes, int count) override {
-    if (count < 0 || count > bytes) violate("copies {} of {} bytes", count, bytes);
-    if (count > 0) global_.check({Access::read, static_cast<const char*>(from), count, bytes});
+  void copy_async(void* to, const void* from, int bytes, bool wanted) override {
+    if (wanted) global_.check({Access::read, static_cast<const char*>(from), bytes, bytes});
     self_->copies.push_back(
-        start("an async copy", {{Access::write, in_block(to, self_->rank), bytes, bytes}}, [=] {
-          std::memset(to, 0, bytes);
-          if (count > 0) std::memcpy(to, from, count);
-        }));
+        start("an async copy", {{Access::write, in_block(to, self_->rank), bytes, bytes}},
+              [=] { wanted ? std::memcpy(to, from, bytes) : std::memset(to, 0, bytes); }));
   }
 
   void commit_copies() override { self_->batches.push_back(std::exchange(self_->copies, {})); }

@@ -60,11 +60,12 @@ struct CopyLoader {
       char* to = tile.bytes + panel * Tile::panel_bytes + swizzled(row, first_byte());
       const unsigned further = panel * panel_row_bytes;
       const bool wanted = exists & (byte + further < map.row_bytes);
-      if constexpr (Ragged) {
-        const unsigned count = minimum(map.row_bytes - byte - further, 16U);
-        copy_or_clear<16>(to, source + further, wanted ? count : 0);
+      const unsigned left = map.row_bytes - byte - further;
+      if (Ragged && wanted && left < 16) {  // the array may end before the vector does
+        write(reinterpret_cast<Pack<char, 16>*>(to), {});
+        WF_NO_UNROLL for (int i = 0; i < left; ++i) write(to + i, read(source + further + i));
       } else {
-        copy_if(to, source + further, wanted);
+        copy_or_clear<16>(to, source + further, wanted);
       }
     }
   }

@@ -107,24 +107,19 @@ WF_DEVICE void copy_async(void* to, const void* from) {
   }
 }
 
-/// The same, but that only the first `count` bytes are read, and the rest become zeros.
+/// The same, but unless they are `wanted` nothing is read, and the bytes become zeros.
 template <int Bytes>
-WF_DEVICE void copy_or_clear(void* to, const void* from, unsigned count) {
+WF_DEVICE void copy_or_clear(void* to, const void* from, bool wanted) {
+#define WF_COPY_OR_CLEAR(cache)                                                                \
+  asm volatile(                                                                                \
+      "{ .reg .pred skips; setp.eq.u32 skips, %3, 0;"                                          \
+      "  cp.async." cache ".shared.global [%0], [%1], %2, skips; }" ::"r"(shared_address(to)), \
+      "l"(from), "n"(Bytes), "r"(+wanted))
   if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(count));
+    WF_COPY_OR_CLEAR("cg");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
-                 "l"(from), "n"(Bytes), "r"(count));
+    WF_COPY_OR_CLEAR("ca");
   }
-}
-
-/// The same for all of 16 bytes or none of them, in fewer instructions.
-WF_DEVICE void copy_if(void* to, const void* from, bool wanted) {
-  asm volatile(
-      "{ .reg .pred skips; setp.eq.u32 skips, %2, 0;"
-      "  cp.async.cg.shared.global [%0], [%1], 16, skips; }" ::"r"(shared_address(to)),
-      "l"(from), "r"(+wanted));
 }
 
 WF_DEVICE void prefetch_to_l2(const void* address) {

@@ -38,7 +38,7 @@ struct NativeTile {
     const int room = AlongK ? (k_left > 0 ? lines_left : 0) : (lines_left > 0 ? k_left : 0);
     const T* from = next;
     WF_UNROLL for (int i = 0; i < (AlongK ? lines : step_k); i += apart) {
-      copy_or_clear<sizeof(T)>(tile + place(line, k) + i * pitch, from, i < room ? sizeof(T) : 0);
+      copy_or_clear<sizeof(T)>(tile + place(line, k) + i * pitch, from, i < room);
       from += apart * stride;
     }
     next += AlongK ? step_k : step_k * stride;

@@ -83,14 +83,11 @@ WF_DEVICE void write(T* address, const T& value) {
 template <int Bytes>
 WF_DEVICE void copy_async(void* to, const void* from) {
   static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
-  machine->copy_async(to, from, Bytes, Bytes);
+  machine->copy_async(to, from, Bytes, true);
 }
 template <int Bytes>
-WF_DEVICE void copy_or_clear(void* to, const void* from, unsigned count) {
-  machine->copy_async(to, from, Bytes, count);
-}
-WF_DEVICE void copy_if(void* to, const void* from, bool wanted) {
-  copy_or_clear<16>(to, from, wanted ? 16 : 0);
+WF_DEVICE void copy_or_clear(void* to, const void* from, bool wanted) {
+  machine->copy_async(to, from, Bytes, wanted);
 }
 WF_DEVICE void prefetch_to_l2(const void* address) { read(static_cast<const char*>(address)); }
 WF_DEVICE void commit_copies() { machine->commit_copies(); }

@@ -41,8 +41,8 @@ class Machine {
 
   /// Throws unless the running thread may make this access. The kernel then makes it itself.
   virtual void check(Access access, const void* address, int bytes, int alignment) = 0;
-  /// It reads the first `count` of the bytes, and the rest become zeros.
-  virtual void copy_async(void* to, const void* from, int bytes, int count) = 0;
+  /// Unless they are `wanted`, the bytes become zeros.
+  virtual void copy_async(void* to, const void* from, int bytes, bool wanted) = 0;
   virtual void commit_copies() = 0;
   virtual void wait_for_copy_groups(int pending) = 0;
   virtual unsigned shared_address(const void* pointer) = 0;
