@@ -2,6 +2,7 @@
 #include "warpfuse/gradients.hpp"
 
 #include "gradient/attention.hpp"
+#include "gradient/transforms.hpp"
 #include "math/internal_math.hpp"
 #include "tracing.hpp"
 #include "warpfuse/iterate.hpp"
@@ -21,18 +22,42 @@ nb::list wrap_all(const Exprs& values) {
   return list;
 }
 
+/// Of a function that returns what is to be differentiated, and a list of all its Exprs.
+struct Results {
+  nb::list given;
+  Exprs traced, all;
+
+  nb::object of(nb::handle function, const Exprs& variables) {
+    const nb::object pair = function(wrap_all(variables));
+    given = nb::list(pair[1]);
+    all = traced = to_exprs(given);
+    return pair[0];
+  }
+
+  nb::list restated() {
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      if (all[i].raw_node() != traced[i].raw_node()) given[i] = wrap(all[i]);
+    }
+    return given;
+  }
+};
+
 }  // namespace
 
 void bind_gradients(nb::module_& module) {
   module.def("vjp", [](nb::handle function, nb::handle primals) {
-    const auto [values, pullback] =
-        vjp([&](const Exprs& x) { return to_exprs(function(wrap_all(x))); }, to_exprs(primals));
-    return nb::cpp_function(
-        [pullback = pullback](nb::handle given) { return wrap_all(pullback(to_exprs(given))); });
+    Results results;
+    const auto traced = [&](const Exprs& x) { return to_exprs(results.of(function, x)); };
+    const auto pullback = checked_vjp("vjp", traced, to_exprs(primals), results.all).pullback;
+    return nb::make_tuple(results.restated(), nb::cpp_function([pullback](nb::handle given) {
+                            return wrap_all(pullback(to_exprs(given)));
+                          }));
   });
   module.def("gradients", [](nb::handle function, nb::handle primals) {
-    const auto traced = [&](const Exprs& x) { return to_expr(function(wrap_all(x))); };
-    return wrap_all(detail::value_and_gradients(traced, to_exprs(primals)).second);
+    Results results;
+    const auto traced = [&](const Exprs& x) { return to_expr(results.of(function, x)); };
+    const Exprs found = checked_gradients(traced, to_exprs(primals), results.all).second;
+    return nb::make_tuple(results.restated(), wrap_all(found));
   });
   module.def("iterate", [](nb::handle step, nb::handle state, nb::handle count) {
     const AtUsersLine scope;

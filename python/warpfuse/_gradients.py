@@ -18,8 +18,12 @@ MAX_ORDER = 3
 rules_being_traced = contextvars.ContextVar[tuple[object, ...]]("rules", default=())
 
 
+def is_traced(leaf: object) -> bool:
+    return isinstance(leaf, Expr)
+
+
 def is_value(leaf: object) -> bool:
-    return isinstance(leaf, Expr) or _core.is_array(leaf)
+    return is_traced(leaf) or _core.is_array(leaf)
 
 
 def is_primal(leaf: object) -> bool:
@@ -92,10 +96,14 @@ def value_and_grad(fn: Function, argnums: int | Sequence[int] = 0, has_aux: bool
             value, _ = split_aux("grad", results[0], has_aux)
             if isinstance(value, (tuple, list, dict)) or value is None:
                 raise Error(f"grad: the function must give one float, not {type(value).__name__}")
-            return value
+            return value, leaves(results[0], is_traced)
 
-        found = refilled(primals, _core.gradients(traced, leaves(primals, is_primal)), is_primal)
-        return results[0], found[0] if isinstance(argnums, int) else tuple(found)
+        restated, flat = _core.gradients(traced, leaves(primals, is_primal))
+        result, found = (
+            refilled(results[0], restated, is_traced),
+            refilled(primals, flat, is_primal),
+        )
+        return result, found[0] if isinstance(argnums, int) else tuple(found)
 
     return Jitted(both)
 
@@ -130,12 +138,12 @@ def vjp(fn: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
 def traced_vjp(fn: Function, primals: tuple[Any, ...], has_aux: bool) -> tuple[Any, Function]:
     results = []
 
-    def traced(variables: list[Expr]) -> list[Any]:
+    def traced(variables: list[Expr]) -> Any:
         results.append(fn(*refilled(primals, variables, is_primal)))
-        return leaves(split_aux("vjp", results[0], has_aux)[0])
+        return leaves(split_aux("vjp", results[0], has_aux)[0]), leaves(results[0], is_traced)
 
-    pullback = _core.vjp(traced, leaves(primals, is_primal))
-    return results[0], pullback
+    restated, pullback = _core.vjp(traced, leaves(primals, is_primal))
+    return refilled(results[0], restated, is_traced), pullback
 
 
 def later_vjp(fn: Function, primals: tuple[Any, ...], has_aux: bool) -> tuple[Any, Function]:

@@ -36,8 +36,10 @@ std::vector<Gradient> attention_gradients(const NodePtr& node, const ResultCotan
   Expr delta = sum(widened(d_out) * widened(out), -1);
   if (cotangents.contains(1)) delta -= cotangents.at(1);
   if (cotangents.contains(2)) delta -= cotangents.at(2)[1];  // the peak counts as a constant
-  const Expr statistics = stacked_statistics(node);
+  Expr statistics = stacked_statistics(node);
   delta = where(SoftmaxStatistics::unstacked(statistics).blind(), 0, delta);
+  if (!attention->rules->normalizes())
+    statistics = zeros_like(statistics), delta = zeros_like(delta);
 
   Nodes operands = node->operands;
   for (const Expr& more : {d_out, statistics, delta}) {

@@ -56,14 +56,14 @@ class ChunkScores {
     chunk_.at[parameter::visible] = broadcast(visible_.node(), space_);
     const Expr changed =
         !rules.score ? products : applied(differentiable ? shielded(rules.score) : rules.score);
-    scores_ = broadcast_to(where(visible_, changed, -INFINITY), space_);
+    scores_ = broadcast_to(where(visible_, changed, rules.normalizes() ? -INFINITY : 0), space_);
   }
 
   /// Not yet multiplied by the rules' scale.
   const Expr& scores() const { return scores_; }
 
   Expr mixed(const Expr& weights) const {
-    const Expr kept = rules_.weight ? weights * applied(rules_.weight) : weights;
+    const Expr kept = rules_.weight ? weights * factors() : weights;
     const Expr sums =
         reshape(matmul(grouped(kept), where_seen(chunk_.v)), {space_[0], space_[1], space_[2], -1});
     return chunk_.value_scale ? sums * *chunk_.value_scale : sums;
@@ -71,6 +71,17 @@ class ChunkScores {
 
  private:
   Expr applied(const NodePtr& rule) const { return apply_rule(rule, chunk_.at, captured_); }
+
+  Expr factors() const {
+    if (!rules_.seed) return applied(rules_.weight);
+    const Expr key(chunk_.at[parameter::key]);
+    const auto spread = [&](const Expr& x) { return broadcast(x.node(), space_); };
+    const Expr word(make_node(
+        kind::Map{Op::random_bits}, int64, space_,
+        {spread(applied(rules_.seed)), spread(applied(rules_.stream)), spread(key >> 1)}));
+    const Expr drawn = word >> (key & 1) * 16 & 0xffff;
+    return where(drawn >= applied(rules_.threshold), applied(rules_.weight), 0);
+  }
 
   /// The query heads of one key head are more rows of one product.
   Expr grouped(const Expr& x) const {
@@ -97,12 +108,16 @@ class ChunkScores {
   Expr scores_ = 0;
 };
 
-AttentionResults attend(const ChunkScores& chunk, double scale, DType dtype) {
+AttentionResults attend(const ChunkScores& chunk, const AttentionRules& rules, DType dtype) {
+  if (!rules.normalizes()) {
+    const Expr nothing = zeros_like(chunk.scores()(ellipsis, 0));
+    return {converted(chunk.mixed(chunk.scores()), dtype), {nothing, nothing}};
+  }
   const SoftmaxStatistics top{stop_gradient(max(chunk.scores(), -1, true)), 0};
-  const Expr terms = exp(top.gap(chunk.scores(), scale));
+  const Expr terms = exp(top.gap(chunk.scores(), rules.scale));
   const Expr total = where(top.blind(), 1, sum(terms, -1, true));
-  return {converted(where(top.blind(), 0, chunk.mixed(terms / total)), dtype),
-          {squeeze(top.peak, -1), squeeze(log(total), -1)}};
+  const Expr values = where(top.blind(), blind_result(rules), chunk.mixed(terms / total));
+  return {converted(values, dtype), {squeeze(top.peak, -1), squeeze(log(total), -1)}};
 }
 
 std::int64_t dense_step(const Node& node) {
@@ -166,7 +181,7 @@ AttentionResults attention_by_definition(const Node& node, bool differentiable) 
     const auto chunk =
         (rules.paged ? paged_chunk : dense_chunk)(node, first, std::min(step, queries - first));
     const AttentionResults part =
-        attend({rules, node.operands, chunk, differentiable}, rules.scale, node.dtype);
+        attend({rules, node.operands, chunk, differentiable}, rules, node.dtype);
     values.push_back(part.values);
     peaks.push_back(part.statistics.peak);
     log_totals.push_back(part.statistics.log_total);
@@ -214,7 +229,9 @@ std::vector<Gradient> attention_gradient_by_definition(const Node& node,
                                     expand_dims(rows(parts.statistics.log_total), -1)};
     const Expr exponent = softmax.log_weight(scores.scores(), parts.rules.scale);
     // No weight passes 1, even if a kernel made the forward pass's scores, with other roundings.
-    const Expr weights = exp(exponent - stop_gradient(maximum(exponent, 0)));
+    const Expr weights = parts.rules.normalizes()
+                             ? exp(exponent - stop_gradient(maximum(exponent, 0)))
+                             : scores.scores();
     const std::vector<Gradient> shares =
         gradients({scores.mixed(weights), sum(weights, -1)},
                   {where(softmax.blind(), 0, rows(parts.d_out)), -rows(parts.delta)}, variables);

@@ -7,6 +7,7 @@
 #include "gradient/reverse.hpp"
 #include "gradient/softmax_statistics.hpp"
 #include "graph/node.hpp"
+#include "math/rules.hpp"
 #include "warpfuse/attention.hpp"
 
 namespace warpfuse {
@@ -16,6 +17,11 @@ constexpr int value_scale_operand = 6;
 
 /// Of query head `h` among `heads`. `scale` is a scalar, or has an element for each key head.
 Expr scale_of_head(const Expr& scale, const Expr& h, std::int64_t heads);
+
+/// What a query that sees no key gives.
+inline double blind_result(const AttentionRules& rules) {
+  return rules.normalization == Normalization::softmax ? NAN : 0;
+}
 
 /// Over all the keys, or over a part of them.
 struct AttentionResults {

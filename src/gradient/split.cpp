@@ -4,6 +4,7 @@
 #include <ranges>
 #include <unordered_map>
 
+#include "gradient/chains.hpp"
 #include "gradient/custom.hpp"
 #include "gradient/reverse.hpp"
 #include "graph/commuting.hpp"
@@ -84,6 +85,16 @@ Expr packed_away(const NodePtr& node) {
   return node->is<kind::Reduce>() ? converted(value, compute_type(node->dtype)) : value;
 }
 
+Graph with_fused_gradients(Graph graph, const std::vector<bool>& wanted) {
+  NodeSet variables;
+  for (const NodePtr& node : topological_order(graph.outputs)) {
+    const auto* input = node->as<kind::Input>();
+    if (input != nullptr && wanted.at(input->index)) variables.insert(node.get());
+  }
+  graph.outputs = with_chains_fused(graph.outputs, variables);
+  return graph;
+}
+
 NodePtr next_input(Graph& graph, const Spec& spec) {
   graph.inputs.push_back(spec);
   return make_node(kind::Input{static_cast<int>(graph.inputs.size()) - 1}, spec.dtype, spec.shape);
@@ -96,8 +107,9 @@ Split::Key Split::key_of(const Node& node) {
   return result != nullptr ? Key(node.operands[0].get(), result->index) : Key(&node, -1);
 }
 
-Split::Split(const Graph& graph, const std::vector<bool>& wanted)
-    : forward(graph), own_outputs_(std::ssize(graph.outputs)) {
+Split::Split(const Graph& traced, const std::vector<bool>& wanted)
+    : forward(with_fused_gradients(traced, wanted)), own_outputs_(std::ssize(traced.outputs)) {
+  const Graph graph = forward;
   const Nodes with_rules = canonical_order(graph.outputs);
   const Nodes order = forward_order(with_rules, graph.outputs);
   NodeSet variables;

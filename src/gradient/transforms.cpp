@@ -1,6 +1,8 @@
-// The public transforms, which check what users give them.
+#include "gradient/transforms.hpp"
+
 #include <fmt/ranges.h>
 
+#include "gradient/chains.hpp"
 #include "gradient/custom.hpp"
 #include "gradient/reverse.hpp"
 #include "support.hpp"
@@ -21,8 +23,10 @@ void require_matching(std::string_view operation, std::string_view what, const E
   }
 }
 
+}  // namespace
+
 Vjp checked_vjp(std::string_view operation, const std::function<Exprs(const Exprs&)>& function,
-                const Exprs& primals) {
+                const Exprs& primals, Exprs& aux) {
   Exprs variables;
   for (const Expr& x : primals) {
     if (!is_float(x.dtype())) {
@@ -31,6 +35,13 @@ Vjp checked_vjp(std::string_view operation, const std::function<Exprs(const Expr
     variables.push_back(variable(x));
   }
   Exprs values = function(variables);
+  Nodes results = nodes_of(values);
+  std::ranges::copy(nodes_of(aux), std::back_inserter(results));
+  results = with_chains_fused(results, set_of(variables));
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    Expr& result = i < values.size() ? values[i] : aux[i - values.size()];
+    if (results[i] != result.raw_node()) result = Expr(results[i]);
+  }
   const auto pullback = [values, variables](const Exprs& cotangents) {
     require_matching("vjp", "cotangent", cotangents, values);
     Exprs found;
@@ -43,16 +54,21 @@ Vjp checked_vjp(std::string_view operation, const std::function<Exprs(const Expr
   return {std::move(values), pullback};
 }
 
-}  // namespace
-
 Vjp vjp(const std::function<Exprs(const Exprs&)>& function, const Exprs& primals) {
-  return checked_vjp("vjp", function, primals);
+  Exprs aux;
+  return checked_vjp("vjp", function, primals, aux);
 }
 
 std::pair<Expr, Exprs> detail::value_and_gradients(
     const std::function<Expr(const Exprs&)>& function, const Exprs& primals) {
+  Exprs aux;
+  return checked_gradients(function, primals, aux);
+}
+
+std::pair<Expr, Exprs> checked_gradients(const std::function<Expr(const Exprs&)>& function,
+                                         const Exprs& primals, Exprs& aux) {
   const auto [values, pullback] =
-      checked_vjp("grad", [&](const Exprs& x) { return Exprs{function(x)}; }, primals);
+      checked_vjp("grad", [&](const Exprs& x) { return Exprs{function(x)}; }, primals, aux);
   const Expr& value = values[0];
   if (value.ndim() != 0 || !is_float(value.dtype())) {
     fail("grad: the function must give one float with no axes, not {}{}", name(value.dtype()),

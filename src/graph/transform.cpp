@@ -23,6 +23,34 @@ Nodes transform(const Nodes& roots, const Nodes& order,
   return images_of(roots);
 }
 
+Nodes replaced(const Nodes& roots, const Replacements& replacements, const NodeSet& ends) {
+  if (replacements.empty()) return roots;
+  Replacements images;
+  const auto images_of = [&](Nodes nodes) {
+    for (NodePtr& node : nodes) node = images.at(node.get());
+    return nodes;
+  };
+  const auto is_done = [&](const NodePtr& node) { return images.contains(node.get()); };
+  for (Nodes pending = roots; !pending.empty();) {
+    const NodePtr node = pending.back();
+    if (ends.contains(node.get())) images[node.get()] = node;
+    const auto other = replacements.find(node.get());
+    const Nodes sources = other != replacements.end() ? Nodes{other->second} : node->operands;
+    if (is_done(node)) {
+      pending.pop_back();
+    } else if (!std::ranges::all_of(sources, is_done)) {
+      std::ranges::remove_copy_if(sources, std::back_inserter(pending), is_done);
+    } else if (other != replacements.end()) {
+      images[node.get()] = images_of(sources)[0];
+    } else {
+      const NodePtr rebuilt = with_operands(node, images_of(sources));
+      const OriginScope scope(node->origin);
+      images[node.get()] = rebuilt == node ? node : with_views_merged(rebuilt);
+    }
+  }
+  return images_of(roots);
+}
+
 Graph enclose(const Nodes& outputs, Nodes& inputs, const NodeSet& repeats) {
   NodeSet given;
   for (const NodePtr& input : inputs) given.insert(input.get());

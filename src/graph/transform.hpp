@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <unordered_map>
 
 #include "graph/node.hpp"
 
@@ -18,6 +19,11 @@ inline NodePtr with_operands(const NodePtr& node, Nodes operands) {
 /// What `order` leaves out stays as it is. The nodes that `rule` makes have the old one's origin.
 Nodes transform(const Nodes& roots, const Nodes& order,
                 const std::function<NodePtr(const Node& old, NodePtr)>& rule);
+
+using Replacements = std::unordered_map<const Node*, NodePtr>;
+/// The graph with other nodes in place of some. Those may be made of any that do not lead back to
+/// the one they replace. It goes no further than `ends`.
+Nodes replaced(const Nodes& roots, const Replacements& replacements, const NodeSet& ends = {});
 
 /// A topological order in which intermediates die early. Materialize nodes keep their turns, and an
 /// output is made as soon as the arrays that it shares with earlier ones are: a layer's weight

@@ -2,10 +2,33 @@
 #include "graph/node.hpp"
 #include "graph/views.hpp"
 #include "math/internal_math.hpp"
+#include "math/promotion.hpp"
 #include "warpfuse/math.hpp"
 
 namespace warpfuse {
 namespace {
+
+/// A test of `where(condition, a, b)` for two numbers, as `tril(ones(...)) == 0` is, with no
+/// floats. Null for any other node.
+NodePtr as_choice_of_bools(const Node& test) {
+  const bool is_equal = is_map(test, Op::equal), compares = is_equal || is_map(test, Op::not_equal);
+  if (test.dtype != bool_ || !(compares || is_map(test, Op::cast))) return nullptr;
+  Expr choice(test.operands[0]);
+  std::optional<double> other = compares ? known_double(Expr(test.operands[1])) : 0;
+  if (!other) other = known_double(choice), choice = Expr(test.operands[1]);
+  const NodePtr source =
+      choice.node()->is<kind::View, kind::Reshape>() ? choice.node()->operands[0] : choice.node();
+  if (!is_map(*source, Op::where) || !is_float(source->dtype)) return nullptr;
+  Nodes operands = source->operands;
+  for (const int i : {1, 2}) {
+    const std::optional<double> number = known_double(Expr(operands[i]));
+    if ((number != 0 && number != 1) || (other != 0 && other != 1)) return nullptr;
+    operands[i] = constant(std::int64_t{(number == other) == is_equal}, bool_, source->shape);
+  }
+  const NodePtr chosen = make_node(kind::Map{Op::where}, bool_, source->shape, operands);
+  return source == choice.node() ? chosen
+                                 : make_node(choice.node()->kind, bool_, test.shape, {chosen});
+}
 
 class ElementFinder {
  public:
@@ -16,6 +39,7 @@ class ElementFinder {
     if (node->shape.empty()) return broadcast(node, shape_);
     if (node->is<kind::Constant>()) return make_node(node->kind, node->dtype, shape_);
     if ((is_float(node->dtype) && !repeats_floats_) || --budget_ < 0) return looked_up(node, at);
+    if (const NodePtr same = as_choice_of_bools(*node)) return find(same, at);
     if (node->is<kind::Map>()) {
       Nodes operands = node->operands;
       for (NodePtr& operand : operands) operand = find(operand, at);

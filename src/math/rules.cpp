@@ -11,6 +11,7 @@ namespace warpfuse {
 namespace {
 
 constexpr int lead_rank = 4;
+constexpr std::size_t max_rule_nodes = 128;
 
 Shape joined(Shape lead, const Shape& own) {
   lead.insert(lead.end(), own.begin(), own.end());
@@ -48,7 +49,8 @@ NodePtr vectorised(const Node& node, Nodes operands) {
 }  // namespace
 
 void capture(AttentionRules& rules, Nodes& operands) {
-  std::vector<NodePtr*> roots = {&rules.mask, &rules.score, &rules.weight};
+  std::vector<NodePtr*> roots = {&rules.mask, &rules.score,  &rules.weight,
+                                 &rules.seed, &rules.stream, &rules.threshold};
   std::erase_if(roots, [](const NodePtr* root) { return !*root; });
 
   std::unordered_map<const Node*, NodePtr> inside;  // rebuilt
@@ -91,6 +93,15 @@ unsigned parameters_of(const NodePtr& rule) {
     if (used != nullptr && used->index < parameter::captured) bits |= 1U << used->index;
   }
   return bits;
+}
+
+bool fits_kernel(const NodePtr& rule) {
+  if (!rule) return true;
+  const Nodes nodes = topological_order({rule});
+  return nodes.size() <= max_rule_nodes && std::ranges::none_of(nodes, [](const NodePtr& node) {
+           return node->is<kind::Reduce>() ||
+                  (node->size() > 1 && depends_on(node, parameter::score));
+         });
 }
 
 Expr coordinates(int axis, std::int64_t length) {

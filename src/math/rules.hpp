@@ -15,13 +15,26 @@ namespace parameter {
 enum : std::uint8_t { score, batch, head, query, key, visible, captured };
 }
 
+/// How a query's scores become its weights.
+enum class Normalization : std::uint8_t {
+  safe_softmax,  // zeros for a query that sees no key
+  softmax,       // NaN there, as the formula gives
+  none,          // each score is its own weight, and a hidden one is zero
+};
+
 /// Null where the user gave none.
 struct AttentionRules {
   NodePtr mask;
-  NodePtr score;     // of the unscaled product
-  NodePtr weight;    // what dropout multiplies by, after the softmax
-  double scale = 1;  // positive; for when there is no `score`
+  NodePtr score;   // of the unscaled product
+  NodePtr weight;  // a factor, after the softmax
+  /// Dropout: each query has a `stream` of random numbers, with 16 bits for each key. It keeps the
+  /// weights whose number is at least `threshold`.
+  NodePtr seed, stream, threshold;
+  double scale = 1;  // positive; for a softmax with no `score`
+  Normalization normalization{};
   bool paged = false;
+
+  bool normalizes() const { return normalization != Normalization::none; }
 
   /// The node's operands are q, k and v; if `paged`, the page table, the lengths and the queries'
   /// ends; and then what the rules capture, of which a paged node's first is its values' scale.
@@ -37,6 +50,12 @@ unsigned parameters_of(const NodePtr& rule);
 inline bool depends_on(const NodePtr& rule, int which) {
   return rule && (parameters_of(rule) >> which & 1U) != 0;
 }
+
+// What attention's kernels take. They count in 32 bits.
+constexpr int max_head_size = 256;
+constexpr std::int64_t max_kernel_rows = 1 << 28;
+/// Whether the rule is scalar code of a size that fits beside the softmax.
+bool fits_kernel(const NodePtr& rule);
 
 /// Arrays of four axes that broadcast together, one for each Parameter that a rule uses.
 using RuleArguments = std::array<NodePtr, parameter::captured>;

@@ -86,16 +86,13 @@ AttentionRules trace_rules(const AttentionOptions& options, const Shape& space, 
       checked_share("attention: dropout", checked_scalar("dropout", options.dropout.value_or(0)));
   const std::optional<double> share = known_double(p);
   if (share != 0) {
-    // Each query has a stream of its own, with a word for each key.
-    const Expr row = (at[0] * space[1] + at[1]) * space[2] + at[2];
     const Expr seed = options.seed ? checked_scalar("the seed", *options.seed) : random::draw();
     require_integers("attention", "the seed", seed);
-    const Expr word(make_node(kind::Map{Op::random_bits}, int64, {},
-                              {random::for_each_step(seed).node(), row.node(), at[3].node()}));
-    const Expr drawn = converted(converted(word >> 8, int32), float32);
-    const Expr least = converted(p, float32) * 0x1p24;
-    const Expr kept = share ? drawn >= least : ~(drawn < least);  // a share of NaN must show
-    rules.weight = where(kept, converted(1.0 / (1 - p), wide), 0).node();
+    rules.seed = random::for_each_step(seed).node();
+    rules.stream = ((at[0] * space[1] + at[1]) * space[2] + at[2]).node();
+    // A share of NaN drops nothing, so that it shows.
+    rules.threshold = astype(round(where(p > 0, converted(p, float32), 0) * 0x1p16), int32).node();
+    rules.weight = converted(1.0 / (1 - p), wide).node();
   }
   return rules;
 }

@@ -272,15 +272,17 @@ def test_sinks_get_gradients(device):
     assert_same_gradients(ours, theirs, qkv(device) + variables(device, 2))
 
 
+@emulate_as("a100", size=64)
 @uncompiled()
 @on(*EVERYWHERE)
-def test_dropout_has_the_same_mask_both_ways(device):
+@pytest.mark.parametrize("size", [64, 200])
+def test_dropout_has_the_same_mask_both_ways(device, size):
     def dropping(*inputs):
         torch.manual_seed(1)
         return wf.attention(*inputs, dropout=0.25)
 
-    q, k, v = qkv(device, heads=(4, 2), lengths=(150, 64), sizes=(64, 64))
-    kept = dropping(q * 0, k, torch.eye(64).to(v).repeat(2, 2, 1, 1)) != 0
+    q, k, v = qkv(device, batch=1, heads=(4, 2), lengths=(150, size), sizes=(size, size))
+    kept = dropping(q * 0, k, torch.eye(size).to(v).repeat(1, 2, 1, 1)) != 0
     assert 0.7 < kept.float().mean() < 0.8
     assert_same_gradients(dropping, lambda *x: definition(*x, factors=kept / 0.75), [q, k, v])
 

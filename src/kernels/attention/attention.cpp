@@ -228,7 +228,7 @@ Step attention_step(const Task& task, const Body& rules) {
   const std::string staged = ", const auto& staged";
   describe_rule(source, node, "score", float32, staged + score_parameter, true);
   describe_rule(source, node, "partial_score", float32, staged + score_parameter, true);
-  describe_rule(source, node, "weight", float32, score_parameter);
+  describe_weighting(source, node);
   describe_rule(source, node, "visible", bool_, staged, true);
   describe_rule(source, node, "key_is_seen", bool_);
   for (const char* name : {"tile_state", "page", "length", "query_end"})

@@ -32,7 +32,7 @@ struct Consumer : QueryRows<Body> {
   Cursor<Body::depth> next_values;
   Cursor<Body::staged_depth> next_staged;
   unsigned items_begun = 0;
-  Softmax softmax;  // of the current item
+  WeightingOf<Body> softmax;  // of the current item
 
   WF_DEVICE Item item(unsigned number) const {
     return read(shared.items + number % Shared::remembered_items);
@@ -107,14 +107,14 @@ struct Consumer : QueryRows<Body> {
       next_staged.advance();
     }
     const auto shift = softmax.move_peak(scores, body.scale);
-    if (vote(shift.is_huge()) != 0) shift.subtract_huge(scores);
+    if (Body::normalizes && vote(shift.is_huge()) != 0) shift.subtract_huge(scores);
     this->weigh(scores, tile, softmax, shift);
     return shift;
   }
 
   // ---- Results
 
-  WF_DEVICE void write_results(unsigned number, const Softmax& finished) const {
+  WF_DEVICE void write_results(unsigned number, const WeightingOf<Body>& finished) const {
     const Item of = item(number);
     const bool bad = Body::paged && read(shared.bad_pages + number % Shared::remembered_items) != 0;
     this->store(output, of, finished, bad);
@@ -139,7 +139,7 @@ struct Consumer : QueryRows<Body> {
     weights.convert(scores);
 
     bool accumulate = false;  // whether `output` belongs to the item of `weights`
-    Softmax finished;
+    WeightingOf<Body> finished;
     while (true) {
       const bool ended = (tile & ends_item) != 0;
       if (ended) {
@@ -158,7 +158,7 @@ struct Consumer : QueryRows<Body> {
       accumulate = !ended;
       if (ended) {
         write_results(items_begun - 2, finished);
-      } else if (vote(shift.rescales()) != 0) {
+      } else if (Body::normalizes && vote(shift.rescales()) != 0) {
         output.scale_rows(shift.rescale);
       }
     }

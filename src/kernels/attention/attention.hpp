@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/family.hpp"
+#include "math/rules.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -41,10 +42,20 @@ struct AttentionConfig {
   int slabs = 1;  // of 64 rows, for each warpgroup
   int group = 1;  // GQA: heads whose queries share a tile
   double scale = 1;
+  Normalization normalization{};
+  bool drops = false;
   bool paged = false;
   bool packed = false;  // a tile's rows are fetched one by one
   bool operator==(const AttentionConfig&) const = default;
 };
+
+inline AttentionConfig config_for(Pass pass, const AttentionRules& rules) {
+  return {.pass = pass,
+          .scale = rules.scale,
+          .normalization = rules.normalization,
+          .drops = rules.seed != nullptr,
+          .paged = rules.paged};
+}
 
 constexpr int panel_width = 64;
 constexpr int bookkeeping_bytes = 512;  // barriers, and what describes items and tiles

@@ -74,6 +74,7 @@ struct GradientConsumer : GradientRows<Body> {
     // Only now: whatever comes before the first matmul delays it, and this cost up to 7%.
     ColumnTile tile = read(shared.tiles + next_tile.slot);
     tile.first = from_first_lane(tile.first);
+    this->draw(tile);
     if ((tile.first & partly_hidden) != 0) {
       differentiate<true>(tile, scores, dp, weights, ds);
     } else {

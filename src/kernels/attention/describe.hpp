@@ -47,6 +47,19 @@ inline void describe_rule(Source& source, const Node& kernel, std::string_view n
   source.result(name, result, dtype, parameters, from_staging, inlined);
 }
 
+/// What happens between the scores and the weights.
+inline void describe_weighting(Source& source, const Node& kernel) {
+  const auto& config = *config_of<AttentionConfig>(kernel);
+  source.flag("normalizes", config.normalization != Normalization::none);
+  source.flag("blind_is_nan", config.normalization == Normalization::softmax);
+  source.flag("drops", config.drops);
+  describe_rule(source, kernel, "weight", float32, score_parameter);
+  if (!config.drops) return;
+  describe_rule(source, kernel, "seed", int64);
+  describe_rule(source, kernel, "stream", int64);
+  describe_rule(source, kernel, "threshold", int32);
+}
+
 /// A tensor map of the array at a port.
 inline void describe_input(KernelArguments& arguments, const Task& task, std::string name,
                            std::string_view port, int box_rows) {

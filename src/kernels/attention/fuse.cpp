@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "gradient/attention_definition.hpp"
+#include "gradient/chains.hpp"
 #include "graph/views.hpp"
 #include "kernels/attention/attention.hpp"
 #include "kernels/attention/operands.hpp"
@@ -26,7 +27,7 @@ void choose_specialized_tiles(AttentionConfig& tiles, const Sizes& sizes,
                      !rules.weight && !looks_up_keys(rules.mask);
   // The warpgroups that widen FP8 leave registers for only one more.
   tiles.tile_rows = widens || typical * tiles.group <= 64 ? 64 : three ? 192 : 128;
-  tiles.tile_keys = sizes.widest <= 128 ? 128 : rules.paged ? 64 : 80;
+  tiles.tile_keys = sizes.widest <= 128 ? 128 : rules.paged || rules.weight ? 64 : 80;
   // With no user code to hold registers, long rows gain from the widest tile that fits.
   const bool plain = !rules.mask && !rules.score && !rules.weight && !tiles.packed;
   if (plain && sizes.widest > 64 && sizes.widest <= 128 && sizes.space[3] >= 4096)
@@ -57,7 +58,7 @@ void choose_multistage_tiles(AttentionConfig& tiles, const Sizes& sizes,
 
 AttentionConfig choose_tiles(const Sizes& sizes, const AttentionRules& rules, const Expr& k,
                              const Expr& v, const Gpu& gpu) {
-  AttentionConfig tiles{.scale = rules.scale, .paged = rules.paged};
+  AttentionConfig tiles = config_for(Pass::forward, rules);
   const std::int64_t sharing = sizes.space[1] / sizes.key_heads;
   const std::int64_t typical = rules.paged ? ceil_div(sizes.tokens, sizes.space[0]) : sizes.tokens;
   // Few queries leave room in a tile for those of other heads, which then read the keys once.
@@ -85,10 +86,15 @@ std::int64_t count_splits(std::int64_t items, std::int64_t most, int places, boo
 }
 
 /// Split-KV: each array holds the results for each split of the keys, along its first axis.
-AttentionResults combine_splits(const AttentionResults& splits, double scale, DType dtype) {
+AttentionResults combine_splits(const AttentionResults& splits, const AttentionRules& rules,
+                                DType dtype) {
+  if (!rules.normalizes()) {
+    const Expr nothing = zeros_like(splits.statistics.peak[0]);
+    return {converted(sum(splits.values, 0), dtype), {nothing, nothing}};
+  }
   const auto shares = [&](const SoftmaxStatistics& part) {
     const SoftmaxStatistics top{max(part.peak, 0, true), 0};
-    return std::pair(exp(top.gap(part.peak, scale) + part.log_total), top);
+    return std::pair(exp(top.gap(part.peak, rules.scale) + part.log_total), top);
   };
   // Broadcast over the values first, so that one kernel does all the reductions.
   const auto spread = [&](const Expr& x) {
@@ -99,7 +105,8 @@ AttentionResults combine_splits(const AttentionResults& splits, double scale, DT
   const Expr total = sum(share, 0);
   const auto [terms, top] = shares(splits.statistics);
   const Expr all = sum(terms, 0);
-  return {converted(where(total == 0, 0, sum(share * splits.values, 0) / total), dtype),
+  return {converted(where(total == 0, blind_result(rules), sum(share * splits.values, 0) / total),
+                    dtype),
           {squeeze(top.peak, 0), log(where(all == 0, 1, all))}};
 }
 
@@ -120,7 +127,7 @@ std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Signat
       std::max(q.shape()[3], v.shape()[3])};
   if (!family_takes(sizes, q, k, rules)) return std::nullopt;
 
-  const AttentionConfig tiles = choose_tiles(sizes, rules, k, v, gpu);
+  AttentionConfig tiles = choose_tiles(sizes, rules, k, v, gpu);
   const std::int64_t tile_tokens = tiles.tile_rows / tiles.group;
   const std::int64_t items = q.shape()[1] / tiles.group *
                              (paged ? std::max(sizes.space[0], sizes.tokens / tile_tokens)
@@ -130,6 +137,8 @@ std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Signat
       gpu.sm_count * (persistent ? 1 : MultistageBlock(tiles, *k.node(), *v.node(), gpu).resident);
   const std::int64_t splits =
       count_splits(items, keys / (4 * tiles.tile_keys), places, !persistent && tiles.packed);
+  // A query may be blind in one split alone.
+  if (splits > 1 && rules.normalizes()) tiles.normalization = Normalization::safe_softmax;
 
   // Heads lie within tokens, as the product that usually follows wants them.
   const Shape rows{splits, q.shape()[0], sizes.tokens, q.shape()[1]};
@@ -149,7 +158,7 @@ std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Signat
   if (splits > 1) {
     const AttentionResults all =
         combine_splits({out, {statistics[Slice{0, splits}], statistics[Slice{splits, 2 * splits}]}},
-                       rules.scale, node.dtype);
+                       rules, node.dtype);
     values = all.values;
     lse = all.statistics.lse(rules.scale);
     statistics = all.statistics.stacked();
@@ -176,7 +185,8 @@ MultistageBlock::MultistageBlock(const AttentionConfig& tiles, const Node& k, co
 }
 
 Nodes fuse_attention(const Nodes& outputs, const Signature& signature, const Gpu& gpu) {
-  return expand_attention(outputs, [&](const Node& node) {
+  const Nodes found = with_chains_fused(without_marks(outputs), !gpu.has_tcgen05());
+  return expand_attention(found, [&](const Node& node) {
     if (node.is<kind::AttentionGradient>()) return fuse_backward(node, signature, gpu);
     const auto fused = fuse_forward(node, signature, gpu);
     return fused ? *fused : results_by_definition(node);

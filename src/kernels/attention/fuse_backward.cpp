@@ -101,7 +101,7 @@ class GradientPasses {
 
   /// Where shared memory is short, the other side's tiles shrink first, and then the block's own.
   AttentionConfig choose_tiles(Pass pass) const {
-    AttentionConfig tiles{.pass = pass, .scale = parts_.rules.scale};
+    AttentionConfig tiles = config_for(pass, parts_.rules);
     int& rows = keeps_keys(pass) ? tiles.tile_keys : tiles.tile_rows;
     int& columns = keeps_keys(pass) ? tiles.tile_rows : tiles.tile_keys;
     rows = 128, columns = gradient_columns(pass, sizes_.widest, parts_.rules);

@@ -161,8 +161,9 @@ Step attention_gradient_step(const Task& task, const Body& rules) {
   arguments.number("inverse_scale", float32, std::numbers::ln2 / tiles.scale);
   arguments.number("natural_scale", float32, tiles.scale);
 
-  for (const char* name : {"score", "partial_score", "slope", "partial_slope", "weight"})
+  for (const char* name : {"score", "partial_score", "slope", "partial_slope"})
     describe_rule(source, node, name, float32, score_parameter);
+  describe_weighting(source, node);
   describe_rule(source, node, "visible", bool_);
   describe_rule(source, node, "key_is_seen", bool_);
   describe_rule(source, node, "tile_state", int32);

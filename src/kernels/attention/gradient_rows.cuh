@@ -8,6 +8,8 @@
 //   p = exp(score(own . other) - lse)      dp = own_outer . other_outer
 //   ds = p (dp - delta) slope              dq or dk += ds . other         dv += p . other_outer
 //
+// With no softmax, p is the score itself, and ds = dp slope.
+//
 // With keys as the rows, the scores come out transposed, which is how dk and dv need them, so they
 // go from one matmul to the next without leaving the registers. dq needs them the other way round.
 // Either it gets a pass of its own, with queries as the rows; or, if the body `adds_dq`, ds goes
@@ -52,6 +54,8 @@ struct GradientRows {
   RowVector<int> positions;
   RowVector<float[3]> row_statistics;
 
+  TradedMask<columns, Body::by_keys> kept;  // by dropout, of the current tile
+
   WF_DEVICE void begin(const Own& own) {
     WF_UNROLL for (int r = 0; r < 2; ++r) {  // a row past the end pretends to be the last
       positions[r] = minimum(item.first + row_of(warp, r), body.row_count - 1);
@@ -92,6 +96,23 @@ struct GradientRows {
                           Partial ? minimum(column, body.column_count - 1) : column);
   }
 
+  WF_DEVICE void draw(ColumnTile tile) {
+    if constexpr (Body::drops) {
+      kept.fill([&](int r, int column) {
+        column += tile.first / 4;
+        return Body::by_keys
+                   ? kept_keys(body, item.batch, tile.head, column, item.first + 16 * warp + 8 * r)
+                   : kept_keys(body, item.batch, tile.head, positions[r], column);
+      });
+    }
+  }
+
+  /// A weight or its cotangent, after dropout and the body's factor.
+  WF_DEVICE float weighed(const typename Body::At& at, Cell<columns> cell, float value) const {
+    const One whole{value};
+    return !Body::drops || kept.has(cell) ? body.weight(at, &whole)[0] : 0;
+  }
+
   /// Waits for the scores, and leaves p slope in their place, and dv's operand. In a `Partial`
   /// tile, nothing that is hidden may get through, not even NaN, and queries may have shifts. It
   /// then returns what is visible.
@@ -114,7 +135,7 @@ struct GradientRows {
     // Shifts come with a bound, for statistics that were made from a log-sum-exp alone. Unless a
     // score function must go first, they get a loop of their own, which most tiles skip.
     constexpr bool shifts_late = Partial && Body::has_score;
-    if (Partial && !shifts_late && from_first_lane(tile.has_shifts)) {
+    if (Body::normalizes && Partial && !shifts_late && from_first_lane(tile.has_shifts)) {
       WF_UNROLL for (const auto cell : scores.cells()) {
         scores[cell] = min_nan(scores[cell] - statistic(other, cell, Statistic::shift),
                                statistic(other, cell, Statistic::offset) * body.inverse_scale);
@@ -131,9 +152,8 @@ struct GradientRows {
         const float gap = shifts_late ? score - statistic(other, cell, Statistic::shift) : score;
         const float exponent = fmaf(gap, body.scale, -statistic(other, cell, Statistic::offset));
         const float p = fast_exp2(shifts_late ? min_nan(exponent, 0) : exponent);
-        scores[cell] = p * slope;
-        const One whole{p};
-        const float dropped = body.weight(at(cell), &whole)[0];
+        scores[cell] = Body::normalizes ? p * slope : slope;
+        const float dropped = weighed(at(cell), cell, Body::normalizes ? p : score);
         sides[cell.side()] = !Partial || visible.has(cell) ? dropped : 0;
       }
       if constexpr (Body::makes_dv) weights.set(pair, sides[0], sides[1]);
@@ -149,9 +169,9 @@ struct GradientRows {
     WF_UNROLL for (const auto pair : scores.pairs()) {
       float sides[2];
       WF_UNROLL for (const auto cell : scores.both(pair)) {
-        const One whole{dp[cell]};
-        const float dropped = body.weight(point<Partial>(tile, cell), &whole)[0];
-        const float term = scores[cell] * (dropped - statistic(other, cell, Statistic::delta));
+        const float dropped = weighed(point<Partial>(tile, cell), cell, dp[cell]);
+        const float delta = Body::normalizes ? statistic(other, cell, Statistic::delta) : 0;
+        const float term = scores[cell] * (dropped - delta);
         sides[cell.side()] = !Partial || visible.has(cell) ? term : 0;
         if constexpr (Body::sums_scores) scores[cell] = sides[cell.side()];
       }

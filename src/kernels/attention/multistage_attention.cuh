@@ -137,7 +137,7 @@ struct MultistageAttention : Items<Body> {
 
   /// Turns scores into weights. The slabs go side by side and share each branch, so that one's
   /// instructions fill the other's waits.
-  WF_DEVICE void weigh(unsigned warp, int tile, Softmax* softmax, auto& scores, auto& weights,
+  WF_DEVICE void weigh(unsigned warp, int tile, auto* softmax, auto& scores, auto& weights,
                        auto& output) const {
     if ((tile & partly_hidden) != 0) {
       WF_UNROLL for (int i = 0; i < slabs; ++i) {
@@ -155,7 +155,7 @@ struct MultistageAttention : Items<Body> {
       shifts[i] = softmax[i].move_peak(scores[i], body.scale);
       is_rare |= shifts[i].rescales() | shifts[i].is_huge();
     }
-    if (vote(is_rare) != 0) {
+    if (Body::normalizes && vote(is_rare) != 0) {
       WF_UNROLL for (int i = 0; i < slabs; ++i) {
         shifts[i].subtract_huge(scores[i]), output[i].scale_rows(shifts[i].rescale);
       }
@@ -170,7 +170,7 @@ struct MultistageAttention : Items<Body> {
     if (item.tokens <= 0) return;
     const bool computes = !Body::packed || 16 * warp() < row_count();
 
-    Softmax softmax[slabs];
+    WeightingOf<Body> softmax[slabs];
     Accumulator<Body::value_columns> output[slabs] = {};
     bool bad = false;
     auto tiles = this->tiles_of(item);

@@ -88,6 +88,7 @@ struct MultistageGradient : GradientRows<Body> {
     // Where there is a dv, dp comes after it, so that their registers are never needed together.
     if constexpr (!Body::makes_dv) start_dp(), fetch_next();
     warp = warp_index(), this->begin(shared.own);  // again, rather than keep registers for that
+    this->draw(tile);
     CellMask<Body::columns> visible;
     if (is_partial) {
       visible = this->template find_weights<true>(tile, other, scores, weights);

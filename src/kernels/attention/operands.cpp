@@ -11,19 +11,6 @@
 namespace warpfuse {
 namespace {
 
-constexpr int max_head_size = 256;
-constexpr std::size_t max_rule_nodes = 128;
-
-/// Whether the rule is scalar code of a size that fits beside the softmax.
-bool fits_kernel(const NodePtr& rule) {
-  if (!rule) return true;
-  const Nodes nodes = topological_order({rule});
-  return nodes.size() <= max_rule_nodes && std::ranges::none_of(nodes, [](const NodePtr& node) {
-           return node->is<kind::Reduce>() ||
-                  (node->size() > 1 && depends_on(node, parameter::score));
-         });
-}
-
 /// `product * scale + bias` as one multiply-add. The tensor cores' sum has no last bit to keep.
 NodePtr with_scale_fused(const NodePtr& score) {
   if (!score || !(is_map(*score, Op::add) || is_map(*score, Op::subtract))) return score;
@@ -107,6 +94,11 @@ NodePtr attention_node(const AttentionConfig& config, DType dtype, const Shape& 
   splice("partial_slope", applied(slope, 0));
   splice("weight", rules.weight ? scores * applied(rules.weight, 1) : scores);
   splice("visible", visible);
+  if (config.drops) {
+    splice("seed", applied(rules.seed, 0));
+    splice("stream", applied(rules.stream, 0));
+    splice("threshold", applied(rules.threshold, 0));
+  }
 
   // The rest are the producer's. An unseen key matters where it is multiplied into a result.
   const TileGrid each_key{grid.space, grid.space[2], 1, !rules.paged, grid.lengths};
@@ -135,12 +127,11 @@ NodePtr attention_node(const AttentionConfig& config, DType dtype, const Shape& 
 }
 
 bool family_takes(const Sizes& sizes, const Expr& q, const Expr& k, const AttentionRules& rules) {
-  // The kernel counts in 32 bits.
   const double scores =
       std::reduce(sizes.space.begin(), sizes.space.end(), 1.0, std::multiplies<double>());
   const std::int64_t most = std::max({sizes.space[3], q.size() / q.shape()[3],
                                       k.shape()[0] * k.shape()[1], sizes.space[0] * q.shape()[1]});
-  return itemsize(q.dtype()) == 2 && sizes.widest <= max_head_size && most < 1 << 28 &&
+  return itemsize(q.dtype()) == 2 && sizes.widest <= max_head_size && most < max_kernel_rows &&
          scores <= 0x1p62 &&
          std::ranges::all_of(std::array{rules.mask, rules.score, rules.weight}, fits_kernel);
 }

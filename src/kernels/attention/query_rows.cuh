@@ -14,7 +14,7 @@ concept AttentionBody =
             body.visible(at, staged), body.value_scale(at), body.page(at), body.length(at),
             body.query_end(at), body.q, body.k, body.v, body.tile_rows, body.tile_keys,
             body.head_steps, body.value_columns, body.paged, body.packed, body.widens, body.stages,
-            body.reads_by_key, body.parts);
+            body.reads_by_key, body.parts, body.blind_is_nan);
     };
 
 template <class Body>
@@ -23,6 +23,7 @@ struct QueryRows {
   using Pair = PerElement<float, 2>;
   static constexpr int keys = Body::tile_keys;
   using Scores = Accumulator<keys>;
+  using Weighting = WeightingOf<Body>;
 
   const Body& body;
   const unsigned warp;  // which 16 of the tile's rows these are
@@ -96,7 +97,7 @@ struct QueryRows {
         const Pair one{scores[cell]};
         const float score =
             body.partial_score(clamped(tile / 4, cell), staged<1>(buffer, cell), &one)[0];
-        scores[cell] = visible.has(cell) ? score : extreme<float, false>();
+        scores[cell] = visible.has(cell) ? score : Weighting::hidden();
       }
     } else {
       change_pairs(scores, tile / 4, buffer,
@@ -104,22 +105,31 @@ struct QueryRows {
     }
   }
 
-  WF_DEVICE void weigh(Scores& scores, int tile, Softmax& softmax,
+  WF_DEVICE void weigh(Scores& scores, int tile, Weighting& softmax,
                        const Softmax::Shift& shift) const {
     softmax.add(scores, body.scale, shift);
     change_pairs(scores, tile / 4, nullptr,
                  [&](const At& at, auto, Pair pair) { return body.weight(at, &pair); });
+    if constexpr (Body::drops) {
+      TradedMask<keys, false> kept;
+      kept.fill([&](int r, int key) {
+        return kept_keys(body, batch, heads[r], positions[r], tile / 4 + key);
+      });
+      WF_UNROLL for (const auto cell : scores.cells()) scores[cell] =
+          kept.has(cell) ? scores[cell] : 0;
+    }
   }
 
   // ---- Results
 
   /// Of an item that may have met a `bad` page.
-  WF_DEVICE void store(const auto& output, const Item& of, const Softmax& finished,
+  WF_DEVICE void store(const auto& output, const Item& of, const Weighting& finished,
                        bool bad) const {
     const int quad = quad_lane();
+    const float nan = bit_cast<float>(0x7fffffffU), nothing = Body::blind_is_nan ? nan : 0;
     WF_UNROLL for (int r = 0; r < 2; ++r) {
       const bool exists = token_of(r) < of.tokens;
-      const float total = bad ? bit_cast<float>(0x7fffffffU) : finished.total(r);
+      const float total = bad ? nan : finished.total(r);
       const bool blind = total == 0 || (Body::paged && of.position + token_of(r) < 0);
       const At at = score_at<Body>(of.batch, of.head + head_of(r), 0, 0);
       const float factor = fast_reciprocal(total) * body.value_scale(at)[0];
@@ -137,7 +147,7 @@ struct QueryRows {
         write(body.softmax + array + place(body.softmax_strides), quad == 0 ? peak : log_total);
       }
       output.store_row(r, body.out + place(body.out_strides), exists ? body.value_size : 0,
-                       [&](float sum) { return blind ? 0 : sum * factor; });
+                       [&](float sum) { return blind ? nothing : sum * factor; });
     }
   }
 };

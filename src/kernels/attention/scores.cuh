@@ -15,7 +15,7 @@ concept ScoresBody = PackedBody<Body> && requires(const Body& body, typename Bod
   needs(body.weight(at, nullptr), body.tile_state(at), body.key_is_seen(at), body.hides_keys,
         body.scale, body.natural_scale, body.items, body.blocks, body.order, body.shares_items,
         body.taken, body.heads, body.key_heads, body.heads_per_key, body.out, body.out_strides,
-        body.warp_specialized);
+        body.warp_specialized, body.normalizes, body.drops);
 };
 
 /// What the body's `tile_state` says.
@@ -27,6 +27,21 @@ enum : int { partly_hidden = 1, ends_item = 2 };
 template <class Body>
 WF_DEVICE typename Body::At score_at(int batch, int head, int query, int key, Mask mask = 1) {
   return {{batch, head, query, key}, mask};
+}
+
+/// Dropout's choice for eight keys from a multiple of eight, from one call of Philox: a bit for
+/// each weight that stays.
+template <class Body>
+WF_DEVICE unsigned kept_keys(const Body& body, int batch, int head, int query, unsigned first) {
+  const auto at = score_at<Body>(batch, head, query, 0);
+  const auto [words] = random_block(body.seed(at)[0], body.stream(at)[0], first / 8);
+  const unsigned highest_dropped = body.threshold(at)[0] - 1;
+  unsigned kept = 0;
+  WF_UNROLL for (int i = 7; i >= 0; --i) {
+    const unsigned drawn = words[i / 2] >> i % 2 * 16 & 0xffffU;
+    kept = shift_pair_left(highest_dropped - drawn, kept, 1);  // takes in the sign
+  }
+  return kept;
 }
 
 constexpr int no_more_tiles = -1;  // in place of a position and flags

@@ -1,4 +1,5 @@
-// FlashAttention's online softmax, of a thread's two rows of scores.
+// How a thread's two rows of scores become weights: by FlashAttention's online softmax, or as they
+// are.
 #pragma once
 
 #include "scores.cuh"
@@ -6,6 +7,8 @@
 namespace wf {
 
 struct Softmax {
+  static WF_DEVICE float hidden() { return extreme<float, false>(); }
+
   RowVector<float> peak = {extreme<float, false>(), extreme<float, false>()};
   RowVector<float> sum = {};  // of this thread's terms, relative to `peak`
 
@@ -50,5 +53,18 @@ struct Softmax {
 
   WF_DEVICE float total(int row) const { return reduce_quad(sum[row], wf::add<float>); }
 };
+
+/// Sigmoid attention, or the activation between two layers: the body's `score` does it all.
+struct Unnormalized {
+  static WF_DEVICE float hidden() { return 0; }
+  RowVector<float> peak = {};
+
+  WF_DEVICE Softmax::Shift move_peak(const auto&, float) { return {{1, 1}}; }
+  WF_DEVICE void add(auto&, float, const Softmax::Shift&) {}
+  WF_DEVICE float total(int) const { return 1; }
+};
+
+template <class Body>
+using WeightingOf = Select<Body::normalizes, Softmax, Unnormalized>;
 
 }  // namespace wf

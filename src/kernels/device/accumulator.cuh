@@ -166,6 +166,41 @@ struct CellMask {
   }
 };
 
+/// A bit for each cell too, where the bits come eight neighbours at a time: across a row, or `Down`
+/// a column. Those eight belong to several lanes. So each lane makes its share of the bytes, four
+/// for every 64 columns, and the lanes then trade bits.
+template <int Columns, bool Down>
+struct TradedMask {
+  unsigned words[(Columns + 63) / 64];
+
+  /// `byte(r, column)` starts at that column. It lies in own row `r`, or goes down all the warp's
+  /// rows `r`. The column may be past the tile's last.
+  WF_DEVICE void fill(auto byte) {
+    constexpr int bits = Down ? 1 : 2, apart = Down ? 4 : 1;  // a lane's of a byte; those lanes
+    WF_UNROLL for (int first = 0; first < Columns; first += 64) {
+      unsigned word = 0;
+      WF_UNROLL for (int i = 0; i < (Down || first + 32 < Columns ? 4 : 2); ++i) {
+        const int column = Down ? 2 * lane_index() + i / 2 : 8 * quad_lane() + i / 2 * 32;
+        word |= byte(i % 2, first + column) << 8 * i;
+      }
+      // Each byte of those lanes is a square matrix, which this transposes.
+      WF_UNROLL for (int shift = bits; shift < 8; shift *= 2) {
+        const unsigned low = ~0U / ((1 << shift) + 1), distance = shift / bits * apart;
+        const unsigned other = shuffle_xor(word, distance);
+        word = (lane_index() & distance) != 0 ? (word & ~low) | (other >> shift & low)
+                                              : (word & low) | (other << shift & ~low);
+      }
+      words[first / 64] = word;
+    }
+  }
+
+  WF_DEVICE bool has(Cell<Columns> at) const {
+    const int block = at.block() % 8;
+    const int bit = Down ? 16 * at.side() + block : block / 4 * 16 + block % 4 * 2 + at.side();
+    return words[at.block() / 8] >> (8 * at.own_row() + bit) & 1;
+  }
+};
+
 /// An operand fence for every register of a tile, or of an array.
 WF_DEVICE void fence_registers(auto& tile) {
   if constexpr (requires { tile.values; }) {

@@ -1,0 +1,16 @@
+// Finds attention in plain array math. See chain.hpp.
+#pragma once
+
+#include "graph/node.hpp"
+
+namespace warpfuse {
+
+/// For the planner: each chain that gains by it becomes an Attention node. Those with no softmax
+/// gain only where that kernel's products are about as fast as any.
+Nodes with_chains_fused(const Nodes& outputs, bool has_fast_products);
+
+/// The same before differentiation, of the chains that depend on `variables`. Their gradients then
+/// store no scores either.
+Nodes with_chains_fused(const Nodes& outputs, const NodeSet& variables);
+
+}  // namespace warpfuse
