@@ -295,6 +295,11 @@ void bind_programs(nb::module_& module) {
       .def("inline", inline_program)
       .def_prop_ro("communicates",
                    [](const Runnable& self) { return !self.program.graph().partners.empty(); })
+      .def_prop_ro("attends",
+                   [](const Runnable& self) {
+                     return std::ranges::any_of(topological_order(self.program.graph().outputs),
+                                                &Node::is<kind::Attention>);
+                   })
       .def_prop_ro(
           "outputs", [](const Runnable& self) { return self.program.outputs(); },
           nb::rv_policy::move)

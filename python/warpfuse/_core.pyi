@@ -218,6 +218,7 @@ class Expr:
 class Program:
     outputs: list[Spec]
     draws: bool
+    attends: bool
     communicates: bool
     seeded: Program
     splits: dict[tuple[bool, ...], Any]

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from .._core import Error, deterministic, portable, recordings
 from .._jit import options_in_force, set_options
 from ._attention import attention_kept_whole
+from ._chains import call_attention_chains
 from ._decompositions import decompositions
 from ._flex import mark_own_gradients
 from ._layouts import composites_laid_out, keep_strides_of_updated_results, update_by_copies
@@ -96,6 +97,8 @@ def backend(
         keep_strides_of_updated_results(module)
         update_by_copies(module)
         mark_own_gradients(module)
+        if torch._guards.TracingContext.try_get():
+            call_attention_chains(module)
     if has_meta(inputs) and torch._guards.TracingContext.try_get():
         guard_target()
     with (
