@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import attention
+import attention_forms
 import chart
 import cliffs
 import convolution
@@ -39,6 +40,7 @@ TABLES = {
     "precision": precision.ROWS,
     "accuracy": precision.ERRORS,
     "attention": attention.ROWS,
+    "attention-forms": attention_forms.ROWS,
     "training": training.ROWS,
     "portable": portable.ROWS,
     "models": whole_models.ROWS,

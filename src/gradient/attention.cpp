@@ -14,7 +14,7 @@ std::vector<Gradient> through_definition(const Node& node, const ResultCotangent
                                          const std::vector<bool>& wanted) {
   Node copy = node;
   const Exprs variables = make_variables(copy.operands, wanted);
-  const std::vector<Gradient> results = results_by_definition(copy, true);
+  const std::vector<Gradient> results = results_by_definition(copy, {.differentiable = true});
   Exprs outputs, flows;
   for (const auto& [index, cotangent] : cotangents) {
     outputs.push_back(*results[index]);

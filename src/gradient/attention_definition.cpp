@@ -5,10 +5,12 @@
 #include <unordered_map>
 
 #include "gradient/attention.hpp"
+#include "gradient/custom.hpp"
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
 #include "math/checks.hpp"
 #include "math/internal_math.hpp"
+#include "math/products.hpp"
 #include "math/promotion.hpp"
 #include "math/rules.hpp"
 #include "support.hpp"
@@ -38,20 +40,34 @@ NodePtr shielded(const NodePtr& score) {
   })[0];
 }
 
+/// The float32 product of operands that are rounded to `dtype`, and so are those of its gradient.
+Expr narrow_product(const Expr& a, const Expr& b, DType dtype) {
+  const auto product = [=](const Expr& left, const Expr& right) {
+    const auto narrow = [&](const Expr& x) { return Factor{converted(x, dtype)}; };
+    return Product{{}, float32, narrow(left), narrow(right)}.result();
+  };
+  return with_rule({{product(a, b)}, {}}, {a, b}, [&](const Exprs&, const Exprs& g) {
+    return Exprs{product(g[0], b.mT()), product(a.mT(), g[0])};
+  })[0];
+}
+
 /// A chunk's scores, and what becomes of their weights.
 class ChunkScores {
  public:
   ChunkScores(const AttentionRules& rules, std::span<const NodePtr> operands, QueryChunk chunk,
-              bool differentiable)
+              DefinitionUse use)
       : rules_(rules),
         captured_(operands.subspan(rules.first_captured())),
-        chunk_(std::move(chunk)) {
+        chunk_(std::move(chunk)),
+        narrow_(use.is_plan && itemsize(operands[0]->dtype) == 2),
+        dtype_(operands[0]->dtype) {
+    const bool differentiable = use.differentiable;
     space_ = chunk_.q.shape();
     space_.back() = chunk_.k.shape()[2];
     visible_ = rules.mask ? chunk_.present & applied(rules.mask) : chunk_.present;
-    const Expr k = differentiable ? where_seen(chunk_.k) : widened(chunk_.k);
-    const Expr q = differentiable ? where_seeing(chunk_.q) : widened(chunk_.q);
-    const Expr products = reshape(matmul(grouped(q), k.mT()), space_);
+    const Expr k = differentiable ? where_seen(chunk_.k) : operand(chunk_.k);
+    const Expr q = differentiable ? where_seeing(chunk_.q) : operand(chunk_.q);
+    const Expr products = reshape(product(grouped(q), k.mT()), space_);
     chunk_.at[parameter::score] = products.node();
     chunk_.at[parameter::visible] = broadcast(visible_.node(), space_);
     const Expr changed =
@@ -62,15 +78,25 @@ class ChunkScores {
   /// Not yet multiplied by the rules' scale.
   const Expr& scores() const { return scores_; }
 
+  /// Small weights would lose their digits in float16, so there the division comes last.
+  Expr mixed(const Expr& terms, const Expr& total) const {
+    return narrow_ ? mixed(terms) / total : mixed(terms / total);
+  }
+
   Expr mixed(const Expr& weights) const {
     const Expr kept = rules_.weight ? weights * factors() : weights;
-    const Expr sums =
-        reshape(matmul(grouped(kept), where_seen(chunk_.v)), {space_[0], space_[1], space_[2], -1});
+    const Expr sums = reshape(product(grouped(kept), where_seen(chunk_.v)),
+                              {space_[0], space_[1], space_[2], -1});
     return chunk_.value_scale ? sums * *chunk_.value_scale : sums;
   }
 
  private:
   Expr applied(const NodePtr& rule) const { return apply_rule(rule, chunk_.at, captured_); }
+
+  Expr operand(const Expr& x) const { return narrow_ ? x : widened(x); }
+  Expr product(const Expr& a, const Expr& b) const {
+    return narrow_ ? narrow_product(a, b, dtype_) : matmul(a, b);
+  }
 
   Expr factors() const {
     if (!rules_.seed) return applied(rules_.weight);
@@ -90,19 +116,23 @@ class ChunkScores {
 
   /// A weight of zero would not stop a NaN in a key or value that no query sees.
   Expr where_seen(const Expr& x) const {
+    if (known_double(visible_) == 1) return operand(x);
     const Expr seen = broadcast_to(visible_.ndim() == 0 ? visible_ : any(visible_, 2, true),
                                    {space_[0], space_[1], 1, space_[3]});
-    return where(any(grouped(seen), 2, true).mT(), widened(x), 0);
+    return where(any(grouped(seen), 2, true).mT(), operand(x), 0);
   }
 
   /// Nor one in a query that sees no key.
   Expr where_seeing(const Expr& x) const {
-    return where(visible_.ndim() == 0 ? visible_ : any(visible_, 3, true), widened(x), 0);
+    if (known_double(visible_) == 1) return operand(x);
+    return where(visible_.ndim() == 0 ? visible_ : any(visible_, 3, true), operand(x), 0);
   }
 
   const AttentionRules& rules_;
   std::span<const NodePtr> captured_;
   QueryChunk chunk_;
+  bool narrow_;  // the products' operands
+  DType dtype_;
   Shape space_;
   Expr visible_ = true;
   Expr scores_ = 0;
@@ -116,7 +146,7 @@ AttentionResults attend(const ChunkScores& chunk, const AttentionRules& rules, D
   const SoftmaxStatistics top{stop_gradient(max(chunk.scores(), -1, true)), 0};
   const Expr terms = exp(top.gap(chunk.scores(), rules.scale));
   const Expr total = where(top.blind(), 1, sum(terms, -1, true));
-  const Expr values = where(top.blind(), blind_result(rules), chunk.mixed(terms / total));
+  const Expr values = where(top.blind(), blind_result(rules), chunk.mixed(terms, total));
   return {converted(values, dtype), {squeeze(top.peak, -1), squeeze(log(total), -1)}};
 }
 
@@ -171,7 +201,7 @@ QueryChunk paged_chunk(const Node& node, std::int64_t first, std::int64_t count)
           scale_of_head(Expr(node.operands[value_scale_operand]), h, node.shape[1])};
 }
 
-AttentionResults attention_by_definition(const Node& node, bool differentiable) {
+AttentionResults attention_by_definition(const Node& node, DefinitionUse use) {
   const AttentionRules& rules = *node.as<kind::Attention>()->rules;
   const int axis = rules.paged ? 0 : 2;
   const std::int64_t queries = node.shape[axis];
@@ -180,8 +210,7 @@ AttentionResults attention_by_definition(const Node& node, bool differentiable) 
   for (std::int64_t first = 0; first < queries; first += step) {
     const auto chunk =
         (rules.paged ? paged_chunk : dense_chunk)(node, first, std::min(step, queries - first));
-    const AttentionResults part =
-        attend({rules, node.operands, chunk, differentiable}, rules, node.dtype);
+    const AttentionResults part = attend({rules, node.operands, chunk, use}, rules, node.dtype);
     values.push_back(part.values);
     peaks.push_back(part.statistics.peak);
     log_totals.push_back(part.statistics.log_total);
@@ -199,7 +228,9 @@ Expr scale_of_head(const Expr& scale, const Expr& h, std::int64_t heads) {
 }
 
 std::vector<Gradient> attention_gradient_by_definition(const Node& node,
-                                                       const std::vector<bool>& wanted) {
+                                                       const std::vector<bool>& wanted,
+                                                       DefinitionUse use) {
+  use.differentiable = true;
   const AttentionGradientParts parts(node);
   const std::int64_t queries = parts.d_out.shape()[2];
   const std::int64_t step = dense_step(node);
@@ -224,7 +255,7 @@ std::vector<Gradient> attention_gradient_by_definition(const Node& node,
     chunk.q = variables[0] = variable(widened(in_turn(chunk.q)));
     chunk.k = variables[1];
     chunk.v = variables[2];
-    const ChunkScores scores(parts.rules, operands, chunk, true);
+    const ChunkScores scores(parts.rules, operands, chunk, use);
     const SoftmaxStatistics softmax{expand_dims(rows(parts.statistics.peak), -1),
                                     expand_dims(rows(parts.statistics.log_total), -1)};
     const Expr exponent = softmax.log_weight(scores.scores(), parts.rules.scale);
@@ -249,11 +280,11 @@ std::vector<Gradient> attention_gradient_by_definition(const Node& node,
   return totals;
 }
 
-std::vector<Gradient> results_by_definition(const Node& node, bool differentiable) {
+std::vector<Gradient> results_by_definition(const Node& node, DefinitionUse use) {
   if (const auto* gradient = node.as<kind::AttentionGradient>()) {
-    return attention_gradient_by_definition(node, gradient->wanted);
+    return attention_gradient_by_definition(node, gradient->wanted, use);
   }
-  const auto [values, statistics] = attention_by_definition(node, differentiable);
+  const auto [values, statistics] = attention_by_definition(node, use);
   return {values, statistics.lse(node.as<kind::Attention>()->rules->scale), statistics.stacked()};
 }
 

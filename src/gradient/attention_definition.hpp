@@ -29,15 +29,21 @@ struct AttentionResults {
   SoftmaxStatistics statistics;
 };
 
+/// How the definition is to be used.
+struct DefinitionUse {
+  bool differentiable = false;  // nothing that the mask hides may spoil a gradient
+  bool is_plan = false;         // 16-bit operands go to the tensor cores, as a kernel's would
+};
+
 /// The `wanted` results of an AttentionGradient node.
 std::vector<Gradient> attention_gradient_by_definition(const Node& node,
-                                                       const std::vector<bool>& wanted);
+                                                       const std::vector<bool>& wanted,
+                                                       DefinitionUse use);
 
 /// The results of an Attention or AttentionGradient node, by their index.
 using Expansion = std::function<std::vector<Gradient>(const Node&)>;
-/// Its memory grows with the number of keys, and not with its square. If `differentiable`, nothing
-/// that the mask hides can spoil a gradient either.
-std::vector<Gradient> results_by_definition(const Node& node, bool differentiable = false);
+/// Its memory grows with the number of keys, and not with its square.
+std::vector<Gradient> results_by_definition(const Node& node, DefinitionUse use = {});
 
 /// A traced graph as it can run: with those nodes replaced, and `without_marks`.
 Nodes expand_attention(const Nodes& traced, const Expansion& expansion);

@@ -112,8 +112,9 @@ std::vector<Chain> find_chains(const Nodes& outputs, const Nodes& order,
 
 Nodes with_chains_fused(const Nodes& outputs, bool has_fast_products) {
   const auto wanted = [&](const Chain& chain, const Users& users) {
-    return (has_fast_products || ChainSizes(*chain.attention).normalizes) &&
-           gains_forward(chain, users);
+    const bool saves_much =
+        ChainSizes(*chain.attention).normalizes && chain.weights.first == nullptr;
+    return (has_fast_products || saves_much) && gains_forward(chain, users);
   };
   Replacements replacements;
   for (const Chain& chain : find_chains(outputs, topological_order(outputs), wanted)) {

@@ -5,8 +5,8 @@
 
 namespace warpfuse {
 
-/// For the planner: each chain that gains by it becomes an Attention node. Those with no softmax
-/// gain only where that kernel's products are about as fast as any.
+/// For the planner: each chain that gains by it becomes an Attention node. Those with no softmax,
+/// or whose weights are stored anyway, gain only where our products are about as fast as any.
 Nodes with_chains_fused(const Nodes& outputs, bool has_fast_products);
 
 /// The same before differentiation, of the chains that depend on `variables`. Their gradients then

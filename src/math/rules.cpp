@@ -1,9 +1,12 @@
 #include "math/rules.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <unordered_map>
 
+#include "graph/transform.hpp"
 #include "graph/views.hpp"
+#include "math/promotion.hpp"
 #include "support.hpp"
 #include "warpfuse/math.hpp"
 
@@ -95,6 +98,20 @@ unsigned parameters_of(const NodePtr& rule) {
   return bits;
 }
 
+std::int64_t grain_of(const NodePtr& rule, int which) {
+  const auto is_it = [&](const NodePtr& node) {
+    return node->kind == Kind(kind::Parameter{which});
+  };
+  std::int64_t grain = 0;
+  for (const NodePtr& node : topological_order({rule})) {
+    if (std::ranges::none_of(node->operands, is_it)) continue;
+    const double divisor =
+        is_map(*node, Op::floor_divide) ? known_double(Expr(node->operands[1])).value_or(1) : 1;
+    grain = std::gcd(grain, divisor >= 1 && divisor < 0x1p53 ? std::int64_t(divisor) : 1);
+  }
+  return grain;
+}
+
 bool fits_kernel(const NodePtr& rule) {
   if (!rule) return true;
   const Nodes nodes = topological_order({rule});
@@ -139,6 +156,39 @@ Expr apply_rule(const NodePtr& rule, const RuleArguments& arguments,
     }
   }
   return Expr(images.at(rule.get()));
+}
+
+void tabulate_reductions(AttentionRules& rules, Nodes& operands, const Shape& space) {
+  constexpr int least_sharing = 16;
+  const auto look_up = [&](const Node&, const NodePtr& node) {
+    if (!node->shape.empty() || is_float(node->dtype) ||
+        std::ranges::none_of(topological_order({node}), &Node::is<kind::Reduce>)) {
+      return node;
+    }
+    RuleArguments at;
+    Shape grains;
+    kind::Gather gather;
+    Nodes indices(1);
+    for (int axis = 0; axis < lead_rank; ++axis) {
+      const int which = parameter::batch + axis;
+      const std::int64_t grain = grain_of(node, which);
+      grains.push_back(grain > 0 ? std::min(grain, space[axis]) : space[axis]);
+      at[which] = (coordinates(axis, ceil_div(space[axis], grains[axis])) * grains[axis]).node();
+      gather.axes.push_back({.index = grain > 0 ? static_cast<int>(indices.size()) : -1});
+      const Expr position(make_node(kind::Parameter{which}, int64, {}));
+      if (grain > 0)
+        indices.push_back((grain > 1 ? floor_divide(position, grain) : position).node());
+    }
+    if (grains[2] * grains[3] < least_sharing) return node;
+    const int first = rules.first_captured();
+    const NodePtr table = apply_rule(node, at, std::span(operands).subspan(first)).node();
+    indices[0] =
+        make_node(kind::Parameter{parameter::captured + static_cast<int>(operands.size()) - first},
+                  table->dtype, table->shape);
+    operands.push_back(table);
+    return make_node(std::move(gather), node->dtype, {}, std::move(indices));
+  };
+  if (rules.mask) rules.mask = transform({rules.mask}, topological_order({rules.mask}), look_up)[0];
 }
 
 }  // namespace warpfuse

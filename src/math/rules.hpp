@@ -51,6 +51,10 @@ inline bool depends_on(const NodePtr& rule, int which) {
   return rule && (parameters_of(rule) >> which & 1U) != 0;
 }
 
+/// How many neighbours along a parameter are sure to give a rule the same value, as in a table of
+/// blocks that is read at `i // 128`. Zero if it ignores the parameter.
+std::int64_t grain_of(const NodePtr& rule, int which);
+
 // What attention's kernels take. They count in 32 bits.
 constexpr int max_head_size = 256;
 constexpr std::int64_t max_kernel_rows = 1 << 28;
@@ -68,5 +72,9 @@ RuleArguments every_position(const Shape& space);
 /// The rule at every position of its arguments. Axes that it does not depend on have length 1.
 Expr apply_rule(const NodePtr& rule, const RuleArguments& arguments,
                 std::span<const NodePtr> captured);
+
+/// A kernel has no room for a reduction in a mask, such as the search of a list of chosen blocks.
+/// Where many scores share its result, it becomes a look-up in a table that joins `operands`.
+void tabulate_reductions(AttentionRules& rules, Nodes& operands, const Shape& space);
 
 }  // namespace warpfuse

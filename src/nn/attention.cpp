@@ -156,6 +156,8 @@ Attended attend(Nodes operands, bool paged, const Shape& space, const AttentionO
   AttentionRules rules = trace_rules(options, space, wide, operands[0]->shape.back(), key_scale);
   rules.paged = paged;
   capture(rules, operands);
+  // A paged mask is never asked about a position past its sequence's end.
+  if (!paged) tabulate_reductions(rules, operands, space);
   const NodePtr node = make_node(kind::Attention{std::make_shared<AttentionRules>(rules)}, dtype,
                                  shape, std::move(operands));
   return {Expr(node), Expr(result_of(node, 1, wide, rows))};

@@ -1,6 +1,7 @@
 """Attention's backward pass, as a kernel and by its definition, against PyTorch in float64."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -375,3 +376,39 @@ def test_keys_past_the_end_do_not_spoil_dq_when_all_scores_are_low(device):
     (right,) = torch.autograd.grad(definition(q.double(), k.double(), v.double()).sum(), q)
     # The keys' common part cancels out of dq, but for a rounding of each term.
     torch.testing.assert_close(ours, right, rtol=0, atol=8 * torch.finfo(q.dtype).eps)
+
+
+@emulate_as("a100")
+@uncompiled()
+@on(*EVERYWHERE)
+def test_heads_too_wide_for_the_kernel(device):
+    check(qkv(device, batch=1, lengths=(70, 90), sizes=(320, 264)), mask=masks.causal(20))
+
+
+def test_wide_heads_read_their_cache_as_it_is():
+    q, cache = wf.spec((64, 128, 1, 576), wf.bfloat16), wf.spec((64, 1, 4096, 576), wf.bfloat16)
+    report = wf.jit(lambda q, c: wf.attention(q, c, c[..., :512])).explain(q, cache, target="h200")
+    assert [step.family for step in report.steps] == ["matmul", "reduce", "matmul"]
+
+
+def among_chosen(chosen, rows, keys):
+    return lambda b, h, i, j: (chosen[b, h // 2, i // rows] == (j // keys)[..., None]).any(-1)
+
+
+@uncompiled()
+@on(*EVERYWHERE)
+@pytest.mark.parametrize(("rows", "keys"), [(128, 256), (1, 48)])
+def test_a_list_of_chosen_blocks(device, rows, keys):
+    inputs = qkv(device, heads=(4, 2), lengths=(150, 600))
+    chosen = torch.randint(-(-600 // keys), (2, 2, -(-150 // rows), 2)).to(device)
+    ours = wf.jit(lambda *x: wf.attention(*x[:3], among_chosen(x[3], rows, keys)))
+    theirs = partial(definition, mask=among_chosen(chosen, rows, keys))
+    assert_same_gradients(lambda *x: ours(*x, chosen), theirs, inputs)
+
+
+@pytest.mark.parametrize(("rows", "keys", "most"), [(128, 128, 4 << 20), (1, 64, 1 << 30)])
+def test_chosen_blocks_take_a_byte_or_two_each(rows, keys, most):
+    x, chosen = wf.spec((1, 16, 32768, 128), wf.bfloat16), (1, 8, 32768 // rows, 16)
+    function = wf.jit(lambda x, chosen: wf.attention(x, x, x, among_chosen(chosen, rows, keys)))
+    report = function.explain(x, wf.spec(chosen, wf.int32), target="h200")
+    assert report.steps[-1].family == "attention" and report.workspace_bytes < most

@@ -189,7 +189,7 @@ Nodes fuse_attention(const Nodes& outputs, const Signature& signature, const Gpu
   return expand_attention(found, [&](const Node& node) {
     if (node.is<kind::AttentionGradient>()) return fuse_backward(node, signature, gpu);
     const auto fused = fuse_forward(node, signature, gpu);
-    return fused ? *fused : results_by_definition(node);
+    return fused ? *fused : results_by_definition(node, {.is_plan = true});
   });
 }
 

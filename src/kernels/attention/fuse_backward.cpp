@@ -153,7 +153,8 @@ std::vector<Gradient> fuse_backward(const Node& node, const Signature& signature
                     q.shape()[2],
                     k.shape()[1],
                     std::max(q.shape()[3], v.shape()[3])};
-  if (!family_takes(sizes, q, k, parts.rules)) return results_by_definition(node);
+  if (!family_takes(sizes, q, k, parts.rules))
+    return results_by_definition(node, {.is_plan = true});
 
   std::vector<bool> wanted = node.as<kind::AttentionGradient>()->wanted;
   const bool at_once = !deterministic && wanted[0] && (wanted[1] || wanted[2]) &&
@@ -166,7 +167,7 @@ std::vector<Gradient> fuse_backward(const Node& node, const Signature& signature
     for (const Lookup& lookup : *lookups) sums.push_back(passes.sums_for(lookup));
     results = captured_gradients(parts, wanted, sizes.space, *lookups, sums);
   } else {
-    results = attention_gradient_by_definition(node, wanted);
+    results = attention_gradient_by_definition(node, wanted, {.is_plan = true});
   }
   std::ranges::copy(at_once ? passes.all_at_once() : passes.apart(), results.begin());
   return results;

@@ -25,22 +25,6 @@ struct Bounds {
 constexpr double max_bounds_width = 0x1p30;
 constexpr double unknown_width = 0x1p64;
 
-/// How many neighbours along a parameter are sure to give a rule the same value, as in a table of
-/// blocks that is read at `i // 128`. Zero if it ignores the parameter.
-std::int64_t grain_of(const NodePtr& rule, int which) {
-  const auto is_it = [&](const NodePtr& node) {
-    return node->kind == Kind(kind::Parameter{which});
-  };
-  std::int64_t grain = 0;
-  for (const NodePtr& node : topological_order({rule})) {
-    if (std::ranges::none_of(node->operands, is_it)) continue;
-    const double divisor =
-        is_map(*node, Op::floor_divide) ? known_double(Expr(node->operands[1])).value_or(1) : 1;
-    grain = std::gcd(grain, divisor >= 1 && divisor < 0x1p53 ? std::int64_t(divisor) : 1);
-  }
-  return grain;
-}
-
 class Judge {
  public:
   Judge(std::span<const NodePtr> captured, const TileGrid& grid)
@@ -64,7 +48,7 @@ class Judge {
     } else if (result = derived(*node); result) {
       if (is_integer(node->dtype)) result->valid = result->valid & (result->low <= result->high);
     } else if (by_query != by_key || (node->dtype == bool_ && grid_.may_scan)) {
-      result = scanned(node, by_query, by_key);
+      result = scanned(node);
     } else if (node->dtype == bool_) {
       result = {false, true};
     }
@@ -72,32 +56,37 @@ class Judge {
   }
 
  private:
-  std::int64_t tile(int axis) const { return axis == 2 ? grid_.queries : grid_.keys; }
+  std::int64_t tile(int axis) const {
+    return axis < 2 ? 1 : axis == 2 ? grid_.queries : grid_.keys;
+  }
 
   /// The exact bounds, from the value at every position in each tile.
-  Bounds scanned(const NodePtr& node, bool by_query, bool by_key) const {
+  Bounds scanned(const NodePtr& node) const {
     RuleArguments at = at_;
     std::vector<Index> tiles;
     Shape split;
-    for (const int axis : {2, 3}) {
-      const bool used = axis == 2 ? by_query : by_key;
+    for (int axis = 0; axis < 4; ++axis) {
       const std::int64_t length = grid_.space[axis];
-      const std::int64_t grain = std::gcd(grain_of(node, parameter::batch + axis), tile(axis));
-      const Expr every = coordinates(axis, round_up(length, tile(axis)) / grain);
+      // Each sequence of a paged cache ends at a place of its own.
+      const std::int64_t alike =
+          grid_.lengths && axis == 0 ? 1 : grain_of(node, parameter::batch + axis);
+      // Tiles that lie within one grain share an entry.
+      const std::int64_t span = alike > 0 && alike % tile(axis) == 0 ? alike : tile(axis);
+      const std::int64_t grain = std::gcd(alike, span), count = ceil_div(length, span);
+      const Expr every = coordinates(axis, count * (span / grain));
       const Expr position = grain > 1 ? every * grain : every;
+      const bool is_ragged = grid_.lengths && axis >= 2;
       const Expr last =
-          grid_.lengths ? maximum(reshape(Expr(grid_.lengths), {-1, 1, 1, 1}), 1) - 1 : length - 1;
-      const bool inside = position.size() * grain == length && !grid_.lengths;
+          is_ragged ? maximum(reshape(Expr(grid_.lengths), {-1, 1, 1, 1}), 1) - 1 : length - 1;
+      const bool inside = (position.size() - 1) * grain < length && !is_ragged;
       at[parameter::batch + axis] = (inside ? position : minimum(position, last)).node();
-      split.insert(split.end(), {used ? ceil_div(length, tile(axis)) : 1, tile(axis) / grain});
-      tiles.push_back(used ? Index(coordinates(axis, length)) : Index(0));
+      split.insert(split.end(), {alike > 0 ? count : 1, span / grain});
+      const Expr number = coordinates(axis, alike > 0 ? length : 1);
+      tiles.emplace_back(span > tile(axis) ? floor_divide(number, span / tile(axis)) : number);
     }
-    const Expr values = apply_rule(node, at, captured_);
-    split.insert(split.begin(), values.shape().begin(), values.shape().begin() + 2);
-    tiles.insert(tiles.begin(), {coordinates(0, split[0]), coordinates(1, split[1])});
     const auto of_tile = [&](const Expr& table) { return table.at(tiles).get(IndexMode::clip); };
-    const Expr tiled = reshape(values, split);
-    return {of_tile(min(tiled, {3, 5})), of_tile(max(tiled, {3, 5})), unknown_width};
+    const Expr tiled = reshape(apply_rule(node, at, captured_), split);
+    return {of_tile(min(tiled, {1, 3, 5, 7})), of_tile(max(tiled, {1, 3, 5, 7})), unknown_width};
   }
 
   static Bounds compared(Op op, const Bounds& a, const Bounds& b) {
