@@ -41,8 +41,6 @@ Expr as_array(const Framed& array, const Frame& frame) {
   return Expr(node);
 }
 
-bool is_half(DType dtype) { return dtype == float16 || dtype == bfloat16; }
-bool is_conversion(const Node& node) { return is_map(node, Op::convert) || is_map(node, Op::cast); }
 bool is_plain_product(const Node& node) {
   return node.is<kind::Matmul>() && node.operands.size() == 2 &&
          node.operands[0]->dtype == node.dtype && node.operands[1]->dtype == node.dtype;
@@ -61,8 +59,9 @@ Frame turned(Frame frame, bool turns) {
 /// As a value that is the same along each row has it.
 Frame without_keys(Frame frame) {
   for (Digits& axis : frame) {
-    for (AxisDigit& digit : axis)
-      digit.of = digit.of >= along::keys ? AxisDigit::repeats : digit.of;
+    for (AxisDigit& digit : axis) {
+      if (digit.of != along::matrices && digit.of != along::rows) digit.of = AxisDigit::repeats;
+    }
     axis = merged(axis);
   }
   return frame;
@@ -443,8 +442,9 @@ class ChainReader {
       is_wanted = true;
     }
     if (!is_wanted) return nullptr;
-    Nodes inputs = operands_;
-    inputs[0] = inputs[1] = inputs[2] = v_.node;
+    // They are about to depend on all that attention reads.
+    Nodes inputs(operands_.begin() + 3, operands_.end());
+    inputs.push_back(v_.node);
     need(std::ranges::count(topological_order(inputs), weights) == 0);
     return weights;
   }
@@ -455,8 +455,8 @@ class ChainReader {
     operands_[0] = as_array(q_, {space_[0], space_[1], space_[2], merged({inner_})}).node();
     operands_[1] = as_array(k_, {space_[0], key_heads_, {keys_}, merged({inner_})}).node();
     operands_[2] = as_array(v_, {space_[0], key_heads_, {keys_}, merged({values_})}).node();
-    if (weighting
-            .high_enough) {  // tiles of low scores are skipped, but for rows that have no other
+    // Tiles of very low scores are skipped, but for the rows that have no others.
+    if (weighting.high_enough) {
       const Expr high(weighting.high_enough);
       const Expr has_some =
           any(apply_rule(high.node(), every_position(space), std::span(operands_).subspan(3)), -1);

@@ -4,7 +4,7 @@
 #include <ranges>
 #include <unordered_map>
 
-#include "gradient/chains.hpp"
+#include "gradient/chain_fusion.hpp"
 #include "gradient/custom.hpp"
 #include "gradient/reverse.hpp"
 #include "graph/commuting.hpp"
@@ -91,7 +91,7 @@ Graph with_fused_gradients(Graph graph, const std::vector<bool>& wanted) {
     const auto* input = node->as<kind::Input>();
     if (input != nullptr && wanted.at(input->index)) variables.insert(node.get());
   }
-  graph.outputs = with_chains_fused(graph.outputs, variables);
+  graph.outputs = with_active_chains_fused(graph.outputs, variables);
   return graph;
 }
 

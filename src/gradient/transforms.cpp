@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include "gradient/chains.hpp"
+#include "gradient/chain_fusion.hpp"
 #include "gradient/custom.hpp"
 #include "gradient/reverse.hpp"
 #include "support.hpp"
@@ -37,7 +37,7 @@ Vjp checked_vjp(std::string_view operation, const std::function<Exprs(const Expr
   Exprs values = function(variables);
   Nodes results = nodes_of(values);
   std::ranges::copy(nodes_of(aux), std::back_inserter(results));
-  results = with_chains_fused(results, set_of(variables));
+  results = with_active_chains_fused(results, set_of(variables));
   for (std::size_t i = 0; i < results.size(); ++i) {
     Expr& result = i < values.size() ? values[i] : aux[i - values.size()];
     if (results[i] != result.raw_node()) result = Expr(results[i]);

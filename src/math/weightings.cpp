@@ -20,11 +20,17 @@ bool has(const NodePtr& formula, const std::function<bool(const Node&)>& is_it) 
                              [&](const NodePtr& node) { return is_it(*node); });
 }
 bool spans_row(const Node& node) { return node.is<kind::Reduce, kind::Concat>(); }
+bool is_zero(double number) { return number == 0; }
+bool may_be_very_low(const Node& node) {
+  const auto* constant = node.as<kind::Constant>();
+  return node.is<kind::Gather>() || (constant != nullptr && is_float(node.dtype) &&
+                                     std::abs(std::get<double>(constant->value)) > -very_low / 1e3);
+}
 bool ignores_score(const NodePtr& node) { return !depends_on(node, parameter::score); }
 
 /// Without the roundings to 16 bits around it.
 NodePtr unrounded(NodePtr node) {
-  while ((is_map(*node, Op::convert) || is_map(*node, Op::cast)) && is_float(node->dtype) &&
+  while (is_conversion(*node) && is_float(node->dtype) &&
          is_among(node->operands[0]->dtype, {float32, float16, bfloat16}) &&
          itemsize(node->dtype) > 1) {
     node = node->operands[0];
@@ -68,8 +74,7 @@ std::optional<Line> on_diagonal(const NodePtr& node, std::int64_t shift) {
   if (!is_long_integer(node->dtype)) return std::nullopt;
   if (const auto number = number_in(node))
     return std::abs(*number) < 0x1p28 ? std::optional(Line{*number}) : std::nullopt;
-  if (is_map(*node, Op::cast) || is_map(*node, Op::convert))
-    return on_diagonal(node->operands[0], shift);
+  if (is_conversion(*node)) return on_diagonal(node->operands[0], shift);
   if (!is_map(*node, Op::add) && !is_map(*node, Op::subtract)) return std::nullopt;
   const auto a = on_diagonal(node->operands[0], shift), b = on_diagonal(node->operands[1], shift);
   if (!a || !b) return std::nullopt;
@@ -120,10 +125,18 @@ class WeightReader {
 
       NodePtr both = rules.mask;
       const NodePtr high = where_above(rules.score, very_low, both);
+      // What the score looks up may be lower still, and the very low scores then count after all.
+      if (has(high, may_be_very_low)) both = rules.mask;
       const auto shows_diagonal = [&](std::int64_t shift) {
         return space[2] <= space[3] && holds_on_diagonal(both, shift) == true;
       };
-      if (both != rules.mask && (shows_diagonal(0) || shows_diagonal(space[3] - space[2]))) {
+      if (not_zeroed_) {  // that replaces an empty row's NaN, if it is the mask again
+        if (not_zeroed_ != both || found.has_sink) return std::nullopt;
+        rules.normalization = Normalization::safe_softmax;
+        found.softmax = nullptr;
+      }
+      if (both != rules.mask &&
+          (not_zeroed_ || shows_diagonal(0) || shows_diagonal(space[3] - space[2]))) {
         rules.score = high, rules.mask = both;
       } else if (both != rules.mask) {
         found.high_enough = both;
@@ -161,12 +174,10 @@ class WeightReader {
 
   /// The same for a fill of zero, which a product with the condition gives too.
   NodePtr unless_zeroed(const NodePtr& node, NodePtr& mask) {
-    const auto is_zero = [](double fill) { return fill == 0; };
     const Nodes factors = operands_of(node, Op::multiply);
     if (factors.empty() || !ignores_score(factors[1])) return chosen(node, is_zero, mask);
     const NodePtr factor = unrounded(factors[1]);
-    const bool widens = is_map(*factor, Op::cast) || is_map(*factor, Op::convert);
-    if (widens && factor->operands[0]->dtype == bool_) {
+    if (is_conversion(*factor) && factor->operands[0]->dtype == bool_) {
       require(mask, factor->operands[0], true);
       return factors[0];
     }
@@ -183,24 +194,17 @@ class WeightReader {
       found.softmax = unrounded(weight);
       return scores;
     }
-    const NodePtr node = unrounded(weight);
-    if (!is_map(*node, Op::multiply) && !is_map(*node, Op::divide) && !is_map(*node, Op::where))
-      return nullptr;
-    // The factor is the same operation on a softmax of 1.
-    Nodes operands = node->operands;
-    const auto inner = std::ranges::find_if_not(operands, ignores_score);
-    const auto is_zero = [](const NodePtr& x) { return number_in(x) == 0; };
-    if (std::ranges::count_if(operands, std::not_fn(ignores_score)) != 1 ||
-        (is_map(*node, Op::divide) && inner != operands.begin()) ||
-        (is_map(*node, Op::where) &&
-         (inner == operands.begin() ||
-          std::none_of(operands.begin() + 1, operands.end(), is_zero)))) {
-      return nullptr;
+    if (const NodePtr rest = chosen(weight, is_zero, not_zeroed_))
+      return under_factors(rest, found);
+    for (const Op op : {Op::multiply, Op::divide}) {
+      const Nodes parts = operands_of(weight, op);
+      if (parts.empty() || !ignores_score(parts[1])) continue;
+      const NodePtr scores = under_factors(parts[0], found);
+      NodePtr& factor = found.rules.weight;
+      factor = make_.map(op, {factor ? factor : make_.number(1), parts[1]});
+      return scores;
     }
-    const NodePtr scores = under_factors(*inner, found);
-    *inner = found.rules.weight ? found.rules.weight : make_.number(1);
-    found.rules.weight = make_.make(node->kind, float32, operands);
-    return scores;
+    return nullptr;
   }
 
   NodePtr softmax_operand(const NodePtr& weight) {
@@ -320,6 +324,7 @@ class WeightReader {
   }
 
   Formulas& make_;
+  NodePtr not_zeroed_;  // what a `where` after the softmax keeps
 };
 
 }  // namespace

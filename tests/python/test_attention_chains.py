@@ -199,6 +199,12 @@ def left_padded(xp, q, k, v):
     return xp.nn.softmax(xp.where(shown, s, -1e30), -1) @ v
 
 
+def zeroed_again(xp, q, k, v, fill=-1e30):
+    s = scaled(q, k)
+    shown = xp.arange(q.shape[2])[:, None] > xp.arange(k.shape[2])
+    return xp.where(shown, xp.nn.softmax(xp.where(shown, s, fill), -1), 0) @ v
+
+
 def masked_terms(xp, q, k, v):
     terms = terms_of(xp, s := scaled(q, k)) * causal(xp, s)
     return terms / total_of(xp, terms) @ v
@@ -238,6 +244,7 @@ CHAINS = {
     "ALiBi": (alibi, QKV),
     "sinks": (with_sinks, [*QKV, (2,)]),
     "left padded": (left_padded, QKV),
+    "zeroed again": (zeroed_again, QKV),
     "masked terms": (masked_terms, QKV),
     "sigmoid": (lambda xp, q, k, v: xp.nn.sigmoid(masked(xp, scaled(q, k) - 2)) @ v, QKV),
     "squared ReLU": (lambda xp, q, k, v: masked(xp, xp.nn.relu(scaled(q, k)) ** 2, 0) @ v, QKV),
@@ -285,6 +292,34 @@ def test_a_row_that_sees_no_key_is_nan(device, keys):
     assert "attention" in families(lambda xp, *x: formula(*x), q, k, v)
     out = wf.jit(formula)(q, k, v)
     assert out[0].isnan().all() and torch.equal(out[1], v[0]) and out[1:].isfinite().all()
+
+
+@uncompiled()
+@on(*EVERYWHERE)
+def test_empty_rows_that_are_zeroed_stay_zero(device):
+    inputs = variables(device, *QKV, dtype=torch.bfloat16)
+    out = wf.jit(partial(zeroed_again, wf, fill=-math.inf))(*inputs)
+    assert not out[:, :, 0].any() and out.isfinite().all()
+
+
+@uncompiled()
+@on(*EVERYWHERE)
+def test_a_finite_fill_counts_where_a_bias_is_lower(device):
+    def formula(xp, q, k, v, padding):
+        return xp.nn.softmax(xp.where(causal(xp, s := scaled(q, k)), s, -1e9) + padding, -1) @ v
+
+    padding = torch.zeros(200, device=device, dtype=torch.bfloat16)
+    padding[:3] = -math.inf
+    check(formula, [*variables(device, *QKV, dtype=torch.bfloat16), padding])
+
+
+def test_values_may_come_of_each_others_weights():
+    def crossed(xp, q, k, v):
+        a, b = wf.nn.softmax(q @ k.mT), wf.nn.softmax(k @ (q + v).mT)
+        return a @ (v * wf.sum(b, axis=-2)[..., None]), b @ (v * wf.sum(a, axis=-2)[..., None])
+
+    with uncompiled():
+        assert "attention" in families(crossed, *[wf.spec((2, 128, 16), wf.bfloat16)] * 3)
 
 
 def with_weights(xp, q, k, v):

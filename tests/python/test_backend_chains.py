@@ -73,9 +73,26 @@ def with_weights(q, k, v):
     return weights @ v, weights
 
 
-@pytest.mark.parametrize(
-    "function", [filled, in_place, by_hand, divided_late, batched, with_weights]
-)
+def widened(q, k, v):
+    wide = torch.promote_types(q.dtype, torch.float32)
+    return (q.to(wide) @ k.to(wide).mT / 4).softmax(-1).to(v.dtype) @ v
+
+
+def updated_after(q, k, v):
+    out = (q @ k.mT / 4).softmax(-1) @ v
+    out += q
+    return out
+
+
+def divided_twice(q, k, v):
+    out = (q @ k.mT / 4).softmax(-1) @ v
+    return out / 2 + out / 3
+
+
+SPELLINGS = filled, in_place, by_hand, divided_late, batched, with_weights, widened
+
+
+@pytest.mark.parametrize("function", [*SPELLINGS, updated_after, divided_twice])
 def test_spellings(device, function):
     check(function, *qkv(device))
 
@@ -124,7 +141,22 @@ def updated_between(q, k, v):
     return s.softmax(-1) @ k
 
 
-@pytest.mark.parametrize("function", [own_gradient, half_detached, with_no_grad, updated_between])
+def updated_when_detached(q, k, v):
+    s = q @ k.mT / 4
+    s.detach().masked_fill_(later(s), -math.inf)
+    return s.softmax(-1) @ v
+
+
+def viewed_with_no_grad(q, k, v):
+    with torch.no_grad():
+        keys = k.transpose(-1, -2)
+    return (q @ keys / 4).softmax(-1) @ (v + k)
+
+
+UNUSUAL = own_gradient, half_detached, with_no_grad, viewed_with_no_grad
+
+
+@pytest.mark.parametrize("function", [*UNUSUAL, updated_between, updated_when_detached])
 def test_gradients_stay_pytorchs(device, function):
     q, k, v = qkv(device)
     inputs = q.requires_grad_(function is not updated_between), k, v

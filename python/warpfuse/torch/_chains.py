@@ -29,14 +29,14 @@ from ._decompositions import decompositions
 from ._layouts import in_order
 from ._lowering import SelfContained, lower
 from ._operators import define
-from ._regions import Region, name_of, needs_gradient, regions, value_of
+from ._regions import Region, name_of, needs_gradient, regions, value_of, was_updated
 from ._support import axis_order, is_random, tensors_of, writes
 
 # Those whose lowerings have PyTorch's derivatives.
 DIFFERENTIABLE = """
     _log_softmax _softmax _to_copy _unsafe_view abs add addmm alias amax baddbmm bmm cat clone div
-    exp expand getitem log max maximum mean mm mul neg permute pow reciprocal relu rsqrt select
-    sigmoid slice split split_with_sizes sqrt squeeze stop_gradient sub sum tanh unsqueeze view
+    exp expand gelu getitem log max maximum mean mm mul neg permute pow reciprocal relu rsqrt select
+    sigmoid silu slice split split_with_sizes sqrt squeeze stop_gradient sub sum tanh unsqueeze view
     where
 """
 # Tracing would lose `detach`.
@@ -50,7 +50,7 @@ def as_module(region: Region) -> GraphModule:
         args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
         op, target = node.op, node.target
         if any(map(needs_gradient, node.all_input_nodes)) and is_detached(node):
-            if name_of(node) != "detach":
+            if name_of(node) != "detach" or was_updated(node):
                 raise Error("a gradient stops inside")
             op, target = "call_function", torch.ops.warpfuse.stop_gradient.default
         copies[node] = graph.create_node(op, target, args, kwargs, f"y{len(copies)}")
@@ -183,7 +183,9 @@ def replace(region: Region, own: list[Node], handle: str) -> None:
         call = add(torch.ops.warpfuse.call.default, (tensors, [], integers, handle))
         call.meta = {key: value for key, value in last.meta.items() if "stack" in key}
         for i, node in enumerate(region.outputs):
-            result = add(in_order, (add(operator.getitem, (call, i)), axis_order(value_of(node))))
+            # The call keeps its result, which the model may go on to update.
+            result = add(torch.clone, (add(operator.getitem, (call, i)),))
+            result = add(in_order, (result, axis_order(value_of(node))))
             result.meta = dict(node.meta)
             node.replace_all_uses_with(result, lambda user: user not in own)
     for node in reversed(own):

@@ -9,13 +9,14 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
-PRODUCTS = {"baddbmm", "bmm", "einsum", "matmul"}
+PRODUCTS = {"baddbmm", "bmm", "einsum", "matmul", "mm"}
 WHOLE = "multi_head_attention_forward"  # Dynamo does not look inside it
 # What the kernel can do as it reads an operand.
 ARRANGING = """
     contiguous expand flatten getattr getitem permute repeat_interleave reshape size t transpose
     unflatten unsqueeze view
 """
+HALVES = torch.float16, torch.bfloat16
 MAX_NODES = 64
 
 
@@ -46,6 +47,12 @@ def may_update(node: Node) -> bool:
 
 def needs_gradient(node: Node) -> bool:
     return bool(getattr(value_of(node), "requires_grad", False))
+
+
+def widens(node: Node) -> bool:
+    before, after = value_of(node.all_input_nodes[0]), value_of(node)
+    is_tracked = before.requires_grad == after.requires_grad
+    return is_tracked and before.dtype in HALVES and after.dtype == torch.float32
 
 
 def is_product(node: Node) -> bool:
@@ -85,8 +92,15 @@ class Region:
             arranges = name_of(node) in ARRANGING.split() and tensors == 1
             is_scale = isinstance(value_of(node), torch.SymFloat) and tensors == 0
             is_wanted = arranges or is_scale or (has_masks and is_part_of_mask(node))
+            is_wanted |= name_of(node) in ("float", "to") and widens(node)
             has_parts = any(type(value_of(x)) is tuple for x in sources)
-            if is_wanted and not has_parts and not any(map(was_updated, (node, *sources))):
+            # A view that was taken under `no_grad` says that it needs a gradient, but passes none.
+            is_cut = needs_gradient(node) and value_of(node).grad_fn is None
+            if (
+                is_wanted
+                and not (has_parts or is_cut)
+                and not any(map(was_updated, (node, *sources)))
+            ):
                 found.add(node)
                 pending += sources
         return dataclasses.replace(self, nodes=sorted(found))
@@ -116,23 +130,30 @@ def between_products(first: Node) -> Region | None:
     else:
         return None
     dtype = value_of(node).dtype
-    if not needs_gradient(node) or dtype not in (torch.float16, torch.bfloat16):
+    if not needs_gradient(node) or dtype not in HALVES:
         return None
-    tail = [node.next, node.next.next]
-    for count, last in enumerate(tail, 1):
-        is_own = all(
-            is_plain_call(x) and {*x.all_input_nodes} <= {*nodes, *tail} for x in tail[:count]
-        )
-        if is_own and last.target is operator.truediv and last.args[0] is node:
-            nodes += tail[:count]
-    return region_of(nodes, dtype if value_of(first).dtype == dtype else None)
+    return region_of(
+        nodes + late_division(nodes), dtype if value_of(first).dtype == dtype else None
+    )
+
+
+def late_division(nodes: list[Node]) -> list[Node]:
+    """Of the last by something that comes of the others, such as the sum that follows it."""
+    product = nodes[-1]
+    for division in (user for user in product.users if user.target is operator.truediv):
+        tail = sorted({product.next, division})
+        sources = {x for node in tail for x in node.all_input_nodes}
+        is_next = division in (product.next, product.next.next)
+        if is_next and all(map(is_plain_call, tail)) and sources <= {*nodes, *tail}:
+            return tail
+    return []
 
 
 def whole_layer(node: Node) -> Region | None:
     """With no weights to return, it calls `scaled_dot_product_attention`."""
     if not is_plain_call(node) or (results := value_of(node))[1] is None:
         return None
-    is_half = results[0].requires_grad and results[0].dtype in (torch.float16, torch.bfloat16)
+    is_half = results[0].requires_grad and results[0].dtype in HALVES
     return region_of([node, *sorted(node.users)], results[0].dtype) if is_half else None
 
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "gradient/attention_definition.hpp"
-#include "gradient/chains.hpp"
+#include "gradient/chain_fusion.hpp"
 #include "graph/views.hpp"
 #include "kernels/attention/attention.hpp"
 #include "kernels/attention/operands.hpp"

@@ -1,4 +1,4 @@
-#include "gradient/chains.hpp"
+#include "gradient/chain_fusion.hpp"
 
 #include <algorithm>
 
@@ -6,7 +6,7 @@
 #include "gradient/reverse.hpp"
 #include "graph/transform.hpp"
 #include "graph/views.hpp"
-#include "math/rules.hpp"
+#include "math/weightings.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -80,7 +80,7 @@ std::vector<Chain> find_chains(const Nodes& outputs, const Nodes& order,
                                const std::function<bool(const Chain&, const Users&)>& wanted) {
   std::vector<Chain> all, chosen;
   const auto is_half_product = [](const NodePtr& node) {
-    return node->is<kind::Matmul>() && itemsize(node->dtype) == 2;
+    return node->is<kind::Matmul>() && is_half(node->dtype);
   };
   if (std::ranges::none_of(order, is_half_product)) return {};
   Users users(order.size());
@@ -116,15 +116,26 @@ Nodes with_chains_fused(const Nodes& outputs, bool has_fast_products) {
         ChainSizes(*chain.attention).normalizes && chain.weights.first == nullptr;
     return (has_fast_products || saves_much) && gains_forward(chain, users);
   };
-  Replacements replacements;
-  for (const Chain& chain : find_chains(outputs, topological_order(outputs), wanted)) {
+  const Nodes order = topological_order(outputs);
+  Replacements replacements, weights;
+  const std::vector<Chain> chains = find_chains(outputs, order, wanted);
+  for (const Chain& chain : chains) {
     replacements.insert(chain.result);
-    if (chain.weights.first != nullptr) replacements.insert(chain.weights);
+    if (chain.weights.first != nullptr) weights.insert(chain.weights);
+  }
+  // New weights depend on the values, so two chains whose values come of each other's weights would
+  // form a cycle. That takes other weights between a chain's own and its second product.
+  const auto has_new_weights = [&](const NodePtr& node) { return weights.contains(node.get()); };
+  for (const Chain& chain : chains) {
+    if (chain.weights.first == nullptr) continue;
+    const auto own = std::ranges::find(order, chain.weights.first, &NodePtr::get);
+    const auto second = std::ranges::find(own, order.end(), chain.second, &NodePtr::get);
+    if (std::none_of(own + 1, second, has_new_weights)) replacements.insert(chain.weights);
   }
   return replaced(outputs, replacements);
 }
 
-Nodes with_chains_fused(const Nodes& outputs, const NodeSet& variables) {
+Nodes with_active_chains_fused(const Nodes& outputs, const NodeSet& variables) {
   const Nodes order =
       topological_order(outputs, [&](const Node& node) { return variables.contains(&node); });
   const NodeSet active = active_nodes(order, variables);

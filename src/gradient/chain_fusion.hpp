@@ -11,6 +11,6 @@ Nodes with_chains_fused(const Nodes& outputs, bool has_fast_products);
 
 /// The same before differentiation, of the chains that depend on `variables`. Their gradients then
 /// store no scores either.
-Nodes with_chains_fused(const Nodes& outputs, const NodeSet& variables);
+Nodes with_active_chains_fused(const Nodes& outputs, const NodeSet& variables);
 
 }  // namespace warpfuse
