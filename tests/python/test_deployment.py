@@ -105,10 +105,10 @@ def test_a_call_that_was_planned_before_fills_a_folder_for_each_entry(folder, ta
 def test_targets_joined_by_a_bar_keep_the_kernels_that_only_one_has(folder):
     layer, x = wf.jit(lambda x: wf.nn.silu(x @ x)), np.zeros((256, 256), np.float16)
     wf.fill_kernel_folder(folder)
-    with compiled_for(["a100|h100"]):
+    with compiled_for(["b200|h100"]):
         layer(x)
     wf.use_kernel_folder(folder)
-    plans = [layer.explain(x, target=target).steps for target in ("a100", "h100")]
+    plans = [layer.explain(x, target=target).steps for target in ("b200", "h100")]
     assert [[step.family for step in plan] for plan in plans] == [["library", "map"], ["matmul"]]
 
 
