@@ -377,7 +377,8 @@ def dtensors(group, device):
         found = torch.compile(shared, backend="warpfuse", fullgraph=True)(x)
         found.square().mean().backward()
     assert recording.plans
-    assert all(name.startswith("_c10d_functional.") for name in recording.left_to_pytorch)
+    left = "_c10d_functional.", "aten._scaled_dot_product_"  # a GPU has no float32 kernel of ours
+    assert all(name.startswith(left) for name in recording.left_to_pytorch), recording
     (expected := whole(x)).square().mean().backward()
     torch.testing.assert_close(found, expected)
     for name in (*styles, "norm"):
