@@ -46,7 +46,7 @@ def forward(workload: Workload, target: float, beside: Any, settings: Settings) 
 def with_dropout(settings: Settings) -> Cells:
     *inputs, cotangent = (Array([16, 12, 1024, 64]).make(settings) for _ in range(4))
     q, k, v = (x.requires_grad_() for x in inputs)
-    ours = wf.jit(lambda *x: wf.attention(*x, dropout=0.1))
+    ours = wf.jit(lambda q, k, v: wf.attention(q, k, v, dropout=0.1))
     # Each result for values of 1 is a sum of weights that were kept, over 0.9.
     mean = ours(q * 0, k, torch.ones_like(v)).float().mean().item()
     if abs(mean - 1) > 0.05:
@@ -70,7 +70,7 @@ ROWS = [
     row(
         Workload("causal, written out", written_out, partial(sdpa, is_causal=True), QKV),
         LEAST_OF_PEER,
-        wf.jit(lambda *x: wf.attention(*x, wf.masks.causal())),
+        wf.jit(lambda q, k, v: wf.attention(q, k, v, wf.masks.causal())),
     ),
     row(
         Workload(

@@ -26,7 +26,7 @@ enum : std::uint8_t { matrices, rows, keys, inner, values, keys_and_sink };
 constexpr std::size_t max_middle_nodes = 256;
 
 /// Thrown where the graph turns out to be no chain.
-struct NoChain {};
+struct NoChain : std::exception {};
 void need(bool condition) {
   if (!condition) throw NoChain{};
 }
@@ -360,12 +360,21 @@ class ChainReader {
     return formulas_.make(kind::Map{Op::convert}, float32, {x});
   }
 
-  /// All floats are float32, and only a cast to a narrower type rounds.
-  NodePtr scalar_map(const Node& map, const Nodes& operands) {
+  NodePtr rounded(const NodePtr& x, DType dtype) {
+    return as_wide(formulas_.make(kind::Map{Op::cast}, dtype, {x}));
+  }
+
+  /// All floats are float32. Only a cast to a narrower type rounds, and so does a comparison, which
+  /// may be with a stored copy of the same score.
+  NodePtr scalar_map(const Node& map, Nodes operands) {
     const Op op = map.as<kind::Map>()->op;
+    for (std::size_t i = 0; gives_bool(info(op).rule) && i < operands.size(); ++i) {
+      const Node& x = *map.operands[i];
+      const DType narrow = is_map(x, Op::cast) ? x.operands[0]->dtype : x.dtype;
+      if (is_narrow_float(narrow)) operands[i] = rounded(operands[i], narrow);
+    }
     const DType wide = is_float(map.dtype) ? float32 : map.dtype;
-    if (op == Op::cast && is_narrow_float(map.dtype))
-      return as_wide(formulas_.make(kind::Map{op}, map.dtype, operands));
+    if (op == Op::cast && is_narrow_float(map.dtype)) return rounded(operands[0], map.dtype);
     if ((is_conversion(map) || op == Op::copy) && operands[0]->dtype == wide) return operands[0];
     return formulas_.make(kind::Map{op}, wide, operands);
   }

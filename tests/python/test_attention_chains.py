@@ -313,6 +313,18 @@ def test_a_finite_fill_counts_where_a_bias_is_lower(device):
     check(formula, [*variables(device, *QKV, dtype=torch.bfloat16), padding])
 
 
+@uncompiled()
+@on("emulator", "cuda")
+def test_a_score_equals_its_stored_copy(device):
+    def best_value(q, k, v, best):
+        return wf.nn.softmax(wf.where((s := q @ k.mT) == best, s, -math.inf)) @ v
+
+    q, k, v = (torch.randint(-40, 40, (n, 16), device=device).bfloat16() for n in (70, 90, 90))
+    best = (q.double() @ k.double().mT).amax(-1, keepdim=True).bfloat16()
+    assert "attention" in families(lambda xp, *x: best_value(*x), q, k, v, best)
+    assert wf.jit(best_value)(q, k, v, best).isfinite().all()
+
+
 def test_values_may_come_of_each_others_weights():
     def crossed(xp, q, k, v):
         a, b = wf.nn.softmax(q @ k.mT), wf.nn.softmax(k @ (q + v).mT)

@@ -228,7 +228,7 @@ class Translation:
             inputs.append(self.apply(torch.randint, 2**62, (), device=devices.pop()))
 
         fakes = list(map(fake_of, inputs))
-        own_options = functools.reduce(dict.__or__, option_blocks(self.tx), {})
+        own_options = {name: on for block in option_blocks(self.tx) for name, on in block.items()}
         lengths = lengths_of(fakes, list(map(fake_of, self.snapshot.integers)))
         site = self.tracer.guarded_site(
             self.name, first, lengths, self.tx.output.shape_env, own_options, self.captured
