@@ -13,7 +13,7 @@ namespace warpfuse {
 class Split {
  public:
   /// `wanted` says which inputs need gradients.
-  Split(const Graph& graph, const std::vector<bool>& wanted);
+  Split(const Graph& traced, const std::vector<bool>& wanted);
 
   /// Its outputs are the graph's, and then the other values that are kept.
   Graph forward;
