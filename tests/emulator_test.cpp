@@ -224,7 +224,7 @@ TEST(Emulator, CatchesAMissingWait) {
 
 TEST(Emulator, CatchesAnLdmatrixBeforeItsWaitAndBarrier) {
   const std::string right = R"(
-      copy_if(shared + 4 * t, in + 4 * t, t % 2); commit_copies();
+      copy_or_clear<16>(shared + 4 * t, in + 4 * t, t % 2); commit_copies();
       wait_for_copy_groups<0>(); sync_block();
       unsigned words[4]; load_matrices<false>(words, shared_address(shared + 4 * (t ^ 32)));
       wait_for_copies();
@@ -234,8 +234,8 @@ TEST(Emulator, CatchesAnLdmatrixBeforeItsWaitAndBarrier) {
   expect_failure(changed(right, "groups<0>", "groups<1>"), "races with an async copy", launch);
   expect_failure(changed(right, "sync_block();"), "races with", launch);
   expect_failure(changed(right, "(t ^ 32)", "(t ^ 32) + 2"), "not aligned to 16", launch);
-  expect_failure(right + "copy_if(shared + 4 * t, in, false); wait_for_copies();", "races with",
-                 launch);
+  expect_failure(right + "copy_or_clear<16>(shared + 4 * t, in, false); wait_for_copies();",
+                 "races with", launch);
 }
 
 TEST(Emulator, AnOperationTakesEffectOnlyWhenWaitedFor) {

@@ -187,9 +187,9 @@ struct Strip {
     // gathers each subtile's inputs during the one before, into the registers that its sums leave.
     constexpr bool unrolled = Body::light && packs == group;
     // Two matmuls in the widest tile leave too few for that until one subtile has ended. Single
-    // elements need an address each, and never have enough.
+    // elements need an address each, and never have enough. Nor do rows that are realigned.
     constexpr bool crowded = Body::products > 1 && Body::slab_columns > 128;
-    constexpr int first_ahead = pack_size == 1 ? subtiles : Body::realigns ? 3 : crowded ? 2 : 1;
+    constexpr int first_ahead = pack_size == 1 || Body::realigns ? subtiles : crowded ? 2 : 1;
     Inputs next;
     WF_UNROLL_BY(unrolled ? subtiles : 1) for (int i = 0; i < subtiles; ++i) {
       WF_NO_UNROLL for (int first = 0; first < packs; first += group) {
