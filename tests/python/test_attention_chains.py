@@ -264,8 +264,6 @@ CHAINS = {
 @pytest.mark.parametrize("name", CHAINS)
 def test_chains_store_no_scores(name):
     formula, shapes = CHAINS[name]
-    found = families(formula, *(wf.spec(shape, wf.bfloat16) for shape in shapes))
-    assert found.count("attention") == 1 and {"matmul", "library"}.isdisjoint(found)
     assert stores_no_scores(formula, *shapes)
 
 

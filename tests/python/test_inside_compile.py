@@ -24,7 +24,7 @@ import warpfuse as wf
 from emulator import uncompiled
 from test_captures import READINGS
 from test_processes import finish, start
-from warpfuse._bridge import operators, translation, values
+from warpfuse._bridge import operators, tracers, translation, values
 
 Pair = collections.namedtuple("Pair", "first second")
 scaled = wf.jit(lambda x, factor: x * factor)
@@ -191,13 +191,14 @@ class Without:
         return getattr(self.module, name)
 
 
-BRIDGE = inspect.getsource(translation) + inspect.getsource(values)
+MODULES = tracers, translation, values
+BRIDGE = "".join(map(inspect.getsource, MODULES))
 PRIVATE_NAMES = set(re.findall(r"(?<![.\w])(guards|source|variables)\.(\w+)", BRIDGE))
 
 
 @pytest.mark.parametrize(("holder", "name"), sorted(PRIVATE_NAMES))
 def test_a_name_that_pytorch_lacks_later_breaks_the_graph(monkeypatch, holder, name):
-    for module in translation, values:
+    for module in (module for module in MODULES if hasattr(module, holder)):
         monkeypatch.setattr(module, holder, Without(getattr(module, holder), name))
     monkeypatch.setitem(globals(), "table", torch.randn(8))
     block, x = Block(), torch.randn(3, 8)

@@ -11,7 +11,6 @@ from torch.fx import GraphModule
 from .._core import Error, deterministic, portable, recordings
 from .._jit import options_in_force, set_options
 from ._attention import attention_kept_whole
-from ._chains import call_attention_chains
 from ._decompositions import decompositions
 from ._flex import mark_own_gradients
 from ._layouts import composites_laid_out, keep_strides_of_updated_results, update_by_copies
@@ -74,6 +73,14 @@ class Passes:
         return run
 
 
+def fuse_attention_chains(module: GraphModule) -> None:
+    try:
+        from ._chains import call_attention_chains
+    except (ImportError, AttributeError):  # it rests on Dynamo's private names, and only saves time
+        return
+    call_attention_chains(module)
+
+
 def wants_cuda_graphs(mode: str | None, given: dict[str, Any]) -> bool:
     """That is all that inductor's modes and options mean here, since costs choose the kernels."""
     modes = torch._inductor.list_mode_options()
@@ -98,7 +105,7 @@ def backend(
         update_by_copies(module)
         mark_own_gradients(module)
         if torch._guards.TracingContext.try_get():
-            call_attention_chains(module)
+            fuse_attention_chains(module)
     if has_meta(inputs) and torch._guards.TracingContext.try_get():
         guard_target()
     with (

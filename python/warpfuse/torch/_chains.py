@@ -7,6 +7,7 @@ attention there, the call takes its place.
 
 import contextlib
 import functools
+import logging
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -158,19 +159,18 @@ class Calls:
 
     @staticmethod
     def new_handle(module: GraphModule, values: Sequence[Any], dtype: Any) -> str | None:
-        try:
-            tracer = RegionTracer(module, list(values), dtype)
-            first = tracer.trace()
-        except Exception:  # PyTorch runs it as it is
-            return None
-        if not first.program.attends:
-            return None
         tensors = [x for x in values if isinstance(x, FakeTensor)]
         lengths = lengths_of(tensors, list(filter(is_integer, values)))
-        shape_env = tensors[0].fake_mode.shape_env
-        return register(
-            "attention", tracer.guarded_site("attention", first, lengths, shape_env, {}, [])
-        )
+        try:
+            tracer = RegionTracer(module, list(values), dtype)
+            if not (first := tracer.trace()).program.attends:
+                return None
+            shape_env = tensors[0].fake_mode.shape_env
+            site = tracer.guarded_site("attention", first, lengths, shape_env, {}, [])
+        except Exception:
+            logging.getLogger("warpfuse").debug("a region is left to autograd", exc_info=True)
+            return None
+        return register("attention", site)
 
 
 def replace(region: Region, own: list[Node], handle: str) -> None:
