@@ -13,8 +13,8 @@ PRODUCTS = {"baddbmm", "bmm", "einsum", "matmul", "mm"}
 WHOLE = "multi_head_attention_forward"  # Dynamo does not look inside it
 # What the kernel can do as it reads an operand.
 ARRANGING = """
-    contiguous expand flatten getattr getitem permute repeat_interleave reshape size t transpose
-    unflatten unsqueeze view
+    contiguous expand flatten getattr getitem mT numpy_T permute repeat_interleave reshape size t
+    transpose unflatten unsqueeze view
 """
 HALVES = torch.float16, torch.bfloat16
 MAX_NODES = 64
