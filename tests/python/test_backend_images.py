@@ -306,3 +306,13 @@ def test_an_adaptive_window_ignores_what_lies_beside_it(counts):
     x[0, :, 4, 3] = x[1, :, -1, -1] = 0
     with emulated():
         torch.testing.assert_close(compiled(pool)(x), pool(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("size", [2, 7])
+def test_the_last_of_several_nans_is_a_windows_maximum(device, size):
+    def pool(x):
+        return F.max_pool2d(x, size, return_indices=True)
+
+    x = torch.randn(2, 3, 14, 14, device=device)
+    x[0, 0, 0, 1] = x[0, 0, 1, 0] = x[0, 0, 5, 4] = torch.nan
+    torch.testing.assert_close(compiled(pool)(x), pool(x), rtol=0, atol=0, equal_nan=True)

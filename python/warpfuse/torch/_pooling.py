@@ -164,7 +164,13 @@ def max_pool(x: Expr, is_ceiled: bool, *settings: Any) -> tuple[Any, Any]:
     axes = windows_over(x, is_ceiled, *settings)
     if not has_few_taps(settings[0]):
         tiled, within = tiles(x, axes)
-        offsets = offset_of(unravelled(wf.argmax(tiled, within), settings[0]), axes)
+        winner = wf.argmax(tiled, within)
+        if is_float(x.dtype):  # of several NaNs, PyTorch takes the last, and `argmax` the first
+            window = [n if axis in within else 1 for axis, n in enumerate(tiled.shape, -tiled.ndim)]
+            place = wf.arange(math.prod(window), dtype=wf.int32).reshape(window)
+            last_nan = wf.max(wf.where(wf.isnan(tiled), place, -1), within)
+            winner = wf.where(last_nan >= 0, last_nan, winner)
+        offsets = offset_of(unravelled(winner, settings[0]), axes)
         return wf.max(tiled, within), cast(offsets, offset_type(axes))
     # Where nothing exceeds the padding, the first element that is not padding wins.
     offsets = cast(offset_of(along_last([w.first_inside() for w in axes]), axes), wf.int32)
