@@ -84,7 +84,7 @@ std::vector<Array> compute_opaque(const Node& node, Operands x, const Call& call
 class Evaluator {
  public:
   explicit Evaluator(const Graph& graph)
-      : outputs_(expand_attention(graph.outputs,
+      : outputs_(expand_attention(without_marks(graph.outputs),
                                   [](const Node& node) { return results_by_definition(node); })),
         order_(running_order(outputs_)) {
     NodeSet stored;

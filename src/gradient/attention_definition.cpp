@@ -288,8 +288,7 @@ std::vector<Gradient> results_by_definition(const Node& node, DefinitionUse use)
   return {values, statistics.lse(node.as<kind::Attention>()->rules->scale), statistics.stacked()};
 }
 
-Nodes expand_attention(const Nodes& traced, const Expansion& expansion) {
-  Nodes outputs = without_marks(traced);
+Nodes expand_attention(const Nodes& outputs, const Expansion& expansion) {
   const Nodes order = topological_order(outputs);
   if (std::ranges::any_of(order, &Node::is<kind::Parameter>)) {
     fail("attention: an argument of a mask or score is used outside that function");

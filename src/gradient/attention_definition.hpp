@@ -45,7 +45,7 @@ using Expansion = std::function<std::vector<Gradient>(const Node&)>;
 /// Its memory grows with the number of keys, and not with its square.
 std::vector<Gradient> results_by_definition(const Node& node, DefinitionUse use = {});
 
-/// A traced graph as it can run: with those nodes replaced, and `without_marks`.
-Nodes expand_attention(const Nodes& traced, const Expansion& expansion);
+/// A graph that is `without_marks`, as it can run: with those nodes replaced.
+Nodes expand_attention(const Nodes& outputs, const Expansion& expansion);
 
 }  // namespace warpfuse

@@ -27,6 +27,7 @@ bool is_plain_product(const Node& node) {
   return node.is<kind::Matmul>() && node.operands.size() == 2 &&
          node.operands[0]->dtype == node.dtype && node.operands[1]->dtype == node.dtype;
 }
+
 /// What the weights come from: the nodes of their size, up to the nearest products.
 struct Sources {
   Nodes products;
@@ -262,8 +263,8 @@ std::vector<Chain> chains_into(const NodePtr& second, const Users& users) {
   for (const int side : {0, 1}) {
     if (second->shape.end()[side == 1 ? -2 : -1] > max_head_size) continue;
     const Sources sources(second->operands[side]);
-    if (sources.draws)
-      continue;  // a rule would call Philox for each score, and a map once for four
+    // A rule would call Philox for each score, where a map calls it once for four.
+    if (sources.draws) continue;
     for (const NodePtr& first : sources.products) {
       if (first->operands[0]->shape.back() > max_head_size) continue;
       for (const bool down : {false, true}) {

@@ -199,10 +199,7 @@ void ChainAxes::choose_axes() {
     if (!has_digit_of(frame, along::keys)) continue;
     for (const AxisDigit& digit : flattened(frame)) cuts.push_back(digit);
   }
-  Digits of_keys;
-  for (const Frame& frame : {k_.frame, v_.frame}) {
-    for (const Digits& axis : frame) of_keys.insert(of_keys.end(), axis.begin(), axis.end());
-  }
+  const Digits of_keys = listed({listed(k_.frame), listed(v_.frame)});
   cuts.insert(cuts.end(), of_keys.begin(), of_keys.end());
 
   Digits own, shared;
@@ -219,10 +216,8 @@ void ChainAxes::choose_axes() {
 // ---- Coordinates
 
 Expr ChainAxes::coordinate(const Digits& axis) const {
-  Digits all;
-  for (const Digits& own : space_) all.insert(all.end(), own.begin(), own.end());
   std::optional<Expr> total;
-  for (const AxisDigit& part : needed(split_like(axis, all))) {
+  for (const AxisDigit& part : needed(split_like(axis, listed(space_)))) {
     const Expr value = digit_value(part);
     total = total ? *total * part.length + value : value;
   }

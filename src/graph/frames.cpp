@@ -14,12 +14,6 @@ Shape lengths_of(const Digits& digits) {
   return lengths;
 }
 
-Digits listed(const Frame& frame) {
-  Digits all;
-  for (const Digits& axis : frame) all.insert(all.end(), axis.begin(), axis.end());
-  return all;
-}
-
 std::optional<Frame> reshaped(const Frame& frame, const Shape& shape) {
   Digits left = flattened(frame);
   Frame result(shape.size());
@@ -36,20 +30,6 @@ std::optional<Frame> reshaped(const Frame& frame, const Shape& shape) {
     result[axis] = merged(result[axis]);
   }
   return result;
-}
-
-/// Whether the view reads every element, and each axis along one of its own.
-bool keeps_axes(const Node& view) {
-  const AxisMap& axes = view.as<kind::View>()->axes;
-  for (std::size_t axis = 0; axis < axes.size(); ++axis) {
-    const AxisSource& from = axes[axis];
-    const std::int64_t length = view.operands[0]->shape[axis];
-    if (length > 1 && (from.step != 1 || view.shape[from.axis] != length ||
-                       std::ranges::count(axes, from.axis, &AxisSource::axis) > 1)) {
-      return false;
-    }
-  }
-  return true;
 }
 
 }  // namespace
@@ -69,6 +49,12 @@ Digits merged(const Digits& digits) {
   return result;
 }
 
+Digits listed(const Frame& frame) {
+  Digits all;
+  for (const Digits& axis : frame) all.insert(all.end(), axis.begin(), axis.end());
+  return all;
+}
+
 Digits flattened(const Frame& frame) { return merged(listed(frame)); }
 
 Shape shape_of(const Frame& frame) {
@@ -83,7 +69,7 @@ bool has_digit_of(const Frame& frame, int axis) {
 
 std::optional<Frame> frame_after(const Node& node, const Frame& frame) {
   if (node.is<kind::Reshape>()) return reshaped(frame, node.shape);
-  if (!node.is<kind::View>() || !keeps_axes(node)) return std::nullopt;
+  if (!keeps_axes(node)) return std::nullopt;
   Frame result;
   for (const std::int64_t length : node.shape) result.push_back(merged({{.length = length}}));
   for (std::size_t axis = 0; const AxisSource& from : node.as<kind::View>()->axes) {

@@ -29,6 +29,8 @@ using Digits = std::vector<AxisDigit>;
 using Frame = std::vector<Digits>;
 
 Digits merged(const Digits& digits);
+/// Those of one axis after another.
+Digits listed(const Frame& frame);
 /// All the axes as one.
 Digits flattened(const Frame& frame);
 Shape shape_of(const Frame& frame);

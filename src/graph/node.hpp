@@ -299,6 +299,10 @@ inline bool is_map(const Node& node, Op op) {
   return node.is<kind::Map>() && node.as<kind::Map>()->op == op;
 }
 
+inline bool is_conversion(const Node& node) {
+  return is_map(node, Op::convert) || is_map(node, Op::cast);
+}
+
 /// The operation that joins two partial results of a reduction, if there is one.
 inline std::optional<Op> joining_op(Reduction reduction) {
   switch (reduction) {

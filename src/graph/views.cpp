@@ -58,6 +58,21 @@ bool keeps_rows(const AxisMap& axes, const Shape& source) {
   return std::equal(axes.begin(), axes.end() - 1, same.begin());
 }
 
+bool keeps_axes(const Node& node) {
+  const auto* view = node.as<kind::View>();
+  if (view == nullptr) return false;
+  const Shape& source = node.operands[0]->shape;
+  std::vector<bool> taken(node.shape.size());
+  for (std::size_t axis = 0; axis < source.size(); ++axis) {
+    const AxisSource& from = view->axes[axis];
+    if (source[axis] == 1) continue;
+    if (from.step != 1 || from.axis < 0 || taken[from.axis]) return false;
+    if (node.shape[from.axis] != source[axis]) return false;
+    taken[from.axis] = true;
+  }
+  return true;
+}
+
 bool transposes(const Node& node) {
   const auto* view = node.as<kind::View>();
   return view != nullptr && !view->axes.empty() &&

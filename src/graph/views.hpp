@@ -23,6 +23,9 @@ AxisMap without_unit_axes(AxisMap axes, const Shape& shape);
 /// Whether `axes` reads every axis of `source` but the last as it is.
 bool keeps_rows(const AxisMap& axes, const Shape& source);
 
+/// Whether the node is a view that only permutes and broadcasts.
+bool keeps_axes(const Node& node);
+
 /// Whether the node is a view whose rows are its operand's columns.
 bool transposes(const Node& node);
 

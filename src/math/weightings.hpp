@@ -8,9 +8,6 @@
 namespace warpfuse {
 
 inline bool is_half(DType dtype) { return dtype == float16 || dtype == bfloat16; }
-inline bool is_conversion(const Node& node) {
-  return is_map(node, Op::convert) || is_map(node, Op::cast);
-}
 
 /// Makes the scalar nodes of such formulas. Equal ones are one node, so `==` compares them.
 ///
@@ -29,8 +26,8 @@ class Formulas {
 };
 
 struct Weighting {
-  AttentionRules rules;  // which capture nothing yet
-  NodePtr softmax;       // the part of the formula that is one, if the rules give just that
+  AttentionRules rules;
+  NodePtr softmax;  // the part of the formula that is one, if the rules give just that
   bool has_sink = false;
   /// Where this is false, a score is so low that it counts only in a row of such scores.
   NodePtr high_enough;

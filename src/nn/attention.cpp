@@ -84,8 +84,7 @@ AttentionRules trace_rules(const AttentionOptions& options, const Shape& space, 
 
   const Expr p =
       checked_share("attention: dropout", checked_scalar("dropout", options.dropout.value_or(0)));
-  const std::optional<double> share = known_double(p);
-  if (share != 0) {
+  if (known_double(p) != 0) {
     const Expr seed = options.seed ? checked_scalar("the seed", *options.seed) : random::draw();
     require_integers("attention", "the seed", seed);
     rules.seed = random::for_each_step(seed).node();

@@ -25,7 +25,7 @@ constexpr int float_bits = std::numeric_limits<float>::digits;
 
 bool moves_values(const Node& node) {
   return node.is<kind::View, kind::Reshape, kind::Materialize, kind::Gather>() ||
-         is_map(node, Op::copy) || is_map(node, Op::convert) || is_map(node, Op::cast);
+         is_map(node, Op::copy) || is_conversion(node);
 }
 
 /// What holds for every element of a float node, whatever the arguments.

@@ -106,7 +106,7 @@ constexpr std::int64_t least_unstacked = 1 << 22;
 Nodes stacked_slabs(const NodePtr& node, int axis, std::int64_t size) {
   if (node->size() == size) return {node};
   Nodes slabs;
-  if (is_map(*node, Op::convert) || is_map(*node, Op::cast)) {
+  if (is_conversion(*node)) {
     for (const NodePtr& slab : stacked_slabs(node->operands[0], axis, size))
       slabs.push_back(make_node(node->kind, node->dtype, slab->shape, {slab}));
   } else if (node->kind == Kind(kind::Concat{axis})) {

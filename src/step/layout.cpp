@@ -2,6 +2,8 @@
 
 #include <ranges>
 
+#include "graph/views.hpp"
+
 namespace warpfuse {
 
 Layout Layout::of(const Shape& shape, const Strides& strides, std::int64_t offset) {
@@ -40,18 +42,7 @@ std::optional<Strides> Layout::strides_for(const Shape& shape) const {
 }
 
 bool is_permutation(const Node& node) {
-  const auto* view = node.as<kind::View>();
-  if (view == nullptr) return false;
-  const Shape& source = node.operands[0]->shape;
-  std::vector<bool> taken(node.shape.size());
-  for (std::size_t axis = 0; axis < source.size(); ++axis) {
-    const AxisSource& from = view->axes[axis];
-    if (source[axis] == 1) continue;
-    if (from.step != 1 || from.axis < 0 || taken[from.axis]) return false;
-    if (node.shape[from.axis] != source[axis]) return false;
-    taken[from.axis] = true;
-  }
-  return node.size() == node.operands[0]->size();
+  return keeps_axes(node) && node.size() == node.operands[0]->size();
 }
 
 const Node* view_source(const Node* node) {

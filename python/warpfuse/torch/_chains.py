@@ -9,7 +9,6 @@ import contextlib
 import functools
 import logging
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -45,8 +44,8 @@ stop_gradient = define("stop_gradient", "(Tensor x) -> Tensor", wf.stop_gradient
 
 
 def as_module(region: Region) -> GraphModule:
-    graph = Graph()
-    copies = {node: graph.placeholder(f"x{i}") for i, node in enumerate(region.inputs)}
+    graph, inputs = Graph(), region.tensors + region.integers
+    copies = {node: graph.placeholder(f"x{i}") for i, node in enumerate(inputs)}
     for node in region.nodes:
         args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
         op, target = node.op, node.target
@@ -70,19 +69,18 @@ def is_detached(node: Node) -> bool:
 
 
 class RegionTracer(Tracer):
-    def __init__(self, module: GraphModule, values: list[Any], dtype: Any) -> None:
-        fakes = [x for x in values if isinstance(x, FakeTensor)]
-        super().__init__(lambda build: build, fakes, [x for x in values if is_integer(x)])
+    def __init__(
+        self, module: GraphModule, fakes: list[Any], integers: list[Any], dtype: Any
+    ) -> None:
+        super().__init__(lambda build: build, fakes, integers)
         self.module, self.autocast = module, dtype
         self.device = fakes[0].device
-        self.strides = [axis_order(x) for x in fakes]
-        self.are_integers = list(map(is_integer, values))
+        self.orders = [axis_order(x) for x in fakes]
         self.tracked = [x.requires_grad for x in fakes]
 
     def in_aten(self, build: Build) -> Graph:
         def run(*tensors: Any) -> Any:
-            supplies = iter(tensors), iter(build.integers)
-            return self.module(*(next(supplies[is_one]) for is_one in self.are_integers))
+            return self.module(*tensors, *build.integers)
 
         # Autocast can only have made the products' operands alike, since the rest is in float32.
         kind = self.device.type
@@ -97,7 +95,7 @@ class RegionTracer(Tracer):
             with FakeTensorMode():
                 fakes = [
                     in_order(torch.empty(x.shape, dtype=x.dtype, device=self.device), order)
-                    for x, order in zip(build.tensors, self.strides, strict=True)
+                    for x, order in zip(build.tensors, self.orders, strict=True)
                 ]
             trace = make_fx(torch.func.functionalize(run), decompositions(), tracing_mode="fake")
             graph: Graph = trace(*fakes).graph
@@ -130,57 +128,42 @@ class RegionTracer(Tracer):
         return program, arrays, [], form
 
 
-def is_integer(value: Any) -> bool:
-    return isinstance(value, (int, torch.SymInt))
-
-
-class Calls:
-    """A model's layers are alike, so they share one trace."""
-
-    def __init__(self) -> None:
-        self.handles: dict[str, str | None] = {}
-
-    def handle_of(self, region: Region) -> str | None:
-        values = list(map(value_of, region.inputs))
-        tensors = [x for x in values if isinstance(x, FakeTensor)]
-        if len(tensors) + sum(map(is_integer, values)) < len(values):
+def new_handle(
+    module: GraphModule, fakes: list[Any], integers: list[Any], dtype: Any
+) -> str | None:
+    try:
+        tracer = RegionTracer(module, fakes, integers, dtype)
+        if not (first := tracer.trace()).program.attends:
             return None
-        if len({x.device for x in tensors}) > 1:
-            return None
-        with contextlib.suppress(Error):
-            module = as_module(region)
-            facts = [(x.shape, x.stride(), x.dtype, x.requires_grad) for x in tensors]
-            key = repr((module.code, facts, list(filter(is_integer, values))))
-            if key not in self.handles:
-                self.handles[key] = None
-                self.handles[key] = self.new_handle(module, values, region.dtype)
-            return self.handles[key]
+        lengths, shape_env = lengths_of(fakes, integers), fakes[0].fake_mode.shape_env
+        site = tracer.guarded_site("attention", first, lengths, shape_env, {}, [])
+    except Exception:
+        logging.getLogger("warpfuse").debug("a region is left to autograd", exc_info=True)
         return None
+    return register("attention", site)
 
-    @staticmethod
-    def new_handle(module: GraphModule, values: Sequence[Any], dtype: Any) -> str | None:
-        tensors = [x for x in values if isinstance(x, FakeTensor)]
-        lengths = lengths_of(tensors, list(filter(is_integer, values)))
-        try:
-            tracer = RegionTracer(module, list(values), dtype)
-            if not (first := tracer.trace()).program.attends:
-                return None
-            shape_env = tensors[0].fake_mode.shape_env
-            site = tracer.guarded_site("attention", first, lengths, shape_env, {}, [])
-        except Exception:
-            logging.getLogger("warpfuse").debug("a region is left to autograd", exc_info=True)
-            return None
-        return register("attention", site)
+
+def handle_of(region: Region, known: dict[str, str | None]) -> str | None:
+    """A model's layers are alike, so they share the traces that are `known`."""
+    fakes, integers = (list(map(value_of, nodes)) for nodes in (region.tensors, region.integers))
+    if len(fakes) + len(integers) < len(region.inputs) or len({x.device for x in fakes}) > 1:
+        return None
+    try:
+        module = as_module(region)
+    except Error:
+        return None
+    facts = [(x.shape, x.stride(), x.dtype, x.requires_grad) for x in fakes]
+    if (key := repr((module.code, facts, integers))) not in known:
+        known[key] = new_handle(module, fakes, integers, region.dtype)
+    return known[key]
 
 
 def replace(region: Region, own: list[Node], handle: str) -> None:
     """`own` are its nodes that are no copies."""
     graph, last = own[-1].graph, own[-1]
-    integers = [node for node in region.inputs if is_integer(value_of(node))]
-    tensors = [node for node in region.inputs if node not in integers]
     with graph.inserting_before(last.next):
         add = functools.partial(graph.create_node, "call_function")
-        call = add(torch.ops.warpfuse.call.default, (tensors, [], integers, handle))
+        call = add(torch.ops.warpfuse.call.default, (region.tensors, [], region.integers, handle))
         call.meta = {key: value for key, value in last.meta.items() if "stack" in key}
         for i, node in enumerate(region.outputs):
             # The call keeps its result, which the model may go on to update.
@@ -193,11 +176,11 @@ def replace(region: Region, own: list[Node], handle: str) -> None:
 
 
 def call_attention_chains(module: GraphModule) -> None:
-    calls = Calls()
+    known: dict[str, str | None] = {}
     for part in (part for part in module.modules() if isinstance(part, GraphModule)):
         for region in regions(part.graph):
             for wider in region.with_sources(has_masks=True), region.with_sources(has_masks=False):
-                if handle := calls.handle_of(wider):
+                if handle := handle_of(wider, known):
                     replace(wider, region.nodes, handle)
                     part.recompile()
                     break

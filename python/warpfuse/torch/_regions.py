@@ -72,6 +72,14 @@ class Region:
         own = set(self.nodes)
         return list({x: 0 for node in self.nodes for x in node.all_input_nodes if x not in own})
 
+    @property
+    def tensors(self) -> list[Node]:
+        return [x for x in self.inputs if isinstance(value_of(x), FakeTensor)]
+
+    @property
+    def integers(self) -> list[Node]:
+        return [x for x in self.inputs if isinstance(value_of(x), (int, torch.SymInt))]
+
     def with_sources(self, has_masks: bool) -> "Region":
         """With copies of the nodes that arrange its operands, and of those that make its masks."""
         scores = [x.shape[-2:] for x in map(value_of, self.nodes[:1]) if isinstance(x, FakeTensor)]
