@@ -37,8 +37,10 @@ struct ChainSizes {
     return std::max(2 * in_steps(keys, 128) * widths / flops_per_byte,
                     2 * (head_size + value_size));
   }
+  /// A product with a short side hides only most of its arithmetic behind its traffic.
   double product_time(double width) const {
-    return std::max(2 * keys * width / flops_per_byte, 2 * (keys + width));
+    const double arithmetic = 2 * keys * width / flops_per_byte, traffic = 2 * (keys + width);
+    return std::max(arithmetic, traffic) + std::min(arithmetic, traffic) / 4;
   }
 };
 

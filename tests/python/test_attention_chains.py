@@ -391,6 +391,12 @@ def test_other_formulas_stay_as_they_are(name):
     assert "attention" not in families(lambda xp, *x: NO_CHAINS[name](*x), *specs)
 
 
+@pytest.mark.parametrize("length", [4096, 8192, 65536])
+def test_sigmoid_attention_fuses_at_any_length(length):
+    specs = [wf.spec((2, 16, length, 128), wf.bfloat16)] * 3
+    assert families(lambda xp, q, k, v: wf.nn.sigmoid(q @ k.mT - 8) @ v, *specs) == ["attention"]
+
+
 @pytest.mark.parametrize(
     ("widths", "target", "fuses"),
     [
