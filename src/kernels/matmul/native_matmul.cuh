@@ -79,10 +79,9 @@ WF_DEVICE void run_native_matmul(const Body& body) {
     rows.fetch(buffer(step)), columns.fetch(buffer(step) + A::capacity), commit_copies();
   };
   WF_NO_UNROLL for (int step = 0; step < depth - 1; ++step) fetch(step);
+  wait_for_copy_groups<depth - 2>(), sync_block();
   WF_NO_UNROLL for (int step = 0; step * A::step_k < k; ++step) {
     const T *of_a = buffer(step), *of_b = of_a + A::capacity;
-    wait_for_copy_groups<depth - 2>();
-    sync_block();
     double y[4][4];  // for each eight columns, and each four values of k
     WF_UNROLL for (int j = 0; j < 4; ++j) {
       WF_UNROLL for (int e = 0; e < 4; ++e) y[j][e] =
@@ -92,9 +91,11 @@ WF_DEVICE void run_native_matmul(const Body& body) {
       double x[8];
       WF_UNROLL for (int e = 0; e < 8; ++e) x[e] =
           read(of_a + A::place(first_row + 16 * i + e % 2 * 8 + line, e / 2 * 4 + part));
+      // The wait for the next step comes while the tensor cores have work, and so do its copies.
+      if (i == 1) wait_for_copy_groups<depth - 3>(), sync_block();
       WF_UNROLL for (int j = 0; j < 4; ++j)
           mma_float64(results[i].template slice<8>(8 * j).values, x, y[j]);
-      if (i == 1) fetch(step + depth - 1);  // while the tensor cores have work
+      if (i == 1) fetch(step + depth - 1);
     }
   }
   wait_for_copies();
