@@ -20,7 +20,7 @@ from ._lowering import cast
 from ._operators import define, empty_image, needs_aten
 
 # Up to this many terms are one kernel. More are a reduction along each axis in turn.
-MAX_TERMS = 16
+MAX_TERMS = 36
 
 
 @dataclasses.dataclass
