@@ -18,7 +18,7 @@ from .._core import Error, Expr
 from ._editing import add_call, become, shape_of
 from ._lowering import cast, is_float, lowers, with_node
 from ._operators import define, empty_image
-from ._resampling import Band, along_last, banded, repeated
+from ._resampling import MAX_TERMS, Band, along_last, banded, repeated
 
 aten = torch.ops.aten
 # A kernel reads each element of a window with an instruction of its own, up to this many.
@@ -305,7 +305,9 @@ def adaptive_avg_pool(x: Expr, counts: Sequence[int]) -> Any:
     require_floats(x)
     if axes := even_windows(x.shape, counts):
         return mean_pool(x, axes, shares(axes))
-    return banded(x, list(map(adaptive_band, x.shape[-len(counts) :], counts)))
+    bands = list(map(adaptive_band, x.shape[-len(counts) :], counts))
+    # Up to 6 by 6, one pass is faster than two. The weights of a longer side would spill.
+    return banded(x, bands, 36 if all(band.width <= 6 for band in bands) else MAX_TERMS)
 
 
 @with_node("_adaptive_avg_pool2d_backward.default _adaptive_avg_pool3d_backward.default")

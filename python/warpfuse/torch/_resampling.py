@@ -20,7 +20,7 @@ from ._lowering import cast
 from ._operators import define, empty_image, needs_aten
 
 # Up to this many terms are one kernel. More are a reduction along each axis in turn.
-MAX_TERMS = 36
+MAX_TERMS = 16
 
 
 @dataclasses.dataclass
@@ -61,11 +61,11 @@ def tables(band: Band, length: int) -> tuple[Any, Any]:
     return cast(inside, wf.int32), wf.where(inside == at, weights, 0)
 
 
-def banded(x: Expr, bands: Sequence[Band]) -> Any:
+def banded(x: Expr, bands: Sequence[Band], max_terms: int = MAX_TERMS) -> Any:
     """Along the last axes."""
     lengths, wide = x.shape[-len(bands) :], wf.result_type(x.dtype, wf.float32)
     places, weights = zip(*map(tables, bands, lengths), strict=True)
-    if math.prod(band.width for band in bands) > MAX_TERMS:
+    if math.prod(band.width for band in bands) > max_terms:
         x = cast(x, wide)
         for axis, at, weight in zip(range(-len(bands), 0), places, weights, strict=True):
             terms = wf.take(x, at, axis, mode="clip")
