@@ -137,6 +137,8 @@ TEST_P(Hardware, CopiesThatClearWhatTheyDoNotRead) {
          [](int i) { return i / 2 % 2 == 1 ? 300 + i : 0; });
   expect(after("copy_or_clear<4>(shared + t, in + 300 + t, t % 2);"),
          [](int i) { return i % 2 == 1 ? 300 + i : 0; });
+  expect(after("if (t < 16) copy_at_most(shared + 4 * t, in + 300 + 4 * t, t % 5 * 4);"),
+         [](int i) { return i % 4 < i / 4 % 5 ? 300 + i : 0; });
   // What is not read need not exist.
   expect(after("if (t < 16) copy_or_clear<16>(shared + 4 * t, t % 3 ? in + 300 + 4 * t : nullptr, "
                "t % 3);"),
@@ -322,7 +324,25 @@ TEST_P(MmaSync, OfEachPairOf8BitFloats) {
   }
 }
 
+TEST_P(Hopper, StoresMatricesAsTheyAreLoaded) {
+  expect(R"(for (int n = t; n < 128; n += 32) write(shared + n, n);
+            sync_block(); unsigned words[4];
+            load_matrices<false>(words, shared_address(shared + 4 * t)); sync_block();
+            store_matrices(shared_address(shared + 4 * (31 - t)), words); sync_block();
+            write(out + i, read(shared + i));)",
+         [](int i) { return 4 * (31 - i / 4) + i % 4; },
+         {.blocks = 4, .threads = 32, .shared_bytes = 512});
+}
+
 // ---- TMA and wgmma
+
+TEST_P(Hopper, TmaAddsFloats) {
+  // Twice 1.5 is 3, whose bits these are.
+  expect(R"(write((float*)shared + t, 1.5F);
+            fence_async_proxy(); sync_block();
+            if (t < 2) tma_add((float*)out, (float*)shared, 128), wait_for_tma_adds();)",
+         [](int i) { return i < 32 ? 0x40400000 : 0; });
+}
 
 constexpr const char* expect_a_box = R"(
     char* box = shared_memory() + 1024;
@@ -400,6 +420,19 @@ TEST_P(TensorUnits, MatmulsFromRegisters) {
                 "int(sums[{4}] * 0x1p24F) + int(sums[{6}] * 0x1p24F)", [](int t) {
                   int sum = 0;
                   for (int k = 0; k < 64; ++k) sum += half(k, 8 + t % 4 * 2);
+                  return sum;
+                });
+}
+
+TEST_P(TensorUnits, MatmulsOfThirtyTwoColumns) {
+  // Each sum is that of a row of the tile.
+  expect_matmul(R"(Accumulator<32> sums; RegisterOperand<float16, 64> ones;
+                   for (auto pair : ones.pairs()) ones[pair] = 0x3c003c00;
+                   Mma<Wgmma>::fence(ones);
+                   Mma<Wgmma>::multiply(sums, ones, SharedOperand<Tile>::of(tile).slice<32>(0));)",
+                "int(sums[{8}] * 0x1p24F)", [](int t) {
+                  int sum = 0;
+                  for (int k = 0; k < 64; ++k) sum += half(16 + t % 4 * 2, k);
                   return sum;
                 });
 }

@@ -22,10 +22,13 @@ std::string expand_home(const std::string& folder) {
 
 /// Whether the planner would build it from plain products and array math, which is slow.
 bool lacks_kernel(const NodePtr& node, const Gpu& gpu) {
-  if (node->is<kind::Attention>()) {
-    return std::ranges::none_of(
-        topological_order(fuse_attention({node}, {}, gpu)),
-        [](const NodePtr& part) { return config_of<AttentionConfig>(*part) != nullptr; });
+  const bool forward = node->is<kind::Attention>();
+  if (forward || (node->is<kind::Result>() && node->operands[0]->is<kind::AttentionGradient>())) {
+    const Nodes parts = topological_order(fuse_attention({node}, {}, gpu));
+    return std::ranges::none_of(parts, [&](const NodePtr& part) {
+      const auto* config = config_of<AttentionConfig>(*part);
+      return config != nullptr && (config->pass == Pass::forward) == forward;
+    });
   }
   if (!node->is<kind::Matmul>()) return false;
   const Product product = Product::of(*node);

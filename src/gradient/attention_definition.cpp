@@ -103,7 +103,7 @@ class ChunkScores {
     const Expr key(chunk_.at[parameter::key]);
     const auto spread = [&](const Expr& x) { return broadcast(x.node(), space_); };
     const Expr word(make_node(
-        kind::Map{Op::random_bits}, int64, space_,
+        kind::Map{Op::dropout_bits}, int64, space_,
         {spread(applied(rules_.seed)), spread(applied(rules_.stream)), spread(key >> 1)}));
     const Expr drawn = word >> (key & 1) * 16 & 0xffff;
     return where(drawn >= applied(rules_.threshold), applied(rules_.weight), 0);

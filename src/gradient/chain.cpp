@@ -24,8 +24,10 @@ Expr as_array(const Framed& array, const Frame& frame) {
 }
 
 bool is_plain_product(const Node& node) {
-  return node.is<kind::Matmul>() && node.operands.size() == 2 &&
-         node.operands[0]->dtype == node.dtype && node.operands[1]->dtype == node.dtype;
+  const auto* how = node.as<kind::Matmul>();
+  return how != nullptr && (is_half(node.dtype) || how->method != kind::Matmul::Method::native) &&
+         node.operands.size() == 2 && node.operands[0]->dtype == node.dtype &&
+         node.operands[1]->dtype == node.dtype;
 }
 
 /// What the weights come from: the nodes of their size, up to the nearest products.
@@ -257,16 +259,20 @@ class ChainReader : ChainAxes {
 
 }  // namespace
 
+bool may_end_chain(const Node& node) {
+  return is_plain_product(node) && (is_half(node.dtype) || node.dtype == float32);
+}
+
 std::vector<Chain> chains_into(const NodePtr& second, const Users& users) {
   std::vector<Chain> found;
-  if (!is_plain_product(*second) || !is_half(second->dtype)) return found;
+  if (!may_end_chain(*second)) return found;
   for (const int side : {0, 1}) {
-    if (second->shape.end()[side == 1 ? -2 : -1] > max_head_size) continue;
+    if (second->shape.end()[side == 1 ? -2 : -1] > max_wide_head_size) continue;
     const Sources sources(second->operands[side]);
     // A rule would call Philox for each score, where a map calls it once for four.
     if (sources.draws) continue;
     for (const NodePtr& first : sources.products) {
-      if (first->operands[0]->shape.back() > max_head_size) continue;
+      if (first->operands[0]->shape.back() > max_wide_head_size) continue;
       for (const bool down : {false, true}) {
         try {
           Chain chain = ChainReader({first, second, side, down, users}).read();

@@ -20,6 +20,9 @@ struct Chain {
   std::pair<const Node*, NodePtr> weights;
 };
 
+/// Whether the node is a product of a kind that a kernel could run.
+bool may_end_chain(const Node& node);
+
 /// Those that end in this node, and that a kernel could run.
 std::vector<Chain> chains_into(const NodePtr& second, const Users& users);
 

@@ -138,7 +138,7 @@ Framed ChainAxes::bare(Framed array) {
     array = unarranged(array);
     const Node& node = *array.node;
     const bool multiplies = is_map(node, Op::multiply);
-    if (is_conversion(node) && node.dtype == float32 && is_half(node.operands[0]->dtype)) {
+    if (is_conversion(node) && node.dtype == float32 && node.operands[0]->dtype == second_->dtype) {
       array.node = NodePtr(node.operands[0]);
       continue;
     }

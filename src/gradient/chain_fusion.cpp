@@ -20,6 +20,7 @@ constexpr double launch_bytes = 16 << 20;
 struct ChainSizes {
   double key_matrices, rows, keys, head_size, value_size;  // the rows are those of all heads
   bool normalizes;
+  bool is_usual;  // every pass has a kernel, which is about as fast as a product
 
   explicit ChainSizes(const Node& attention)
       : key_matrices(double(attention.operands[1]->shape[0] * attention.operands[1]->shape[1])),
@@ -27,7 +28,8 @@ struct ChainSizes {
         keys(double(attention.operands[1]->shape[2])),
         head_size(double(attention.operands[1]->shape[3])),
         value_size(double(attention.shape[3])),
-        normalizes(attention.as<kind::Attention>()->rules->normalizes()) {}
+        normalizes(attention.as<kind::Attention>()->rules->normalizes()),
+        is_usual(is_half(attention.dtype) && std::max(head_size, value_size) <= max_head_size) {}
 
   static double in_steps(double length, double step) { return std::ceil(length / step) * step; }
 
@@ -81,17 +83,15 @@ bool gains_backward(const Chain& chain) {
 std::vector<Chain> find_chains(const Nodes& outputs, const Nodes& order,
                                const std::function<bool(const Chain&, const Users&)>& wanted) {
   std::vector<Chain> all, chosen;
-  const auto is_half_product = [](const NodePtr& node) {
-    return node->is<kind::Matmul>() && is_half(node->dtype);
-  };
-  if (std::ranges::none_of(order, is_half_product)) return {};
+  if (std::ranges::none_of(order, [](const NodePtr& node) { return may_end_chain(*node); }))
+    return {};
   Users users(order.size());
   for (const NodePtr& output : outputs) users[output.get()].emplace_back();
   for (const NodePtr& node : order) {
     for (const NodePtr& operand : node->operands) users[operand.get()].push_back(node);
   }
   for (const NodePtr& node : order) {
-    if (!is_half_product(node)) continue;
+    if (!may_end_chain(*node)) continue;
     const OriginScope scope(node->origin);
     for (Chain& chain : chains_into(node, users)) {
       if (wanted(chain, users)) all.push_back(std::move(chain));
@@ -112,11 +112,13 @@ std::vector<Chain> find_chains(const Nodes& outputs, const Nodes& order,
 
 }  // namespace
 
-Nodes with_chains_fused(const Nodes& outputs, bool has_fast_products) {
+Nodes with_chains_fused(const Nodes& outputs, const std::function<bool(const Node&)>& has_kernel,
+                        bool has_fast_products) {
   const auto wanted = [&](const Chain& chain, const Users& users) {
-    const bool saves_much =
-        ChainSizes(*chain.attention).normalizes && chain.weights.first == nullptr;
-    return (has_fast_products || saves_much) && gains_forward(chain, users);
+    const ChainSizes sizes(*chain.attention);
+    const bool saves_much = sizes.normalizes && chain.weights.first == nullptr;
+    return ((has_fast_products && sizes.is_usual) || saves_much) && has_kernel(*chain.attention) &&
+           gains_forward(chain, users);
   };
   const Nodes order = topological_order(outputs);
   Replacements replacements, weights;
@@ -142,7 +144,8 @@ Nodes with_active_chains_fused(const Nodes& outputs, const NodeSet& variables) {
       topological_order(outputs, [&](const Node& node) { return variables.contains(&node); });
   const NodeSet active = active_nodes(order, variables);
   const auto wanted = [&](const Chain& chain, const Users& users) {
-    return active.contains(chain.second) && gains_forward(chain, users) && gains_backward(chain);
+    return active.contains(chain.second) && ChainSizes(*chain.attention).is_usual &&
+           gains_forward(chain, users) && gains_backward(chain);
   };
   // Weights that are wanted too keep their formula, whose gradient has products of 16 bits.
   Replacements replacements;

@@ -187,6 +187,8 @@ constexpr std::array<OpInfo, op_count> table = {
         .fast = "fast_logistic({0}, {1})"),
     ROW(random_bits, integer, 50, TERNARY(scalar::random_bits(a, b, c)),
         "random_bits({0}, {1}, {2})"),
+    ROW(dropout_bits, integer, 35, TERNARY(scalar::random_bits(a, b, c, 7)),
+        "random_bits({0}, {1}, {2}, dropout_rounds)"),
 };
 
 static_assert(std::ranges::all_of(table,

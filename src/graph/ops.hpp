@@ -80,8 +80,9 @@ enum class Op : std::uint8_t {
   divide_by_shared,  // a / b, where many elements have one b; only the planner makes this
   logistic,          // a / (1 + exp(b))
   random_bits,       // (seed, counter, position), all int64: that 32-bit word of Philox's stream
+  dropout_bits,      // the same after only seven rounds, for attention's weights
 };
-constexpr int op_count = static_cast<int>(Op::random_bits) + 1;
+constexpr int op_count = static_cast<int>(Op::dropout_bits) + 1;
 
 /// Which operands an operation takes, once they are promoted to one type, and what it gives.
 enum class TypeRule : std::uint8_t {

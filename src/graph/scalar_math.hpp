@@ -84,11 +84,12 @@ inline Integer shift_right(Integer x, Integer count) {
 }
 
 /// Philox 4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3"), keyed by `seed`.
-inline Integer random_bits(std::uint64_t seed, std::uint64_t counter, std::uint64_t position) {
+inline Integer random_bits(std::uint64_t seed, std::uint64_t counter, std::uint64_t position,
+                           std::uint32_t rounds = 10) {
   const auto low = [](std::uint64_t x) { return static_cast<std::uint32_t>(x); };
   const auto high = [&](std::uint64_t x) { return low(x >> 32); };
   std::array words = {low(position / 4), high(position / 4), low(counter), high(counter)};
-  for (std::uint32_t round = 0; round < 10; ++round) {
+  for (std::uint32_t round = 0; round < rounds; ++round) {
     const std::uint64_t p = words[0] * 0xD2511F53ULL;
     const std::uint64_t q = words[2] * 0xCD9E8D57ULL;
     words = {high(q) ^ words[1] ^ (low(seed) + round * 0x9E3779B9U), low(q),

@@ -53,7 +53,7 @@ Nodes visible_shares(const Node& node) {
   const Expr query = maximum(length - queries + along * queries, 0);
   const Expr shown = (key < length) & (queries > 0) &
                      sample("visible", {batch, head, query, where(key < length, key, 0)});
-  const std::int64_t tokens = operand_at(node, "q")->shape[2];
+  const std::int64_t tokens = node.shape[2];
   return {(share(where(shown, queries, 0)) * space[0] / tokens).node(),
           share(any(shown, 1)).node()};
 }
@@ -63,19 +63,13 @@ Nodes visible_shares(const Node& node) {
 std::int64_t attention_tiles(const Node& node) {
   const auto& tiles = *config_of<AttentionConfig>(node);
   const bool by_keys = keeps_keys(tiles.pass);
-  const Shape& own = operand_at(node, by_keys ? "k" : "q")->shape;
+  Shape own = operand_at(node, by_keys ? "k" : "q")->shape;
+  if (tiles.packed) std::swap(own[1], own[2]);
   const std::int64_t along =
       ceil_div(own[2], by_keys ? tiles.tile_keys : tiles.tile_rows / tiles.group);
   // Paged sequences share one axis of tokens, but never a tile.
   const std::int64_t sequences = tiles.paged ? score_space(node)[0] : 1;
   return node.shape[0] * own[0] * (own[1] / tiles.group) * std::max(along, sequences);
-}
-
-std::int64_t key_bytes(const Node& node) {
-  const Shape& space = score_space(node);
-  const Node& k = *operand_at(node, "k");
-  const std::int64_t row = k.shape[3] + operand_at(node, "v")->shape[3];
-  return space[0] * k.shape[1] * space[3] * row * itemsize(k.dtype);
 }
 
 std::optional<Visible> MaskSampler::visible(const Node& node) {

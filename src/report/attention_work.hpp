@@ -14,9 +14,6 @@ namespace warpfuse {
 
 /// The tiles of queries, or of keys, that its blocks share out.
 std::int64_t attention_tiles(const Node& node);
-/// Of the keys and values, if it reads them all.
-std::int64_t key_bytes(const Node& node);
-
 struct Visible {
   double scores = 1;  // the share that the mask and the lengths show
   double keys = 1;    // the share that some query sees

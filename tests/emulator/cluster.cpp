@@ -121,11 +121,20 @@ class Cluster final : public Machine {
     return shared_.offset_of(pointer);
   }
 
-  void copy_async(void* to, const void* from, int bytes, bool wanted) override {
-    if (wanted) global_.check({Access::read, static_cast<const char*>(from), bytes, bytes});
+  void copy_async(void* to, const void* from, int bytes, int wanted) override {
+    if (wanted > 0) global_.check({Access::read, static_cast<const char*>(from), wanted, bytes});
     self_->copies.push_back(
-        start("an async copy", {{Access::write, in_block(to, self_->rank), bytes, bytes}},
-              [=] { wanted ? std::memcpy(to, from, bytes) : std::memset(to, 0, bytes); }));
+        start("an async copy", {{Access::write, in_block(to, self_->rank), bytes, bytes}}, [=] {
+          std::memset(to, 0, bytes);
+          std::copy_n(static_cast<const char*>(from), wanted, static_cast<char*>(to));
+        }));
+  }
+
+  void add_async(float* to, const float* from, int bytes) override {
+    global_.check({Access::atomic, reinterpret_cast<const char*>(to), bytes, 16});
+    self_->copies.push_back(
+        start("a TMA addition", {{Access::read, reinterpret_cast<const char*>(from), bytes, 16}},
+              [=] { std::transform(from, from + bytes / 4, to, to, std::plus<>()); }));
   }
 
   void commit_copies() override { self_->batches.push_back(std::exchange(self_->copies, {})); }

@@ -380,7 +380,7 @@ NO_CHAINS = {
     "dropout": lambda q, k, v: wf.nn.dropout(wf.nn.softmax(q @ k.mT)) @ v,
     "the scores too": lambda q, k, v: (wf.nn.softmax(s := q @ k.mT) @ v, s),
     "activations too": lambda q, k, v: ((h := wf.nn.relu(q @ k.mT)) @ v, h),
-    "float32": lambda *x: wf.nn.softmax(x[0].astype(wf.float32) @ x[1].mT) @ x[2],
+    "float32 with no softmax": lambda *x: wf.nn.relu(x[0].astype(wf.float32) @ x[1].mT) @ x[2],
 }
 
 

@@ -52,6 +52,10 @@ def check(inputs, **options):
 SHAPES = {
     "64, grouped": ({"heads": (6, 2), "lengths": (200, 333), "sizes": (64, 64)}, masks.causal(133)),
     "128, float16": ({"sizes": (128, 128), "dtype": torch.float16}, masks.causal()),
+    "96, with dq deferred": (
+        {"batch": 3, "heads": (4, 1), "lengths": (260, 270), "sizes": (96, 96)},
+        masks.causal(-20),
+    ),
     "256": ({"batch": 1, "lengths": (260, 260), "sizes": (256, 256)}, masks.sliding_window(70)),
     "odd sizes": ({"heads": (3, 1), "lengths": (129, 65), "sizes": (37, 75)}, None),
     "192 and 128, one query": ({"lengths": (1, 200), "sizes": (192, 128)}, None),
@@ -385,9 +389,9 @@ def test_heads_too_wide_for_the_kernel(device):
     check(qkv(device, batch=1, lengths=(70, 90), sizes=(320, 264)), mask=masks.causal(20))
 
 
-def test_wide_heads_read_their_cache_as_it_is():
+def test_wide_heads_read_their_cache_as_it_is_where_they_have_no_kernel():
     q, cache = wf.spec((64, 128, 1, 576), wf.bfloat16), wf.spec((64, 1, 4096, 576), wf.bfloat16)
-    report = wf.jit(lambda q, c: wf.attention(q, c, c[..., :512])).explain(q, cache, target="h200")
+    report = wf.jit(lambda q, c: wf.attention(q, c, c[..., :512])).explain(q, cache, target="a100")
     assert [step.family for step in report.steps] == ["matmul", "reduce", "matmul"]
 
 

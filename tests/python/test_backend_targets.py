@@ -48,6 +48,14 @@ def test_attention_that_has_no_kernel_is_left(dtype, size):
     assert not families & {"attention", "library"}
 
 
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 64), (torch.bfloat16, 512)])
+def test_attention_that_has_only_a_forward_kernel_is_taken_in_inference(dtype, size):
+    function = compiled(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True))
+    left, families = choices(function, "h100", *(x.detach() for x in heads(dtype, size)))
+    assert not left
+    assert "attention" in families
+
+
 def test_plain_attention_is_left_on_a_b200_alone():
     function = compiled(causal)
     for target in "rtx3090", "b200", "rtx3090":

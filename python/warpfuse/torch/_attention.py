@@ -133,15 +133,16 @@ def pytorchs_kernel(*args: Any, **kwargs: Any) -> None:
     raise Error("Warpfuse has no faster kernel for this attention on this GPU")
 
 
-def is_better_left(q: Any, k: Any, v: Any) -> bool:
+def is_better_left(q: Any, k: Any, v: Any, trains: bool) -> bool:
     """To PyTorch. The kernel takes any rule that a tensor's mask or dropout makes."""
     if (gpu := gpu_for(q.device)) is None:
         return False
     found = []
 
     def ask() -> Any:
-        arrays = (wf.empty([example(n) for n in x.shape], x.dtype) for x in (q, k, v))
-        found.append(_core.lacks_kernel(wf.attention(*arrays), gpu))
+        arrays = [wf.empty([example(n) for n in x.shape], x.dtype) for x in (q, k, v)]
+        out, pullback = wf.vjp(wf.attention, *arrays)
+        found.append(_core.lacks_kernel(pullback(out)[0] if trains else out, gpu))
         return wf.empty(())
 
     SelfContained(ask)._bind()
@@ -194,7 +195,7 @@ def scaled_dot_product_attention(
     q4 = q4.expand(-1, heads, -1, -1)
     mask = None if attn_mask is None else four_axes(attn_mask, False)
     settings = is_causal, keywords.get("scale"), dropout_p
-    if is_better_left(q4, k4, v4):
+    if is_better_left(q4, k4, v4, trains=expected.requires_grad):
         if not q.is_meta:
             return as_pytorch_would()
         return as_on_a_gpu(q4, k4, v4, mask, *settings).reshape(expected.shape)

@@ -20,12 +20,24 @@ std::vector<ValueId> loads_for(const Node& node, const Body& rules,
   return needed;
 }
 
+/// See wide_attention.cuh.
+bool has_follower(const Node& node) { return node.shape[4] > max_head_size; }
+
+/// Of one warpgroup's sums.
+int value_columns(const Node& node) {
+  const auto& tiles = *config_of<AttentionConfig>(node);
+  const int step = tiles.warp_specialized || tiles.pieces > 1 ? panel_width : 32;
+  return static_cast<int>(round_up(has_follower(node) ? node.shape[4] / 2 : node.shape[4], step));
+}
+
 /// What the kernel keeps in shared memory.
 struct Buffers {
   int query_bytes = 0;
   int tile_bytes = 0;    // of keys and values
   int narrow_bytes = 0;  // of the same as they land, if that is in FP8
+  int handover_bytes = 0;
   int room = 0;
+  bool holds_queries = false;  // in registers, so that their buffer is free for the next
   std::optional<MultistageBlock> multistage;
   Staging staging;
   std::map<ValueId, int> pitches;  // of what is staged
@@ -33,13 +45,18 @@ struct Buffers {
   Buffers(const Node& node, const Body& rules, const Gpu& gpu)
       : room(gpu.shared_bytes_per_block - bookkeeping_bytes) {
     const auto& tiles = *config_of<AttentionConfig>(node);
+    if (has_follower(node)) handover_bytes = 128 * (tiles.tile_keys + 2 * vector_bytes);
+    const int columns = (has_follower(node) ? 2 : tiles.pieces) * value_columns(node);
     const auto length = [&](const char* which) { return operand_at(node, which)->shape[3]; };
     query_bytes = tiles.tile_rows * row_bytes(length("q"));
-    tile_bytes = tiles.tile_keys * (row_bytes(length("k")) + row_bytes(length("v")));
+    holds_queries = 16 * tiles.held_steps >= length("q");
+    tile_bytes =
+        tiles.tile_keys * (row_bytes(length("k")) + (tiles.latent ? 0 : row_bytes(columns)));
     if (itemsize(operand_at(node, "k")->dtype) == 1)
       narrow_bytes = tiles.tile_keys * (row_bytes(length("k"), 1) + row_bytes(length("v"), 1));
-    int taken = query_bytes + 2 * tile_bytes;
-    if (!gpu.warp_specializes()) {
+    // A latent tile is held for two steps, so a third must be on its way.
+    int taken = query_bytes + (tiles.latent ? 3 : 2) * tile_bytes + handover_bytes;
+    if (!tiles.warp_specialized) {
       multistage.emplace(tiles, *operand_at(node, "k"), *operand_at(node, "v"), gpu);
       taken = multistage->shared_bytes;
     }
@@ -52,9 +69,14 @@ struct Buffers {
     for (const ValueId id : loads_for(node, rules, {"score", "partial_score", "visible"})) {
       const Access& access = *rules.values[id].access();
       const bool by_query = access.index.strides[2] != 0;
+      // It may be chosen by the batch entry or the head, as a window's mask is in Swin.
+      const bool is_tile = access.guard == no_value &&
+                           std::ranges::none_of(rules.values[id].operands, [&](ValueId index) {
+                             return (rules.values[index].axes & 0b1100) != 0;
+                           });
       // A table of distances is too small to be worth it.
-      if (access.index.strides[3] == 0 || !rules.values[id].operands.empty() ||
-          access.misaligned() || (by_query && access.size < rules.points(0b1100))) {
+      if (access.index.strides[3] == 0 || !is_tile || access.misaligned() ||
+          (by_query && access.size < rules.points(0b1100))) {
         continue;
       }
       // The padding spreads a warp's eight rows over the banks.
@@ -75,13 +97,16 @@ struct Buffers {
       source.constant("threads", multistage->threads);
       return multistage->shared_bytes + staging.bytes;
     }
-    int left = room - query_bytes - 2 * (tile_bytes + narrow_bytes) - staging.bytes;
+    int left =
+        room - query_bytes - 2 * (tile_bytes + narrow_bytes) - staging.bytes - handover_bytes;
     const auto deepen = [&](const char* name, int depth, int most, int bytes) {
       for (; depth < most && left >= bytes; ++depth) left -= bytes;
       source.constant(name, depth);
     };
-    deepen("staged_depth", 1, 2, staging.bytes);
-    deepen("query_depth", 1, 2, query_bytes);
+    // Wide queries would take the room of several tiles.
+    const bool are_wide = query_bytes > tile_bytes;
+    deepen("staged_depth", 1, are_wide ? 1 : 2, staging.bytes);
+    deepen("query_depth", 1, are_wide || holds_queries ? 1 : 2, query_bytes);
     if (narrow_bytes > 0) deepen("narrow_depth", 2, 4, narrow_bytes);
     deepen("depth", 2, narrow_bytes > 0 ? 2 : 4, tile_bytes);
     return room - left + bookkeeping_bytes;
@@ -104,6 +129,7 @@ void describe_staged(Source& source, const Node& node, const Buffers& buffers) {
   for (const auto& [id, offset] : buffers.staging.slots) {
     const int pitch = buffers.pitches.at(id);
     pitches += fmt::format("offset == {} ? {} : ", offset, pitch);
+    each.load_for(source.body.values[id].operands);
     const std::string start = each.address(id);
     const std::string query_step = each.stride(id, 2);
     each.line(fmt::format("use(StagedArray<{}, {}, {}>{{{}, {}, {}}});", source.element_type(id),
@@ -118,18 +144,19 @@ void describe_staged(Source& source, const Node& node, const Buffers& buffers) {
 std::int64_t describe_items(KernelArguments& arguments, const Node& node, const Gpu& gpu) {
   const auto& tiles = *config_of<AttentionConfig>(node);
   const Shape& space = score_space(node);
-  const Shape& q = operand_at(node, "q")->shape;
+  const std::int64_t tokens = node.shape[2], heads = node.shape[3];
   const std::int64_t key_heads = operand_at(node, "k")->shape[1];
   const std::int64_t parts = node.shape[0];
   const std::int64_t tile_tokens = tiles.tile_rows / tiles.group;
   const std::int64_t query_tiles =
-      tiles.paged ? space[0] + 1 + q[2] / tile_tokens : ceil_div(q[2], tile_tokens);
-  const std::int64_t units = q[0] * q[1] / tiles.group * parts;
-  const std::int64_t unit_bytes =
-      ceil_div(2 * space[3] * (q[3] + node.shape[4]) * key_heads * tiles.group, q[1] * parts);
+      tiles.paged ? space[0] + 1 + tokens / tile_tokens : ceil_div(tokens, tile_tokens);
+  const std::int64_t units = node.shape[1] * heads / tiles.group * parts;
+  const std::int64_t unit_bytes = ceil_div(
+      2 * space[3] * (operand_at(node, "q")->shape[3] + node.shape[4]) * key_heads * tiles.group,
+      heads * parts);
   const std::int64_t sections =
       tiles.paged ? 1 : std::min(ceil_div(units * unit_bytes, section_bytes), units);
-  const std::int64_t blocks = blocks_for(units * query_tiles, gpu);
+  const std::int64_t blocks = blocks_for(units * query_tiles, node, gpu);
 
   arguments.band_order("order", units, ceil_div(units, sections), query_tiles);
   for (const auto& [name, value] :
@@ -137,9 +164,9 @@ std::int64_t describe_items(KernelArguments& arguments, const Node& node, const 
                                                                    {"blocks", blocks},
                                                                    {"query_tiles", query_tiles},
                                                                    {"sequences", space[0]},
-                                                                   {"heads", q[1]},
+                                                                   {"heads", heads},
                                                                    {"key_heads", key_heads},
-                                                                   {"tokens", q[2]},
+                                                                   {"tokens", tokens},
                                                                    {"keys", space[3]},
                                                                    {"value_size", node.shape[4]}}) {
     arguments.number(name, int32, value);
@@ -147,8 +174,8 @@ std::int64_t describe_items(KernelArguments& arguments, const Node& node, const 
   for (const auto& [name, value] : std::initializer_list<std::pair<const char*, std::int64_t>>{
            {"parts", parts},
            {"group", tiles.group},
-           {"head_groups", q[1] / tiles.group},
-           {"heads_per_key", q[1] / key_heads},
+           {"head_groups", heads / tiles.group},
+           {"heads_per_key", heads / key_heads},
            {"tile_tokens", tile_tokens},
            {"slots", operand_at(node, "k")->shape[2]}}) {
     arguments.divider(name, int32, value);
@@ -163,10 +190,11 @@ void describe_arrays(KernelArguments& arguments, const Task& task) {
   const auto box_rows =
       static_cast<int>(tiles.paged ? std::gcd(slots, tiles.tile_keys) : tiles.tile_keys);
   const auto tiled = std::bind_front(describe_input, std::ref(arguments), std::cref(task));
-  tiled("q", "q", tiles.packed ? 1 : tiles.tile_rows);
+  tiled("q", "q", tiles.packed ? tiles.group : tiles.tile_rows);
   tiled("k", "k", box_rows);
-  tiled("v", "v", box_rows);
-  if (task.gpu.warp_specializes()) tiled("v_rows", "v", 1), tiled("v_eights", "v", 8);
+  const char* v = tiles.latent ? "k" : "v";
+  tiled("v", v, box_rows);
+  if (tiles.warp_specialized) tiled("v_rows", v, 1), tiled("v_eights", v, 8);
   arguments.number("box_rows", int32, box_rows);
 
   describe_result(arguments, "out", task.around.buffer(&node), node.shape);
@@ -187,13 +215,13 @@ Step attention_step(const Task& task, const Body& rules) {
   const auto& tiles = *config_of<AttentionConfig>(node);
   const Node& q = *operand_at(node, "q");
   const Node& k = *operand_at(node, "k");
-  const Node& v = *operand_at(node, "v");
+  const Node& v = tiles.latent ? k : *operand_at(node, "v");
   const Shape& space = score_space(node);
 
   const Buffers buffers(node, rules, gpu);
   Source source(rules, {.pack_size = 2, .ragged = true, .index = index_type(rules)}, space,
                 buffers.staging);
-  const bool specialized = gpu.warp_specializes();
+  const bool specialized = tiles.warp_specialized;
   source.resident_blocks = specialized ? 1 : buffers.multistage->resident;
   source.flag("warp_specialized", specialized);
   source.constant("slabs", tiles.slabs);
@@ -211,12 +239,15 @@ Step attention_step(const Task& task, const Body& rules) {
   source.flag("keeps_softmax", task.result(3).has_value());
   source.flag("paged", tiles.paged);
   source.flag("packed", tiles.packed);
+  source.flag("latent", tiles.latent);
+  source.flag("has_follower", has_follower(node));
+  source.constant("pieces", tiles.pieces);
+  source.constant("held_steps", tiles.held_steps);
   source.flag("hides_keys", tiles.paged || !operand_at(node, "key_is_seen")->is<kind::Constant>());
   source.constant("tile_rows", tiles.tile_rows);
   source.constant("tile_keys", tiles.tile_keys);
-  source.constant("head_steps", static_cast<int>(ceil_div(q.shape[3], 16)));
-  source.constant("value_columns",
-                  static_cast<int>(round_up(v.shape[3], specialized ? panel_width : 32)));
+  source.constant("head_steps", static_cast<int>(ceil_div(q.shape[3], 16 * tiles.pieces)));
+  source.constant("value_columns", value_columns(node));
   const int shared_bytes = buffers.describe(source);
   source.constant("shared_bytes", shared_bytes);
   describe_staged(source, node, buffers);
@@ -235,21 +266,23 @@ Step attention_step(const Task& task, const Body& rules) {
     describe_rule(source, node, name, int32);
   describe_rule(source, node, "value_scale", float32);
 
-  const int threads =
-      specialized ? (widens ? 384 : 128) + 2 * tiles.tile_rows : buffers.multistage->threads;
-  KernelCall call =
-      specialized
-          ? source.finish("attention", widens ? "run_widening_attention" : "run_attention", threads)
-          : source.finish("multistage_attention", "run_multistage_attention", threads);
+  const int helpers = widens ? 384 : has_follower(node) ? 256 : 128;  // with the producers
+  const int threads = specialized ? helpers + 2 * tiles.tile_rows : buffers.multistage->threads;
+  const std::string skeleton = !specialized         ? "multistage_attention"
+                               : has_follower(node) ? "wide_attention"
+                                                    : "attention";
+  KernelCall call = source.finish(
+      skeleton, specialized && widens ? "run_widening_attention" : "run_" + skeleton, threads);
   call.launch = {blocks, threads, 1, shared_bytes};
-  // Both count every score, whether the mask shows it or not.
-  const std::int64_t key_rows = space[0] * k.shape[1] * space[3];
-  return {.family = "attention",
-          .bytes = 2 * q.size() + key_rows * (k.shape[3] + v.shape[3]) * itemsize(k.dtype) +
-                   node.size() * itemsize(node.dtype) + rules.bytes(),
-          .flops = 2 * q.size() / q.shape[3] * space[3] * (k.shape[3] + v.shape[3]),
-          .kernel = make_node(node.kind, node.dtype, node.shape, node.operands),
-          .call = std::move(call)};
+  // Every score counts, whether the mask shows it or not. Three pieces take six products.
+  const std::int64_t widths =
+      (k.shape[3] + (tiles.latent ? node.shape[4] : v.shape[3])) * (tiles.pieces + 1) / 2;
+  return {
+      .family = "attention",
+      .bytes = 2 * q.size() + key_bytes(node) + node.size() * itemsize(node.dtype) + rules.bytes(),
+      .flops = 2 * q.size() / q.shape[3] * space[3] * widths,
+      .kernel = make_node(node.kind, node.dtype, node.shape, node.operands),
+      .call = std::move(call)};
 }
 
 std::vector<Choice> attention_choices(const Task& task) {

@@ -13,36 +13,66 @@
 
 namespace wf {
 
+/// A consumer's tiles. Were they its own members, the compiler would put them in local memory.
 template <class Body>
-struct Consumer : QueryRows<Body> {
+struct ConsumerTiles {
+  /// The queries' first columns, which the tensor cores then need not read for each tile.
+  using Held =
+      RegisterOperand<typename Body::Element, 16 * (Body::held_steps > 0 ? Body::held_steps : 1)>;
+  using Output = Accumulator<Body::value_columns>;
+
+  Held& held;
+  Accumulator<Body::tile_keys>& scores;
+  WeightsOf<Body>& weights;  // the last tile's terms
+  Output& output;
+  Output& sums;  // where the tensor cores add. They truncate, so in float32 it is not `output`
+};
+
+/// It sums the values' columns from `FirstColumn` on.
+template <class Body, int FirstColumn = 0>
+struct Consumer : QueryRows<Body>, ConsumerTiles<Body> {
   using Shared = AttentionShared<Body>;
+  using Tiles = ConsumerTiles<Body>;
   using Mma = MmaOf<Body>;
   using QueryRows<Body>::body, QueryRows<Body>::warp;
+  using Tiles::held, Tiles::scores, Tiles::weights, Tiles::output, Tiles::sums;
   static constexpr int warpgroups = Body::tile_rows / 64;
-  static constexpr int keys = Body::tile_keys;
+  static constexpr int keys = Body::tile_keys, pieces = Body::pieces;
+  static constexpr bool holds_all = Body::held_steps == Body::head_steps;
+  static constexpr bool may_guess =
+      Body::normalizes && pieces == 1 && !Body::stages_full_tiles && !Body::widens;
 
   Shared& shared;
-  // Were these members, the compiler would put the whole struct in local memory.
-  Accumulator<keys>& scores;
-  RegisterOperand<typename Body::Weight, keys>& weights;  // the last tile's terms
-  Accumulator<Body::value_columns>& output;
-
   Cursor<Body::query_depth> next_queries;
   Cursor<Body::depth> next_keys;
   Cursor<Body::depth> next_values;
   Cursor<Body::staged_depth> next_staged;
+  Cursor<1> next_handover;
   unsigned items_begun = 0;
   WeightingOf<Body> softmax;  // of the current item
+  int guessed_wrong = 0;      // in that item
 
   WF_DEVICE Item item(unsigned number) const {
     return read(shared.items + number % Shared::remembered_items);
+  }
+  WF_DEVICE bool met_bad_page(unsigned number) const {
+    return Body::paged && read(shared.bad_pages + number % Shared::remembered_items) != 0;
+  }
+  WF_DEVICE void release_queries() {
+    shared.query_ring.release_by_thread(next_queries.slot);
+    next_queries.advance();
   }
   /// Returns false when there are no more.
   WF_DEVICE bool begin_item() {
     shared.query_ring.wait_until_full(next_queries);
     const Item next = item(items_begun++);
     this->begin(next);
-    softmax = {};
+    softmax = {}, guessed_wrong = 0;
+    const auto rows = shared.queries[next_queries.slot].address().after_rows(16 * warp);
+    WF_UNROLL for (int step = 0; step < Body::held_steps; ++step) {
+      MmaSync::load<true>(held.values[step], SharedOperand<QueriesOf<Body>>::of(rows), 0, step);
+    }
+    if constexpr (holds_all) fence_async_proxy(), release_queries();
     return from_first_lane(next.tokens) > 0;
   }
 
@@ -54,53 +84,92 @@ struct Consumer : QueryRows<Body> {
     return from_first_lane(lane_index() == 0 ? read(shared.tiles + next_keys.slot) : 0);
   }
 
-  WF_DEVICE void start_scores() {
-    const auto q = shared.queries[next_queries.slot].address();
+  WF_DEVICE void release_keys() {
+    if constexpr (!Body::latent) shared.key_ring.release(next_keys.slot);
+    next_keys.advance();
+  }
+
+  template <class Instruction>
+  WF_DEVICE void multiply_keys() {
+    auto q = shared.queries[next_queries.slot].address();
+    // Or the compiler would keep a descriptor for each of the many steps, and spill.
+    if constexpr (QueriesOf<Body>::panels > 4) q.value = from_first_lane(q.value);
     const auto k = shared.keys[next_keys.slot].address();
-    Mma::fence(scores, output, weights);  // those of both matmuls, before the first starts
-    Mma::multiply_rows(scores, q, warp, k);
+    WF_UNROLL for (int step = 0; step < Body::held_steps; ++step) {
+      Instruction::multiply_step(scores, held, SharedOperand<KeysOf<Body>>::of(k), step, false);
+    }
+    each_pair_of_pieces<pieces>([&](int i, int j, bool follows) {
+      wf::Mma<Instruction>::multiply_rows(scores, q.template piece<pieces>(i), warp,
+                                          k.template piece<pieces>(j), follows, Body::held_steps);
+    });
+  }
+
+  WF_DEVICE void start_scores() {
+    if constexpr (Body::held_steps > 0) fence_registers(held);
+    Mma::fence(scores, sums, weights);  // those of both matmuls, before the first starts
+    multiply_keys<Wgmma>();
     Mma::commit();
   }
 
+  WF_DEVICE auto& value_ring() const { return Body::latent ? shared.key_ring : shared.value_ring; }
+  WF_DEVICE auto values() const {
+    if constexpr (Body::latent) {
+      return shared.keys[next_values.slot].address();
+    } else {
+      return shared.values[next_values.slot].address();
+    }
+  }
+
   WF_DEVICE void start_output(bool accumulate) {
-    shared.value_ring.wait_until_full(next_values);
-    const auto v = transposed(shared.values[next_values.slot].address());
+    value_ring().wait_until_full(next_values);
     Mma::fence();
     // An instruction must fit the registers that a thread starts with: 128, if others widen.
     constexpr int columns = Body::value_columns;
     constexpr int width = !Body::widens ? columns : columns % 128 == 0 ? 128 : 64;
-    WF_UNROLL for (int step = 0; step < keys / 16; ++step) {
-      WF_UNROLL for (int first = 0; first < columns; first += width) {
-        Mma::multiply_step(output.template slice<width>(first), weights,
-                           v.template slice<width>(first), step, accumulate);
+    each_pair_of_pieces<pieces>([&](int i, int j, bool follows) {
+      const auto v = transposed(values().template piece<pieces>(j));
+      WF_UNROLL for (int step = 0; step < keys / 16; ++step) {
+        WF_UNROLL for (int first = 0; first < columns; first += width) {
+          Mma::multiply_step(sums.template slice<width>(first), weights[i],
+                             v.template slice<width>(FirstColumn + first), step,
+                             pieces > 1 ? follows : accumulate);
+        }
       }
-    }
+    });
     Mma::commit();
   }
 
-  WF_DEVICE void end_output() {
-    Mma::wait(output, weights);
-    shared.value_ring.release(next_values.slot);
+  WF_DEVICE void end_output(bool accumulate) {
+    Mma::wait(sums, weights);
+    value_ring().release(next_values.slot);
     next_values.advance();
+    if constexpr (pieces > 1) {
+      if (!accumulate) output = {};
+      output += sums;
+    }
   }
 
   // ---- From scores to weights
 
-  /// `Later` matmuls were started after the scores.
-  template <int Later>
-  WF_DEVICE Softmax::Shift end_scores(int tile) {
-    if (is_staged<Body>(tile)) shared.staged_ring.wait_until_full(next_staged);
-    const char* staged = shared.staged[next_staged.slot];
-    // The mask needs no scores, so it runs while the tensor cores make them.
-    const auto visible =
-        (tile & partly_hidden) != 0 ? this->find_visible(tile / 4, staged) : CellMask<keys>{};
-    Mma::template wait<Later>(scores);
-    shared.key_ring.release(next_keys.slot);
-    next_keys.advance();
-    if ((tile & ends_item) != 0) {
-      shared.query_ring.release_by_thread(next_queries.slot);
-      next_queries.advance();
-    }
+  /// Finding a tile's peak takes a third of the softmax's instructions, and it rarely moves. So a
+  /// plain tile goes without, and its terms' sum tells whether that was right. If not, the warp
+  /// makes its scores again, by itself, and guesses no more in this item. An item's last tile is
+  /// not plain, since the first key often stands out.
+  WF_DEVICE bool guess_terms(int tile) {
+    const bool is_plain = (tile & (partly_hidden | ends_item)) == 0;
+    if (vote(!is_plain | guessed_wrong | !softmax.has_peak(body.scale)) != 0) return false;
+    this->apply_rules(scores, tile & ~partly_hidden, {}, nullptr);
+    constexpr int limit = is_same<typename Body::Weight, bfloat16> ? 1 << 24 : 1 << 8;
+    if (softmax.template add<limit>(scores, body.scale, softmax.keep_peak(body.scale))) return true;
+    multiply_keys<MmaSync>();
+    fence_async_proxy(), sync_warp();
+    guessed_wrong = 1;
+    return false;
+  }
+
+  WF_DEVICE Shift find_terms(int tile, const CellMask<keys>& visible, const char* staged) {
+    release_keys();
+    if (!holds_all && (tile & ends_item) != 0) release_queries();
     this->apply_rules(scores, tile, visible, staged);
     if (is_staged<Body>(tile)) {
       shared.staged_ring.release_by_thread(next_staged.slot);
@@ -108,16 +177,46 @@ struct Consumer : QueryRows<Body> {
     }
     const auto shift = softmax.move_peak(scores, body.scale);
     if (Body::normalizes && vote(shift.is_huge()) != 0) shift.subtract_huge(scores);
-    this->weigh(scores, tile, softmax, shift);
+    softmax.add(scores, body.scale, shift);
     return shift;
+  }
+
+  /// `Later` matmuls were started after the scores.
+  template <int Later>
+  WF_DEVICE Shift end_scores(int tile) {
+    if (is_staged<Body>(tile)) shared.staged_ring.wait_until_full(next_staged);
+    const char* staged = shared.staged[next_staged.slot];
+    // The mask needs no scores, so it runs while the tensor cores make them.
+    const auto visible =
+        (tile & partly_hidden) != 0 ? this->find_visible(tile / 4, staged) : CellMask<keys>{};
+    Mma::template wait<Later>(scores);
+    bool guessed = false;
+    if constexpr (may_guess && Later > 0) guessed = guess_terms(tile);
+    if (guessed) release_keys();
+    const Shift shift = guessed ? Shift{{1, 1}} : find_terms(tile, visible, staged);
+    this->apply_factors(scores, tile);
+    return shift;
+  }
+
+  WF_DEVICE void hand_over(int tile, const Shift& shift) {
+    if constexpr (Body::has_follower) {
+      shared.handover_ring.wait_until_free(next_handover);
+      shared.handover.put({weights[0], {shift.rescale[0], shift.rescale[1]}, softmax, tile});
+      arrive(shared.handover_ring.full);
+      next_handover.advance();
+    }
+  }
+
+  WF_DEVICE void keep_weights(int tile, const Shift& shift) {
+    this->split(scores, [&](int piece) -> auto& { return weights[piece]; });
+    hand_over(tile, shift);
   }
 
   // ---- Results
 
   WF_DEVICE void write_results(unsigned number, const WeightingOf<Body>& finished) const {
     const Item of = item(number);
-    const bool bad = Body::paged && read(shared.bad_pages + number % Shared::remembered_items) != 0;
-    this->store(output, of, finished, bad);
+    this->store(output, of, finished, met_bad_page(number));
   }
 
   // ---- The loop
@@ -135,8 +234,7 @@ struct Consumer : QueryRows<Body> {
     // The first step has no weights yet. Folding it into the loop costs 4 to 12% on an H200.
     int tile = wait_for_keys();
     start_scores();
-    end_scores<0>(tile);
-    weights.convert(scores);
+    keep_weights(tile, end_scores<0>(tile));
 
     bool accumulate = false;  // whether `output` belongs to the item of `weights`
     WeightingOf<Body> finished;
@@ -152,8 +250,8 @@ struct Consumer : QueryRows<Body> {
       start_output(accumulate);
       pass_turn();
       const auto shift = end_scores<1>(tile);
-      end_output();
-      weights.convert(scores);
+      end_output(accumulate);
+      keep_weights(tile, shift);
 
       accumulate = !ended;
       if (ended) {
@@ -163,36 +261,44 @@ struct Consumer : QueryRows<Body> {
       }
     }
     start_output(accumulate);
-    end_output();
+    end_output(accumulate);
     write_results(items_begun - 2, finished);
   }
 };
 
+/// Calls `use` with a consumer that has registers for its tiles.
+template <int FirstColumn, class Body>
+WF_DEVICE void as_consumer(const Body& body, AttentionShared<Body>& shared, unsigned warp,
+                           auto use) {
+  typename ConsumerTiles<Body>::Held held;
+  Accumulator<Body::tile_keys> scores;
+  WeightsOf<Body> weights;
+  Accumulator<Body::value_columns> output, sums;
+  use(Consumer<Body, FirstColumn>{
+      {body, warp}, {held, scores, weights, output, Body::pieces > 1 ? sums : output}, shared});
+}
+
 template <class Body>
 WF_DEVICE void consume(const Body& body, AttentionShared<Body>& shared, unsigned warp) {
-  Accumulator<Body::tile_keys> scores;
-  RegisterOperand<typename Body::Weight, Body::tile_keys> weights;
-  Accumulator<Body::value_columns> output;
-  Consumer<Body>{{body, warp}, shared, scores, weights, output}.run();
+  as_consumer<0>(body, shared, warp, [](auto&& consumer) {
+    consumer.run();
+    consumer.hand_over(no_more_tiles, {});
+  });
 }
 
 template <AttentionBody Body>
 WF_DEVICE void run_attention(const Body& body) {
   constexpr int warpgroups = Consumer<Body>::warpgroups;
+  constexpr int for_producer = Body::pieces > 1 ? 40 : warpgroups == 2 ? 24 : 32;  // registers
   auto& shared = *reinterpret_cast<AttentionShared<Body>*>(shared_memory());
   static_assert(sizeof(shared) <= Body::shared_bytes);
-  set_up_barriers([&] {
-    shared.query_ring.initialize(128 * warpgroups);
-    shared.key_ring.initialize(4 * warpgroups);
-    shared.value_ring.initialize(4 * warpgroups);
-    shared.staged_ring.initialize(128 * warpgroups, 2 * warp_size);
-  });
+  set_up_barriers([&] { shared.initialize(); });
   if (const unsigned warp = warp_index(); warp < 4) {
-    if constexpr (warpgroups > 1) give_up_registers<warpgroups == 2 ? 24 : 32>();
+    if constexpr (warpgroups > 1) give_up_registers<for_producer>();
     using Fetcher = Producer<Body, AttentionShared<Body>>;
     if (warp < Fetcher::warps) Fetcher{{body}, shared, shared, warp}.run();
   } else {
-    if constexpr (warpgroups > 1) take_registers<warpgroups == 2 ? 240 : 160>();
+    if constexpr (warpgroups > 1) take_registers<(512 - for_producer) / warpgroups / 8 * 8>();
     consume(body, shared, warp - 4);
   }
 }

@@ -37,20 +37,26 @@ inline bool sums_scores(Pass pass) {
 /// operands.cpp lists the ports.
 struct AttentionConfig {
   Pass pass = Pass::forward;
+  bool warp_specialized = false;
   int tile_rows = 0;
   int tile_keys = 0;
-  int slabs = 1;  // of 64 rows, for each warpgroup
-  int group = 1;  // GQA: heads whose queries share a tile
+  int slabs = 1;       // of 64 rows, for each warpgroup
+  int group = 1;       // GQA: heads whose queries share a tile
+  int held_steps = 0;  // of 16 columns of the queries, which stay in registers
+  int pieces = 1;      // of bfloat16, for each element of q, k and v
   double scale = 1;
   Normalization normalization{};
   bool drops = false;
   bool paged = false;
-  bool packed = false;  // a tile's rows are fetched one by one
+  bool packed = false;     // q has its heads within its tokens, and is fetched a token at a time
+  bool defers_dq = false;  // see attention_gradient.cuh
+  bool latent = false;     // the values are the keys' first columns, and have no port
   bool operator==(const AttentionConfig&) const = default;
 };
 
-inline AttentionConfig config_for(Pass pass, const AttentionRules& rules) {
+inline AttentionConfig config_for(Pass pass, const AttentionRules& rules, const Gpu& gpu) {
   return {.pass = pass,
+          .warp_specialized = gpu.warp_specializes(),
           .scale = rules.scale,
           .normalization = rules.normalization,
           .drops = rules.seed != nullptr,
@@ -65,7 +71,7 @@ inline int row_bytes(std::int64_t length, int element_bytes = 2) {
   return static_cast<int>(round_up(length * element_bytes, 2 * panel_width));
 }
 
-/// A block of the forward kernel off Hopper, before anything is staged.
+/// A block of the multistage forward kernel, before anything is staged.
 struct MultistageBlock {
   int threads = 0;
   int depth = 1;
@@ -87,6 +93,13 @@ GradientBuffers gradient_buffers(const AttentionConfig& tiles, std::int64_t head
 
 /// [batch, heads, queries, keys], which is the shape of each rule.
 inline const Shape& score_space(const Node& kernel) { return operand_at(kernel, "score")->shape; }
+
+/// Of all the keys and values, whether the mask shows them or not.
+inline std::int64_t key_bytes(const Node& kernel) {
+  const NodePtr k = operand_at(kernel, "k"), v = operand_at(kernel, "v");
+  const std::int64_t row = k->shape[3] + (v ? v->shape[3] : 0);
+  return score_space(kernel)[0] * k->shape[1] * score_space(kernel)[3] * row * itemsize(k->dtype);
+}
 
 Nodes fuse_attention(const Nodes& outputs, const Signature& signature, const Gpu& gpu);
 

@@ -2,6 +2,8 @@
 // one warp loads (gradient_producer.cuh), and two warpgroups compute (gradient_rows.cuh).
 //
 // The two warpgroups drift apart, and one's arithmetic runs while the other has the tensor cores.
+// dq needs the ds of both, which ties them. If the body `defers_dq`, a step makes the last one's
+// dq, whose ds is long since there, and TMA adds it to the sums.
 #pragma once
 
 #include "gradient_producer.cuh"
@@ -14,12 +16,16 @@ struct GradientConsumer : GradientRows<Body> {
   using Base = GradientRows<Body>;
   using Base::body, Base::warp, Base::item, Base::makes_ds;
   using typename Base::Mma, typename Base::DsTile;
-  static_assert(!Body::adds_dq || Body::exchange_bytes == 2 * sizeof(DsTile));
+  using Dq = Accumulator<Base::dq_width>;
+  static constexpr bool defers = Body::defers_dq;
+  static constexpr int staging_bytes = defers ? 2 * Body::rows * sizeof(Dq) : 0;
+  static_assert(!Body::adds_dq || Body::exchange_bytes == 2 * sizeof(DsTile) + staging_bytes);
 
   GradientShared<Body>& shared;
   Cursor<Body::own_depth> next_item;
   Cursor<Body::depth> next_tile;
-  Cursor<2> next_ds;
+  Cursor<2> next_ds;  // to be multiplied
+  ColumnTile deferred;
 
   /// Returns false when there are no more.
   WF_DEVICE bool begin_item() {
@@ -42,23 +48,46 @@ struct GradientConsumer : GradientRows<Body> {
 
   // ---- dq, atomically
 
-  /// Holds a step's ds, keys by queries, where dq's matmul finds both warpgroups' shares.
-  WF_DEVICE DsTile& ds_tile() const {
-    return *reinterpret_cast<DsTile*>(shared.exchange + next_ds.slot * int{sizeof(DsTile)});
+  /// Holds a step's ds, keys by queries, where dq's matmul finds both warpgroups' shares. It needs
+  /// no release: a warp announces one only when its matmul of the other is done.
+  WF_DEVICE DsTile& ds_tile(int slot) const {
+    return *reinterpret_cast<DsTile*>(shared.exchange + slot * int{sizeof(DsTile)});
+  }
+  WF_DEVICE void announce_ds() const { arrive(shared.ds_written + next_ds.slot); }
+
+  /// Unless the ds `exists`, this multiplies an old one in vain. A branch around a wgmma would make
+  /// the compiler wait for each.
+  WF_DEVICE void start_dq(Dq& dq, bool exists = true) {
+    if (exists) wait_for_phase(shared.ds_written + next_ds.slot, next_ds.lap);
+    Base::start_dq(dq, ds_tile(exists ? next_ds.slot : next_ds.slot ^ 1), own());
+    if (exists) next_ds.advance();
   }
 
-  WF_DEVICE void share(auto& ds) {
-    this->write_ds(ds_tile(), ds);
-    fence_async_proxy();
-    arrive(shared.ds_written + next_ds.slot);
+  /// Each warp has a place of its own, in the layout of the sums.
+  WF_DEVICE void send_dq(const Dq& dq, bool exists = true) const {
+    constexpr int half = 8 * Base::dq_width;  // the floats of eight rows
+    float* staged = reinterpret_cast<float*>(&ds_tile(2)) + 2 * half * warp;
+    wait_for_tma_adds(), sync_warp();
+    WF_UNROLL for (const auto pair : dq.pairs()) {
+      auto* to =
+          reinterpret_cast<Pack<float, 2>*>(staged + pair.own_row() * half + pair.block() * 64);
+      write(to + lane_index(), pack<float, 2>({dq[pair], dq[pair.right()]}));
+    }
+    fence_async_proxy(), sync_warp();
+    if (exists && lane_index() == 0 && deferred.first / 4 < body.column_count) {
+      WF_UNROLL for (int r = 0; r < 2; ++r) {
+        tma_add(this->dq_sums(deferred) + r * 8 * Base::inner_width, staged + r * half, 4 * half);
+      }
+    }
   }
 
-  /// A buffer of ds needs no release: whoever has seen the next one written knows that all are done
-  /// with this one.
-  WF_DEVICE void start_dq(auto& dq) {
-    wait_for_phase(shared.ds_written + next_ds.slot, next_ds.lap);
-    Base::start_dq(dq, ds_tile(), own());
-    next_ds.advance();
+  /// After an item's last step.
+  WF_DEVICE void catch_up() {
+    Dq dq;
+    start_dq(dq);
+    Mma::wait(dq);
+    shared.own_ring.release_by_thread(next_item.slot);
+    send_dq(dq);
   }
 
   // ---- The loop
@@ -82,7 +111,9 @@ struct GradientConsumer : GradientRows<Body> {
     }
     const bool ends = (tile.first & ends_item) != 0;
     if (ends && !Body::adds_dq) shared.own_ring.release_by_thread(next_item.slot);
-    if constexpr (Body::adds_dq) share(ds);
+    if constexpr (Body::adds_dq && !defers) {
+      this->write_ds(ds_tile(next_ds.slot), ds), fence_async_proxy(), announce_ds();
+    }
     if constexpr (Body::sums_scores) sum_scores(body, shared.exchange, item, tile, warp, scores);
 
     const auto fence_operands = [&] {
@@ -94,11 +125,16 @@ struct GradientConsumer : GradientRows<Body> {
     if constexpr (Body::makes_dv)
       this->start_gradient(dv, weights, other().outer_address(), accumulate);
     // dq goes in the middle, so that its atomics run during dk.
-    Accumulator<Base::dq_width> dq;
-    if constexpr (Body::adds_dq) start_dq(dq);
+    Dq dq;
+    if constexpr (Body::adds_dq) start_dq(dq, !defers || accumulate);
     if constexpr (Body::makes_inner)
       this->start_gradient(d_inner, ds, other().inner.address(), accumulate);
-    if constexpr (Body::adds_dq) {
+    if constexpr (defers) {
+      this->write_ds(ds_tile(next_ds.slot), ds);
+      Mma::template wait<1>(dq);
+      send_dq(dq, accumulate), announce_ds();
+      deferred = tile;
+    } else if constexpr (Body::adds_dq) {
       Mma::template wait<1>(dq);
       if (ends) shared.own_ring.release_by_thread(next_item.slot);
       this->add_dq(tile, dq);
@@ -115,8 +151,10 @@ struct GradientConsumer : GradientRows<Body> {
     Accumulator<Base::outer_width> dv;
     for (; begin_item(); next_item.advance()) {
       WF_NO_UNROLL for (bool accumulate = false; step(d_inner, dv, accumulate);) accumulate = true;
+      if constexpr (defers) catch_up();
       this->store(d_inner, dv);
     }
+    if constexpr (defers) wait_for_tma_adds();
   }
 };
 

@@ -44,15 +44,16 @@ struct Producer : Items<Body> {
 
   WF_DEVICE void send(const Item& item) {
     if (warp != for_keys) return;
-    constexpr int box_rows = Body::packed ? 1 : Body::tile_rows;
-    const int boxes = Body::packed ? item.tokens * body.group.divisor : minimum(item.tokens, 1);
+    const int box_rows = Body::packed ? body.group.divisor : Body::tile_rows;
+    const int boxes = Body::packed ? item.tokens : minimum(item.tokens, 1);
     const int bytes = boxes * box_rows * Shared::Queries::panels * panel_row_bytes;
     const auto describe = [&] {
       write(shared.items + items_sent % Shared::remembered_items, item);
       if constexpr (Body::paged) write(shared.bad_pages + items_sent % Shared::remembered_items, 0);
     };
     Barrier* landed = begin(shared.query_ring, next_queries, bytes, describe);
-    WF_NO_UNROLL for (int row = lane; row < boxes; row += warp_size) {
+    WF_NO_UNROLL for (int row = lane * box_rows; row < boxes * box_rows;
+                      row += warp_size * box_rows) {
       const auto [y, matrix] = find_query(item, row);
       TmaLoader::load(shared.queries[next_queries.slot], row, body.q, y, matrix, landed);
     }
@@ -76,31 +77,30 @@ struct Producer : Items<Body> {
       if (has_bad_page(item, first) && lane == 0)
         write(shared.bad_pages + (items_sent - 1) % Shared::remembered_items, 1);
     }
-    const int slot = next_tile.slot;
-    Barrier* landed = begin(landing.key_ring, next_tile, sizeof(landing.keys[0]),
-                            [&] { write(landing.tiles + slot, 4 * first + flags); });
-    fetch_keys(landing.keys[slot], body.k, body.box_rows, item, first, landed,
+    auto& tile = landing.keys[next_tile.slot];
+    const auto describe = [&] { write(landing.tiles + next_tile.slot, 4 * first + flags); };
+    if constexpr (Body::latent)
+      return send_values(item, first, flags, landing.key_ring, tile, describe);
+    Barrier* landed = begin(landing.key_ring, next_tile, sizeof(tile), describe);
+    fetch_keys(tile, body.k, body.box_rows, item, first, landed,
                [&](int key) { return key < item.length; });
   }
 
   /// A tile with values that no query sees is fetched row by row, with zeros for those.
-  WF_DEVICE void send_values(const Item& item, int first, int flags) const {
+  WF_DEVICE void send_values(const Item& item, int first, int flags, auto& ring, auto& tile,
+                             auto describe) const {
     const auto seen = [&](int key) { return is_seen(item, key); };
     UnseenKeys<keys> unseen;
     const bool may_hide = Body::hides_keys && (flags & partly_hidden) != 0;
     if (may_hide) unseen.find(first, [&](int key) { return !seen(key); });
     const bool by_rows = may_hide && unseen.any();
-    Barrier* landed = begin(landing.value_ring, next_tile, sizeof(landing.values[0]), [&] {
-      if constexpr (Body::widens) write(landing.value_tiles + next_tile.slot, flags);
-    });
+    Barrier* landed = begin(ring, next_tile, sizeof(tile), describe);
     if (!Body::paged && by_rows) {
       const int matrix = find_key(item, first).matrix;
-      return unseen.load(landing.values[next_tile.slot], body.v_rows, body.v_eights, first, matrix,
-                         landed);
+      return unseen.load(tile, body.v_rows, body.v_eights, first, matrix, landed);
     }
-    fetch_keys(landing.values[next_tile.slot], by_rows ? body.v_rows : body.v,
-               by_rows ? 1 : body.box_rows, item, first, landed,
-               [&](int key) { return by_rows ? seen(key) : key < item.length; });
+    fetch_keys(tile, by_rows ? body.v_rows : body.v, by_rows ? 1 : body.box_rows, item, first,
+               landed, [&](int key) { return by_rows ? seen(key) : key < item.length; });
   }
 
   WF_DEVICE void stage(const Item& item, int first) {
@@ -119,7 +119,11 @@ struct Producer : Items<Body> {
     if (warp == for_keys) {
       send_keys(item, first, flags);
     } else if (warp == for_values) {
-      send_values(item, first, flags);
+      if constexpr (!Body::latent) {
+        send_values(item, first, flags, landing.value_ring, landing.values[next_tile.slot], [&] {
+          if constexpr (Body::widens) write(landing.value_tiles + next_tile.slot, flags);
+        });
+      }
     } else if (is_staged<Body>(flags)) {
       stage(item, first);
     }

@@ -63,11 +63,12 @@ inline void describe_weighting(Source& source, const Node& kernel) {
 /// A tensor map of the array at a port.
 inline void describe_input(KernelArguments& arguments, const Task& task, std::string name,
                            std::string_view port, int box_rows) {
-  const NodePtr operand = operand_at(*task.group.kernels[0], port);
+  const Node& kernel = *task.group.kernels[0];
+  const NodePtr operand = operand_at(kernel, port);
   TiledArray array = *as_tiled(task.viewed(operand), operand->shape);
   array.map.box_rows = box_rows;
   arguments.tiled(std::move(name), array.address, array.map, array.inner_batch,
-                  task.gpu.warp_specializes());
+                  config_of<AttentionConfig>(kernel)->warp_specialized);
 }
 
 /// A pointer, and the strides of the first four axes.
@@ -79,9 +80,11 @@ inline void describe_result(KernelArguments& arguments, const std::string& name,
   arguments.numbers(name + "_strides", strides);
 }
 
-/// Hopper's blocks are persistent. Elsewhere each item has its own.
-inline std::int64_t blocks_for(std::int64_t items, const Gpu& gpu) {
-  return gpu.warp_specializes() ? std::min<std::int64_t>(items, gpu.sm_count) : items;
+/// Warp-specialised blocks are persistent. Otherwise each item has its own.
+inline std::int64_t blocks_for(std::int64_t items, const Node& kernel, const Gpu& gpu) {
+  return config_of<AttentionConfig>(kernel)->warp_specialized
+             ? std::min<std::int64_t>(items, gpu.sm_count)
+             : items;
 }
 
 inline void describe_counter(KernelArguments& arguments, const Task& task) {

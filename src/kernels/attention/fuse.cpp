@@ -1,4 +1,4 @@
-// Chooses attention's tiles, and restates it as the kernel takes it.
+// Restates attention's forward pass as the kernel takes it.
 #include <algorithm>
 
 #include "gradient/attention_definition.hpp"
@@ -12,67 +12,50 @@
 namespace warpfuse {
 namespace {
 
-/// Such a rule needs more registers than three warpgroups leave.
-bool looks_up_keys(const NodePtr& rule) {
-  return rule && std::ranges::any_of(topological_order({rule}), [](const NodePtr& node) {
-           return node->is<kind::Gather>() && depends_on(node, parameter::key);
-         });
-}
+constexpr int max_split_head_size = 128;
+constexpr int max_wide_value_size = 2 * max_head_size;
 
-void choose_specialized_tiles(AttentionConfig& tiles, const Sizes& sizes,
-                              const AttentionRules& rules, std::int64_t typical, bool widens) {
-  // Registers hold a warpgroup's sums, scores and weights. Small heads spend longer on the softmax
-  // than on their products, so a third warpgroup keeps the tensor cores busy.
-  const bool three = sizes.widest <= 64 && !tiles.packed && typical >= 1024 && !rules.score &&
-                     !rules.weight && !looks_up_keys(rules.mask);
-  // The warpgroups that widen FP8 leave registers for only one more.
-  tiles.tile_rows = widens || typical * tiles.group <= 64 ? 64 : three ? 192 : 128;
-  tiles.tile_keys = sizes.widest <= 128 ? 128 : rules.paged || rules.weight ? 64 : 80;
-  // With no user code to hold registers, long rows gain from the widest tile that fits.
-  const bool plain = !rules.mask && !rules.score && !rules.weight && !tiles.packed;
-  if (plain && sizes.widest > 64 && sizes.widest <= 128 && sizes.space[3] >= 4096)
-    tiles.tile_keys = 176;
-}
-
-/// Two slabs read half as much from shared memory for each score, if registers hold their sums.
-/// An SM should have eight warps, so that each scheduler has a second while one waits.
-void choose_multistage_tiles(AttentionConfig& tiles, const Sizes& sizes,
-                             const AttentionRules& rules, std::int64_t typical, const Expr& k,
-                             const Expr& v, const Gpu& gpu) {
-  const std::int64_t rows = typical * tiles.group;
-  tiles.tile_rows = rows <= 16 && tiles.packed ? 16 : rows <= 64 ? 64 : 128;
-  tiles.slabs = sizes.widest <= 128 && !tiles.packed ? 2 : 1;
-  const auto threads = [&] {
-    const MultistageBlock block(tiles, *k.node(), *v.node(), gpu);
-    return block.resident * block.threads;
-  };
-  // The sums and scores of two slabs may take 192 registers, unless the user's code needs many.
-  const bool is_heavy = rules.weight || looks_up_keys(rules.score) ||
-                        (rules.score && topological_order({rules.score}).size() > 32);
-  const int for_one_slab = itemsize(k.dtype()) == 1 && sizes.widest <= 128 ? 128 : 64;
-  tiles.tile_keys =
-      tiles.slabs == 1 ? for_one_slab : (sizes.widest <= 64 ? 128 : 64) / (is_heavy ? 2 : 1);
-  while (threads() < 256 && tiles.tile_keys > 32) tiles.tile_keys /= 2;
-  if (threads() == 0) tiles.tile_rows = 64;
-}
-
-AttentionConfig choose_tiles(const Sizes& sizes, const AttentionRules& rules, const Expr& k,
-                             const Expr& v, const Gpu& gpu) {
-  AttentionConfig tiles = config_for(Pass::forward, rules);
-  const std::int64_t sharing = sizes.space[1] / sizes.key_heads;
-  const std::int64_t typical = rules.paged ? ceil_div(sizes.tokens, sizes.space[0]) : sizes.tokens;
-  // Few queries leave room in a tile for those of other heads, which then read the keys once.
-  tiles.packed = rules.paged || typical <= 64;
-  if (tiles.packed && !depends_on(rules.mask, parameter::head)) {
-    tiles.group = static_cast<int>(std::min<std::int64_t>(sharing, 64));
-    while (sharing % tiles.group != 0) --tiles.group;
+bool has_forward_kernel(const Node& node, const Gpu& gpu) {
+  const AttentionRules& rules = *node.as<kind::Attention>()->rules;
+  const Sizes sizes(rules, node.operands);
+  if (!family_takes(sizes, rules)) return false;
+  // Splitting the operands into pieces pays only if each is read many times.
+  if (node.dtype == float32) {
+    return !rules.paged && rules.normalizes() && sizes.widest <= max_split_head_size &&
+           sizes.tokens >= 128 && sizes.space[3] >= 128;
   }
-  if (gpu.warp_specializes()) {
-    choose_specialized_tiles(tiles, sizes, rules, typical, itemsize(k.dtype()) == 1);
-  } else {
-    choose_multistage_tiles(tiles, sizes, rules, typical, k, v, gpu);
-  }
-  return tiles;
+  // Only Hopper's schedule has the shared memory and the warps for wider heads.
+  return sizes.is_usual() ||
+         (gpu.warp_specializes() && is_half(node.operands[1]->dtype) &&
+          sizes.widest <= max_wide_head_size && node.shape.back() <= max_wide_value_size);
+}
+
+/// Three pieces of bfloat16 side by side, each in whole panels. An infinity is the last piece,
+/// since that meets no piece of the other operand that may be zero by chance.
+Expr split_float32(const Expr& x) {
+  const std::int64_t lacking = round_up(x.shape()[3], panel_width) - x.shape()[3];
+  const Expr padded = expand_dims(pad(x, {{0, 0}, {0, 0}, {0, 0}, {0, lacking}}), 3);
+  Shape shape = padded.shape();
+  shape[3] = 3;
+  const Expr whole = broadcast_to(padded, shape);  // so that all is one map
+  const auto rounded = [](const Expr& y) { return widened(astype(y, bfloat16)); };
+  const double largest = 0x1.fep127;  // of bfloat16
+  const Expr first = where(isinf(whole), sign(whole), rounded(clip(whole, -largest, largest)));
+  const Expr second = where(isinf(whole), 0, rounded(whole - first));
+  const Expr number = expand_dims(arange(3), 1);
+  const Expr pieces = where(number == 0, first, where(number == 1, second, whole - first - second));
+  return reshape(astype(pieces, bfloat16), {x.shape()[0], x.shape()[1], x.shape()[2], -1});
+}
+
+/// Whether a follower's half of `v` too lies within a tile of `k`.
+bool is_latent(const NodePtr& k, const NodePtr& v) {
+  if (k->shape[3] <= max_head_size ||
+      round_up(v->shape[3], 2 * panel_width) > round_up(k->shape[3], panel_width) ||
+      v->shape[3] > k->shape[3])
+    return false;
+  const NodePtr first = slice(k, 3, 0, v->shape[3]);
+  return first == v ||
+         (v->is<kind::View>() && first->kind == v->kind && first->operands == v->operands);
 }
 
 /// Too few items for the GPU's `places` each take a part of the keys, of a few tiles at least.
@@ -110,29 +93,27 @@ AttentionResults combine_splits(const AttentionResults& splits, const AttentionR
           {squeeze(top.peak, 0), log(where(all == 0, 1, all))}};
 }
 
-std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Signature& signature,
-                                                  const Gpu& gpu) {
+std::vector<Gradient> fuse_forward(const Node& node, const Signature& signature, const Gpu& gpu) {
   const AttentionRules& rules = *node.as<kind::Attention>()->rules;
+  const Sizes sizes(rules, node.operands);
   const bool paged = rules.paged;
-  const auto by_head = [&](const Expr& x) { return paged ? permute_dims(x, {0, 2, 1, 3}) : x; };
+  const std::int64_t keys = sizes.space[3], value_size = node.shape.back();
+  AttentionConfig tiles = config_for(Pass::forward, rules, gpu);
+  tiles.pieces = node.dtype == float32 ? 3 : 1;
+  tiles.latent = is_latent(node.operands[1], node.operands[2]);
+  const auto as_read = [&](const Expr& x) {
+    return paged ? permute_dims(x, {0, 2, 1, 3}) : tiles.pieces > 1 ? split_float32(x) : x;
+  };
   const Expr given(node.operands[0]);
-  const Expr q = by_head(paged ? expand_dims(given, 0) : given);
-  const Expr k = by_head(Expr(node.operands[1]));
-  const Expr v = by_head(Expr(node.operands[2]));
-  const std::int64_t keys = k.shape()[2] * (paged ? node.operands[3]->shape[1] : 1);
-  const Sizes sizes{
-      {node.operands[paged ? 3 : 0]->shape[0], q.shape()[1], paged ? keys : q.shape()[2], keys},
-      q.shape()[2],
-      k.shape()[1],
-      std::max(q.shape()[3], v.shape()[3])};
-  if (!family_takes(sizes, q, k, rules)) return std::nullopt;
+  const Expr q = as_read(paged ? expand_dims(given, 0) : given);
+  const Expr k = as_read(Expr(node.operands[1])), v = as_read(Expr(node.operands[2]));
+  choose_forward_tiles(tiles, sizes, rules, *k.node(), *v.node(), gpu);
 
-  AttentionConfig tiles = choose_tiles(sizes, rules, k, v, gpu);
   const std::int64_t tile_tokens = tiles.tile_rows / tiles.group;
   const std::int64_t items = q.shape()[1] / tiles.group *
                              (paged ? std::max(sizes.space[0], sizes.tokens / tile_tokens)
                                     : sizes.space[0] * ceil_div(sizes.tokens, tile_tokens));
-  const bool persistent = gpu.warp_specializes();
+  const bool persistent = tiles.warp_specialized;
   const int places =
       gpu.sm_count * (persistent ? 1 : MultistageBlock(tiles, *k.node(), *v.node(), gpu).resident);
   const std::int64_t splits =
@@ -143,15 +124,16 @@ std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Signat
   // Heads lie within tokens, as the product that usually follows wants them.
   const Shape rows{splits, q.shape()[0], sizes.tokens, q.shape()[1]};
   Shape shape = rows;
-  shape.push_back(round_up(v.shape()[3], 8));
+  shape.push_back(round_up(value_size, 8));
   const NodePtr fused = attention_node(
       tiles, splits > 1 ? float32 : node.dtype, shape,
-      {q.node(), k.node(), v.node(), persistent && items > places && (rules.mask || paged)}, rules,
-      node.operands,
-      {sizes.space, tile_tokens, tiles.tile_keys, !tiles.packed,
+      {(tiles.packed ? permute_dims(q, {0, 2, 1, 3}) : q).node(), k.node(),
+       tiles.latent ? nullptr : v.node(), persistent && items > places && (rules.mask || paged)},
+      rules, node.operands,
+      {sizes.space, tile_tokens, tiles.tile_keys, !paged && sizes.tokens > 64,
        paged ? node.operands[4] : nullptr},
       signature);
-  const Expr out(slice(fused, 4, 0, v.shape()[3]));
+  const Expr out(slice(fused, 4, 0, value_size));
   Expr values = squeeze(Expr(slice(out.node(), 0, 0, 1)), 0);
   Expr lse = squeeze(Expr(slice(result_of(fused, 1, float32, rows), 0, 0, 1)), 0);
   Expr statistics(result_of(fused, 3, float32, {2 * splits, rows[1], rows[2], rows[3]}));
@@ -163,33 +145,19 @@ std::optional<std::vector<Gradient>> fuse_forward(const Node& node, const Signat
     lse = all.statistics.lse(rules.scale);
     statistics = all.statistics.stacked();
   }
-  if (paged) return {{squeeze(values, 0), squeeze(lse, 0), squeeze(statistics, 1)}};
-  return {{permute_dims(values, {0, 2, 1, 3}), permute_dims(lse, {0, 2, 1}), statistics.mT()}};
+  if (paged) return {squeeze(values, 0), squeeze(lse, 0), squeeze(statistics, 1)};
+  return {permute_dims(values, {0, 2, 1, 3}), permute_dims(lse, {0, 2, 1}), statistics.mT()};
 }
 
 }  // namespace
 
-MultistageBlock::MultistageBlock(const AttentionConfig& tiles, const Node& k, const Node& v,
-                                 const Gpu& gpu)
-    : threads(std::max(2 * tiles.tile_rows / tiles.slabs, 128)) {
-  const bool widens = itemsize(k.dtype) == 1;
-  if (tiles.tile_rows == 16 && !widens) depth = 2;
-  int key_bytes = depth * (row_bytes(k.shape[3]) + row_bytes(v.shape[3]));
-  if (widens) key_bytes += row_bytes(k.shape[3], 1) + row_bytes(v.shape[3], 1);
-  shared_bytes =
-      tiles.tile_rows * row_bytes(k.shape[3]) + tiles.tile_keys * key_bytes + 2 * vector_bytes;
-  // A third block leaves a thread 168 registers.
-  const std::int64_t sums = tiles.slabs * (round_up(v.shape[3], 32) + tiles.tile_keys) / 2;
-  const int by_registers = (sums <= 96 && !widens ? 384 : 256) / threads;
-  resident = std::min(gpu.resident_blocks(shared_bytes), by_registers);
-}
-
 Nodes fuse_attention(const Nodes& outputs, const Signature& signature, const Gpu& gpu) {
-  const Nodes found = with_chains_fused(without_marks(outputs), !gpu.has_tcgen05());
+  const auto has_kernel = [&](const Node& node) { return has_forward_kernel(node, gpu); };
+  const Nodes found = with_chains_fused(without_marks(outputs), has_kernel, !gpu.has_tcgen05());
   return expand_attention(found, [&](const Node& node) {
     if (node.is<kind::AttentionGradient>()) return fuse_backward(node, signature, gpu);
-    const auto fused = fuse_forward(node, signature, gpu);
-    return fused ? *fused : results_by_definition(node, {.is_plan = true});
+    return has_kernel(node) ? fuse_forward(node, signature, gpu)
+                            : results_by_definition(node, {.is_plan = true});
   });
 }
 

@@ -16,10 +16,13 @@ namespace {
 
 /// A warpgroup's registers hold its sums, and two products of 64 rows by this many columns. Shared
 /// memory holds two tiles of them, beside the block's own rows.
-int gradient_columns(Pass pass, std::int64_t widest, const AttentionRules& rules) {
+int gradient_columns(const AttentionConfig& tiles, std::int64_t widest,
+                     const AttentionRules& rules) {
+  const Pass pass = tiles.pass;
   if (widest > 192) return 48;
   if (sums_scores(pass)) return 64;
-  const bool has_code = rules.score || rules.weight;
+  const bool dropout_fits = tiles.drops && tiles.warp_specialized && pass == Pass::all;
+  const bool has_code = rules.score || (rules.weight && !dropout_fits);
   const std::int64_t most = pass == Pass::dq ? (has_code ? 64 : 128) : (has_code ? 0 : 64);
   return widest <= most ? 128 : 64;
 }
@@ -101,11 +104,16 @@ class GradientPasses {
 
   /// Where shared memory is short, the other side's tiles shrink first, and then the block's own.
   AttentionConfig choose_tiles(Pass pass) const {
-    AttentionConfig tiles = config_for(pass, parts_.rules);
+    AttentionConfig tiles = config_for(pass, parts_.rules, gpu_);
     int& rows = keeps_keys(pass) ? tiles.tile_keys : tiles.tile_rows;
     int& columns = keeps_keys(pass) ? tiles.tile_rows : tiles.tile_keys;
-    rows = 128, columns = gradient_columns(pass, sizes_.widest, parts_.rules);
-    if (gpu_.warp_specializes()) return tiles;
+    rows = 128, columns = gradient_columns(tiles, sizes_.widest, parts_.rules);
+    if (tiles.warp_specialized) {
+      // It costs each item a matmul, and its second buffer of keys. Small heads gain nothing.
+      tiles.defers_dq = pass == Pass::all && sizes_.head_size > 64 &&
+                        sizes_.tokens * sizes_.space[1] >= 1024 * sizes_.key_heads;
+      return tiles;
+    }
     columns = static_cast<int>(std::bit_floor<unsigned>(columns));
     const auto fits = [&] {
       return gradient_buffers(tiles, parts_.inputs[0]->shape[3], parts_.inputs[2]->shape[3], gpu_)
@@ -127,7 +135,7 @@ class GradientPasses {
     const AttentionArrays arrays{parts_.inputs[0],
                                  parts_.inputs[1],
                                  parts_.inputs[2],
-                                 gpu_.warp_specializes() && items > gpu_.sm_count && rules.mask,
+                                 tiles.warp_specialized && items > gpu_.sm_count && rules.mask,
                                  parts_.d_out.node(),
                                  statistics_,
                                  sums.empty() ? nullptr : constant(0.0, float32, sums)};
@@ -148,12 +156,8 @@ class GradientPasses {
 std::vector<Gradient> fuse_backward(const Node& node, const Signature& signature, const Gpu& gpu) {
   const bool deterministic = signature.deterministic;
   const AttentionGradientParts parts(node);
-  const Expr q(parts.inputs[0]), k(parts.inputs[1]), v(parts.inputs[2]);
-  const Sizes sizes{{q.shape()[0], q.shape()[1], q.shape()[2], k.shape()[2]},
-                    q.shape()[2],
-                    k.shape()[1],
-                    std::max(q.shape()[3], v.shape()[3])};
-  if (!family_takes(sizes, q, k, parts.rules))
+  const Sizes sizes(parts.rules, parts.inputs);
+  if (!family_takes(sizes, parts.rules) || !sizes.is_usual())
     return results_by_definition(node, {.is_plan = true});
 
   std::vector<bool> wanted = node.as<kind::AttentionGradient>()->wanted;

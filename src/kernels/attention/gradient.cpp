@@ -6,6 +6,9 @@
 namespace warpfuse {
 namespace {
 
+/// Less than going forward, since sums that leave L2 are written as well as read again.
+constexpr std::int64_t gradient_section_bytes = section_bytes * 2 / 3;
+
 /// One side stays in shared memory while the other streams past it.
 struct GradientSides {
   bool by_keys;
@@ -30,12 +33,13 @@ int statistics_bytes(const AttentionConfig& tiles) { return tiles.tile_rows > 64
 
 void describe_inputs(KernelArguments& arguments, const Task& task, const GradientSides& sides) {
   const Node& node = *task.group.kernels[0];
+  const auto& tiles = *config_of<AttentionConfig>(node);
   const auto tiled = std::bind_front(describe_input, std::ref(arguments), std::cref(task));
   tiled("own", sides.by_keys ? "k" : "q", sides.rows);
   tiled("own_outer", sides.by_keys ? "v" : "d_out", sides.rows);
   tiled("other", sides.by_keys ? "q" : "k", sides.columns);
   tiled("other_outer", sides.by_keys ? "d_out" : "v", sides.columns);
-  if (task.gpu.warp_specializes()) {  // a tensor map has one size of box
+  if (tiles.warp_specialized) {  // a tensor map has one size of box
     tiled("key_rows", "k", 1);
     tiled("key_eights", "k", 8);
     tiled("query_rows", "q", 1);
@@ -47,8 +51,8 @@ void describe_inputs(KernelArguments& arguments, const Task& task, const Gradien
   const std::int64_t matrices = shape[0] * shape[1];
   const TensorMap map{.lengths = {TensorMap().box_width(), shape[2], matrices, 1},
                       .strides = {128, 128 * shape[2], vector_bytes},
-                      .box_rows = statistics_bytes(*config_of<AttentionConfig>(node)) / 128};
-  arguments.tiled("statistics", statistics, map, matrices, task.gpu.warp_specializes());
+                      .box_rows = statistics_bytes(tiles) / 128};
+  arguments.tiled("statistics", statistics, map, matrices, tiles.warp_specialized);
   arguments.from_slot("query_statistics", "const float*", statistics);
   arguments.number("matrix_statistics", int64, shape[2] * shape[3] * shape[4]);
 }
@@ -63,8 +67,8 @@ std::int64_t describe_gradient_items(KernelArguments& arguments, const Node& nod
   const std::int64_t row_tiles = ceil_div(sides.row_count, sides.rows);
   const std::int64_t streamed =
       batch * (sides.by_keys ? heads : key_heads) * sides.column_count * row_bytes;
-  const std::int64_t sections = std::min(ceil_div(streamed, section_bytes), units);
-  const std::int64_t blocks = blocks_for(units * row_tiles, gpu);
+  const std::int64_t sections = std::min(ceil_div(streamed, gradient_section_bytes), units);
+  const std::int64_t blocks = blocks_for(units * row_tiles, node, gpu);
   arguments.band_order("order", units, ceil_div(units, sections), row_tiles);
   arguments.divider("row_heads", int32, sides.row_heads);
   arguments.divider("heads_per_key", int32, heads / key_heads);
@@ -82,7 +86,7 @@ std::int64_t describe_gradient_items(KernelArguments& arguments, const Node& nod
 
 GradientBuffers gradient_buffers(const AttentionConfig& tiles, std::int64_t head_size,
                                  std::int64_t value_size, const Gpu& gpu) {
-  const bool specialized = gpu.warp_specializes();
+  const bool specialized = tiles.warp_specialized;
   const int row = row_bytes(head_size) + row_bytes(value_size);
   int own = tiles.tile_rows * row + statistics_bytes(tiles), other = tiles.tile_keys * row;
   if (keeps_keys(tiles.pass)) std::swap(own, other);
@@ -90,8 +94,9 @@ GradientBuffers gradient_buffers(const AttentionConfig& tiles, std::int64_t head
   const int ds = tiles.pass == Pass::all ? tiles.tile_keys * row_bytes(tiles.tile_rows) : 0;
   const int padded =
       tiles.pass == Pass::by_distance ? 4 * tiles.tile_rows * (tiles.tile_keys + 1) : vector_bytes;
+  const int dq = tiles.defers_dq ? 2 * tiles.tile_rows * row_bytes(head_size) : 0;  // in float32
   const auto with = [&](int own_depth, int depth) {
-    const int exchange = ds > 0 ? (specialized ? 2 : depth) * ds : padded;
+    const int exchange = ds > 0 ? (specialized ? 2 : depth) * ds + dq : padded;
     return GradientBuffers{own_depth, depth, exchange,
                            own_depth * own + depth * other + exchange + bookkeeping_bytes};
   };
@@ -114,7 +119,7 @@ Step attention_gradient_step(const Task& task, const Body& rules) {
   const Shape& space = score_space(node);
 
   Source source(rules, {.pack_size = 1, .ragged = true, .index = index_type(rules)}, space);
-  const bool specialized = gpu.warp_specializes();
+  const bool specialized = tiles.warp_specialized;
   source.resident_blocks = 1;
   source.flag("warp_specialized", specialized);
   source.declare(fmt::format("\n  using Element = {};\n", device_type(q.dtype)));
@@ -125,6 +130,7 @@ Step attention_gradient_step(const Task& task, const Body& rules) {
   source.flag("makes_inner", makes_inner);
   source.flag("makes_dv", makes_dv);
   source.flag("adds_dq", tiles.pass == Pass::all);
+  source.flag("defers_dq", tiles.defers_dq);
   source.flag("sums_scores", sums_scores(tiles.pass));
   source.flag("by_distance", tiles.pass == Pass::by_distance);
   source.flag("by_score", tiles.pass == Pass::by_score);

@@ -27,7 +27,7 @@ concept GradientBody = ScoresBody<Body> && requires(const Body& body, typename B
         body.partial_slope(at, nullptr), body.visible(at), body.own, body.own_outer, body.other,
         body.other_outer, body.statistics, body.rows, body.columns, body.inner_steps,
         body.outer_steps, body.by_keys, body.makes_inner, body.makes_dv, body.adds_dq,
-        body.sums_scores, body.has_score);
+        body.sums_scores, body.has_score, body.defers_dq);
 };
 
 template <class Body>
@@ -98,11 +98,12 @@ struct GradientRows {
 
   WF_DEVICE void draw(ColumnTile tile) {
     if constexpr (Body::drops) {
+      const Dropout<Body> dropout{body};
       kept.fill([&](int r, int column) {
         column += tile.first / 4;
-        return Body::by_keys
-                   ? kept_keys(body, item.batch, tile.head, column, item.first + 16 * warp + 8 * r)
-                   : kept_keys(body, item.batch, tile.head, positions[r], column);
+        return Body::by_keys ? dropout.kept_keys(item.batch, tile.head, column,
+                                                 item.first + 16 * warp + 8 * r)
+                             : dropout.kept_keys(item.batch, tile.head, positions[r], column);
       });
     }
   }
@@ -182,6 +183,7 @@ struct GradientRows {
   // ---- dq, atomically
 
   WF_DEVICE void write_ds(DsTile& to, Operand& ds) const {
+    if constexpr (Body::warp_specialized) return store_operand(to, warp, ds);
     WF_UNROLL for (const auto pair : ds.pairs()) {
       write(to.template at<unsigned>(pair.row(warp), 8 * pair.block(), 2 * quad_lane()), ds[pair]);
     }
@@ -205,12 +207,16 @@ struct GradientRows {
     Mma::commit();
   }
 
-  /// The sums lie in blocks of 8 by 8, so that a warp adds to 256 bytes in a row.
+  /// The sums lie in blocks of 8 by 8, so that a warp adds to 256 bytes in a row. This is its
+  /// first.
+  WF_DEVICE float* dq_sums(ColumnTile tile) const {
+    const long long query = tile.first / 4 + dq_row();
+    return sums_of(body, item.batch, tile.head) + query * inner_width + 8 * dq_column();
+  }
+
   WF_DEVICE void add_dq(ColumnTile tile, const Accumulator<dq_width>& dq) const {
     if ((repeats_dq && warp >= 4) || tile.first / 4 >= body.column_count) return;
-    const long long query = tile.first / 4 + dq_row();
-    float* sums = sums_of(body, item.batch, tile.head) + query * inner_width + 8 * dq_column() +
-                  2 * lane_index();
+    float* sums = dq_sums(tile) + 2 * lane_index();
     // Before Hopper an atomic adds one float. So the lanes of two rows trade halves of their pairs,
     // and each instruction still fills the sectors that it touches.
     const bool odd = !Body::warp_specialized && lane_index() / 4 % 2 != 0;

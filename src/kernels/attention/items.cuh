@@ -18,12 +18,19 @@ struct Item {
   int part;
 };
 
+// A row of float32 comes as three rows of pieces, side by side.
 template <class Body>
-using QueriesOf = SharedTile<typename Body::Element, Body::tile_rows, 16 * Body::head_steps>;
+using QueriesOf =
+    SharedTile<typename Body::Element, Body::tile_rows, Body::pieces * 16 * Body::head_steps>;
 template <class Body, class T = typename Body::Element>
-using KeysOf = SharedTile<T, Body::tile_keys, 16 * Body::head_steps>;
+using KeysOf = SharedTile<T, Body::tile_keys, Body::pieces * 16 * Body::head_steps>;
 template <class Body, class T = typename Body::Weight>
-using ValuesOf = SharedTile<T, Body::tile_keys, Body::value_columns>;
+using ValuesOf =
+    SharedTile<T, Body::tile_keys, (Body::has_follower ? 2 : Body::pieces) * Body::value_columns>;
+template <class Body>
+using WeightPiece = RegisterOperand<typename Body::Weight, Body::tile_keys>;
+template <class Body>
+using WeightsOf = WeightPiece<Body>[Body::pieces];
 
 /// A whole warp asks each of its questions.
 template <class Body>
@@ -105,9 +112,11 @@ struct Items {
     int y, matrix;
   };
 
+  /// Packed queries are a matrix for each token, whose rows are its heads.
   WF_DEVICE Row find_query(const Item& item, int row) const {
-    return {item.token + body.group.quotient(row),
-            (Body::paged ? 0 : item.batch * body.heads) + item.head + body.group.remainder(row)};
+    if constexpr (!Body::packed) return {item.token + row, item.batch * body.heads + item.head};
+    return {item.head + body.group.remainder(row),
+            (Body::paged ? 0 : item.batch * body.tokens) + item.token + body.group.quotient(row)};
   }
 
   /// Negative if the table's entry is out of range.

@@ -18,6 +18,7 @@ struct MultistageAttention : Items<Body> {
   using Base::body, Base::keys;
   using Mma = MmaOf<Body>;
   static constexpr int slabs = Body::slabs, depth = Body::depth, threads = Body::threads;
+  static constexpr int pieces = Body::pieces;
   using Loader = CopyLoader<threads>;
 
   struct Shared {
@@ -131,8 +132,22 @@ struct MultistageAttention : Items<Body> {
         Mma::multiply_rows(scores, q.panel(panel), warp(), k.panel(panel), true);
       }
     } else {
-      Mma::multiply_rows(scores, q, warp(), k);
+      each_pair_of_pieces<pieces>([&](int i, int j, bool follows) {
+        Mma::multiply_rows(scores, q.template piece<pieces>(i), warp(), k.template piece<pieces>(j),
+                           follows);
+      });
     }
+  }
+
+  /// Tensor cores truncate, so in float32 a tile has sums of its own.
+  WF_DEVICE void add_values(auto& output, const auto& weights, int slot) const {
+    Accumulator<Body::value_columns> sums[slabs];
+    each_pair_of_pieces<pieces>([&](int i, int j, bool follows) {
+      const auto v = transposed(shared.values[slot].address().template piece<pieces>(j));
+      Mma::multiply(pieces > 1 ? sums : output, weights[i],
+                    v.template slice<Body::value_columns>(0), pieces == 1 || follows);
+    });
+    WF_UNROLL for (int i = 0; pieces > 1 && i < slabs; ++i) output[i] += sums[i];
   }
 
   /// Turns scores into weights. The slabs go side by side and share each branch, so that one's
@@ -149,7 +164,7 @@ struct MultistageAttention : Items<Body> {
       WF_UNROLL for (int i = 0; i < slabs; ++i) rows_of(warp, i).apply_rules(scores[i], tile, {},
                                                                              shared.staged);
     }
-    Softmax::Shift shifts[slabs];
+    Shift shifts[slabs];
     bool is_rare = false;
     WF_UNROLL for (int i = 0; i < slabs; ++i) {
       shifts[i] = softmax[i].move_peak(scores[i], body.scale);
@@ -161,8 +176,11 @@ struct MultistageAttention : Items<Body> {
       }
     }
     WF_UNROLL for (int i = 0; i < slabs; ++i) {
-      rows_of(warp, i).weigh(scores[i], tile, softmax[i], shifts[i]), weights[i].convert(scores[i]);
-      fence_registers(weights[i]);  // or the scores would keep their registers into the next matmul
+      softmax[i].add(scores[i], body.scale, shifts[i]);
+      rows_of(warp, i).apply_factors(scores[i], tile);
+      QueryRows<Body>::split(scores[i], [&](int piece) -> auto& { return weights[piece][i]; });
+      // Or the scores would keep their registers into the next matmul.
+      WF_UNROLL for (auto& piece : weights) fence_registers(piece[i]);
     }
   }
 
@@ -198,13 +216,12 @@ struct MultistageAttention : Items<Body> {
         if (next.tile >= 0) load_keys(0, next);
       };
       if constexpr (Body::stages) await_values();  // what is staged comes with them
-      RegisterOperand<typename Body::Weight, keys> weights[slabs];
+      WeightPiece<Body> weights[pieces][slabs];
       if (computes) weigh(warp(), now.tile, softmax, scores, weights, output);
       if constexpr (depth == 1 && !Body::stages) await_values();
       if (computes) {
         if constexpr (Body::paged) bad |= this->has_bad_page(item, now.tile / 4);
-        const auto values = transposed(shared.values[slot].address());
-        Mma::multiply(output, weights, values.template slice<Body::value_columns>(0), true);
+        add_values(output, weights, slot);
       }
       now = next;
     }

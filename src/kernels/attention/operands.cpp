@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "gradient/attention_definition.hpp"
+#include "graph/transform.hpp"
 #include "graph/views.hpp"
 #include "kernels/tiled.hpp"
 #include "math/checks.hpp"
@@ -12,8 +13,8 @@ namespace warpfuse {
 namespace {
 
 /// `product * scale + bias` as one multiply-add. The tensor cores' sum has no last bit to keep.
-NodePtr with_scale_fused(const NodePtr& score) {
-  if (!score || !(is_map(*score, Op::add) || is_map(*score, Op::subtract))) return score;
+NodePtr with_scale_fused(const Node& /*old*/, const NodePtr& score) {
+  if (!is_map(*score, Op::add) && !is_map(*score, Op::subtract)) return score;
   for (const int i : {0, 1}) {
     const Node& scaled = *score->operands[i];
     Expr bias(score->operands[1 - i]);
@@ -70,8 +71,8 @@ NodePtr attention_node(const AttentionConfig& config, DType dtype, const Shape& 
       {{"taken", updated}, arrays.counts_items ? constant(std::int64_t{0}, int32) : nullptr}};
 
   // The rules are never stored. Some use a Parameter, which is the scores so far.
-  const Nodes captured =
-      with_tables_aligned(inputs.subspan(rules.first_captured()), grid.space, signature, ports);
+  Nodes captured(inputs.begin() + rules.first_captured(), inputs.end());
+  if (!config.packed) align_tables(captured, grid.space, signature, ports);
   const Expr scores(make_node(kind::Parameter{}, float32, grid.space));
   RuleArguments at = every_position(grid.space);
   at[parameter::score] = scores.node();
@@ -84,7 +85,9 @@ NodePtr attention_node(const AttentionConfig& config, DType dtype, const Shape& 
   };
 
   at[parameter::visible] = constant(std::int64_t{1}, bool_, {1, 1, 1, 1});
-  const NodePtr score = with_scale_fused(rules.score);
+  const NodePtr score =
+      rules.score ? transform({rules.score}, topological_order({rules.score}), with_scale_fused)[0]
+                  : nullptr;
   const Expr whole_score = applied(score, scores), whole_slope = applied(slope, 0);
   const Expr visible = applied(rules.mask, Expr(at[parameter::visible]));
   at[parameter::visible] = visible.node();
@@ -126,13 +129,22 @@ NodePtr attention_node(const AttentionConfig& config, DType dtype, const Shape& 
                      config, dtype, shape, ports);
 }
 
-bool family_takes(const Sizes& sizes, const Expr& q, const Expr& k, const AttentionRules& rules) {
+Sizes::Sizes(const AttentionRules& rules, std::span<const NodePtr> inputs)
+    : dtype(inputs[0]->dtype) {
+  const Shape &q = inputs[0]->shape, &k = inputs[1]->shape;
+  const std::int64_t keys = rules.paged ? k[1] * inputs[3]->shape[1] : k[2];
+  space = {inputs[rules.paged ? 3 : 0]->shape[0], q[1], rules.paged ? keys : q[2], keys};
+  tokens = q[rules.paged ? 0 : 2];
+  key_heads = k[rules.paged ? 2 : 1];
+  head_size = k[3];
+  widest = std::max(head_size, inputs[2]->shape[3]);
+  most_rows = std::max({keys, inputs[0]->size() / k[3], k[0] * key_heads, space[0] * q[1]});
+}
+
+bool family_takes(const Sizes& sizes, const AttentionRules& rules) {
   const double scores =
       std::reduce(sizes.space.begin(), sizes.space.end(), 1.0, std::multiplies<double>());
-  const std::int64_t most = std::max({sizes.space[3], q.size() / q.shape()[3],
-                                      k.shape()[0] * k.shape()[1], sizes.space[0] * q.shape()[1]});
-  return itemsize(q.dtype()) == 2 && sizes.widest <= max_head_size && most < max_kernel_rows &&
-         scores <= 0x1p62 &&
+  return sizes.most_rows < max_kernel_rows && scores <= 0x1p62 &&
          std::ranges::all_of(std::array{rules.mask, rules.score, rules.weight}, fits_kernel);
 }
 

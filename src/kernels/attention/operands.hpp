@@ -4,6 +4,7 @@
 #include "gradient/reverse.hpp"
 #include "kernels/attention/attention.hpp"
 #include "math/rules.hpp"
+#include "math/weightings.hpp"
 
 namespace warpfuse {
 
@@ -23,10 +24,23 @@ struct Sizes {
   Shape space;              // [batch, heads, queries, keys]
   std::int64_t tokens = 0;  // in each batch entry of q
   std::int64_t key_heads = 0;
-  std::int64_t widest = 0;  // of the head and value sizes
+  std::int64_t head_size = 0;
+  std::int64_t widest = 0;     // of the head and value sizes
+  std::int64_t most_rows = 0;  // or matrices, in any array
+  DType dtype{};               // of q
+
+  /// `inputs` are the Attention node's.
+  Sizes(const AttentionRules& rules, std::span<const NodePtr> inputs);
+  /// Whether all passes have a kernel on every GPU.
+  bool is_usual() const { return is_half(dtype) && widest <= max_head_size; }
 };
 
-bool family_takes(const Sizes& sizes, const Expr& q, const Expr& k, const AttentionRules& rules);
+/// As far as the counts and the rules go.
+bool family_takes(const Sizes& sizes, const AttentionRules& rules);
+
+/// `k` and `v` are as the kernel reads them.
+void choose_forward_tiles(AttentionConfig& tiles, const Sizes& sizes, const AttentionRules& rules,
+                          const Node& k, const Node& v, const Gpu& gpu);
 
 /// Those that a pass has no use for are null.
 struct AttentionArrays {
@@ -38,10 +52,9 @@ struct AttentionArrays {
   NodePtr sums = nullptr;  // float32 zeros to add to
 };
 
-/// The arrays that the rules capture, reading from copies that are added to `ports` where that
+/// Has the arrays that the rules capture read from copies, which are added to `ports`, where that
 /// pays.
-Nodes with_tables_aligned(std::span<const NodePtr> captured, const Shape& space,
-                          const Signature& signature, Ported& ports);
+void align_tables(Nodes& captured, const Shape& space, const Signature& signature, Ported& ports);
 
 /// `inputs` are the Attention node's.
 NodePtr attention_node(const AttentionConfig& config, DType dtype, const Shape& shape,

@@ -14,7 +14,8 @@ concept AttentionBody =
             body.visible(at, staged), body.value_scale(at), body.page(at), body.length(at),
             body.query_end(at), body.q, body.k, body.v, body.tile_rows, body.tile_keys,
             body.head_steps, body.value_columns, body.paged, body.packed, body.widens, body.stages,
-            body.reads_by_key, body.parts, body.blind_is_nan);
+            body.reads_by_key, body.parts, body.blind_is_nan, body.pieces, body.latent,
+            body.has_follower, body.held_steps);
     };
 
 template <class Body>
@@ -49,11 +50,6 @@ struct QueryRows {
 
   // ---- From scores to weights. A `buffer` has what is staged for the tile.
 
-  template <int Count>
-  WF_DEVICE Staged<Body, Count> staged(const char* buffer, Cell<keys> cell) const {
-    return {buffer, cell.row(warp), cell.column()};
-  }
-
   /// Replaces each pair of scores with `change(at, staged, pair)`. The tile starts at key `first`.
   WF_DEVICE void change_pairs(Scores& scores, int first, const char* buffer, auto change) const {
     // Where the rows cannot be seen to share their keys, `key - query` takes one addition for each
@@ -65,10 +61,10 @@ struct QueryRows {
     }
     WF_UNROLL for (const auto pair : scores.pairs()) {
       const int r = pair.own_row();
-      const Pair changed =
-          change(score_at<Body>(batch, heads[r], positions[r], starts[r] + 8 * pair.block(),
-                                whole_pack<2>),
-                 staged<2>(buffer, pair), Pair{scores[pair], scores[pair.right()]});
+      const Pair changed = change(score_at<Body>(batch, heads[r], positions[r],
+                                                 starts[r] + 8 * pair.block(), whole_pack<2>),
+                                  Staged<Body, 2>{buffer, pair.row(warp), pair.column()},
+                                  Pair{scores[pair], scores[pair.right()]});
       scores[pair] = changed[0];
       scores[pair.right()] = changed[1];
     }
@@ -80,10 +76,14 @@ struct QueryRows {
     return score_at<Body>(batch, heads[cell.own_row()], positions[cell.own_row()], key);
   }
 
+  WF_DEVICE Staged<Body, 1> staged(const char* buffer, int first, Cell<keys> cell) const {
+    return {buffer, cell.row(warp), minimum(cell.column(), maximum(length - 1 - first, 0))};
+  }
+
   WF_DEVICE CellMask<keys> find_visible(int first, const char* buffer) const {
     CellMask<keys> visible;
     WF_UNROLL for (const auto cell : Scores::cells()) {
-      if (body.visible(clamped(first, cell), staged<1>(buffer, cell))[0]) visible.set(cell);
+      if (body.visible(clamped(first, cell), staged(buffer, first, cell))[0]) visible.set(cell);
     }
     visible.keep_columns_before(length, first);
     return visible;
@@ -96,7 +96,7 @@ struct QueryRows {
       WF_UNROLL for (const auto cell : scores.cells()) {
         const Pair one{scores[cell]};
         const float score =
-            body.partial_score(clamped(tile / 4, cell), staged<1>(buffer, cell), &one)[0];
+            body.partial_score(clamped(tile / 4, cell), staged(buffer, tile / 4, cell), &one)[0];
         scores[cell] = visible.has(cell) ? score : Weighting::hidden();
       }
     } else {
@@ -105,26 +105,34 @@ struct QueryRows {
     }
   }
 
-  WF_DEVICE void weigh(Scores& scores, int tile, Weighting& softmax,
-                       const Softmax::Shift& shift) const {
-    softmax.add(scores, body.scale, shift);
+  /// What comes after the softmax.
+  WF_DEVICE void apply_factors(Scores& scores, int tile) const {
     change_pairs(scores, tile / 4, nullptr,
                  [&](const At& at, auto, Pair pair) { return body.weight(at, &pair); });
     if constexpr (Body::drops) {
       TradedMask<keys, false> kept;
+      const Dropout<Body> dropout{body};
       kept.fill([&](int r, int key) {
-        return kept_keys(body, batch, heads[r], positions[r], tile / 4 + key);
+        return dropout.kept_keys(batch, heads[r], positions[r], tile / 4 + key);
       });
       WF_UNROLL for (const auto cell : scores.cells()) scores[cell] =
           kept.has(cell) ? scores[cell] : 0;
     }
   }
 
+  /// Rounds the terms for the tensor cores. `piece(i)` is where each of their pieces goes.
+  static WF_DEVICE void split(Scores& terms, auto piece) {
+    WF_UNROLL for (int i = 0; i < Body::pieces; ++i) {
+      piece(i).convert(terms);
+      if (i + 1 < Body::pieces) piece(i).subtract_from(terms);
+    }
+  }
+
   // ---- Results
 
   /// Of an item that may have met a `bad` page.
-  WF_DEVICE void store(const auto& output, const Item& of, const Weighting& finished,
-                       bool bad) const {
+  WF_DEVICE void store(const auto& output, const Item& of, const Weighting& finished, bool bad,
+                       int first_column = 0) const {
     const int quad = quad_lane();
     const float nan = bit_cast<float>(0x7fffffffU), nothing = Body::blind_is_nan ? nan : 0;
     WF_UNROLL for (int r = 0; r < 2; ++r) {
@@ -139,14 +147,15 @@ struct QueryRows {
       };
       const float peak = blind ? extreme<float, false>() : finished.peak[r];
       const float log_total = blind ? 0 : fast_log2(total) * 0.69314718F;
-      if (Body::keeps_lse && exists && quad == 0) {
+      if (Body::keeps_lse && first_column == 0 && exists && quad == 0) {
         write(body.lse + place(body.lse_strides), peak * body.natural_scale + log_total);
       }
-      if (Body::keeps_softmax && exists && quad < 2) {
+      if (Body::keeps_softmax && first_column == 0 && exists && quad < 2) {
         const long long array = quad * body.parts.divisor * body.softmax_strides[0];
         write(body.softmax + array + place(body.softmax_strides), quad == 0 ? peak : log_total);
       }
-      output.store_row(r, body.out + place(body.out_strides), exists ? body.value_size : 0,
+      output.store_row(r, body.out + place(body.out_strides) + first_column,
+                       exists ? body.value_size - first_column : 0,
                        [&](float sum) { return blind ? nothing : sum * factor; });
     }
   }

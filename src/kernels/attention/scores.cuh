@@ -29,20 +29,25 @@ WF_DEVICE typename Body::At score_at(int batch, int head, int query, int key, Ma
   return {{batch, head, query, key}, mask};
 }
 
-/// Dropout's choice for eight keys from a multiple of eight, from one call of Philox: a bit for
-/// each weight that stays.
 template <class Body>
-WF_DEVICE unsigned kept_keys(const Body& body, int batch, int head, int query, unsigned first) {
-  const auto at = score_at<Body>(batch, head, query, 0);
-  const auto [words] = random_block(body.seed(at)[0], body.stream(at)[0], first / 8);
-  const unsigned highest_dropped = body.threshold(at)[0] - 1;
-  unsigned kept = 0;
-  WF_UNROLL for (int i = 7; i >= 0; --i) {
-    const unsigned drawn = words[i / 2] >> i % 2 * 16 & 0xffffU;
-    kept = shift_pair_left(highest_dropped - drawn, kept, 1);  // takes in the sign
+struct Dropout {
+  const Body& body;
+  // Once for a tile, since the branches in these would keep its calls of Philox apart.
+  const long long seed = body.seed(score_at<Body>(0, 0, 0, 0))[0];
+  const unsigned highest_dropped = body.threshold(score_at<Body>(0, 0, 0, 0))[0] - 1;
+
+  /// For eight keys from a multiple of eight, from one call: a bit for each weight that stays.
+  WF_DEVICE unsigned kept_keys(int batch, int head, int query, unsigned first) const {
+    const long long stream = body.stream(score_at<Body>(batch, head, query, 0))[0];
+    const auto [words] = random_block(seed, stream, first / 8, dropout_rounds);
+    unsigned kept = 0;
+    WF_UNROLL for (int i = 7; i >= 0; --i) {
+      const unsigned drawn = words[i / 2] >> i % 2 * 16 & 0xffffU;
+      kept = shift_pair_left(highest_dropped - drawn, kept, 1);  // takes in the sign
+    }
+    return kept;
   }
-  return kept;
-}
+};
 
 constexpr int no_more_tiles = -1;  // in place of a position and flags
 

@@ -19,7 +19,8 @@ struct StagedArray {
   long long query_step;  // in elements
   long long key_step;
 
-  /// By `threads` threads. Rows and keys past the end repeat the last.
+  /// By `threads` threads. Rows past the end repeat the last. Keys past it are not read, but for
+  /// the first of a tile that has no others.
   template <int Rows, int Keys>
   WF_DEVICE void fetch(char* buffer, const Item& item, int first, int thread, int threads) const {
     constexpr int pack_size = 16 / sizeof(T);
@@ -29,9 +30,9 @@ struct StagedArray {
       const int key = first + n % row_packs * pack_size;
       const T* from = start + (item.position + minimum(row, item.tokens - 1)) * query_step;
       T* to = reinterpret_cast<T*>(buffer + Offset + row * Pitch) + (key - first);
-      if (key_step == 1 && key + pack_size <= item.length &&
-          past_boundary<pack_size>(from + key) == 0) {
-        copy_async<16>(to, from + key);
+      if (key >= item.length && key > first) continue;
+      if (key_step == 1 && key < item.length && past_boundary<pack_size>(from + key) == 0) {
+        copy_at_most(to, from + key, minimum(item.length - key, pack_size) * sizeof(T));
         continue;
       }
       constexpr int run = pack_size < 4 ? pack_size : 4;  // loads in flight

@@ -14,8 +14,6 @@
 namespace warpfuse {
 namespace {
 
-/// With fewer queries, heads share a tile and nothing is staged.
-constexpr std::int64_t min_queries = 65;
 /// A table that is computed, as from buckets of distances, is worth storing only while it stays in
 /// L2.
 constexpr std::int64_t max_gathered_bytes = 32 << 20;
@@ -98,13 +96,9 @@ class Tables {
 
 }  // namespace
 
-Nodes with_tables_aligned(std::span<const NodePtr> captured, const Shape& space,
-                          const Signature& signature, Ported& ports) {
-  Nodes arrays(captured.begin(), captured.end());
-  if (space[2] < min_queries) return arrays;
+void align_tables(Nodes& captured, const Shape& space, const Signature& signature, Ported& ports) {
   Tables tables(space, signature, ports);
-  for (NodePtr& array : arrays) array = tables.staged(array);
-  return arrays;
+  for (NodePtr& array : captured) array = tables.staged(array);
 }
 
 }  // namespace warpfuse

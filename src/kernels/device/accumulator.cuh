@@ -74,6 +74,10 @@ struct Accumulator {
     WF_UNROLL for (const auto cell : cells()) values[cell.index] *= factors[cell.own_row()];
   }
 
+  WF_DEVICE void operator+=(const Accumulator& other) {
+    WF_UNROLL for (const auto cell : cells()) values[cell.index] += other[cell];
+  }
+
   /// The whole quad gets the result. Two chains halve the wait.
   WF_DEVICE T reduce_row(int r, auto combine) const {
     T chains[2] = {values[2 * r], values[2 * r + 1]};
@@ -136,6 +140,13 @@ struct RegisterOperand {
   }
   WF_DEVICE void convert(const Accumulator<K>& from) {
     WF_UNROLL for (const auto pair : pairs()) set(pair, from[pair], from[pair.right()]);
+  }
+  /// Leaves what `convert` lost.
+  WF_DEVICE void subtract_from(Accumulator<K>& from) {
+    WF_UNROLL for (const auto pair : pairs()) {
+      const auto both = bit_cast<Pack<T, 2>>((*this)[pair]);
+      from[pair] -= both[0], from[pair.right()] -= both[1];
+    }
   }
   /// What one instruction takes.
   WF_DEVICE auto& at(int step) const { return values[step]; }

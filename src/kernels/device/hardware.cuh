@@ -122,6 +122,12 @@ WF_DEVICE void copy_or_clear(void* to, const void* from, bool wanted) {
   }
 }
 
+/// A copy of 16 bytes that reads only the first so many. The rest become zeros.
+WF_DEVICE void copy_at_most(void* to, const void* from, unsigned bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(bytes));
+}
+
 WF_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -238,6 +244,19 @@ WF_DEVICE void atomic_add_pair(float* address, float first, float second) {
 
 // ---- TMA, the tensor memory accelerator
 
+/// Starts adding floats in shared memory to those in global memory, atomically, in whole vectors.
+/// They stay in L2 for the next to add.
+WF_DEVICE void tma_add(float* to, const float* from, int bytes) {
+  WF_HOPPER_ASM(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.L2::cache_hint.add.f32"
+      " [%0], [%1], %2, %3; cp.async.bulk.commit_group;" ::"l"(to),
+      "r"(shared_address(from)), "r"(bytes), "l"(0x14f0000000000000ULL) : "memory");
+}
+/// Waits until this thread's have been read, so that shared memory may change or go.
+WF_DEVICE void wait_for_tma_adds() {
+  WF_HOPPER_ASM("cp.async.bulk.wait_group.read 0;" :: : "memory");
+}
+
 /// Describes an array of four axes, and the box that one load moves. The host fills it in.
 struct alignas(128) TensorMap {
   unsigned long long opaque[16];
@@ -313,22 +332,21 @@ enum class MmaType { float16, bfloat16, e4m3, e5m2, int8 };
       c(sums[i + 6]), c(sums[i + 7])
 #define WF_SUMS_32(c, i) \
   WF_SUMS_8(c, i), WF_SUMS_8(c, i + 8), WF_SUMS_8(c, i + 16), WF_SUMS_8(c, i + 24)
-#define WF_SUMS_OF_48(c) WF_SUMS_8(c, 0), WF_SUMS_8(c, 8), WF_SUMS_8(c, 16)
+#define WF_SUMS_OF_32(c) WF_SUMS_8(c, 0), WF_SUMS_8(c, 8)
+#define WF_SUMS_OF_48(c) WF_SUMS_OF_32(c), WF_SUMS_8(c, 16)
 #define WF_SUMS_OF_64(c) WF_SUMS_32(c, 0)
-#define WF_SUMS_OF_80(c) WF_SUMS_OF_64(c), WF_SUMS_8(c, 32)
 #define WF_SUMS_OF_128(c) WF_SUMS_OF_64(c), WF_SUMS_32(c, 32)
-#define WF_SUMS_OF_176(c) WF_SUMS_OF_128(c), WF_SUMS_8(c, 64), WF_SUMS_8(c, 72), WF_SUMS_8(c, 80)
 #define WF_SUMS_OF_192(c) WF_SUMS_OF_128(c), WF_SUMS_32(c, 64)
 #define WF_SUMS_OF_256(c) WF_SUMS_OF_192(c), WF_SUMS_32(c, 96)
 #define WF_TEN(t) \
   "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
-#define WF_NAMES_OF_48 "%3,%4,%5,%6,%7,%8,%9," WF_TEN(1) "%20,%21,%22,%23,%24,%25,%26"
+#define WF_NAMES_OF_32 "%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18"
+#define WF_NAMES_OF_48 WF_NAMES_OF_32 ",%19,%20,%21,%22,%23,%24,%25,%26"
 #define WF_NAMES_OF_64 WF_NAMES_OF_48 ",%27,%28,%29,%30,%31,%32,%33,%34"
-#define WF_NAMES_OF_80 WF_NAMES_OF_64 ",%35,%36,%37,%38,%39,%40,%41,%42"
 #define WF_NAMES_OF_128 \
   WF_NAMES_OF_64 ",%35,%36,%37,%38,%39," WF_TEN(4) WF_TEN(5) "%60,%61,%62,%63,%64,%65,%66"
-#define WF_NAMES_OF_176 WF_NAMES_OF_128 ",%67,%68,%69," WF_TEN(7) WF_TEN(8) "%90"
-#define WF_NAMES_OF_192 WF_NAMES_OF_176 ",%91,%92,%93,%94,%95,%96,%97,%98"
+#define WF_NAMES_OF_192 \
+  WF_NAMES_OF_128 ",%67,%68,%69," WF_TEN(7) WF_TEN(8) "%90,%91,%92,%93,%94,%95,%96,%97,%98"
 #define WF_NAMES_OF_256 WF_NAMES_OF_192 ",%99," WF_TEN(10) WF_TEN(11) WF_TEN(12) "%130"
 #define WF_WGMMA(n, a_type, b_type, c, types, inputs, ...)                                   \
   if constexpr (2 * Count == n && A == MmaType::a_type && B == MmaType::b_type)              \
@@ -354,12 +372,11 @@ WF_DEVICE void wgmma(Sum (&sums)[Count], Descriptor a, Descriptor b, int accumul
   constexpr bool halves = A <= MmaType::bfloat16, fp8 = !halves && A != MmaType::int8;
   static_assert(fp8 ? B == MmaType::e4m3 || B == MmaType::e5m2 : A == B);
   static_assert(Count == 64 || (!fp8 && Count == 96) ||
-                (halves && (Count == 24 || Count == 32 || Count == 40 || Count == 88)));
+                (halves && (Count == 16 || Count == 24 || Count == 32)));
+  WF_FROM_SHARED(32, "%19, %20");
   WF_FROM_SHARED(48, "%27, %28");
   WF_FROM_SHARED(64, "%35, %36");
-  WF_FROM_SHARED(80, "%43, %44");
   WF_FROM_SHARED(128, "%67, %68");
-  WF_FROM_SHARED(176, "%91, %92");
   WF_FROM_SHARED(192, "%99, %100");
   WF_WGMMA(128, e4m3, e4m3, "+f", "k32.f32.e4m3.e4m3", "%0, %1, adds, 1, 1", );
   WF_WGMMA(128, e4m3, e5m2, "+f", "k32.f32.e4m3.e5m2", "%0, %1, adds, 1, 1", );
@@ -373,8 +390,10 @@ WF_DEVICE void wgmma(Sum (&sums)[Count], Descriptor a, Descriptor b, int accumul
 template <MmaType A, MmaType B, bool, bool BTransposed, int Count>
 WF_DEVICE void wgmma(float (&sums)[Count], const unsigned (&pairs)[4], Descriptor b,
                      int accumulate) {
-  static_assert(A == B && A <= MmaType::bfloat16 && Count % 32 == 0 && Count <= 128);
+  static_assert(A == B && A <= MmaType::bfloat16 && (Count == 16 || Count % 32 == 0) &&
+                Count <= 128);
   Descriptor a = 0;  // keeps the operands' numbers
+  WF_FROM_REGISTERS(32, "%19, %20, %21, %22", "%23");
   WF_FROM_REGISTERS(64, "%35, %36, %37, %38", "%39");
   WF_FROM_REGISTERS(128, "%67, %68, %69, %70", "%71");
   WF_FROM_REGISTERS(192, "%99, %100, %101, %102", "%103");
@@ -397,6 +416,12 @@ WF_DEVICE void load_matrices(unsigned (&words)[4], unsigned address) {
   } else {
     WF_LDMATRIX("");
   }
+}
+
+/// stmatrix, from Hopper on: the reverse.
+WF_DEVICE void store_matrices(unsigned address, const unsigned (&words)[4]) {
+  WF_HOPPER_ASM("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
 #define WF_MMA_SYNC(a_type, b_type, c, types)                                               \

@@ -221,12 +221,15 @@ struct RandomBlock {
   unsigned words[4];
 };
 
-/// Philox 4x32-10.
+/// The fewest with which Philox passes BigCrush. Attention draws for every score, so they count.
+constexpr int dropout_rounds = 7;
+
+/// Philox 4x32.
 WF_DEVICE RandomBlock random_block(unsigned long long seed, unsigned long long counter,
-                                   unsigned long long number) {
+                                   unsigned long long number, int rounds = 10) {
   unsigned x = number, y = number >> 32, z = counter, w = counter >> 32;
   unsigned key_low = seed, key_high = seed >> 32;
-  WF_UNROLL for (int i = 0; i < 10; ++i) {
+  WF_UNROLL for (int i = 0; i < rounds; ++i) {
     const unsigned long long first = 0xD2511F53ULL * x, second = 0xCD9E8D57ULL * z;
     x = static_cast<unsigned>(second >> 32) ^ y ^ key_low;
     z = static_cast<unsigned>(first >> 32) ^ w ^ key_high;
@@ -240,8 +243,8 @@ WF_DEVICE RandomBlock random_block(unsigned long long seed, unsigned long long c
 
 /// Four neighbouring positions are the four words of one block.
 WF_DEVICE unsigned random_bits(unsigned long long seed, unsigned long long counter,
-                               unsigned long long position) {
-  const auto [words] = random_block(seed, counter, position >> 2);
+                               unsigned long long position, int rounds = 10) {
+  const auto [words] = random_block(seed, counter, position >> 2, rounds);
   return position & 2 ? (position & 1 ? words[3] : words[2]) : (position & 1 ? words[1] : words[0]);
 }
 

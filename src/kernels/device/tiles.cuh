@@ -16,6 +16,9 @@ WF_DEVICE unsigned swizzled(unsigned row, unsigned byte) {
   return row * panel_row_bytes + (byte ^ row % 8 * 16);
 }
 
+template <class T, int Rows, int Columns>
+struct SharedTile;
+
 /// Where a tile lies, in the 32 bits by which tensor cores address shared memory.
 template <class Tile>
 struct TileAddress {
@@ -24,6 +27,12 @@ struct TileAddress {
   WF_DEVICE TileAddress after_rows(unsigned rows) const { return {value + rows * panel_row_bytes}; }
   WF_DEVICE auto panel(int number) const {
     return TileAddress<typename Tile::Panel>{after_rows(number * Tile::rows).value};
+  }
+  /// One of so many tiles that lie side by side in this one, each in whole panels.
+  template <int Count>
+  WF_DEVICE auto piece(int number) const {
+    using Piece = SharedTile<typename Tile::Element, Tile::rows, Tile::columns / Count>;
+    return TileAddress<Piece>{value + number * int{sizeof(Piece)}};
   }
   /// The tile that follows so many of these.
   template <class Next>
@@ -51,6 +60,16 @@ struct SharedTile {
     return reinterpret_cast<As*>(panel + swizzled(row, byte));
   }
 };
+
+/// To a warp's 16 rows of the tile, from Hopper on.
+template <class T, int Rows, int Columns>
+WF_DEVICE void store_operand(SharedTile<T, Rows, Columns>& to, unsigned warp,
+                             const RegisterOperand<T, Columns>& from) {
+  const unsigned own = swizzled(16 * warp + lane_index() % 16, lane_index() / 16 * 16);
+  WF_UNROLL for (int step = 0; step < Columns / 16; ++step) {
+    store_matrices(to.address().panel(step / 4).value + (own ^ step % 4 * 32), from.at(step));
+  }
+}
 
 /// A `SharedTile` as a matmul's operand. Its *lines* are the rows of A, or the columns of B. They
 /// are the tile's rows (K-major) or, if `Transposed`, its columns (MN-major).
@@ -127,7 +146,7 @@ struct Wgmma {
                                       int step, bool accumulate) {
     constexpr MmaType a_type = Format<typename A::Element>::mma_type;
     constexpr MmaType b_type = Format<typename B::Element>::mma_type;
-    static_assert(A::lines == 64 && A::k == B::k && B::lines == Columns, "the shapes differ");
+    static_assert(A::lines == 64 && A::k <= B::k && B::lines == Columns, "the shapes differ");
     wgmma<a_type, b_type, A::transposed, B::transposed>(result.values, a.at(step), b.at(step),
                                                         accumulate || step > 0);
   }
@@ -146,17 +165,29 @@ struct Mma : Instruction {
     WF_UNROLL for (int i = 0; i < steps<B>; ++i)
         Instruction::multiply_step(result, a, b, i, accumulate);
   }
-  /// Starts `result = a b^T`, for the rows of `a` that are the warp's.
+  /// Starts `result = a b^T`, for the rows of `a` that are the warp's. The steps before
+  /// `first_step` have been started.
   template <class A, class B>
   static WF_DEVICE void multiply_rows(auto& result, TileAddress<A> a, unsigned warp,
-                                      TileAddress<B> b, bool accumulate = false) {
+                                      TileAddress<B> b, bool accumulate = false,
+                                      int first_step = 0) {
     const auto rows = a.after_rows(warp / 4 * 64 + Instruction::first_row(warp));
-    WF_UNROLL for (int i = 0; i < steps<SharedOperand<B>>; ++i) {
+    WF_UNROLL for (int i = first_step; i < steps<SharedOperand<B>>; ++i) {
       Instruction::multiply_step(result, SharedOperand<A, false, 64>::of(rows),
                                  SharedOperand<B>::of(b), i, accumulate);
     }
   }
 };
+
+/// A float32 is the sum of three bfloat16 *pieces*. Piece i times piece j is about 2^(-8 (i + j))
+/// of the whole, and this calls `use(i, j, follows_another)` for those that float32 would show.
+/// Tensor cores truncate their sums, so the smallest come first: 02, 11, 20, 01, 10, 00.
+template <int Pieces>
+WF_DEVICE void each_pair_of_pieces(auto use) {
+  WF_UNROLL for (int order = Pieces - 1; order >= 0; --order) {
+    WF_UNROLL for (int i = 0; i <= order; ++i) use(i, order - i, order < Pieces - 1 || i > 0);
+  }
+}
 
 /// A batch of matrices in global memory. Its batch has two axes, and either may be broadcast.
 template <class Map>

@@ -60,7 +60,8 @@ WF_DEVICE void run_native_matmul(const Body& body) {
   using A = NativeTile<T, Body::a_along_k>;
   using B = NativeTile<T, Body::b_along_k>;
   constexpr int depth = Body::depth;
-  static_assert(Body::shared_bytes == depth * (A::capacity + B::capacity) * sizeof(T));
+  static_assert(depth >= 3 &&
+                Body::shared_bytes == depth * (A::capacity + B::capacity) * sizeof(T));
   const int m = body.m, n = body.n, k = body.k;
   if (read(body.gate) == 0) return;
   const int matrix = body.matrix_tiles.quotient(block_index());

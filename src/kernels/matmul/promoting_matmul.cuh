@@ -40,18 +40,14 @@ struct PromotingMatmul : MatmulBlock<Body> {
     }
   }
 
-  /// Piece i times piece j is about 2^(-8 (i + j)) of the whole, and those that float32 would not
-  /// show are left out: of three pieces, a0 b0 goes to `sums`, and a0 b2 + a1 b1 + a2 b0 + a0 b1 +
-  /// a1 b0 to `lesser`, or they would be truncated.
+  /// The first pieces' product goes to `sums`. The others go to `lesser`, or they would be
+  /// truncated.
   WF_DEVICE void start_pieces(Slab& sums, Slab& lesser, auto a, OperandB b) const {
-    constexpr int last = Body::a_panels - 1;
     Mma::fence();
-    WF_UNROLL for (int order = last; order >= 0; --order) {
-      WF_UNROLL for (int i = 0; i <= order; ++i) {
-        Mma::multiply(order == 0 ? sums : lesser, a.after(i * sizeof(PanelA)),
-                      b.after((order - i) * sizeof(PanelB)), (order > 0 && order < last) || i > 0);
-      }
-    }
+    each_pair_of_pieces<Body::a_panels>([&](int i, int j, bool follows) {
+      Mma::multiply(i + j == 0 ? sums : lesser, a.after(i * sizeof(PanelA)),
+                    b.after(j * sizeof(PanelB)), follows && i + j > 0);
+    });
   }
 
   /// Whatever a warpgroup does between its wgmmas may leave the tensor cores idle. So there it

@@ -83,11 +83,14 @@ WF_DEVICE void write(T* address, const T& value) {
 template <int Bytes>
 WF_DEVICE void copy_async(void* to, const void* from) {
   static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
-  machine->copy_async(to, from, Bytes, true);
+  machine->copy_async(to, from, Bytes, Bytes);
 }
 template <int Bytes>
 WF_DEVICE void copy_or_clear(void* to, const void* from, bool wanted) {
-  machine->copy_async(to, from, Bytes, wanted);
+  machine->copy_async(to, from, Bytes, wanted ? Bytes : 0);
+}
+WF_DEVICE void copy_at_most(void* to, const void* from, unsigned bytes) {
+  machine->copy_async(to, from, 16, static_cast<int>(bytes));
 }
 WF_DEVICE void prefetch_to_l2(const void* address) { read(static_cast<const char*>(address)); }
 WF_DEVICE void commit_copies() { machine->commit_copies(); }
@@ -169,6 +172,11 @@ WF_DEVICE void tma_load_multicast(void* to, const TensorMap& map, Corner at, Bar
   machine->tma_load(to, &map, &at.x, landed, 3);
 }
 
+WF_DEVICE void tma_add(float* to, const float* from, int bytes) {
+  machine->add_async(to, from, bytes);
+}
+WF_DEVICE void wait_for_tma_adds() { wait_for_copies(); }
+
 // ---- Tensor cores
 
 template <int Count>
@@ -199,6 +207,12 @@ WF_DEVICE void wgmma(float (&sums)[Count], const unsigned (&pairs)[4], Descripto
 template <bool Transposed>
 WF_DEVICE void load_matrices(unsigned (&words)[4], unsigned address) {
   machine->load_matrices(words, shared_memory() + address, Transposed);
+}
+WF_DEVICE void store_matrices(unsigned address, const unsigned (&words)[4]) {
+  for (unsigned square = 0, lane = lane_index(); square < 4; ++square) {
+    const unsigned row = shuffle_xor(address, lane ^ (8 * square + lane / 4));
+    write(reinterpret_cast<unsigned*>(shared_memory() + row) + lane % 4, words[square]);
+  }
 }
 template <MmaType A, MmaType B, class Sum>
 WF_DEVICE void mma_sync(Sum (&sums)[8], const unsigned (&a)[4], const unsigned (&b)[4]) {

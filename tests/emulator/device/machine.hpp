@@ -41,8 +41,10 @@ class Machine {
 
   /// Throws unless the running thread may make this access. The kernel then makes it itself.
   virtual void check(Access access, const void* address, int bytes, int alignment) = 0;
-  /// Unless they are `wanted`, the bytes become zeros.
-  virtual void copy_async(void* to, const void* from, int bytes, bool wanted) = 0;
+  /// Past the first `wanted`, the bytes become zeros.
+  virtual void copy_async(void* to, const void* from, int bytes, int wanted) = 0;
+  /// From shared to global memory. It is waited for as a copy is.
+  virtual void add_async(float* to, const float* from, int bytes) = 0;
   virtual void commit_copies() = 0;
   virtual void wait_for_copy_groups(int pending) = 0;
   virtual unsigned shared_address(const void* pointer) = 0;

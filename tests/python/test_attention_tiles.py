@@ -1,0 +1,52 @@
+"""What the forward kernel does from one tile to the next: guessed peaks, and staged tables."""
+
+import pytest
+import torch
+
+import warpfuse as wf
+from test_attention import assert_close, definition, gpu, randn
+from test_attention_fp8 import place  # noqa: F401
+
+pytestmark = [
+    pytest.mark.both_paths,
+    pytest.mark.parametrize("place", ["emulator", pytest.param("cuda", marks=gpu)], indirect=True),
+]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "queries", "size"),
+    [
+        (torch.bfloat16, 130, 128),
+        (torch.float16, 130, 48),
+        (torch.bfloat16, 2, 64),
+        (torch.float16, 64, 384),
+    ],
+)
+def test_a_late_score_may_pass_the_peak_by_any_amount(place, dtype, queries, size):
+    q, k, v = randn(place, (1, 8, queries, size), *[(1, 8, 500, size)] * 2, dtype=dtype)
+    # Only some queries meet the key that stands out, which is in neither end's tile.
+    q[..., 0], k[..., 0] = 0, 0
+    q[:, :, ::23, 0] = size**0.5
+    k[:, :, 200, 0] = torch.tensor([0, 5, 9, 15, 30, 100, 3000, -3000], device=place)
+    values, lse = wf.attention(q, k, v, return_lse=True)
+    right = definition(q, k, v)
+    assert_close(values, right[0])
+    assert_close(lse, right[1], dtype)
+
+
+@pytest.mark.parametrize("length", [49, 150])
+def test_a_table_that_the_batch_entry_chooses_is_staged(place, length):
+    """As in Swin, whose windows take turns among a few masks."""
+    shapes = *[(6, 2, length, 32)] * 3, (2, length, length), (3, length, length)
+    *inputs, by_head, by_window = arguments = randn(place, *shapes, dtype=torch.bfloat16)
+
+    @wf.jit
+    def attend(q, k, v, by_head, by_window):
+        scores = (q @ k.mT / 4 + by_head).reshape(2, 3, 2, length, length) + by_window[:, None]
+        return wf.nn.softmax(scores.reshape(6, 2, length, length)) @ v
+
+    bias = by_head.double() + by_window.repeat(2, 1, 1)[:, None]
+    assert_close(attend(*arguments), definition(*inputs, bias=bias, scale=0.25)[0])
+    step = attend.explain(*arguments, target="h100").steps[-1]
+    assert step.family == "attention"
+    assert step.source.count("StagedArray<") == 2
