@@ -47,6 +47,7 @@ def row(attention: Attention, target: float | None) -> Row:
 ROWS = [
     *(row(a.prefill(a.CAUSAL, 8192, size), 1) for size in (64, 128, 256)),
     row(a.prefill(a.CAUSAL, 1024, 128), 1),
+    row(a.prefill(a.CAUSAL, 3000, 96), 1),
     row(a.prefill(a.UNMASKED, 8192, 128), 1),
     *(row(a.prefill(v, 8192, 128), 1.05) for v in (a.ALIBI, a.SOFT_CAP, a.WINDOW, a.DOCUMENTS)),
     row(a.decode(64, 8192), LEAST_OF_PEER),

@@ -104,4 +104,7 @@ ROWS = [
         row(Workload("unmasked", wf.attention, sdpa, [Array(shape)] * 3), 1)
         for shape in ([8, 4, 4096, 512], [16, 2, 512, 1024])
     ),
+    row(
+        Workload("unmasked", wf.attention, sdpa, [Array([4, 8, 4096, 64], torch.float32)] * 3), 1.5
+    ),
 ]

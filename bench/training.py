@@ -150,6 +150,7 @@ LOSS = linear_cross_entropy(8192, 128256, 2048)
 ROWS = [
     *(attention_row(a.CAUSAL, 8192, size, 1) for size in (64, 128, 256)),
     attention_row(a.CAUSAL, 1024, 128, 1),
+    attention_row(a.CAUSAL, 3000, 96, 1),
     attention_row(a.UNMASKED, 8192, 128, 1),
     *(attention_row(v, 8192, 128, 1) for v in (a.ALIBI, a.SOFT_CAP, a.WINDOW, a.DOCUMENTS)),
     Row(f"backward of {NORM.forward.name}", partial(measure_norm, NORM, 0.80), NORM),

@@ -57,7 +57,7 @@ std::int64_t grain_of(const NodePtr& rule, int which);
 
 // What attention's kernels take. They count in 32 bits.
 constexpr int max_head_size = 256;
-constexpr int max_wide_head_size = 576;  // going forward, on Hopper
+constexpr int max_wide_head_size = 576;  // going forward
 constexpr std::int64_t max_kernel_rows = 1 << 28;
 /// Whether the rule is scalar code of a size that fits beside the softmax.
 bool fits_kernel(const NodePtr& rule);

@@ -4,13 +4,10 @@ import pytest
 import torch
 
 import warpfuse as wf
-from test_attention import assert_close, definition, gpu, randn
-from test_attention_fp8 import place  # noqa: F401
+from gradient_checks import KERNELS, on
+from test_attention import assert_close, definition, randn
 
-pytestmark = [
-    pytest.mark.both_paths,
-    pytest.mark.parametrize("place", ["emulator", pytest.param("cuda", marks=gpu)], indirect=True),
-]
+pytestmark = pytest.mark.both_paths
 
 
 @pytest.mark.parametrize(
@@ -22,12 +19,13 @@ pytestmark = [
         (torch.float16, 64, 384),
     ],
 )
-def test_a_late_score_may_pass_the_peak_by_any_amount(place, dtype, queries, size):
-    q, k, v = randn(place, (1, 8, queries, size), *[(1, 8, 500, size)] * 2, dtype=dtype)
+@on(*KERNELS)
+def test_a_late_score_may_pass_the_peak_by_any_amount(device, dtype, queries, size):
+    q, k, v = randn(device, (1, 8, queries, size), *[(1, 8, 500, size)] * 2, dtype=dtype)
     # Only some queries meet the key that stands out, which is in neither end's tile.
     q[..., 0], k[..., 0] = 0, 0
     q[:, :, ::23, 0] = size**0.5
-    k[:, :, 200, 0] = torch.tensor([0, 5, 9, 15, 30, 100, 3000, -3000], device=place)
+    k[:, :, 200, 0] = torch.tensor([0, 5, 9, 15, 30, 100, 3000, -3000], device=device)
     values, lse = wf.attention(q, k, v, return_lse=True)
     right = definition(q, k, v)
     assert_close(values, right[0])
@@ -35,10 +33,11 @@ def test_a_late_score_may_pass_the_peak_by_any_amount(place, dtype, queries, siz
 
 
 @pytest.mark.parametrize("length", [49, 150])
-def test_a_table_that_the_batch_entry_chooses_is_staged(place, length):
+@on(*KERNELS)
+def test_a_table_that_the_batch_entry_chooses_is_staged(device, length):
     """As in Swin, whose windows take turns among a few masks."""
     shapes = *[(6, 2, length, 32)] * 3, (2, length, length), (3, length, length)
-    *inputs, by_head, by_window = arguments = randn(place, *shapes, dtype=torch.bfloat16)
+    *inputs, by_head, by_window = arguments = randn(device, *shapes, dtype=torch.bfloat16)
 
     @wf.jit
     def attend(q, k, v, by_head, by_window):

@@ -5,8 +5,9 @@ import torch
 
 import warpfuse as wf
 from emulator import emulated
-from test_attention import assert_close, definition, gpu, positions, randn
-from test_attention_fp8 import cache, expected, place  # noqa: F401
+from gradient_checks import KERNELS, on
+from test_attention import assert_close, definition, positions, randn
+from test_attention_fp8 import cache, expected
 
 pytestmark = pytest.mark.both_paths
 emulate_as = pytest.mark.emulate_as
@@ -18,6 +19,7 @@ def kernels(function, *arguments, target="h100"):
     return [step for step in report.steps if step.family == "attention"]
 
 
+@emulate_as("l40s", size=264)
 @pytest.mark.parametrize(
     ("dtype", "queries", "keys", "size", "value_size"),
     [
@@ -27,10 +29,11 @@ def kernels(function, *arguments, target="h100"):
         (torch.bfloat16, 200, 20, 64, 384),  # each item is one tile
     ],
 )
-def test_wide_heads(place, dtype, queries, keys, size, value_size):
+@on(*KERNELS)
+def test_wide_heads(device, dtype, queries, keys, size, value_size):
     shapes = (2, 2, queries, size), (2, 1, keys, size), (2, 1, keys, value_size)
-    q, k, v = randn(place, *shapes, dtype=dtype)
-    i, j = positions(place, queries, keys)
+    q, k, v = randn(device, *shapes, dtype=dtype)
+    i, j = positions(device, queries, keys)
     values, lse = wf.attention(q, k, v, wf.masks.causal(keys - queries), return_lse=True)
     right = definition(q, k, v, j <= i + keys - queries)
     assert_close(values, right[0])
@@ -38,10 +41,11 @@ def test_wide_heads(place, dtype, queries, keys, size, value_size):
 
 
 @pytest.mark.parametrize(("heads", "queries", "keys"), [(128, 1, 100), (16, 2, 600), (2, 100, 130)])
-def test_latent_attention(place, heads, queries, keys):
-    q, latent = randn(place, (2, heads, queries, 576), (2, 1, keys, 576), dtype=torch.bfloat16)
-    lengths = torch.tensor([keys, 45], device=place)
-    _, j = positions(place, queries, keys)
+@on(*KERNELS)
+def test_latent_attention(device, heads, queries, keys):
+    q, latent = randn(device, (2, heads, queries, 576), (2, 1, keys, 576), dtype=torch.bfloat16)
+    lengths = torch.tensor([keys, 45], device=device)
+    _, j = positions(device, queries, keys)
     latent[:, :, : keys // 2] *= 0.1  # so that the peak moves late, whichever end comes first
     bias = 10 * torch.cos(j / 20).float()
     visible = j < lengths.view(2, 1, 1, 1)
@@ -60,11 +64,13 @@ def paged_latent(q, pages, *rest):
     return wf.paged_attention(q, pages, pages[..., :512], *rest, mask=CAUSAL)
 
 
+@emulate_as("rtx3090", slots=64)
 @pytest.mark.parametrize("slots", [16, 64])
-def test_paged_latent_attention(place, slots):
-    (q,) = randn(place, (14, 16, 576), dtype=torch.bfloat16)
-    pages, table, lengths = cache(place, [13, 0, 300, 70], slots, [576], [torch.bfloat16])
-    rest = table, lengths, torch.tensor([1, 1, 2, 13], device=place)
+@on(*KERNELS)
+def test_paged_latent_attention(device, slots):
+    (q,) = randn(device, (14, 16, 576), dtype=torch.bfloat16)
+    pages, table, lengths = cache(device, [13, 0, 300, 70], slots, [576], [torch.bfloat16])
+    rest = table, lengths, torch.tensor([1, 1, 2, 13], device=device)
     pages /= 16
     result = wf.jit(paged_latent)(q, pages, *rest)
     assert_close(result, expected(q, pages, pages[..., :512], *rest, 1.0, 1.0))
@@ -84,6 +90,14 @@ def test_a_latent_cache_is_read_once_however_it_is_spelled():
         assert step.spill_bytes == 0
 
 
+@pytest.mark.parametrize(("target", "heads"), [("rtx3090", 128), ("a100", 16), ("b200", 128)])
+def test_other_gpus_take_half_of_a_paged_latent_value_at_a_time(target, heads):
+    q, pages = wf.spec((64, heads, 576), wf.bfloat16), wf.spec((4096, 64, 1, 576), wf.bfloat16)
+    rest = wf.spec((64, 64), wf.int32), wf.spec(64, wf.int32)
+    steps = kernels(paged_latent, q, pages, *rest, target=target)
+    assert [step.spill_bytes for step in steps] == [0, 0]
+
+
 def errors(result, right):
     return (result - right).abs().mean(), (result - right).abs().max()
 
@@ -92,12 +106,12 @@ def errors(result, right):
 @emulate_as("rtx3090", size=100)
 @pytest.mark.parametrize("offset", [0, 3])  # with which a truncated sum would drift
 @pytest.mark.parametrize("size", [64, 100])
-@pytest.mark.parametrize("place", ["emulator", pytest.param("cuda", marks=gpu)], indirect=True)
-def test_float32_is_as_accurate_as_native(place, size, offset):
-    keys = 4100 if place == "cuda" else 300
-    q, k, v = randn(place, (1, 4, 140, size), *[(1, 2, keys, size)] * 2, dtype=torch.float32)
+@on(*KERNELS)
+def test_float32_is_as_accurate_as_native(device, size, offset):
+    keys = 4100 if device == "cuda" else 300
+    q, k, v = randn(device, (1, 4, 140, size), *[(1, 2, keys, size)] * 2, dtype=torch.float32)
     v += offset
-    i, j = positions(place, 140, keys)
+    i, j = positions(device, 140, keys)
     visible = j <= i + keys - 140
     right, _ = definition(q, k, v, visible)
     scores = q @ k.repeat_interleave(2, 1).mT * size**-0.5
@@ -107,9 +121,10 @@ def test_float32_is_as_accurate_as_native(place, size, offset):
         assert own <= room * theirs
 
 
-def test_float32_keeps_its_range_and_its_infinities(place):
-    q, k, v = randn(place, *[(1, 1, 130, 8)] * 3, dtype=torch.float32)
-    scales = torch.tensor([1e20, 1e-20, 1e10, 1e-10, 1, 1, 1, 1], device=place)
+@on(*KERNELS)
+def test_float32_keeps_its_range_and_its_infinities(device):
+    q, k, v = randn(device, *[(1, 1, 130, 8)] * 3, dtype=torch.float32)
+    scales = torch.tensor([1e20, 1e-20, 1e10, 1e-10, 1, 1, 1, 1], device=device)
     q, k, v = q * scales, k / scales, v * scales
     v[..., 3, 4], v[..., 4, 5], v[..., 6] = torch.inf, torch.nan, torch.finfo(v.dtype).max / 1e4
     q[..., 7], k[..., 9, 7] = 1, -torch.inf

@@ -24,10 +24,11 @@ bool has_forward_kernel(const Node& node, const Gpu& gpu) {
     return !rules.paged && rules.normalizes() && sizes.widest <= max_split_head_size &&
            sizes.tokens >= 128 && sizes.space[3] >= 128;
   }
-  // Only Hopper's schedule has the shared memory and the warps for wider heads.
-  return sizes.is_usual() ||
-         (gpu.warp_specializes() && is_half(node.operands[1]->dtype) &&
-          sizes.widest <= max_wide_head_size && node.shape.back() <= max_wide_value_size);
+  if (sizes.is_usual()) return true;
+  // Off Hopper, wider heads are no faster than two products, unless they skip tiles or a gather.
+  const bool gains = gpu.warp_specializes() || rules.paged || (rules.mask && !gpu.has_tcgen05());
+  return gains && is_half(node.operands[1]->dtype) && sizes.widest <= max_wide_head_size &&
+         node.shape.back() <= max_wide_value_size;
 }
 
 /// Three pieces of bfloat16 side by side, each in whole panels. An infinity is the last piece,
@@ -100,7 +101,7 @@ std::vector<Gradient> fuse_forward(const Node& node, const Signature& signature,
   const std::int64_t keys = sizes.space[3], value_size = node.shape.back();
   AttentionConfig tiles = config_for(Pass::forward, rules, gpu);
   tiles.pieces = node.dtype == float32 ? 3 : 1;
-  tiles.latent = is_latent(node.operands[1], node.operands[2]);
+  tiles.latent = tiles.warp_specialized && is_latent(node.operands[1], node.operands[2]);
   const auto as_read = [&](const Expr& x) {
     return paged ? permute_dims(x, {0, 2, 1, 3}) : tiles.pieces > 1 ? split_float32(x) : x;
   };
@@ -149,6 +150,21 @@ std::vector<Gradient> fuse_forward(const Node& node, const Signature& signature,
   return {permute_dims(values, {0, 2, 1, 3}), permute_dims(lse, {0, 2, 1}), statistics.mT()};
 }
 
+/// The multistage kernel has no follower, so it runs once for each half of wide values.
+std::vector<Gradient> fuse_by_halves(const Node& node, const Signature& signature, const Gpu& gpu) {
+  const auto part = [&](std::int64_t first, std::int64_t count) {
+    Nodes operands = node.operands;
+    operands[2] = slice(operands[2], 3, first, count);
+    Shape shape = node.shape;
+    shape.back() = count;
+    return fuse_forward(*make_node(node.kind, node.dtype, shape, operands), signature, gpu);
+  };
+  std::vector<Gradient> results = part(0, max_head_size);
+  results[0] =
+      concat({*results[0], *part(max_head_size, node.shape.back() - max_head_size)[0]}, -1);
+  return results;
+}
+
 }  // namespace
 
 Nodes fuse_attention(const Nodes& outputs, const Signature& signature, const Gpu& gpu) {
@@ -156,8 +172,9 @@ Nodes fuse_attention(const Nodes& outputs, const Signature& signature, const Gpu
   const Nodes found = with_chains_fused(without_marks(outputs), has_kernel, !gpu.has_tcgen05());
   return expand_attention(found, [&](const Node& node) {
     if (node.is<kind::AttentionGradient>()) return fuse_backward(node, signature, gpu);
-    return has_kernel(node) ? fuse_forward(node, signature, gpu)
-                            : results_by_definition(node, {.is_plan = true});
+    if (!has_kernel(node)) return results_by_definition(node, {.is_plan = true});
+    const bool is_whole = gpu.warp_specializes() || node.shape.back() <= max_head_size;
+    return (is_whole ? fuse_forward : fuse_by_halves)(node, signature, gpu);
   });
 }
 

@@ -56,7 +56,8 @@ void choose_multistage_tiles(AttentionConfig& tiles, const Sizes& sizes,
       tiles.slabs == 1 ? for_one_slab : (sizes.widest <= 64 ? 128 : 64) / (is_heavy ? 2 : 1);
   if (tiles.pieces > 1 && sizes.widest > 64) tiles.tile_keys = 32;
   while (threads() < 256 && tiles.tile_keys > 32) tiles.tile_keys /= 2;
-  if (threads() == 0) tiles.tile_rows = 64;
+  if (threads() == 0) tiles.tile_rows = std::min(tiles.tile_rows, 64);
+  if (threads() == 0) tiles.tile_keys = 16;
 }
 
 }  // namespace
