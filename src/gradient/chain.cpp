@@ -64,6 +64,9 @@ class ChainReader : ChainAxes {
       for (NodePtr& x : operands) x = after_.contains(x.get()) ? formula : formula_of(x);
       formula = formulas_.make(division_->kind, float32, operands);
     }
+    // A 16-bit kernel rounds its weights anyway, but this one would not.
+    const auto is_rounded = [](const NodePtr& node) { return is_narrow_float(node->dtype); };
+    need(second_->dtype != float32 || std::ranges::none_of(followed_, is_rounded));
     Weighting weighting = needed(weighting_of(formula, formulas_, shape_of(space_)));
     need(weighting.has_sink == sink_.has_value() && (weighting.softmax || !division_));
     const NodePtr wanted = weights_read_elsewhere(weighting.softmax);

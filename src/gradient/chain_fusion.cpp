@@ -20,7 +20,7 @@ constexpr double launch_bytes = 16 << 20;
 struct ChainSizes {
   double key_matrices, rows, keys, head_size, value_size;  // the rows are those of all heads
   bool normalizes;
-  bool is_usual;  // every pass has a kernel, which is about as fast as a product
+  bool both_passes;  // have kernels
 
   explicit ChainSizes(const Node& attention)
       : key_matrices(double(attention.operands[1]->shape[0] * attention.operands[1]->shape[1])),
@@ -29,7 +29,8 @@ struct ChainSizes {
         head_size(double(attention.operands[1]->shape[3])),
         value_size(double(attention.shape[3])),
         normalizes(attention.as<kind::Attention>()->rules->normalizes()),
-        is_usual(is_half(attention.dtype) && std::max(head_size, value_size) <= max_head_size) {}
+        both_passes(has_both_kernels(attention.dtype,
+                                     static_cast<std::int64_t>(std::max(head_size, value_size)))) {}
 
   static double in_steps(double length, double step) { return std::ceil(length / step) * step; }
 
@@ -117,8 +118,8 @@ Nodes with_chains_fused(const Nodes& outputs, const std::function<bool(const Nod
   const auto wanted = [&](const Chain& chain, const Users& users) {
     const ChainSizes sizes(*chain.attention);
     const bool saves_much = sizes.normalizes && chain.weights.first == nullptr;
-    return ((has_fast_products && sizes.is_usual) || saves_much) && has_kernel(*chain.attention) &&
-           gains_forward(chain, users);
+    return ((has_fast_products && sizes.both_passes) || saves_much) &&
+           has_kernel(*chain.attention) && gains_forward(chain, users);
   };
   const Nodes order = topological_order(outputs);
   Replacements replacements, weights;
@@ -144,7 +145,7 @@ Nodes with_active_chains_fused(const Nodes& outputs, const NodeSet& variables) {
       topological_order(outputs, [&](const Node& node) { return variables.contains(&node); });
   const NodeSet active = active_nodes(order, variables);
   const auto wanted = [&](const Chain& chain, const Users& users) {
-    return active.contains(chain.second) && ChainSizes(*chain.attention).is_usual &&
+    return active.contains(chain.second) && ChainSizes(*chain.attention).both_passes &&
            gains_forward(chain, users) && gains_backward(chain);
   };
   // Weights that are wanted too keep their formula, whose gradient has products of 16 bits.

@@ -187,7 +187,7 @@ constexpr std::array<OpInfo, op_count> table = {
         .fast = "fast_logistic({0}, {1})"),
     ROW(random_bits, integer, 50, TERNARY(scalar::random_bits(a, b, c)),
         "random_bits({0}, {1}, {2})"),
-    ROW(dropout_bits, integer, 35, TERNARY(scalar::random_bits(a, b, c, 7)),
+    ROW(dropout_bits, integer, 35, TERNARY(scalar::random_bits(a, b, c, scalar::dropout_rounds)),
         "random_bits({0}, {1}, {2}, dropout_rounds)"),
 };
 

@@ -83,7 +83,10 @@ inline Integer shift_right(Integer x, Integer count) {
   return x >> (wraps(count) < 64 ? count : 63);
 }
 
-/// Philox 4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3"), keyed by `seed`.
+/// The fewest with which Philox passes BigCrush. math.cuh has the same.
+constexpr int dropout_rounds = 7;
+
+/// Philox 4x32 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3"), keyed by `seed`.
 inline Integer random_bits(std::uint64_t seed, std::uint64_t counter, std::uint64_t position,
                            std::uint32_t rounds = 10) {
   const auto low = [](std::uint64_t x) { return static_cast<std::uint32_t>(x); };

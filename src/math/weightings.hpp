@@ -9,6 +9,11 @@ namespace warpfuse {
 
 inline bool is_half(DType dtype) { return dtype == float16 || dtype == bfloat16; }
 
+/// Whether attention has kernels for both passes, on every GPU.
+inline bool has_both_kernels(DType dtype, std::int64_t widest) {
+  return is_half(dtype) && widest <= max_head_size;
+}
+
 /// Makes the scalar nodes of such formulas. Equal ones are one node, so `==` compares them.
 ///
 /// Beside what a rule may hold, a Reduce there stands for one over all the keys, and a Concat for a

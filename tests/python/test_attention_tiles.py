@@ -49,3 +49,26 @@ def test_a_table_that_the_batch_entry_chooses_is_staged(device, length):
     step = attend.explain(*arguments, target="h100").steps[-1]
     assert step.family == "attention"
     assert step.source.count("StagedArray<") == 2
+
+
+@pytest.mark.emulate_as("a100", shape=(100,))
+@pytest.mark.parametrize("shape", [(100,), (130, 100)])
+@on(*KERNELS)
+def test_a_factor_is_not_read_past_the_last_key(device, shape):
+    shapes = (1, 1, 130, 64), *[(1, 1, 100, 64)] * 2, shape
+    q, k, v, factor = inputs = randn(device, *shapes, dtype=torch.bfloat16)
+    attend = wf.jit(
+        lambda q, k, v, g: (wf.nn.softmax(q @ k.mT / 8) * g / (100 - wf.arange(100))) @ v
+    )
+    weights = (q.double() @ k.double().mT / 8).softmax(-1) / torch.arange(100, 0, -1, device=device)
+    assert_close(attend(*inputs), weights * factor @ v.double())
+    assert attend.explain(*inputs, target="h100").steps[-1].family == "attention"
+
+
+@on(*KERNELS)
+def test_a_large_factor_does_not_overflow_float16(device):
+    q, k, v = randn(device, (1, 1, 130, 64), *[(1, 1, 512, 64)] * 2, dtype=torch.float16)
+    q[:], k[..., 0] = 0, 0
+    q[..., 0], k[:, :, 200, 0] = 8, 4
+    found = wf.jit(lambda q, k, v: (wf.nn.softmax(q @ k.mT / 8) * 4096) @ v)(q, k, v)
+    assert_close(found / 4096, definition(q, k, v)[0])

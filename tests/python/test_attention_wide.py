@@ -123,12 +123,12 @@ def test_float32_is_as_accurate_as_native(device, size, offset):
 
 @on(*KERNELS)
 def test_float32_keeps_its_range_and_its_infinities(device):
-    q, k, v = randn(device, *[(1, 1, 130, 8)] * 3, dtype=torch.float32)
-    scales = torch.tensor([1e20, 1e-20, 1e10, 1e-10, 1, 1, 1, 1], device=device)
+    q, k, v = randn(device, *[(1, 1, 130, 64)] * 3, dtype=torch.float32)
+    scales = torch.tensor([1e20, 1e-20, 1e10, 1e-10, *[1] * 60], device=device)
     q, k, v = q * scales, k / scales, v * scales
     v[..., 3, 4], v[..., 4, 5], v[..., 6] = torch.inf, torch.nan, torch.finfo(v.dtype).max / 1e4
     q[..., 7], k[..., 9, 7] = 1, -torch.inf
-    right = (q.double() @ k.double().mT / 8**0.5).softmax(-1) @ v.double()
+    right = (q.double() @ k.double().mT / 8).softmax(-1) @ v.double()
     sizes = right[..., :1, :].isfinite() * v.abs().amax(2, True).nan_to_num(1, 1).double() + 1e-30
     found = wf.attention(q, k, v).double()
     torch.testing.assert_close(found / sizes, right / sizes, rtol=0, atol=1e-6, equal_nan=True)
@@ -146,10 +146,24 @@ def test_float32_stores_no_scores_unless_it_must_be_native(size, target):
     assert not kernels(lambda *x: attend(*x, "native"), x, x, x, target=target)
 
 
-def test_float32_gradients_follow_the_kernel():
-    inputs = [x.requires_grad_() for x in randn("cpu", *[(1, 2, 130, 32)] * 3)]
-    i, j = positions("cpu", 130, 130)
+def test_float32_gradients_have_the_weights_of_their_forward_pass():
+    q, k, v = randn("cpu", *[(1, 2, 130, 64)] * 3)
+    q, k, v = q * 100, k * 100, v.requires_grad_()
     with emulated():
-        found = torch.autograd.grad(wf.attention(*inputs, CAUSAL).square().sum(), inputs)
-    right = torch.autograd.grad(definition(*inputs, j <= i)[0].square().sum(), inputs)
-    torch.testing.assert_close(found, right, rtol=1e-5, atol=1e-5)
+        (found,) = torch.autograd.grad(wf.attention(q, k, v).sum(), v)
+    torch.testing.assert_close(found.sum(2), torch.full([1, 2, 64], 130.0), rtol=1e-5, atol=0)
+
+
+def test_float32_weights_that_are_rounded_stay_so():
+    def attend(q, k, v):
+        return wf.nn.softmax(q @ k.mT).astype(wf.bfloat16).astype(wf.float32) @ v
+
+    assert not kernels(attend, *[wf.spec((4, 8, 1024, 64), wf.float32)] * 3)
+
+
+def test_float32_keys_that_a_batch_shares_are_split_once():
+    q, k = wf.spec((64, 8, 128, 64), wf.float32), wf.spec((1, 8, 4096, 64), wf.float32)
+    attend = wf.jit(lambda q, k: wf.attention(q, *[wf.broadcast_to(k, (64, 8, 4096, 64))] * 2))
+    report = attend.explain(q, k, target="h100")
+    assert report.steps[-1].family == "attention"
+    assert report.workspace_bytes < 64 << 20

@@ -103,10 +103,10 @@ struct Buffers {
       for (; depth < most && left >= bytes; ++depth) left -= bytes;
       source.constant(name, depth);
     };
-    // Wide queries would take the room of several tiles.
-    const bool are_wide = query_bytes > tile_bytes;
-    deepen("staged_depth", 1, are_wide ? 1 : 2, staging.bytes);
-    deepen("query_depth", 1, are_wide || holds_queries ? 1 : 2, query_bytes);
+    // Where the queries are larger than a tile, more tiles are the better use of the room.
+    const bool tiles_first = query_bytes > tile_bytes;
+    deepen("staged_depth", 1, tiles_first ? 1 : 2, staging.bytes);
+    deepen("query_depth", 1, tiles_first || holds_queries ? 1 : 2, query_bytes);
     if (narrow_bytes > 0) deepen("narrow_depth", 2, 4, narrow_bytes);
     deepen("depth", 2, narrow_bytes > 0 ? 2 : 4, tile_bytes);
     return room - left + bookkeeping_bytes;

@@ -40,7 +40,7 @@ struct Consumer : QueryRows<Body>, ConsumerTiles<Body> {
   static constexpr int keys = Body::tile_keys, pieces = Body::pieces;
   static constexpr bool holds_all = Body::held_steps == Body::head_steps;
   static constexpr bool may_guess =
-      Body::normalizes && pieces == 1 && !Body::stages_full_tiles && !Body::widens;
+      WeightingOf<Body>::may_guess && !Body::stages_full_tiles && !Body::widens;
 
   Shared& shared;
   Cursor<Body::query_depth> next_queries;
@@ -159,8 +159,7 @@ struct Consumer : QueryRows<Body>, ConsumerTiles<Body> {
     const bool is_plain = (tile & (partly_hidden | ends_item)) == 0;
     if (vote(!is_plain | guessed_wrong | !softmax.has_peak(body.scale)) != 0) return false;
     this->apply_rules(scores, tile & ~partly_hidden, {}, nullptr);
-    constexpr int limit = is_same<typename Body::Weight, bfloat16> ? 1 << 24 : 1 << 8;
-    if (softmax.template add<limit>(scores, body.scale, softmax.keep_peak(body.scale))) return true;
+    if (softmax.template add<true>(scores, body.scale, softmax.keep_peak(body.scale))) return true;
     multiply_keys<MmaSync>();
     fence_async_proxy(), sync_warp();
     guessed_wrong = 1;

@@ -80,15 +80,16 @@ struct Producer : Items<Body> {
     auto& tile = landing.keys[next_tile.slot];
     const auto describe = [&] { write(landing.tiles + next_tile.slot, 4 * first + flags); };
     if constexpr (Body::latent)
-      return send_values(item, first, flags, landing.key_ring, tile, describe);
+      return send_seen(item, first, flags, landing.key_ring, tile, describe);
     Barrier* landed = begin(landing.key_ring, next_tile, sizeof(tile), describe);
     fetch_keys(tile, body.k, body.box_rows, item, first, landed,
                [&](int key) { return key < item.length; });
   }
 
-  /// A tile with values that no query sees is fetched row by row, with zeros for those.
-  WF_DEVICE void send_values(const Item& item, int first, int flags, auto& ring, auto& tile,
-                             auto describe) const {
+  /// For values, or keys that are `latent`. A tile with some that no query sees is fetched row by
+  /// row, with zeros for those.
+  WF_DEVICE void send_seen(const Item& item, int first, int flags, auto& ring, auto& tile,
+                           auto describe) const {
     const auto seen = [&](int key) { return is_seen(item, key); };
     UnseenKeys<keys> unseen;
     const bool may_hide = Body::hides_keys && (flags & partly_hidden) != 0;
@@ -120,7 +121,7 @@ struct Producer : Items<Body> {
       send_keys(item, first, flags);
     } else if (warp == for_values) {
       if constexpr (!Body::latent) {
-        send_values(item, first, flags, landing.value_ring, landing.values[next_tile.slot], [&] {
+        send_seen(item, first, flags, landing.value_ring, landing.values[next_tile.slot], [&] {
           if constexpr (Body::widens) write(landing.value_tiles + next_tile.slot, flags);
         });
       }

@@ -53,6 +53,7 @@ inline void describe_weighting(Source& source, const Node& kernel) {
   source.flag("normalizes", config.normalization != Normalization::none);
   source.flag("blind_is_nan", config.normalization == Normalization::softmax);
   source.flag("drops", config.drops);
+  source.flag("has_factor", !operand_at(kernel, "weight")->is<kind::Parameter>());
   describe_rule(source, kernel, "weight", float32, score_parameter);
   if (!config.drops) return;
   describe_rule(source, kernel, "seed", int64);

@@ -1,11 +1,13 @@
 // Restates attention's forward pass as the kernel takes it.
 #include <algorithm>
+#include <unordered_set>
 
 #include "gradient/attention_definition.hpp"
 #include "gradient/chain_fusion.hpp"
 #include "graph/views.hpp"
 #include "kernels/attention/attention.hpp"
 #include "kernels/attention/operands.hpp"
+#include "math/internal_math.hpp"
 #include "math/promotion.hpp"
 #include "support.hpp"
 
@@ -19,12 +21,14 @@ bool has_forward_kernel(const Node& node, const Gpu& gpu) {
   const AttentionRules& rules = *node.as<kind::Attention>()->rules;
   const Sizes sizes(rules, node.operands);
   if (!family_takes(sizes, rules)) return false;
-  // Splitting the operands into pieces pays only if each is read many times.
+  // Splitting the operands into pieces pays only if each is read many times, and more so
+  // where that pads them.
   if (node.dtype == float32) {
     return !rules.paged && rules.normalizes() && sizes.widest <= max_split_head_size &&
-           sizes.tokens >= 128 && sizes.space[3] >= 128;
+           sizes.tokens >= 128 &&
+           sizes.space[3] * std::min<std::int64_t>(sizes.widest, panel_width) >= 128 * panel_width;
   }
-  if (sizes.is_usual()) return true;
+  if (has_both_kernels(sizes.dtype, sizes.widest)) return true;
   // Off Hopper, wider heads are no faster than two products, unless they skip tiles or a gather.
   const bool gains = gpu.warp_specializes() || rules.paged || (rules.mask && !gpu.has_tcgen05());
   return gains && is_half(node.operands[1]->dtype) && sizes.widest <= max_wide_head_size &&
@@ -33,7 +37,8 @@ bool has_forward_kernel(const Node& node, const Gpu& gpu) {
 
 /// Three pieces of bfloat16 side by side, each in whole panels. An infinity is the last piece,
 /// since that meets no piece of the other operand that may be zero by chance.
-Expr split_float32(const Expr& x) {
+Expr split_float32(const Expr& given) {
+  const Expr x(without_repeats(given.node()));
   const std::int64_t lacking = round_up(x.shape()[3], panel_width) - x.shape()[3];
   const Expr padded = expand_dims(pad(x, {{0, 0}, {0, 0}, {0, 0}, {0, lacking}}), 3);
   Shape shape = padded.shape();
@@ -45,7 +50,8 @@ Expr split_float32(const Expr& x) {
   const Expr second = where(isinf(whole), 0, rounded(whole - first));
   const Expr number = expand_dims(arange(3), 1);
   const Expr pieces = where(number == 0, first, where(number == 1, second, whole - first - second));
-  return reshape(astype(pieces, bfloat16), {x.shape()[0], x.shape()[1], x.shape()[2], -1});
+  const Expr rows = reshape(astype(pieces, bfloat16), with_matrix(batch_of(x), x.shape()[2], -1));
+  return broadcast_to(rows, with_matrix(batch_of(given), x.shape()[2], rows.shape()[3]));
 }
 
 /// Whether a follower's half of `v` too lies within a tile of `k`.
@@ -117,8 +123,11 @@ std::vector<Gradient> fuse_forward(const Node& node, const Signature& signature,
   const bool persistent = tiles.warp_specialized;
   const int places =
       gpu.sm_count * (persistent ? 1 : MultistageBlock(tiles, *k.node(), *v.node(), gpu).resident);
+  // A split's results are written and read again in float32, which must cost less than its keys.
+  const std::int64_t least_keys = std::max<std::int64_t>(
+      4 * tiles.tile_keys, 3 * std::min(tile_tokens, sizes.queries) * tiles.group);
   const std::int64_t splits =
-      count_splits(items, keys / (4 * tiles.tile_keys), places, !persistent && tiles.packed);
+      count_splits(items, keys / least_keys, places, !persistent && tiles.packed);
   // A query may be blind in one split alone.
   if (splits > 1 && rules.normalizes()) tiles.normalization = Normalization::safe_softmax;
 
@@ -170,9 +179,18 @@ std::vector<Gradient> fuse_by_halves(const Node& node, const Signature& signatur
 Nodes fuse_attention(const Nodes& outputs, const Signature& signature, const Gpu& gpu) {
   const auto has_kernel = [&](const Node& node) { return has_forward_kernel(node, gpu); };
   const Nodes found = with_chains_fused(without_marks(outputs), has_kernel, !gpu.has_tcgen05());
+  // A gradient in float32 makes its scores by native products, and the statistics must be of those.
+  std::unordered_set<const AttentionRules*> needs_native;
+  for (const NodePtr& node : topological_order(found)) {
+    const auto* attention =
+        node->kind == Kind(kind::Result{2}) ? node->operands[0]->as<kind::Attention>() : nullptr;
+    if (attention != nullptr && node->operands[0]->dtype == float32)
+      needs_native.insert(attention->rules.get());
+  }
   return expand_attention(found, [&](const Node& node) {
     if (node.is<kind::AttentionGradient>()) return fuse_backward(node, signature, gpu);
-    if (!has_kernel(node)) return results_by_definition(node, {.is_plan = true});
+    if (!has_kernel(node) || needs_native.contains(node.as<kind::Attention>()->rules.get()))
+      return results_by_definition(node, {.is_plan = true});
     const bool is_whole = gpu.warp_specializes() || node.shape.back() <= max_head_size;
     return (is_whole ? fuse_forward : fuse_by_halves)(node, signature, gpu);
   });

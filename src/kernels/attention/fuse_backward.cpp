@@ -157,7 +157,7 @@ std::vector<Gradient> fuse_backward(const Node& node, const Signature& signature
   const bool deterministic = signature.deterministic;
   const AttentionGradientParts parts(node);
   const Sizes sizes(parts.rules, parts.inputs);
-  if (!family_takes(sizes, parts.rules) || !sizes.is_usual())
+  if (!family_takes(sizes, parts.rules) || !has_both_kernels(sizes.dtype, sizes.widest))
     return results_by_definition(node, {.is_plan = true});
 
   std::vector<bool> wanted = node.as<kind::AttentionGradient>()->wanted;

@@ -135,6 +135,7 @@ Sizes::Sizes(const AttentionRules& rules, std::span<const NodePtr> inputs)
   const std::int64_t keys = rules.paged ? k[1] * inputs[3]->shape[1] : k[2];
   space = {inputs[rules.paged ? 3 : 0]->shape[0], q[1], rules.paged ? keys : q[2], keys};
   tokens = q[rules.paged ? 0 : 2];
+  queries = rules.paged ? ceil_div(tokens, space[0]) : tokens;
   key_heads = k[rules.paged ? 2 : 1];
   head_size = k[3];
   widest = std::max(head_size, inputs[2]->shape[3]);

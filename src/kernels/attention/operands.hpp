@@ -21,8 +21,9 @@ struct TileGrid {
 Expr tile_states(const NodePtr& mask, std::span<const NodePtr> captured, const TileGrid& grid);
 
 struct Sizes {
-  Shape space;              // [batch, heads, queries, keys]
-  std::int64_t tokens = 0;  // in each batch entry of q
+  Shape space;               // [batch, heads, queries, keys]
+  std::int64_t tokens = 0;   // in each batch entry of q
+  std::int64_t queries = 0;  // in a sequence; on average, if paged
   std::int64_t key_heads = 0;
   std::int64_t head_size = 0;
   std::int64_t widest = 0;     // of the head and value sizes
@@ -31,8 +32,6 @@ struct Sizes {
 
   /// `inputs` are the Attention node's.
   Sizes(const AttentionRules& rules, std::span<const NodePtr> inputs);
-  /// Whether all passes have a kernel on every GPU.
-  bool is_usual() const { return is_half(dtype) && widest <= max_head_size; }
 };
 
 /// As far as the counts and the rules go.
@@ -51,6 +50,9 @@ struct AttentionArrays {
       nullptr;             // float32 [batch, heads, queries / 8, 4, 8]: see gradient_producer.cuh
   NodePtr sums = nullptr;  // float32 zeros to add to
 };
+
+/// A batch of matrices, with length 1 along the axes of its batch that are broadcast.
+NodePtr without_repeats(NodePtr node);
 
 /// Has the arrays that the rules capture read from copies, which are added to `ports`, where that
 /// pays.

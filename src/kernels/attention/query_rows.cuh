@@ -105,10 +105,18 @@ struct QueryRows {
     }
   }
 
-  /// What comes after the softmax.
+  /// What comes after the softmax. Dropout's factor is the same for all keys, even past the end.
   WF_DEVICE void apply_factors(Scores& scores, int tile) const {
-    change_pairs(scores, tile / 4, nullptr,
-                 [&](const At& at, auto, Pair pair) { return body.weight(at, &pair); });
+    if (Body::has_factor && !Body::drops && tile / 4 + keys > length) {
+      WF_UNROLL for (const auto cell : scores.cells()) {
+        const Pair one{scores[cell]};
+        const float weight = body.weight(clamped(tile / 4, cell), &one)[0];
+        scores[cell] = cell.column(tile / 4) < length ? weight : 0;
+      }
+    } else {
+      change_pairs(scores, tile / 4, nullptr,
+                   [&](const At& at, auto, Pair pair) { return body.weight(at, &pair); });
+    }
     if constexpr (Body::drops) {
       TradedMask<keys, false> kept;
       const Dropout<Body> dropout{body};

@@ -15,7 +15,7 @@ concept ScoresBody = PackedBody<Body> && requires(const Body& body, typename Bod
   needs(body.weight(at, nullptr), body.tile_state(at), body.key_is_seen(at), body.hides_keys,
         body.scale, body.natural_scale, body.items, body.blocks, body.order, body.shares_items,
         body.taken, body.heads, body.key_heads, body.heads_per_key, body.out, body.out_strides,
-        body.warp_specialized, body.normalizes, body.drops);
+        body.warp_specialized, body.normalizes, body.drops, body.has_factor);
 };
 
 /// What the body's `tile_state` says.

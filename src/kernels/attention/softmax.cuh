@@ -19,8 +19,18 @@ struct Shift {
   }
 };
 
-template <int MaxOffset>
+template <class Body>
 struct Softmax {
+  // The peak may lag, so that after the first tile it rarely moves. Terms then pass 1: up to 2^lag,
+  // or `most_guessed` in a tile whose peak was not sought. float16 has room for little of that, and
+  // for none beside a factor.
+  static constexpr bool is_narrow = is_same<typename Body::Weight, float16>;
+  static constexpr int lag = is_narrow && Body::has_factor ? 0 : 6;
+  static constexpr int most_guessed = is_narrow ? 1 << 8 : 1 << 24;
+  // Rounding scale × peak saves an instruction for each score, but shows past this.
+  static constexpr int max_offset = Body::pieces > 1 ? 0 : 1024;
+  static constexpr bool may_guess = lag > 0 && max_offset > 0;
+
   static WF_DEVICE float hidden() { return extreme<float, false>(); }
 
   RowVector<float> peak = {extreme<float, false>(), extreme<float, false>()};
@@ -30,16 +40,13 @@ struct Softmax {
     Shift shift;
     WF_UNROLL for (int row = 0; row < 2; ++row) {
       const float top = scores.reduce_row(row, [](float a, float b) { return fmaxf(a, b); });
-      // The peak may lag until terms would pass 2^6. After the first tile, it then rarely moves.
       const float rise = (top - peak[row]) * scale;
-      shift.rescale[row] = rise > 6 ? fast_exp2(-rise) : 1;
-      peak[row] = rise > 6 ? top : peak[row];
+      shift.rescale[row] = rise > lag ? fast_exp2(-rise) : 1;
+      peak[row] = rise > lag ? top : peak[row];
       sum[row] *= shift.rescale[row];
 
-      // Rounding scale × peak saves an instruction for each score, but shows if that is large,
-      // or if the result is float32.
       const float base = peak[row] == extreme<float, false>() ? 0 : peak[row];
-      shift.huge[row] = fabsf(base * scale) > MaxOffset ? base : 0;
+      shift.huge[row] = fabsf(base * scale) > max_offset ? base : 0;
       shift.offset[row] = (shift.huge[row] - base) * scale;
     }
     return shift;
@@ -47,22 +54,22 @@ struct Softmax {
 
   /// Whether both rows have a peak, and it is not huge. The next tile may then `keep_peak`.
   WF_DEVICE bool has_peak(float scale) const {
-    return fmaxf(fabsf(peak[0]), fabsf(peak[1])) * scale <= MaxOffset;
+    return fmaxf(fabsf(peak[0]), fabsf(peak[1])) * scale <= max_offset;
   }
   WF_DEVICE Shift keep_peak(float scale) const {
     return {{1, 1}, {-peak[0] * scale, -peak[1] * scale}};
   }
 
-  /// Turns the scores into terms. With a `Limit`, it counts none and returns false if any thread's
-  /// in one row add up to more.
-  template <int Limit = 0>
+  /// Turns the scores into terms. If the peak is `Guessed`, they may be too large. It then counts
+  /// none, and returns false.
+  template <bool Guessed = false>
   WF_DEVICE bool add(auto& scores, float scale, const Shift& shift) {
     RowVector<float> more = {-0.0F, -0.0F};
     WF_UNROLL for (const auto cell : scores.cells()) {
       scores[cell] = fast_exp2(fmaf(scores[cell], scale, shift.offset[cell.own_row()]));
       more[cell.own_row()] += scores[cell];
     }
-    if (Limit > 0 && vote(fmaxf(more[0], more[1]) > Limit) != 0) return false;
+    if (Guessed && vote(fmaxf(more[0], more[1]) > most_guessed) != 0) return false;
     sum[0] += more[0], sum[1] += more[1];
     return true;
   }
@@ -72,6 +79,7 @@ struct Softmax {
 
 /// Sigmoid attention, or the activation between two layers: the body's `score` does it all.
 struct Unnormalized {
+  static constexpr bool may_guess = false;
   static WF_DEVICE float hidden() { return 0; }
   RowVector<float> peak = {};
 
@@ -81,6 +89,6 @@ struct Unnormalized {
 };
 
 template <class Body>
-using WeightingOf = Select<Body::normalizes, Softmax<(Body::pieces > 1 ? 0 : 1024)>, Unnormalized>;
+using WeightingOf = Select<Body::normalizes, Softmax<Body>, Unnormalized>;
 
 }  // namespace wf

@@ -55,15 +55,6 @@ class Tables {
            std::equal(space_.begin() + 2, space_.end(), node.shape.end() - 2);
   }
 
-  static NodePtr without_repeats(NodePtr node) {
-    for (int axis = 0; axis + 2 < std::ssize(node->shape); ++axis) {
-      const auto* view = node->as<kind::View>();
-      if (view != nullptr && std::ranges::count(view->axes, axis, &AxisSource::axis) == 0)
-        node = slice(node, axis, 0, 1);
-    }
-    return node;
-  }
-
   bool needs_copy(const Node& node) const {
     const Node& source = *view_source(&node);
     if (source.size() < space_[2] * space_[3] || source.is<kind::Constant, kind::Iota>())
@@ -95,6 +86,15 @@ class Tables {
 };
 
 }  // namespace
+
+NodePtr without_repeats(NodePtr node) {
+  for (int axis = 0; axis + 2 < std::ssize(node->shape); ++axis) {
+    const auto* view = node->as<kind::View>();
+    if (view != nullptr && std::ranges::count(view->axes, axis, &AxisSource::axis) == 0)
+      node = slice(node, axis, 0, 1);
+  }
+  return node;
+}
 
 void align_tables(Nodes& captured, const Shape& space, const Signature& signature, Ported& ports) {
   Tables tables(space, signature, ports);

@@ -15,13 +15,14 @@ bool looks_up_keys(const NodePtr& rule) {
 }
 
 void choose_specialized_tiles(AttentionConfig& tiles, const Sizes& sizes,
-                              const AttentionRules& rules, std::int64_t typical, bool widens) {
+                              const AttentionRules& rules, bool widens) {
   // Registers hold a warpgroup's sums, scores and weights. Small heads spend longer on the softmax
   // than on their products, so a third warpgroup keeps the tensor cores busy.
-  const bool three = sizes.widest <= 64 && tiles.pieces == 1 && !tiles.packed && typical >= 1024 &&
-                     !rules.score && !rules.weight && !looks_up_keys(rules.mask);
+  const bool three = sizes.widest <= 64 && tiles.pieces == 1 && !tiles.packed &&
+                     sizes.queries >= 1024 && !rules.score && !rules.weight &&
+                     !looks_up_keys(rules.mask);
   // The warpgroups that widen FP8 leave registers for only one more.
-  const bool one = widens || sizes.widest > max_head_size || typical * tiles.group <= 64;
+  const bool one = widens || sizes.widest > max_head_size || sizes.queries * tiles.group <= 64;
   tiles.tile_rows = one ? 64 : three ? 192 : 128;
   // Shared memory must hold two tiles of keys and of values.
   const std::int64_t width = tiles.pieces * round_up(sizes.widest, panel_width);
@@ -39,11 +40,12 @@ void choose_specialized_tiles(AttentionConfig& tiles, const Sizes& sizes,
 /// Two slabs read half as much from shared memory for each score, if registers hold their sums.
 /// An SM should have eight warps, so that each scheduler has a second while one waits.
 void choose_multistage_tiles(AttentionConfig& tiles, const Sizes& sizes,
-                             const AttentionRules& rules, std::int64_t typical, const Node& k,
-                             const Node& v, const Gpu& gpu) {
-  const std::int64_t rows = typical * tiles.group;
+                             const AttentionRules& rules, const Node& k, const Node& v,
+                             const Gpu& gpu) {
+  const std::int64_t rows = sizes.queries * tiles.group;
   tiles.tile_rows = rows <= 16 && tiles.packed ? 16 : rows <= 64 ? 64 : 128;
-  tiles.slabs = sizes.widest <= 128 && tiles.pieces == 1 && typical > 64 && !tiles.packed ? 2 : 1;
+  tiles.slabs =
+      sizes.widest <= 128 && tiles.pieces == 1 && sizes.queries > 64 && !tiles.packed ? 2 : 1;
   const auto threads = [&] {
     const MultistageBlock block(tiles, k, v, gpu);
     return block.resident * block.threads;
@@ -80,20 +82,20 @@ MultistageBlock::MultistageBlock(const AttentionConfig& tiles, const Node& k, co
 void choose_forward_tiles(AttentionConfig& tiles, const Sizes& sizes, const AttentionRules& rules,
                           const Node& k, const Node& v, const Gpu& gpu) {
   const std::int64_t sharing = sizes.space[1] / sizes.key_heads;
-  const std::int64_t typical = rules.paged ? ceil_div(sizes.tokens, sizes.space[0]) : sizes.tokens;
   // Few queries leave room in a tile for those of other heads, which then read the keys once.
-  tiles.packed = rules.paged || typical <= (sharing > 1 ? 64 : 16);
+  tiles.packed = rules.paged || sizes.queries <= (sharing > 1 ? 64 : 16);
   if (tiles.packed && !depends_on(rules.mask, parameter::head)) {
     tiles.group = static_cast<int>(std::min<std::int64_t>(sharing, 64));
     while (sharing % tiles.group != 0) --tiles.group;
   }
   // With one short tile to an item, a consumer would mostly wait. Several blocks on an SM overlap.
-  if (sizes.is_usual() && !rules.paged && typical <= 64 && sizes.space[3] <= 64)
+  if (has_both_kernels(sizes.dtype, sizes.widest) && !rules.paged && sizes.queries <= 64 &&
+      sizes.space[3] <= 64)
     tiles.warp_specialized = false;
   if (tiles.warp_specialized) {
-    choose_specialized_tiles(tiles, sizes, rules, typical, itemsize(k.dtype) == 1);
+    choose_specialized_tiles(tiles, sizes, rules, itemsize(k.dtype) == 1);
   } else {
-    choose_multistage_tiles(tiles, sizes, rules, typical, k, v, gpu);
+    choose_multistage_tiles(tiles, sizes, rules, k, v, gpu);
   }
 }
 
