@@ -137,8 +137,8 @@ class ChainReader : ChainAxes {
     }
     const auto is_wide = [](const NodePtr& x) { return x->dtype == float64; };
     const auto has_floats = [](const NodePtr& x) { return is_float(x->dtype); };
-    const bool repeats = node->is<kind::Map>() && !is_mark(*node) && ++repeated_ < 64 &&
-                         has_digit_of(frame, along::keys) && has_digit_of(frame, along::rows) &&
+    const bool is_table = has_digit_of(frame, along::keys) && has_digit_of(frame, along::rows);
+    const bool repeats = node->is<kind::Map>() && !is_mark(*node) && ++repeated_ < 64 && is_table &&
                          !is_wide(node) && std::ranges::none_of(node->operands, is_wide) &&
                          (has_floats(node) || std::ranges::none_of(node->operands, has_floats));
     AttentionRules rule;
@@ -147,9 +147,14 @@ class ChainReader : ChainAxes {
       for (NodePtr& operand : operands) operand = element({operand, frame});
       rule.score = scalar_map(*node, operands);
     } else {
+      // A table is staged only if it ends in its queries and keys, as after Swin's permutation.
+      const auto ends_in_keys = [&](const Frame& axes) {
+        return has_digit_of({axes.back()}, along::keys);
+      };
+      const bool is_turned = is_table && !ends_in_keys(frame) && ends_in_keys(given.frame);
       std::vector<Expr> at;
-      for (const Digits& axis : frame) at.push_back(coordinate(axis));
-      rule.score = element_of(Expr(node), at).node();
+      for (const Digits& axis : is_turned ? given.frame : frame) at.push_back(coordinate(axis));
+      rule.score = element_of(Expr(is_turned ? given.node : node), at).node();
       capture(rule, operands_);
     }
     return elements_.emplace_back(Framed{node, frame}, as_wide(rule.score)).second;

@@ -16,6 +16,8 @@ namespace {
 constexpr double flops_per_byte = 150;
 constexpr double typical_sms = 128;
 constexpr double launch_bytes = 16 << 20;
+/// These fill half a tile of the backward kernel at most, or of the product that stores weights.
+constexpr double few_keys = 64;
 
 struct ChainSizes {
   double key_matrices, rows, keys, head_size, value_size;  // the rows are those of all heads
@@ -57,7 +59,7 @@ bool has_epilogue(const Node* node, const Users& users) {
 
 bool gains_forward(const Chain& chain, const Users& users) {
   const ChainSizes sizes(*chain.attention);
-  if (sizes.normalizes) return true;
+  if (sizes.normalizes) return chain.weights.first == nullptr || sizes.keys > few_keys;
   double saved = sizes.product_time(sizes.head_size) + sizes.product_time(sizes.value_size) -
                  1.2 * sizes.fused_time();
   // It saves a launch too, but may need more: for an epilogue, to turn a matrix, or to add splits.
@@ -69,8 +71,13 @@ bool gains_forward(const Chain& chain, const Users& users) {
 
 /// The backward kernel has a block for each tile of keys, so a few keys for very many rows leave
 /// most SMs idle.
-bool gains_backward(const Chain& chain) {
+bool gains_backward(const Chain& chain, const NodeSet& active) {
   const ChainSizes sizes(*chain.attention);
+  // A learned table takes a second pass, whose look-ups so short a row cannot hide.
+  const auto is_learned = [&](const NodePtr& table) { return active.contains(table.get()); };
+  if (sizes.keys <= few_keys &&
+      std::ranges::any_of(std::span(chain.attention->operands).subspan(3), is_learned))
+    return false;
   const double idle =
       std::max(typical_sms / (sizes.key_matrices * std::ceil(sizes.keys / 128)), 1.0);
   const double apart =
@@ -146,7 +153,7 @@ Nodes with_active_chains_fused(const Nodes& outputs, const NodeSet& variables) {
   const NodeSet active = active_nodes(order, variables);
   const auto wanted = [&](const Chain& chain, const Users& users) {
     return active.contains(chain.second) && ChainSizes(*chain.attention).both_passes &&
-           gains_forward(chain, users) && gains_backward(chain);
+           gains_forward(chain, users) && gains_backward(chain, active);
   };
   // Weights that are wanted too keep their formula, whose gradient has products of 16 bits.
   Replacements replacements;

@@ -72,3 +72,24 @@ def test_a_large_factor_does_not_overflow_float16(device):
     q[..., 0], k[:, :, 200, 0] = 8, 4
     found = wf.jit(lambda q, k, v: (wf.nn.softmax(q @ k.mT / 8) * 4096) @ v)(q, k, v)
     assert_close(found / 4096, definition(q, k, v)[0])
+
+
+def windows(q, k, v, table, index):
+    bias = wf.permute_dims(table[index.reshape(-1)].reshape(49, 49, 3), (2, 0, 1))
+    return wf.nn.softmax(q @ k.mT / 4 + bias) @ v
+
+
+@on(*KERNELS)
+def test_a_table_with_its_heads_last_is_staged(device):
+    *inputs, table = randn(device, *[(4, 3, 49, 32)] * 3, (169, 3), dtype=torch.bfloat16)
+    arguments = *inputs, table, torch.randint(169, (49, 49), device=device)
+    bias = table[arguments[-1]].permute(2, 0, 1)
+    assert_close(wf.jit(windows)(*arguments), definition(*inputs, bias=bias, scale=0.25)[0])
+    assert "StagedArray<" in wf.jit(windows).explain(*arguments, target="h100").steps[-1].source
+
+
+def test_short_rows_that_learn_a_table_stay_products():
+    specs = *[wf.spec((4096, 3, 49, 32), wf.bfloat16)] * 3, wf.spec((169, 3), wf.bfloat16)
+    gradients = wf.jit(wf.grad(lambda *x: wf.sum(windows(*x) ** 2), (0, 1, 2, 3)))
+    report = gradients.explain(*specs, wf.spec((49, 49), wf.int64), target="h100")
+    assert "attention" not in {step.family for step in report.steps}
