@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "cuda/kernel_cache.hpp"
+#include "kernels/attention/attention.hpp"
 #include "report/attention_work.hpp"
 
 namespace warpfuse {
