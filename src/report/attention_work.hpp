@@ -14,6 +14,7 @@ namespace warpfuse {
 
 /// The tiles of queries, or of keys, that its blocks share out.
 std::int64_t attention_tiles(const Node& node);
+
 struct Visible {
   double scores = 1;  // the share that the mask and the lengths show
   double keys = 1;    // the share that some query sees

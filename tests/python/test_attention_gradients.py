@@ -385,7 +385,7 @@ def test_keys_past_the_end_do_not_spoil_dq_when_all_scores_are_low(device):
 @emulate_as("a100")
 @uncompiled()
 @on(*EVERYWHERE)
-def test_heads_too_wide_for_the_kernel(device):
+def test_heads_too_wide_for_the_backward_kernel(device):
     check(qkv(device, batch=1, lengths=(70, 90), sizes=(320, 264)), mask=masks.causal(20))
 
 

@@ -141,8 +141,8 @@ def is_better_left(q: Any, k: Any, v: Any, trains: bool) -> bool:
 
     def ask() -> Any:
         arrays = [wf.empty([example(n) for n in x.shape], x.dtype) for x in (q, k, v)]
-        out, pullback = wf.vjp(wf.attention, *arrays)
-        found.append(_core.lacks_kernel(pullback(out)[0] if trains else out, gpu))
+        needed = wf.grad(lambda *x: wf.sum(wf.attention(*x))) if trains else wf.attention
+        found.append(_core.lacks_kernel(needed(*arrays), gpu))
         return wf.empty(())
 
     SelfContained(ask)._bind()

@@ -20,7 +20,7 @@ std::vector<ValueId> loads_for(const Node& node, const Body& rules,
   return needed;
 }
 
-/// See wide_attention.cuh.
+/// See follower.cuh.
 bool has_follower(const Node& node) { return node.shape[4] > max_head_size; }
 
 /// Of one warpgroup's sums.
@@ -268,9 +268,7 @@ Step attention_step(const Task& task, const Body& rules) {
 
   const int helpers = widens ? 384 : has_follower(node) ? 256 : 128;  // with the producers
   const int threads = specialized ? helpers + 2 * tiles.tile_rows : buffers.multistage->threads;
-  const std::string skeleton = !specialized         ? "multistage_attention"
-                               : has_follower(node) ? "wide_attention"
-                                                    : "attention";
+  const std::string skeleton = specialized ? "attention" : "multistage_attention";
   KernelCall call = source.finish(
       skeleton, specialized && widens ? "run_widening_attention" : "run_" + skeleton, threads);
   call.launch = {blocks, threads, 1, shared_bytes};

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "attention_producer.cuh"
+#include "follower.cuh"
 #include "query_rows.cuh"
 #include "widener.cuh"
 
@@ -95,8 +96,10 @@ struct Consumer : QueryRows<Body>, ConsumerTiles<Body> {
     // Or the compiler would keep a descriptor for each of the many steps, and spill.
     if constexpr (QueriesOf<Body>::panels > 4) q.value = from_first_lane(q.value);
     const auto k = shared.keys[next_keys.slot].address();
+    using FirstColumns = SharedTile<typename Body::Element, keys, Tiles::Held::k>;
     WF_UNROLL for (int step = 0; step < Body::held_steps; ++step) {
-      Instruction::multiply_step(scores, held, SharedOperand<KeysOf<Body>>::of(k), step, false);
+      Instruction::multiply_step(scores, held, SharedOperand<FirstColumns>::of({k.value}), step,
+                                 false);
     }
     each_pair_of_pieces<pieces>([&](int i, int j, bool follows) {
       wf::Mma<Instruction>::multiply_rows(scores, q.template piece<pieces>(i), warp,
@@ -288,17 +291,28 @@ WF_DEVICE void consume(const Body& body, AttentionShared<Body>& shared, unsigned
 template <AttentionBody Body>
 WF_DEVICE void run_attention(const Body& body) {
   constexpr int warpgroups = Consumer<Body>::warpgroups;
-  constexpr int for_producer = Body::pieces > 1 ? 40 : warpgroups == 2 ? 24 : 32;  // registers
+  // The warpgroups share 512 registers a thread. A single consumer has enough without trading.
+  constexpr bool trades = warpgroups > 1 || Body::has_follower;
+  constexpr int for_producer = Body::has_follower ? 56
+                               : Body::pieces > 1 ? 40
+                               : warpgroups == 2  ? 24
+                                                  : 32;
+  constexpr int for_consumer = Body::has_follower ? 256 : (512 - for_producer) / warpgroups / 8 * 8;
+  static_assert(!Body::has_follower || warpgroups == 1);
   auto& shared = *reinterpret_cast<AttentionShared<Body>*>(shared_memory());
   static_assert(sizeof(shared) <= Body::shared_bytes);
   set_up_barriers([&] { shared.initialize(); });
   if (const unsigned warp = warp_index(); warp < 4) {
-    if constexpr (warpgroups > 1) give_up_registers<for_producer>();
+    if constexpr (trades) give_up_registers<for_producer>();
     using Fetcher = Producer<Body, AttentionShared<Body>>;
     if (warp < Fetcher::warps) Fetcher{{body}, shared, shared, warp}.run();
-  } else {
-    if constexpr (warpgroups > 1) take_registers<(512 - for_producer) / warpgroups / 8 * 8>();
+  } else if (!Body::has_follower || warp < 8) {
+    if constexpr (trades) take_registers<for_consumer>();
     consume(body, shared, warp - 4);
+  } else if constexpr (Body::has_follower) {
+    constexpr int half = Body::value_columns;
+    take_registers<192>();
+    as_consumer<half>(body, shared, warp - 8, [](auto&& follower) { follow<half>(follower); });
   }
 }
 

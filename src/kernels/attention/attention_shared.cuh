@@ -6,7 +6,7 @@
 
 namespace wf {
 
-/// What a thread tells its twin in the follower (wide_attention.cuh), of each tile.
+/// What a thread tells its twin in the follower (follower.cuh), of each tile.
 template <class Body>
 struct alignas(16) Handover {
   WeightPiece<Body> weights;

@@ -174,22 +174,34 @@ std::vector<Gradient> fuse_by_halves(const Node& node, const Signature& signatur
   return results;
 }
 
+/// Rules tell Attention nodes apart even after those have been rebuilt.
+using RulesSet = std::unordered_set<const AttentionRules*>;
+
+RulesSet with_statistics_read(const Nodes& outputs) {
+  RulesSet found;
+  for (const NodePtr& node : topological_order(outputs)) {
+    if (node->kind != Kind(kind::Result{2})) continue;
+    if (const auto* attention = node->operands[0]->as<kind::Attention>())
+      found.insert(attention->rules.get());
+  }
+  return found;
+}
+
 }  // namespace
 
 Nodes fuse_attention(const Nodes& outputs, const Signature& signature, const Gpu& gpu) {
   const auto has_kernel = [&](const Node& node) { return has_forward_kernel(node, gpu); };
   const Nodes found = with_chains_fused(without_marks(outputs), has_kernel, !gpu.has_tcgen05());
   // A gradient in float32 makes its scores by native products, and the statistics must be of those.
-  std::unordered_set<const AttentionRules*> needs_native;
-  for (const NodePtr& node : topological_order(found)) {
-    const auto* attention =
-        node->kind == Kind(kind::Result{2}) ? node->operands[0]->as<kind::Attention>() : nullptr;
-    if (attention != nullptr && node->operands[0]->dtype == float32)
-      needs_native.insert(attention->rules.get());
-  }
+  std::optional<RulesSet> differentiated;  // most graphs never ask
+  const auto needs_native = [&](const Node& node) {
+    if (node.dtype != float32) return false;
+    if (!differentiated) differentiated = with_statistics_read(found);
+    return differentiated->contains(node.as<kind::Attention>()->rules.get());
+  };
   return expand_attention(found, [&](const Node& node) {
     if (node.is<kind::AttentionGradient>()) return fuse_backward(node, signature, gpu);
-    if (!has_kernel(node) || needs_native.contains(node.as<kind::Attention>()->rules.get()))
+    if (!has_kernel(node) || needs_native(node))
       return results_by_definition(node, {.is_plan = true});
     const bool is_whole = gpu.warp_specializes() || node.shape.back() <= max_head_size;
     return (is_whole ? fuse_forward : fuse_by_halves)(node, signature, gpu);

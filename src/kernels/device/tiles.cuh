@@ -146,7 +146,7 @@ struct Wgmma {
                                       int step, bool accumulate) {
     constexpr MmaType a_type = Format<typename A::Element>::mma_type;
     constexpr MmaType b_type = Format<typename B::Element>::mma_type;
-    static_assert(A::lines == 64 && A::k <= B::k && B::lines == Columns, "the shapes differ");
+    static_assert(A::lines == 64 && A::k == B::k && B::lines == Columns, "the shapes differ");
     wgmma<a_type, b_type, A::transposed, B::transposed>(result.values, a.at(step), b.at(step),
                                                         accumulate || step > 0);
   }

@@ -3,12 +3,13 @@
 // the columns. It makes no scores: the leader hands it each tile's weights.
 #pragma once
 
-#include "attention.cuh"
+#include "attention_shared.cuh"
 
 namespace wf {
 
-template <class Body, int FirstColumn>
-WF_DEVICE void follow(Consumer<Body, FirstColumn>& follower) {
+/// `follower` is a `Consumer` (attention.cuh).
+template <int FirstColumn>
+WF_DEVICE void follow(auto& follower) {
   auto& shared = follower.shared;
   auto& output = follower.output;
   Cursor<1> next;
@@ -31,25 +32,6 @@ WF_DEVICE void follow(Consumer<Body, FirstColumn>& follower) {
     accumulate = !ends;
     if (ends) follower.store(output, item, softmax, bad, FirstColumn);
     follower.items_begun += ends;
-  }
-}
-
-template <AttentionBody Body>
-WF_DEVICE void run_wide_attention(const Body& body) {
-  static_assert(Body::tile_rows == 64 && Body::has_follower);
-  auto& shared = *reinterpret_cast<AttentionShared<Body>*>(shared_memory());
-  static_assert(sizeof(shared) <= Body::shared_bytes);
-  set_up_barriers([&] { shared.initialize(); });
-  if (const unsigned warp = warp_index(); warp < 4) {
-    give_up_registers<56>();
-    using Fetcher = Producer<Body, AttentionShared<Body>>;
-    if (warp < Fetcher::warps) Fetcher{{body}, shared, shared, warp}.run();
-  } else if (warp < 8) {
-    take_registers<256>();
-    consume(body, shared, warp - 4);
-  } else {
-    take_registers<192>();
-    as_consumer<Body::value_columns>(body, shared, warp - 8, [](auto&& it) { follow(it); });
   }
 }
 
