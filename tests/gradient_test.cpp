@@ -30,6 +30,17 @@ TEST(GradientForms, VjpFollowsACustomRule) {
   EXPECT_THAT([] { grad([](Expr x) { return x; })(ones({2})); }, raises("one float with no axes"));
 }
 
+TEST(GradientForms, PassThroughAScanAndACheckpoint) {
+  const auto products = [](const Exprs& state, const Exprs& x) {
+    return Stepped{{state[0] * x[0]}, {state[0]}};
+  };
+  const auto from_the_end = checkpoint(
+      [&](const Exprs& x) { return scan(products, {ones({}, float64)}, x, 0, true).records; });
+  const Expr x = astype(asarray({2.0, 3.0, 4.0}), float64);
+  EXPECT_EQ(text(from_the_end({x})[0]), "12 4 1");
+  EXPECT_EQ(text(grad([&](Expr y) { return sum(from_the_end({y})[0]); })(x)), "0 4 4");
+}
+
 using Backward = BackendTest;
 WARPFUSE_ON_BACKEND(emulator, Backward);
 WARPFUSE_ON_BACKEND(gpu, Backward);

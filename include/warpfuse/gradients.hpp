@@ -35,6 +35,9 @@ using CustomBackward = std::function<Exprs(const Exprs& residuals, const Exprs& 
 std::function<Exprs(const Exprs&)> custom_vjp(std::function<CustomForward(const Exprs&)> forward,
                                               CustomBackward backward);
 
+/// The same function, whose backward pass keeps only its arguments, and makes the rest again.
+std::function<Exprs(const Exprs&)> checkpoint(std::function<Exprs(const Exprs&)> function);
+
 namespace detail {
 
 /// The gradients of a function that gives one float.

@@ -1,4 +1,4 @@
-// A time loop that runs on the GPU, with no work on the host for each step.
+// Loops that run on the GPU, with no work on the host for each step.
 #pragma once
 
 #include <cstdint>
@@ -23,5 +23,11 @@ struct Stepped {
 /// back with a new first axis, of length `count`.
 Stepped iterate(const std::function<Stepped(const Exprs& state, const Expr& number)>& step,
                 const Exprs& state, std::int64_t count);
+
+/// A step for each slice of `xs` along `axis`, as `jax.lax.scan` takes. The records are stacked
+/// along that axis. With `reverse` the last slice comes first, and each record lies where its slice
+/// does.
+Stepped scan(const std::function<Stepped(const Exprs& state, const Exprs& x)>& step,
+             const Exprs& state, const Exprs& xs, int axis = 0, bool reverse = false);
 
 }  // namespace warpfuse

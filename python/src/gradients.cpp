@@ -1,4 +1,4 @@
-// The gradient transforms and `iterate`, on flat lists. Python adds the nests.
+// The gradient transforms and the loops, on flat lists. Python adds the nests.
 #include "warpfuse/gradients.hpp"
 
 #include "gradient/attention.hpp"
@@ -67,6 +67,20 @@ void bind_gradients(nb::module_& module) {
     };
     const Stepped result = iterate(traced, to_exprs(state), to_integer(count));
     return wrap_all(result.state) + wrap_all(result.records);
+  });
+  module.def("scan", [](nb::handle step, nb::handle state, nb::handle xs, int axis, bool reverse) {
+    const AtUsersLine scope;
+    const auto traced = [&](const Exprs& before, const Exprs& x) {
+      const nb::object pair = step(wrap_all(before), wrap_all(x));
+      return Stepped{to_exprs(pair[0]), to_exprs(pair[1])};
+    };
+    const Stepped result = scan(traced, to_exprs(state), to_exprs(xs), axis, reverse);
+    return wrap_all(result.state) + wrap_all(result.records);
+  });
+  module.def("checkpoint", [](nb::handle function, nb::handle arguments) {
+    const AtUsersLine scope;
+    const auto traced = [&](const Exprs& x) { return to_exprs(function(wrap_all(x))); };
+    return wrap_all(checkpoint(traced)(to_exprs(arguments)));
   });
   module.def("materialized", [](nb::handle x) { return wrap(materialized(to_expr(x))); });
   module.def("softmax_statistics", [](nb::handle attended) {

@@ -30,9 +30,9 @@ from ._elementwise import (
     not_equal, positive, pow, real, reciprocal, remainder, round, rsqrt, sign, signbit, sin, sinh,
     sqrt, square, stop_gradient, subtract, tan, tanh, trunc,
 )  # fmt: skip
-from ._gradients import custom_vjp, grad, value_and_grad, vjp
+from ._gradients import checkpoint, custom_vjp, grad, value_and_grad, vjp
 from ._irregular import argsort, compress, cumulative_prod, cumulative_sum, sort, top_k
-from ._iterate import iterate
+from ._iterate import iterate, scan
 from ._jit import Jitted, jit, options
 from ._manipulation import (
     broadcast_arrays, broadcast_shapes, broadcast_to, clip, concat, expand_dims, flip,
@@ -53,9 +53,9 @@ __all__ = [
     "asin",
     "asinh", "astype", "atan", "atan2", "atanh", "attention", "bfloat16", "bitwise_and",
     "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
-    "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "chunked",
-    "clip", "close_kernel_folder", "compress", "concat", "conj", "copysign", "cos", "cosh",
-    "count_nonzero",
+    "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil",
+    "checkpoint", "chunked", "clip", "close_kernel_folder", "compress", "concat", "conj", "copysign",
+    "cos", "cosh", "count_nonzero",
     "cumulative_prod", "cumulative_sum", "custom_vjp", "dequantize", "diff", "dist",
     "divide", "e",
     "einsum", "empty", "empty_like", "equal",
@@ -71,7 +71,8 @@ __all__ = [
     "multiply", "nan", "negative", "newaxis", "nextafter", "nn", "not_equal", "ones", "ones_like",
     "options", "pad", "paged_attention", "permute_dims", "pi", "positive", "pow", "prod",
     "quantize", "random", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type",
-    "roll", "roofline_svg", "round", "rsqrt", "scaled_matmul", "searchsorted", "seed", "sign",
+    "roll", "roofline_svg", "round", "rsqrt", "scaled_matmul", "scan", "searchsorted", "seed",
+    "sign",
     "signbit", "sin", "sinh", "sort", "spec", "sqrt", "square", "squeeze", "stack", "stats", "std",
     "stop_gradient", "subtract", "sum", "synchronize", "take", "take_along_axis", "tan", "tanh",
     "tensordot", "tile", "top_k", "tril", "triu", "trunc", "uint8", "unstack", "use_kernel_folder",

@@ -181,6 +181,26 @@ def typed_like(cotangent: Any, output: Expr) -> Any:
     return ops.astype(cotangent, output.dtype)
 
 
+def checkpoint(fn: Function) -> Jitted:
+    """`fn`, whose backward pass keeps only its arguments, and makes its other values again."""
+    if not callable(fn):
+        raise Error(f"checkpoint: it takes a function, not {type(fn).__name__}")
+
+    @functools.wraps(fn, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        results = []
+
+        def traced(arrays: list[Expr]) -> list[Any]:
+            given, named = refilled((args, kwargs), arrays)
+            results.append(fn(*given, **named))
+            return leaves(results[0])
+
+        values = _core.checkpoint(traced, leaves((args, kwargs)))
+        return refilled(results[0], values)
+
+    return Jitted(call)
+
+
 class CustomVjp(Jitted):
     """What `custom_vjp` returns."""
 

@@ -1,4 +1,4 @@
-"""A time loop that runs on the GPU."""
+"""Loops that run on the GPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,35 @@ from typing import Any
 from . import _core
 from ._closures import higher_order_operation, put_together
 from ._core import Error, Expr
-from ._gradients import is_primal, leaves, matched, refilled
+from ._gradients import is_primal, is_value, leaves, matched, refilled
+
+
+class FlatStep:
+    """A step on nests, as the core takes one: on lists of arrays."""
+
+    def __init__(self, operation: str, step: Callable[..., Any], state: Any) -> None:
+        self.operation, self.function, self.state = operation, put_together(step), state
+        self.records: Any = None
+        if not callable(self.function):
+            raise Error(f"{operation}: the step must be a function, not {type(step).__name__}")
+
+    def __call__(self, arrays: list[Expr], *more: Any, has_records: bool) -> tuple[list[Any], ...]:
+        result = self.function(refilled(self.state, arrays, is_primal), *more)
+        if has_records and (not isinstance(result, (tuple, list)) or len(result) != 2):
+            raise Error(f"{self.operation}: the step must return a pair: the state and its records")
+        following, self.records = result if has_records else (result, None)
+        form = refilled(self.state, arrays, is_primal)
+        flat = matched(form, following, f"{self.operation}: the step's result")
+        if not all(map(is_primal, flat)):
+            raise Error(
+                f"{self.operation}: the step must return an array for each one of the state"
+            )
+        return flat, leaves(self.records, is_primal)
+
+    def nests(self, results: list[Expr]) -> tuple[Any, Any]:
+        """The last state and the stacked records."""
+        supply = iter(results)
+        return refilled(self.state, supply, is_primal), refilled(self.records, supply, is_primal)
 
 
 @higher_order_operation
@@ -23,25 +51,33 @@ def iterate(
     With `with_number`, `step` also takes its number, from 0. With `has_records`, it returns a pair:
     the state, and a nest of small arrays. So does `iterate`, with those stacked over the steps.
     """
-    function, forms = put_together(step), []
-    if not callable(function):
-        raise Error(f"iterate: the step must be a function, not {type(function).__name__}")
-
+    flat = FlatStep("iterate", step, state)
     if not hasattr(count, "__index__"):
         raise Error(f"iterate: the count must be an integer, not {type(count).__name__}")
 
-    def flat_step(arrays: list[Expr], number: Expr) -> tuple[list[Any], list[Any]]:
-        given = refilled(state, arrays, is_primal)
-        result = function(given, number) if with_number else function(given)
-        if has_records and (not isinstance(result, (tuple, list)) or len(result) != 2):
-            raise Error("iterate: with has_records, the step must return a pair")
-        following, records = result if has_records else (result, None)
-        forms.append(records)
-        flat = matched(refilled(state, arrays, is_primal), following, "iterate: the step's result")
-        if not all(map(is_primal, flat)):
-            raise Error("iterate: the step must return an array for each one of the state")
-        return flat, leaves(records, is_primal)
+    def numbered(arrays: list[Expr], number: Expr) -> Any:
+        return flat(arrays, *[number] * bool(with_number), has_records=has_records)
 
-    results = iter(_core.iterate(flat_step, leaves(state, is_primal), count))
-    last = refilled(state, results, is_primal)
-    return (last, refilled(forms[0], results, is_primal)) if has_records else last
+    both = flat.nests(_core.iterate(numbered, leaves(state, is_primal), count))
+    return both if has_records else both[0]
+
+
+@higher_order_operation
+def scan(
+    step: Callable[[Any, Any], Any], state: Any, xs: Any, axis: int = 0, reverse: bool = False
+) -> tuple[Any, Any]:
+    """`state, y = step(state, x)` for each slice `x` of `xs`. It gives the last state and all `y`.
+
+    Any of the three may be a nest. `xs` is cut, and the `y` are stacked, along `axis`. With
+    `reverse` the last slice comes first, and each `y` lies where its `x` does.
+    """
+    flat = FlatStep("scan", step, state)
+    if not hasattr(axis, "__index__"):
+        raise Error(f"scan: the axis must be an integer, not {type(axis).__name__}")
+    if not all(map(is_value, leaves(xs, is_primal))):
+        raise Error("scan: xs holds a number, which has no axis to cut; let the step close over it")
+
+    def sliced(arrays: list[Expr], rows: list[Expr]) -> Any:
+        return flat(arrays, refilled(xs, rows), has_records=True)
+
+    return flat.nests(_core.scan(sliced, leaves(state, is_primal), leaves(xs), axis, bool(reverse)))

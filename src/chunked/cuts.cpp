@@ -119,7 +119,8 @@ class AxisFollower {
       const int last = static_cast<int>(node.shape.size()) - 1;
       return cut.axis == last - operand ? moved(cut, summed(node, last)) : cut;
     }
-    if (is_opaque(node)) refuse("scans, sorts and `iterate` do not take an array in chunks");
+    if (is_opaque(node))
+      refuse("scans, sorts, `iterate` and `checkpoint` do not take an array in chunks");
     refuse("{} of shape {} needs all of it at once", name(node), node.shape);
   }
 

@@ -134,7 +134,7 @@ class Evaluator {
 };
 
 std::vector<Array> run_loop(const Node& node, Operands x, const Call& call) {
-  const auto& [step, count, states, serial] = *node.as<kind::Loop>();
+  const auto& [step, count, states, reverse, serial] = *node.as<kind::Loop>();
   const Evaluator evaluator(*step);
   std::vector<Array> inputs(x.begin(), x.end()), results;
   for (const auto& [shape, dtype] : result_specs(node))
@@ -145,7 +145,7 @@ std::vector<Array> run_loop(const Node& node, Operands x, const Call& call) {
     for (int i = 0; i < states; ++i) inputs[i] = dense(next[i], results[i].dtype);
     for (std::size_t i = states; i < next.size(); ++i) {
       AxisMap row = identity_axes(next[i].shape.size());
-      row.insert(row.begin(), {.start = number});
+      row.insert(row.begin(), {.start = reverse ? count - 1 - number : number});
       copy(next[i], results[i].view(next[i].shape, row));
     }
   }

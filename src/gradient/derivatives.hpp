@@ -28,8 +28,12 @@ Slab view_gradient(const Node& node, const Expr& cotangent);
 /// An axis of `length`, with arrays that do not overlap at the given starts.
 Expr among_zeros(const std::map<std::int64_t, Expr>& slabs, int axis, std::int64_t length);
 
-/// What flows back into each operand of an opaque node.
-std::vector<Gradient> opaque_gradients(const NodePtr& node, const ResultCotangents& cotangents,
-                                       const std::vector<bool>& wanted);
+/// What flows back into the operand of a Scan or a Collective.
+Expr opaque_gradient(const Node& node, const Expr& cotangent);
+
+/// And into each of a Loop's. `results` are the nodes that have those cotangents.
+std::vector<Gradient> loop_gradients(const Node& loop, const std::map<int, NodePtr>& results,
+                                     const ResultCotangents& cotangents,
+                                     const std::vector<bool>& wanted);
 
 }  // namespace warpfuse

@@ -68,7 +68,9 @@ class Sweep {
       if (cotangent) results_[node.get()][0].add(*cotangent);
       if (results_.contains(node.get())) visit_results(node);
     } else if (cotangent && node->is<kind::Result>()) {
-      results_[node->operands[0].get()][node->as<kind::Result>()->index].add(*cotangent);
+      const int index = node->as<kind::Result>()->index;
+      results_[node->operands[0].get()][index].add(*cotangent);
+      result_nodes_[node->operands[0].get()][index] = node;
     } else if (cotangent && node->is<kind::View>()) {
       send(node->operands[0], view_gradient(*node, *cotangent));
     } else if (cotangent) {
@@ -89,7 +91,8 @@ class Sweep {
     for (const NodePtr& operand : operands) wanted.push_back(active_.contains(operand.get()));
     const std::vector<Gradient> flows =
         node->is<kind::Custom>() ? custom_gradients(*node, given, wanted)
-        : is_opaque(*node)       ? opaque_gradients(node, given, wanted)
+        : node->is<kind::Loop>() ? loop_gradients(*node, result_nodes_[node.get()], given, wanted)
+        : is_opaque(*node)       ? std::vector<Gradient>{opaque_gradient(*node, given.at(0))}
                                  : attention_gradients(node, given, wanted);
     for (std::size_t i = 0; i < flows.size(); ++i) {
       if (flows[i]) send(operands[i], {*flows[i]});
@@ -99,6 +102,7 @@ class Sweep {
   NodeSet active_;
   std::unordered_map<const Node*, Cotangent> cotangents_;
   std::unordered_map<const Node*, std::map<int, Cotangent>> results_;
+  std::unordered_map<const Node*, std::map<int, NodePtr>> result_nodes_;
 };
 
 /// Ranks whose graphs differ must still meet the same collectives in the same order, so those go

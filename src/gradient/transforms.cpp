@@ -5,6 +5,8 @@
 #include "gradient/chain_fusion.hpp"
 #include "gradient/custom.hpp"
 #include "gradient/reverse.hpp"
+#include "graph/plain.hpp"
+#include "math/loops.hpp"
 #include "support.hpp"
 #include "warpfuse/math.hpp"
 
@@ -90,6 +92,28 @@ std::function<Exprs(const Exprs&)> custom_vjp(std::function<CustomForward(const 
       require_matching("custom_vjp", "gradient", flows, given);
       return flows;
     });
+  };
+}
+
+std::function<Exprs(const Exprs&)> checkpoint(std::function<Exprs(const Exprs&)> function) {
+  return [function = std::move(function)](Exprs arguments) {
+    // A loop of one step, whose gradient takes that step again.
+    TracedStep step;
+    Nodes streams;
+    for (Expr& x : arguments) {
+      if (x.is_weak() || is_plain(*x.node()) || x.size() == 0) continue;  // each keeps its typing
+      streams.push_back(reshape(x, stacked(x.shape(), 1)).node());
+      x = Expr(step.rows.emplace_back(stand_in(x.shape(), x.dtype())));
+    }
+    Exprs values = function(arguments);
+    for (const Expr& y : values) {
+      if (!y.is_weak()) step.outputs.push_back(y.node());
+    }
+    const Nodes records = step.run({}, streams, {1});
+    for (auto record = records.begin(); Expr& y : values) {
+      if (!y.is_weak()) y = reshape(Expr(with_typing(*record++, typing_of(y))), y.shape());
+    }
+    return values;
   };
 }
 

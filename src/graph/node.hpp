@@ -197,11 +197,14 @@ struct Custom {
 
 /// Opaque. Applies `step` so many times. Its inputs are the operands, of which the first `states`
 /// are replaced by its first outputs each time. Any further outputs are records: each result is a
-/// stack of one's values, and the last state then counts the steps from zero.
+/// stack of one's values, and the last state then counts the steps, and names their rows. A loop
+/// of one step needs no such count. It is a checkpoint: none of its work is shared with the
+/// outside.
 struct Loop {
   std::shared_ptr<const Graph> step;
   std::int64_t count = 1;
   int states = 0;
+  bool reverse = false;      // that count goes down to zero, rather than up from it
   std::int64_t serial = -1;  // it takes a turn if its step has collectives
   bool operator==(const Loop&) const = default;
 };
@@ -321,6 +324,10 @@ inline bool is_opaque(const Node& node) {
 }
 inline bool is_opaque_result(const Node& node) {
   return node.is<kind::Result>() && is_opaque(*node.operands[0]);
+}
+/// A loop's state that starts as a constant takes no room outside the loop.
+inline bool reads_operand(const Node& opaque, const Node& operand) {
+  return !opaque.is<kind::Loop>() || !operand.is<kind::Constant>();
 }
 /// The shape and type of each of an opaque node's results.
 std::vector<Spec> result_specs(const Node& opaque);

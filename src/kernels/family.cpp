@@ -7,22 +7,22 @@
 namespace warpfuse {
 
 // Each is defined in its own folder.
-extern const Family attention_family, matmul_family, library_family, stencil_family, reduce_family,
-    map_family;
+extern const Family attention_family, matmul_family, library_family, recurrence_family,
+    stencil_family, reduce_family, map_family;
 
 Families all_families() {
-  static constexpr std::array table{&attention_family, &matmul_family, &library_family,
-                                    &stencil_family,   &reduce_family, &map_family};
+  static constexpr std::array table{&attention_family,  &matmul_family,  &library_family,
+                                    &recurrence_family, &stencil_family, &reduce_family,
+                                    &map_family};
   return table;
 }
 
-std::vector<Step> cheapest_steps(Task& task) {
+std::vector<Step> cheapest_steps(Task& task, std::vector<Choice> choices) {
   if (task.group.opaque() == nullptr && task.group.kernels.empty()) {
     task.body = lower(task.group, task.around);
     if (!task.body) return {};
     arrange(*task.body);
   }
-  std::vector<Choice> choices;
   for (const Family* family : task.families)
     std::ranges::move(family->choices(task), std::back_inserter(choices));
   if (choices.empty()) fail("internal error: no family takes {}", name(*task.group.writes[0]));
@@ -38,8 +38,11 @@ std::optional<Buffer> Task::result(int index) const {
 
 std::pair<std::vector<Address>, std::vector<Address>> Task::opaque_arrays() const {
   std::vector<Address> operands, results;
-  for (const NodePtr& operand : group.opaque()->operands)
-    operands.push_back(viewed(operand).address);
+  for (const NodePtr& operand : group.opaque()->operands) {
+    operands.push_back(reads_operand(*group.opaque(), *operand)
+                           ? viewed(operand).address
+                           : workspace.scratch(operand->size() * itemsize(operand->dtype)));
+  }
   for (const auto& [shape, dtype] : result_specs(*group.opaque())) {
     const std::optional<Buffer> used = result(static_cast<int>(results.size()));
     results.push_back(used ? used->address

@@ -44,7 +44,8 @@ struct Task {
   }
   /// Where the group writes this Result, if anything reads it.
   std::optional<Buffer> result(int index) const;
-  /// Where its opaque node's operands and results lie: row-major, aligned, and none on another.
+  /// Where its opaque node's operands and results lie: aligned, none on another, and row-major but
+  /// for a loop's. An operand that it does not read gets scratch, for the caller to fill.
   std::pair<std::vector<Address>, std::vector<Address>> opaque_arrays() const;
 };
 
@@ -56,7 +57,11 @@ struct Choice {
 
 /// What a Hopper takes to move so many bytes.
 constexpr double memory_clocks(double bytes) { return bytes / 2200; }
-/// And to start a kernel and drain it.
+/// And any GPU to issue so many instructions, over all threads.
+inline double arithmetic_clocks(double instructions, const Gpu& gpu) {
+  return instructions / (128.0 * gpu.sm_count);
+}
+/// And a Hopper to start a kernel and drain it.
 constexpr double launch_clocks = 7000;
 
 /// Only `choices` is needed.
@@ -77,7 +82,8 @@ struct Family {
 };
 
 Families all_families();
-/// Lowers the task's group if it needs a body, and takes the cheapest of the families' choices.
-std::vector<Step> cheapest_steps(Task& task);
+/// Lowers the task's group if it needs a body, and takes the cheapest of `choices` and the
+/// families'.
+std::vector<Step> cheapest_steps(Task& task, std::vector<Choice> choices = {});
 
 }  // namespace warpfuse

@@ -9,7 +9,7 @@ namespace warpfuse {
 namespace {
 
 void drop_unused(Body& body) {
-  std::vector<ValueId> wanted = body.all<value::Store>();
+  std::vector<ValueId> wanted = body.all<value::Store, value::Advance>();
   for (const Window& window : body.windows) {
     if (window.fill != nullptr) wanted.push_back(window.fill_value);
   }
@@ -40,15 +40,18 @@ AxisSet axes_of(const Affine& index) {
 }
 
 void tag_axes(Body& body) {
+  AxisSet reduced = 0;
+  for (int axis = 0; axis < body.rank(); ++axis)
+    reduced |= AxisSet{body.axes[axis].reduced} << axis;
   for (Value& value : body.values) {
     value.axes = value.index() != nullptr ? axes_of(*value.index()) : 0;
     if (value.is<value::Accumulator, value::Tap, value::Interior>()) value.axes = body.all_axes();
     for (const ValueId operand : value.operands) value.axes |= body.values[operand].axes;
-    if (!value.is<value::Reduced>()) continue;
-    for (int axis = 0; axis < body.rank(); ++axis) {
-      value.axes |= AxisSet{1} << axis;
-      if (body.axes[axis].reduced) value.axes ^= AxisSet{1} << axis;
-    }
+    if (value.is<value::Reduced>()) value.axes = body.all_axes() & ~reduced;
+    if (value.is<value::State>()) value.axes |= reduced;
+    const bool stores_last = value.is<value::Store>() && (axes_of(*value.index()) & reduced) == 0 &&
+                             body.values[value.operands[0]].is<value::State>();
+    if (stores_last) value.axes &= ~reduced;
   }
 }
 
@@ -124,6 +127,14 @@ void tag_passes(Body& body) {
   }
 }
 
+/// The reduced axes last, and otherwise as the main access lies in memory.
+void sort_outward(Body& body) {
+  const auto outward = [&](int axis) {
+    return std::pair(body.axes[axis].reduced, -distance(body, axis));
+  };
+  sort_axes(body, outward, true);
+}
+
 void prune(Body& body) {
   drop_unused(body);
   share_peaks(body);
@@ -153,10 +164,7 @@ int last_row_axis(const Body& body) {
 
 void arrange(Body& body) {
   prune(body);
-  const auto outward = [&](int axis) {
-    return std::pair(body.axes[axis].reduced, -distance(body, axis));
-  };
-  sort_axes(body, outward, true);
+  sort_outward(body);
   const auto kept = static_cast<int>(std::ranges::count(body.axes, false, &Body::Axis::reduced));
   settle(body, body.column_sums.empty() ? kept - 1 : -1);
   // Packs follow the main access's vectors, and a store that misses them costs more than a load.
@@ -175,6 +183,13 @@ void arrange_rules(Body& body) { settle(body, -1); }
 void arrange_stencil(Body& body) {
   prune(body);
   settle(body, -1);
+}
+
+void arrange_recurrence(Body& body) {
+  prune(body);
+  sort_outward(body);
+  settle(body, -1);
+  body.inner = body.kept_rank - 1;
 }
 
 bool arrange_epilogue(Body& body, std::optional<bool> swap) {

@@ -22,6 +22,7 @@ const Access* Value::access() const {
 
 const Affine* Value::index() const {
   if (const auto* position = as<value::Position>()) return &position->index;
+  if (const auto* state = as<value::State>()) return &state->index;
   return access() != nullptr ? &access()->index : nullptr;
 }
 
@@ -49,7 +50,7 @@ std::vector<ValueId> Body::results_of(int pass) const {
     if (const auto* reduced = values[id].as<value::Reduced>()) {
       return values[id].pass == pass + 1 && reduced->peak_of == no_value;
     }
-    return values[id].is<value::Store>() && !per_row(id) && pass == passes - 1;
+    return values[id].is<value::Store, value::Advance>() && !per_row(id) && pass == passes - 1;
   });
 }
 

@@ -134,6 +134,18 @@ struct Reduced {
   ValueId peak_of = no_value;  // for a maximum: a sum of exponentials that tracks it anyway
   auto operator<=>(const Reduced&) const = default;
 };
+/// An element of a loop's state, which a thread holds from step to step. Operand 0 is its value
+/// before the first. A store of it that does not move with the steps takes its value after the
+/// last.
+struct State {
+  int number = 0;
+  Affine index;  // its row-major position
+  auto operator<=>(const State&) const = default;
+};
+/// The State that is operand 0 has the value of operand 1 in the next step.
+struct Advance {
+  auto operator<=>(const Advance&) const = default;
+};
 /// Writes operand 0: atomically, unless `update` is `set`.
 struct Store {
   Access access;
@@ -144,10 +156,10 @@ struct Store {
 }  // namespace value
 
 struct Value {
-  using Kind =
-      std::variant<value::Constant, value::Scalar, value::Position, value::Apply, value::Round,
-                   value::Divide, value::CheckedIndex, value::Load, value::Accumulator, value::Tap,
-                   value::Interior, value::Draw, value::Reduced, value::Store>;
+  using Kind = std::variant<value::Constant, value::Scalar, value::Position, value::Apply,
+                            value::Round, value::Divide, value::CheckedIndex, value::Load,
+                            value::Accumulator, value::Tap, value::Interior, value::Draw,
+                            value::Reduced, value::State, value::Advance, value::Store>;
   Kind kind;
   DType dtype{};                  // a compute type; int32 for an int64 that is known to fit
   std::vector<ValueId> operands;  // those of its index and its guard come last
@@ -165,7 +177,7 @@ struct Value {
   }
   /// Null unless it is a load or a store.
   const Access* access() const;
-  /// That of a position or an access, or null.
+  /// That of a position, a state or an access, or null.
   const Affine* index() const;
   Affine* index();
 };
@@ -237,8 +249,8 @@ struct Body {
     return select([&](ValueId id) { return needed[id]; });
   }
 
-  /// The reductions and stores that a pass over the row feeds. Stores all wait for the last pass,
-  /// so that a row can be rewritten in place.
+  /// The reductions, states and stores that a pass over the row feeds. Stores all wait for the last
+  /// pass, so that a row can be rewritten in place.
   std::vector<ValueId> results_of(int pass) const;
   /// What those take as operands.
   std::vector<ValueId> operands_of(const std::vector<ValueId>& ids) const;
@@ -260,6 +272,8 @@ void arrange(Body& body);
 void arrange_rules(Body& body);
 /// The same for a stencil, whose axes stay as they are.
 void arrange_stencil(Body& body);
+/// The same for a loop, whose one reduced axis is its steps. Packs never lie along that.
+void arrange_recurrence(Body& body);
 /// The same for the epilogue of a product, whose axes stay as they are, but that rows and columns
 /// may change sides. Unless `swap` says, they do if that puts the main access along the columns.
 /// Returns whether they did.

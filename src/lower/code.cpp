@@ -157,11 +157,12 @@ std::string Code::expression(ValueId id) {
     const std::string state = arguments.from_slot("random", "long long*", {Slots::random_state});
     return fmt::format("atomic_add({}, {})", state, arguments.number("draws", int64, draw.count));
   };
+  const auto state = [&](const value::State&) { return operand(0); };  // before it is carried
   const auto other = [&](const auto&) -> std::string {
     fail("internal error: value {} is used before it is loaded or reduced", id);
   };
   return std::visit(Overloaded{constant, scalar, position, apply, round, divide, check, product,
-                               tap, interior, draw, other},
+                               tap, interior, draw, state, other},
                     value.kind);
 }
 
@@ -190,6 +191,8 @@ std::string Code::position_of(ValueId id, bool of_element) {
 }
 
 std::string Code::stride(ValueId id, int axis) {
+  if (const auto alike = source_.strides_of.find(id); alike != source_.strides_of.end())
+    id = alike->second;
   const std::int64_t stride = body_.values[id].index()->strides[axis];
   if (stride == 1 && axis == body_.inner) return "1";
   return source_.arguments.number(fmt::format("stride{}_{}", id, axis), source_.packing.index,
@@ -281,11 +284,11 @@ bool Code::is_same_in_pack(ValueId guard) const {
 // ---- Loads and results
 
 std::vector<ValueId> Code::first_loads(const std::vector<ValueId>& targets) const {
-  // A load that a product or a tap addresses has to wait for it.
+  // A load that a product, a tap or a state addresses has to wait for it.
   std::vector<bool> waits;
   waits.reserve(body_.values.size());
   for (const Value& value : body_.values) {
-    waits.push_back(value.is<value::Accumulator, value::Tap>() ||
+    waits.push_back(value.is<value::Accumulator, value::Tap, value::State>() ||
                     std::ranges::any_of(value.operands, [&](ValueId id) { return waits[id]; }));
   }
   const auto is_load = [&](ValueId id) { return body_.values[id].is<value::Load>() && !waits[id]; };
@@ -375,6 +378,28 @@ void Code::keep(ValueId id) {
   line(fmt::format("{} kept{};", source_.variable_type(id), id));
   element_line(fmt::format("kept{}[element] = {};", id, use(id)));
   after_loop_ += fmt::format("    in.v{0}.put(kept{0});\n", id);
+}
+
+void Code::assign(std::string_view row, ValueId carried, ValueId from) {
+  line_for(carried, fmt::format("{}.v{}{} = {};", row, carried,
+                                body_.varies(carried) ? "[element]" : "", use(from)));
+}
+
+void Code::carry(int pass) {
+  std::vector<ValueId> due = source_.carried;
+  std::erase_if(due, [&](ValueId id) {
+    return body_.values[id].pass != pass || body_.values[id].is<value::Reduced>();
+  });
+  load_for(due);
+  for (const ValueId id : due) {
+    body_.values[id].is<value::Load>() ? line(fmt::format("row.v{0} = v{0};", id))
+                                       : assign("row", id, id);
+  }
+  end_elements();
+}
+
+void Code::advance(ValueId id) {
+  assign("next", body_.values[id].operands[0], body_.values[id].operands[1]);
 }
 
 void Code::accumulate(ValueId id) {

@@ -29,6 +29,10 @@ class Code {
   void keep(ValueId id);
   /// Adds the pack's terms to `totals`.
   void accumulate(ValueId id);
+  /// Puts in `row` the carried values that become known once `pass` passes have ended.
+  void carry(int pass);
+  /// Puts a state's next value in `next`.
+  void advance(ValueId id);
 
   /// Of an access: where its first element lies, the distance along an axis, and its elements.
   std::string address(ValueId id, bool of_element = false);
@@ -51,6 +55,7 @@ class Code {
   bool is_same_in_pack(ValueId guard) const;
   bool knows(ValueId id) const { return !variables_[id].empty(); }
   void load(ValueId id, bool from_staging);
+  void assign(std::string_view row, ValueId carried, ValueId from);
   std::string expression(ValueId id);
   std::string sum(ValueId id, bool of_element);
   std::string exists(ValueId id, ValueId guard);

@@ -130,6 +130,19 @@ std::string Source::state_type(ValueId reduced) const {
   }
 }
 
+void Source::print_row(std::vector<ValueId> values) {
+  carried = std::move(values);
+  std::string members;
+  for (const ValueId id : carried) members += fmt::format("    {} v{};\n", variable_type(id), id);
+  declare(fmt::format("\n  struct Row {{\n{}  }};\n", members));
+
+  Code enter(*this);
+  enter.line("Row row;");
+  enter.carry(0);
+  enter.line("return row;");
+  function("Row enter(const At& at)", enter);
+}
+
 void Source::print_pass(int pass, std::string_view load_parameters,
                         std::string_view apply_parameters) {
   const std::vector<ValueId> results = body.results_of(pass);
@@ -163,7 +176,10 @@ void Source::print_pass(int pass, std::string_view load_parameters,
   apply.load_for(body.operands_of(results));
   for (const ValueId id : to_keep) apply.keep(id);
   for (const ValueId id : results) {
-    body.values[id].is<value::Store>() ? apply.store(id) : apply.accumulate(id);
+    const Value& result = body.values[id];
+    result.is<value::Store>()     ? apply.store(id)
+    : result.is<value::Advance>() ? apply.advance(id)
+                                  : apply.accumulate(id);
   }
 
   declare(fmt::format("\n  struct Loaded{} {{\n{}  }};\n", pass, members));

@@ -39,6 +39,9 @@ class Source {
   KernelArguments arguments;
   /// Values that the skeleton carries from function to function, in `row`.
   std::vector<ValueId> carried;
+  /// For an access, another with the same strides, whose arguments it takes. The compiler then
+  /// finds their offset once.
+  std::map<ValueId, ValueId> strides_of;
   /// The axes along which a point may lie past an edge. Packs can share a load that follows none.
   AxisSet masked_axes = ~AxisSet{0};
   int resident_blocks = 0;  // on an SM, which sets a thread's registers; zero leaves that open
@@ -52,6 +55,9 @@ class Source {
   /// A function of a point, and of more parameters as given, that returns a value in each element.
   void result(std::string_view name, ValueId id, DType dtype, std::string_view parameters = "",
               bool from_staging = false, bool inlined = true);
+
+  /// Sets `carried`, and prints the `Row` that holds them, and `enter`, which makes one.
+  void print_row(std::vector<ValueId> values);
 
   /// One pass over the points: `load` starts every load that the pass needs and returns them in a
   /// `Loaded<pass>`, and `apply` does the arithmetic. Each takes more parameters as given.

@@ -8,7 +8,9 @@
 
 #include "gradient/reverse.hpp"
 #include "graph/transform.hpp"
+#include "math/checks.hpp"
 #include "math/internal_math.hpp"
+#include "math/loops.hpp"
 #include "math/promotion.hpp"
 #include "support.hpp"
 
@@ -26,7 +28,7 @@ struct State {
 
   explicit State(const Expr& x) : initial(x) {
     const bool is_open = x.dtype() == float32 && is_plain(*x.node());
-    input = variable(zeros(x.shape(), is_open ? float64 : x.dtype())).node();
+    input = warpfuse::stand_in(x.shape(), is_open ? float64 : x.dtype());
     if (is_open) wide = input;
     // The step may sum into an array, which must not become narrow.
     stand_in =
@@ -103,7 +105,7 @@ Nodes with_narrow_inputs(const Nodes& outputs, std::vector<State>& states) {
   std::unordered_map<const Node*, NodePtr> replacements;
   for (State& x : states) {
     if (!x.wide || x.next->dtype == float64) continue;
-    x.input = variable(zeros(x.initial.shape(), float32)).node();
+    x.input = stand_in(x.initial.shape(), float32);
     replacements[x.stand_in.node().get()] = x.input;
     replacements[x.wide.get()] = converted(Expr(x.input), float64).node();
   }
@@ -114,63 +116,15 @@ Nodes with_narrow_inputs(const Nodes& outputs, std::vector<State>& states) {
   });
 }
 
-/// The last states, and then the stacked records. `outputs` has the same, of one step.
-Nodes run_steps(const std::vector<State>& states, const Nodes& outputs, const Expr& number,
-                std::int64_t count) {
-  // Empty arrays stay out of the loop.
-  Nodes results, inputs, initials, kept;
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    const DType dtype = outputs[i]->dtype;
-    Shape stacked = outputs[i]->shape;
-    stacked.insert(stacked.begin(), count);
-    results.push_back(
-        (i < states.size() ? converted(states[i].initial, dtype) : zeros(stacked, dtype)).node());
-    if (results[i]->size() == 0) continue;
-    kept.push_back(outputs[i]);
-    if (i >= states.size()) continue;
-    inputs.push_back(states[i].input);
-    initials.push_back(results[i]);
-  }
-  if (count == 0 || kept.empty()) return results;
+using NumberedStep = std::function<Stepped(const Exprs&, const Expr&)>;
 
-  const auto counter = std::ssize(inputs);
-  const bool counts =
-      kept.size() > inputs.size() || std::ranges::count(topological_order(kept), number.node()) > 0;
-  if (counts) {
-    kept.insert(kept.begin() + counter, (number + 1).node());
-    inputs.push_back(number.node());
-    initials.push_back(zeros({}, int64).node());
-  }
-  kind::Loop loop{std::make_shared<Graph>(enclose(kept, inputs)), count,
-                  static_cast<int>(initials.size())};
-  if (std::ranges::any_of(topological_order(loop.step->outputs), communicates))
-    loop.serial = next_serial();
-  std::ranges::copy(initials, inputs.begin());
-  Nodes found = opaque_results(loop, inputs);
-  if (counts) found.erase(found.begin() + counter);
-  for (auto next = found.begin(); NodePtr& result : results) {
-    if (result->size() > 0) result = *next++;
-  }
-  return results;
-}
-
-/// A float32 result, which a second loop can make in float64 unless `typing` is fixed.
-NodePtr with_typing(const NodePtr& result, Typing typing) {
-  const bool is_own = result->is<kind::Result>() && result->operands[0]->is<kind::Loop>();
-  if (!is_own || result->dtype != float32 || communicates(result->operands[0])) return result;
-  return make_node(kind::Result{result->as<kind::Result>()->index, typing}, float32, result->shape,
-                   result->operands);
-}
-
-}  // namespace
-
-Stepped iterate(const std::function<Stepped(const Exprs&, const Expr&)>& step, const Exprs& state,
-                std::int64_t count) {
-  if (count < 0) fail("iterate: the count {} is negative", count);
+Stepped looped(std::string_view operation, const NumberedStep& step, const Exprs& state,
+               Turns turns) {
   std::vector<State> states(state.begin(), state.end());
   Exprs stand_ins;
   for (const State& x : states) stand_ins.push_back(x.stand_in);
-  const Expr number = variable(zeros({}, int64));
+  TracedStep whole;
+  const Expr number(whole.number);
   Stepped traced = [&] {
     Exprs numbers = random::step_numbers();
     numbers.push_back(number);
@@ -178,7 +132,7 @@ Stepped iterate(const std::function<Stepped(const Exprs&, const Expr&)>& step, c
     return step(stand_ins, number);
   }();
   if (traced.state.size() != state.size()) {
-    fail("iterate: the state has {} arrays, but the step gives {}", state.size(),
+    fail("{}: the state has {} arrays, but the step gives {}", operation, state.size(),
          traced.state.size());
   }
 
@@ -188,7 +142,7 @@ Stepped iterate(const std::function<Stepped(const Exprs&, const Expr&)>& step, c
     State& x = states[i];
     x.after = traced.state[i];
     if (x.after.shape() != x.initial.shape() || !x.keeps_its_type()) {
-      fail("iterate: the step turns array {} of the state from {}{} into {}{}", i,
+      fail("{}: the step turns array {} of the state from {}{} into {}{}", operation, i,
            name(x.initial.dtype()), x.initial.shape(), name(x.after.dtype()), x.after.shape());
     }
     beside_float64 |= x.initial.dtype() == float64 || x.after.dtype() == float64;
@@ -206,14 +160,19 @@ Stepped iterate(const std::function<Stepped(const Exprs&, const Expr&)>& step, c
   outputs.reserve(states.size() + records.size());
   for (const State& x : states) outputs.push_back(x.next);
   outputs.insert(outputs.end(), records.begin(), records.end());
-  outputs = with_narrow_inputs(outputs, states);
-  const Nodes results = run_steps(states, outputs, number, count);
+  whole.outputs = with_narrow_inputs(outputs, states);
+  Nodes initials;
+  for (const State& x : states) {
+    whole.states.push_back(x.input);
+    initials.push_back(converted(x.initial, x.next->dtype).node());
+  }
+  const Nodes results = whole.run(initials, {}, turns);
 
   Stepped result;
   auto found = results.begin();
   for (const State& x : states) {
     const Typing typing = x.stays_plain() ? std::min(typing_of(x.initial), most) : Typing::fixed;
-    const NodePtr last = count > 0 ? with_typing(*found, typing) : *found;
+    const NodePtr last = turns.count > 0 ? with_typing(*found, typing) : *found;
     result.state.push_back(x.finished(last, beside_float64));
     ++found;
   }
@@ -223,6 +182,13 @@ Stepped iterate(const std::function<Stepped(const Exprs&, const Expr&)>& step, c
   return result;
 }
 
+}  // namespace
+
+Stepped iterate(const NumberedStep& step, const Exprs& state, std::int64_t count) {
+  if (count < 0) fail("iterate: the count {} is negative", count);
+  return looped("iterate", step, state, {count});
+}
+
 Exprs iterate(const std::function<Exprs(const Exprs&)>& step, const Exprs& state,
               std::int64_t count) {
   return iterate([&](const Exprs& x, const Expr&) { return Stepped{step(x)}; }, state, count).state;
@@ -230,6 +196,35 @@ Exprs iterate(const std::function<Exprs(const Exprs&)>& step, const Exprs& state
 
 Expr iterate(const std::function<Expr(const Expr&)>& step, const Expr& state, std::int64_t count) {
   return iterate([&](const Exprs& x) { return Exprs{step(x[0])}; }, Exprs{state}, count)[0];
+}
+
+Stepped scan(const std::function<Stepped(const Exprs&, const Exprs&)>& step, const Exprs& state,
+             const Exprs& xs, int axis, bool reverse) {
+  if (xs.empty()) fail("scan: xs has no array, so there is no count; use iterate");
+  Exprs streams;
+  for (const Expr& x : xs) {
+    streams.push_back(moveaxis(x, checked_axis("scan", axis, x.ndim()), 0));
+    if (streams.back().shape()[0] == streams[0].shape()[0]) continue;
+    fail("scan: the arrays {} and {} of xs differ along axis {}", xs[0].shape(), x.shape(), axis);
+  }
+  const std::int64_t count = streams[0].shape()[0];
+  const auto with_rows = [&](const Exprs& before, const Expr& number) {
+    Exprs rows;
+    for (const Expr& x : streams) {
+      rows.push_back(count > 0 ? x[number]
+                               : zeros({x.shape().begin() + 1, x.shape().end()}, x.dtype()));
+    }
+    return step(before, rows);
+  };
+  Stepped result = looped("scan", with_rows, state, {count, reverse});
+  for (Expr& ys : result.records) {
+    if (axis >= ys.ndim() || axis < -ys.ndim()) {
+      fail("scan: the step's y has {} axes, so it cannot be stacked along axis {}", ys.ndim() - 1,
+           axis);
+    }
+    ys = moveaxis(ys, 0, axis);
+  }
+  return result;
 }
 
 }  // namespace warpfuse

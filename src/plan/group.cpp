@@ -201,12 +201,15 @@ class Grouper {
   void place_opaque(int id) {
     const int group = start_group(identity_pattern(1), {}, {});
     for (const NodePtr& operand : vertices_[id].node->operands) {
+      if (!reads_operand(*vertices_[id].node, *operand)) continue;
       read(group, id_of(view_source(operand.get())), "the next step reads whole arrays");
     }
     settle(id, group);
     groups_[group].open = false;
     groups_[group].sealed = true;
-    groups_[group].reason = "a library call fuses with nothing";
+    groups_[group].reason = vertices_[id].node->is<kind::Loop>()
+                                ? "a loop fuses with nothing around it"
+                                : "a library call fuses with nothing";
   }
 
   bool can_pair(int first, int second, const Broadcast& space) const {

@@ -1,5 +1,5 @@
-// A loop's step is planned as a function of its own, whose launches are then given the addresses
-// of one pass after another.
+// Unless a family takes a whole loop, its step is planned as a function of its own, whose launches
+// are then given the addresses of one pass after another.
 #include "plan/rewrite.hpp"
 
 #include <algorithm>
@@ -26,17 +26,32 @@ struct OuterPlan {
   const Slots& slots;
   Families families;
   std::vector<Address> operands, results;  // the loop's
+  std::vector<Strides> strides;            // of the operands, and then of the records
 };
 
-NodeSet cheaper_than_reading(const Nodes& operands) {
+/// The operands of which a step only gathers a part, such as its row.
+NodeSet gathered_operands(const Node& loop) {
+  NodeSet gathered, whole;
+  for (const NodePtr& node : topological_order(loop.as<kind::Loop>()->step->outputs)) {
+    for (const NodePtr& operand : node->operands) {
+      const auto* input = operand->as<kind::Input>();
+      const bool is_part = node->is<kind::Gather>() && node->size() < operand->size();
+      if (input != nullptr) (is_part ? gathered : whole).insert(loop.operands[input->index].get());
+    }
+  }
+  std::erase_if(gathered, [&](const Node* node) { return whole.contains(node); });
+  return gathered;
+}
+
+NodeSet cheaper_than_reading(const Nodes& outputs, const NodeSet& gathered) {
   NodeSet cheap;
   std::unordered_map<const Node*, std::int64_t> reads;  // the elements of the largest array
-  for (const NodePtr& node : topological_order(operands)) {
+  for (const NodePtr& node : topological_order(outputs)) {
     std::int64_t most = 0;
     for (const NodePtr& operand : node->operands) most = std::max(most, reads[operand.get()]);
     const bool spreads = node->is<kind::Map, kind::Concat>() && most < node->size() &&
                          (node->size() == 1 || own_work(*node) <= load_work);
-    if (spreads ||
+    if (spreads || (node->is<kind::Concat, kind::Pad>() && gathered.contains(node.get())) ||
         node->is<kind::Constant, kind::Scalar, kind::Iota, kind::View, kind::Reshape>()) {
       cheap.insert(node.get());
     }
@@ -53,6 +68,10 @@ Graph recording(const kind::Loop& loop) {
     shape.insert(shape.begin(), loop.count);
     const kind::Input next{static_cast<int>(graph.inputs.size())};
     graph.inputs.push_back({shape, record->dtype});
+    if (loop.count == 1) {
+      record = reshape(record, shape);
+      continue;
+    }
     const Expr number(make_node(kind::Input{loop.states - 1}, int64, {}));
     record = Expr(make_node(next, record->dtype, shape)).at(number).set(Expr(record)).node();
   }
@@ -63,9 +82,12 @@ Plan plan_pass(const Graph& graph, int states, std::int64_t time_steps, const Ou
   Signature signature = row_major_signature(graph);
   signature.deterministic = outer.task.deterministic;
   if (graph.outputs.size() == 1) signature.time_steps = static_cast<int>(time_steps);
+  for (int i = states; i < std::ssize(graph.inputs); ++i)
+    signature.inputs[i].strides = outer.strides[i];
   const auto first_record = static_cast<int>(graph.inputs.size() - graph.outputs.size());
   for (int i = states; i < std::ssize(graph.outputs); ++i) {
     signature.overlaps.push_back({i, first_record + i, true});
+    signature.outputs[i].strides = outer.strides[first_record + i];
   }
   return make_plan(graph, signature, outer.task.gpu, outer.families);
 }
@@ -218,7 +240,7 @@ std::vector<Step> listed_once(const kind::Loop& loop, const Plan& pass, const Ou
   return steps;
 }
 
-std::vector<Step> loop_steps(const kind::Loop& loop, const OuterPlan& outer) {
+std::vector<Step> launches(const kind::Loop& loop, const OuterPlan& outer) {
   Graph whole = recording(loop);
   whole.scalar_count = outer.slots.scalar_count;
   std::optional<Plan> nested;  // planned once, or the work would double at each level
@@ -275,6 +297,51 @@ std::vector<Step> loop_steps(const kind::Loop& loop, const OuterPlan& outer) {
   return steps;
 }
 
+/// Stores the states that start as constants.
+std::vector<Step> fills(const Node& loop, const OuterPlan& outer) {
+  Graph constants;
+  std::vector<Address> places;
+  for (std::size_t i = 0; i < loop.operands.size(); ++i) {
+    if (reads_operand(loop, *loop.operands[i])) continue;
+    constants.outputs.push_back(loop.operands[i]);
+    places.push_back(outer.operands[i]);
+  }
+  constants.scalar_count = outer.slots.scalar_count;
+  const Plan plan = plan_pass(constants, static_cast<int>(places.size()), 1, outer);
+  std::vector<Step> steps;
+  add_steps(plan, shared_workspace(plan, plan, outer), {}, places, outer, steps);
+  return steps;
+}
+
+Step launched(const kind::Loop& loop, const Task& task) {
+  const auto [operands, results] = task.opaque_arrays();
+  OuterPlan outer{task, task.around.slots, task.families, operands, results};
+  const auto add_strides = [&](const Shape& shape, const std::optional<Buffer>& buffer) {
+    const bool is_dense = !buffer || buffer->layout == Layout::row_major(shape);
+    outer.strides.push_back(is_dense ? row_major_strides(shape)
+                                     : *buffer->layout.strides_for(shape));
+  };
+  const Node& node = *task.group.opaque();
+  for (const NodePtr& x : node.operands)
+    add_strides(x->shape, reads_operand(node, *x) ? std::optional(task.viewed(x)) : std::nullopt);
+  const std::vector<Spec> specs = result_specs(node);
+  for (int i = loop.states; i < std::ssize(specs); ++i) add_strides(specs[i].shape, task.result(i));
+  LoopCall whole{fills(node, outer)};
+  std::ranges::move(launches(loop, outer), std::back_inserter(whole.steps));
+  leaves_of(whole.steps);  // refuses too many
+  return {.call = std::move(whole)};
+}
+
+/// At best: one launch a step, which reads and writes what changes. `order` is the step's.
+double launched_clocks(const kind::Loop& loop, const Nodes& order, const Gpu& gpu) {
+  double bytes = 0, work = 0;
+  for (const NodePtr& output : loop.step->outputs)
+    bytes += 2.0 * static_cast<double>(output->size()) * itemsize(output->dtype);
+  for (const NodePtr& node : order) work += static_cast<double>(node->size()) * own_work(*node);
+  return static_cast<double>(loop.count) *
+         (launch_clocks + memory_clocks(bytes) + arithmetic_clocks(work, gpu));
+}
+
 }  // namespace
 
 NodePtr with_fewer_operands(const Node& loop) {
@@ -282,19 +349,32 @@ NodePtr with_fewer_operands(const Node& loop) {
   Nodes inputs = loop.operands;
   for (int i = 0; i < how.states; ++i) inputs[i] = variable(Expr(inputs[i])).node();
   const auto outputs = applied({.outputs = without_marks(how.step->outputs)}, inputs);
-  const NodeSet cheap = cheaper_than_reading({inputs.begin() + how.states, inputs.end()});
+  NodeSet cheap = cheaper_than_reading(outputs, gathered_operands(loop));
+  if (how.count == 1) {  // nothing leaves a checkpoint
+    NodeSet ends;
+    for (const NodePtr& node : topological_order(loop.operands)) ends.insert(node.get());
+    const auto is_outside = [&](const Node& node) { return ends.contains(&node); };
+    for (const NodePtr& node : topological_order(outputs, is_outside)) {
+      if (!is_outside(*node)) cheap.insert(node.get());
+    }
+  }
   inputs.resize(how.states);
   how.step = std::make_shared<Graph>(enclose(outputs, inputs, cheap));
   std::ranges::copy_n(loop.operands.begin(), how.states, inputs.begin());
   return make_node(how, loop.dtype, loop.shape, inputs);
 }
 
-Step loop_step(const Task& task) {
-  const auto [operands, results] = task.opaque_arrays();
-  LoopCall whole{loop_steps(*task.group.opaque()->as<kind::Loop>(),
-                            {task, task.around.slots, task.families, operands, results})};
-  leaves_of(whole.steps);  // refuses too many
-  return {.call = std::move(whole)};
+std::vector<Step> loop_steps(const Task& task) {
+  const auto& loop = *task.group.opaque()->as<kind::Loop>();
+  const Nodes order = topological_order(loop.step->outputs);
+  NodeSet outputs;
+  for (const NodePtr& output : loop.step->outputs) outputs.insert(output.get());
+  Surroundings in_step{task.around.buffer, task.around.same_memory, task.around.slots,
+                       rounded_nodes(order, outputs)};
+  in_step.approximate = approximate_nodes(order, outputs, in_step.rounded);
+  Task whole{task.group, in_step, task.gpu, task.workspace, task.families, task.deterministic};
+  return cheapest_steps(whole, {{launched_clocks(loop, order, task.gpu),
+                                 [&] { return std::vector{launched(loop, task)}; }}});
 }
 
 }  // namespace warpfuse

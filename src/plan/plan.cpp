@@ -185,16 +185,15 @@ class Planner {
   std::vector<Step> steps_of(Task& task) {
     const Group& group = task.group;
     const Node* opaque = group.opaque();
-    std::vector<Step> steps = opaque != nullptr && opaque->is<kind::Loop>()
-                                  ? std::vector{loop_step(task)}
-                                  : cheapest_steps(task);
+    std::vector<Step> steps =
+        opaque != nullptr && opaque->is<kind::Loop>() ? loop_steps(task) : cheapest_steps(task);
     if (steps.empty()) return steps;
     // A family has noted what its body touches. Any thread may touch any of the rest.
     Step& last = steps.back();
     for (const Node* node : opaque != nullptr ? std::vector{opaque} : group.kernels) {
       for (std::size_t i = 0; i < node->operands.size(); ++i) {
         const Port::Use use = node == opaque ? Port::Use::read : kernel_info(*node)->ports[i].use;
-        if (use == Port::Use::spliced) continue;
+        if (use == Port::Use::spliced || !reads_operand(*node, *node->operands[i])) continue;
         const Address array = task.viewed(node->operands[i]).address;
         last.reads.push_back({array});
         if (use == Port::Use::updated) last.writes.push_back(array);

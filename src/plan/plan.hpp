@@ -9,6 +9,6 @@ Plan make_plan(const Graph& graph, const Signature& signature, Gpu gpu,
                Families families = all_families());
 
 /// For a task whose opaque node is a Loop.
-Step loop_step(const Task& task);
+std::vector<Step> loop_steps(const Task& task);
 
 }  // namespace warpfuse

@@ -30,7 +30,20 @@ const KernelInfo* maker_of(const Node& node) {
   return kernel_info(node.is<kind::Result>() ? *node.operands[0] : node);
 }
 
+bool is_record(const Node& node) {
+  const auto* loop = node.is<kind::Result>() ? node.operands[0]->as<kind::Loop>() : nullptr;
+  return loop != nullptr && node.as<kind::Result>()->index >= loop->states;
+}
+
+/// That is all that a loop asks of its arrays, but for its states.
+bool has_dense_rows(const Node& node, const Buffer& buffer) {
+  const auto strides = buffer.layout.strides_for(node.shape);
+  return buffer.alignment >= vector_bytes && buffer.layout.offset == 0 && strides &&
+         !strides->empty() && strides->back() == 1;
+}
+
 bool can_write_directly(const Node& node, const Buffer& buffer) {
+  if (is_record(node) && has_dense_rows(node, buffer)) return true;
   if (is_opaque_result(node)) return is_dense(node, buffer);
   if (const KernelInfo* kernel = maker_of(node))
     return kernel->can_write == nullptr || kernel->can_write(node, buffer);
@@ -263,7 +276,8 @@ Storage assign_storage(const Nodes& outputs, const Signature& signature, const S
   }
   const auto is_stored_unpermuted = [&](const Node& node) {
     return epilogues.permutes_one(node) || permutes_spliced(node) ||
-           (is_permutation(node) && finishers.contains(node.operands[0].get()));
+           (is_permutation(node) &&
+            (finishers.contains(node.operands[0].get()) || is_record(*node.operands[0])));
   };
   Nodes roots;
   std::unordered_map<const Node*, Buffer> placed;
@@ -319,7 +333,14 @@ Storage assign_storage(const Nodes& outputs, const Signature& signature, const S
       storage.stored.insert(node.get());
     } else if (is_opaque(*node)) {
       Nodes operands = node->operands;
-      for (NodePtr& operand : operands) operand = copies.dense(operand);
+      const auto* loop = node->as<kind::Loop>();
+      for (int i = 0; NodePtr& operand : operands) {
+        const auto argument = storage.arguments.find(operand.get());
+        const bool can_stay = loop != nullptr && i++ >= loop->states &&
+                              argument != storage.arguments.end() &&
+                              has_dense_rows(*operand, argument->second);
+        if (!can_stay && reads_operand(*node, *operand)) operand = copies.dense(operand);
+      }
       node = make_node(node->kind, node->dtype, node->shape, operands);
     } else if (node->is<kind::Materialize, kind::Result>()) {
       storage.stored.insert(node.get());

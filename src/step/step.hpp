@@ -213,7 +213,7 @@ struct Read {
 };
 
 struct Step {
-  std::string family;                   // "map", "reduce", "matmul", "attention" or "library"
+  std::string family;  // "map", "reduce", "recurrence", "matmul", "attention" or "library"
   std::vector<std::string> operations;  // what was fused
   std::string reason;                   // why the group ended
   std::int64_t bytes = 0;               // read and written in global memory

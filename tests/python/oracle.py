@@ -104,6 +104,16 @@ def iterate(step, state, count, with_number=False, has_records=False):
     return (states[count], joined(np.stack)(records, 0)[:count]) if has_records else states[count]
 
 
+def scan(step, state, xs, reverse):
+    def numbered(state, _):
+        return step(state, xs[next(rows)])
+
+    order = slice(None, None, -1 if reverse else 1)
+    rows = iter(range(xs.shape[0])[order])
+    last, ys = iterate(numbered, state, xs.shape[0], with_number=True, has_records=True)
+    return last, ys[order]
+
+
 # Compositions.
 
 
@@ -186,6 +196,7 @@ namespace = SimpleNamespace(
     cumulative_prod=cumulative_prod,
     cumulative_sum=cumulative_sum,
     diff=diff,
+    checkpoint=lambda function: lambda x: rounded(function(rounded(x))),
     erf=erf,
     exp=exp,
     isnan=lambda x: exact(np.isnan(x.low), bool_),
@@ -199,6 +210,7 @@ namespace = SimpleNamespace(
     minimum=minimum,
     prod=prod,
     rsqrt=rsqrt,
+    scan=scan,
     sin=wave(np.sin),
     sort=sort,
     sqrt=sqrt,

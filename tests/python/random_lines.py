@@ -472,4 +472,9 @@ class Writer:
                 return f"wf.iterate(lambda u: {step}, {x}, {count}, has_records=True)[1]"
             case 3:
                 step = f"wf.iterate(lambda u: {step}, u, {self.pick([1, 2, 3])})"
+            case 4 if count < 2:
+                return f"wf.checkpoint(lambda u: {step})({x})"
+            case 4 if value.size and value.ndim:
+                step = f"(u {join} row, u)"
+                return f"wf.scan(lambda u, row: {step}, {other}[0], {x}, reverse={count > 3})[1]"
         return f"wf.iterate(lambda u: {step}, {x}, {count})"

@@ -64,7 +64,7 @@ class Generator(Writer):
 
     def try_line(self):
         last = next(reversed(self.lines.values()), "")
-        is_opaque = re.match(r"wf.(cumulative|sort|argsort|top_k|iterate)", last)
+        is_opaque = re.match(r"wf.(cumulative|sort|argsort|top_k|iterate|scan|checkpoint)", last)
         weights = {
             self.write_unary: 5,
             self.write_binary: 7,

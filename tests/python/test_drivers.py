@@ -86,7 +86,8 @@ def test_clusters_fit_a_part_of_a_gpu(run_on_mock, context, sms, limit, expected
 
 def test_a_loop_is_replayed_with_no_capture(run_on_mock):
     lines = run_on_mock("""
-        wf.jit(lambda x: wf.iterate(lambda u: wf.exp(u[::-1]), x, 1000))(Array(8), out=Array(8))
+        solve = wf.jit(lambda x: wf.iterate(lambda u: wf.exp(wf.repeat(u[::2], 2)), x, 1000))
+        solve(Array(800), out=Array(800))
     """)
     launches, nodes, replays = (
         lines.count(f"{each} in 1") for each in ("launch", "node", "replay")
@@ -127,7 +128,7 @@ def test_calls_run_in_a_real_green_context(sms):
 
         @wf.jit
         def work(x, a):
-            steps = wf.iterate(lambda u: u[::-1] + 1, x, 100)
+            steps = wf.iterate(lambda u: wf.roll(u, 1, 1) + 1, x, 100)
             return wf.nn.softmax(x), wf.tanh(a @ a / 32), a @ a, wf.cumulative_sum(x, axis=1), steps
 
         expected = work(x, a)

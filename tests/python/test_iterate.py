@@ -13,27 +13,38 @@ def looped(step, state, count):
     return state
 
 
+def stored(x):
+    """A step with this in it is launched, and so is never one kernel with its loop."""
+    return wf._core.materialized(x) if isinstance(x, wf.Expr) else x
+
+
+BOTH_WAYS = pytest.mark.parametrize("kept", [stored, lambda x: x], ids=["launched", "on chip"])
+
+
 def steps_of(function, *arguments):
     return wf.jit(function).explain(*arguments, target="h100").steps
 
 
 @on(*EVERYWHERE)
 @pytest.mark.parametrize("count", [0, 1, 2, 3, 8, 101])
-def test_any_count(device, count):
+@BOTH_WAYS
+def test_any_count(device, count, kept):
     x, c = torch.randn(2, 5, 7, device=device)
     before = x.clone()
-    found = wf.jit(lambda x, c, rate: wf.iterate(lambda u: u * rate + c[0], x, count))(x, c, 0.9)
+    solve = wf.jit(lambda x, c, rate: wf.iterate(lambda u: kept(u * rate + c[0]), x, count))
+    found = solve(x, c, 0.9)
     assert_near(found, looped(lambda u: u * 0.9 + c[0].double(), x.double(), count), 1e-5)
     assert torch.equal(x, before)
 
 
 @on(*EVERYWHERE)
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 7, 60, 61, 62])
-def test_states_that_take_over_one_another(device, count):
+@BOTH_WAYS
+def test_states_that_take_over_one_another(device, count, kept):
     def step(s):
         return {
             "old": s["new"],
-            "new": s["old"] + s["new"],
+            "new": kept(s["old"] + s["new"]),
             "ring": s["ring"][::-1],
             "same": s["same"],
         }
@@ -79,7 +90,7 @@ def test_a_wave_with_a_source_and_receivers(device):
 def test_an_earlier_time_level_is_not_copied_and_records_move_one_row():
     def solve(u):
         def step(state):
-            return (state[1], state[0] - state[1]), state[1][:4]
+            return (state[1], stored(state[0] - state[1])), state[1][:4]
 
         return wf.iterate(step, (u, u), 10**6, has_records=True)
 
@@ -90,7 +101,7 @@ def test_an_earlier_time_level_is_not_copied_and_records_move_one_row():
 
 
 def test_the_result_is_one_of_the_two_buffers_and_numbers_are_not_stored():
-    solve = wf.jit(lambda u, dt: wf.iterate(lambda u: u + dt / 2 * wf.sin(u), u, 1000))
+    solve = wf.jit(lambda u, dt: wf.iterate(lambda u: stored(u + dt / 2 * wf.sin(u)), u, 1000))
     report = solve.explain(wf.spec(1024), 0.1, target="h100")
     assert report.workspace_bytes == 4096
     assert sum(step.runs for step in report.steps) == 1000
@@ -112,17 +123,19 @@ def test_loops_nest_and_hold_products_and_reductions(device):
 
 
 @on(*EVERYWHERE)
-def test_strided_and_overlapping_arrays(device):
+@BOTH_WAYS
+def test_strided_and_overlapping_arrays(device, kept):
     x = torch.randn(9, 6, device=device).T
     expected = looped(lambda u: u.flip(0) * 0.5 + 1, x, 5)
-    wf.jit(lambda x: wf.iterate(lambda u: wf.flip(u, 0) * 0.5 + 1, x, 5))(x, out=x)
+    wf.jit(lambda x: wf.iterate(lambda u: kept(wf.flip(u, 0) * 0.5 + 1), x, 5))(x, out=x)
     assert torch.equal(x, expected)
 
 
 @on(*EVERYWHERE)
-def test_a_narrow_state_is_rounded_after_each_step(device):
+@BOTH_WAYS
+def test_a_narrow_state_is_rounded_after_each_step(device, kept):
     x = torch.full((4,), 255, dtype=torch.bfloat16, device=device)
-    assert wf.iterate(lambda u: u + 1, x, 10).tolist() == [256] * 4
+    assert wf.iterate(lambda u: kept(u + 1), x, 10).tolist() == [256] * 4
 
 
 @on(*EVERYWHERE)
@@ -155,7 +168,8 @@ def test_gradients_of_the_state_and_records(device):
 
 @on(*KERNELS)
 def test_profile_and_stats_count_every_run(device):
-    solve, x = wf.jit(lambda x: wf.iterate(wf.cos, x, 50)), torch.zeros(8, device=device)
+    solve = wf.jit(lambda x: wf.iterate(lambda u: stored(wf.cos(u)), x, 50))
+    x = torch.zeros(8, device=device)
     report = solve.profile(x)
     assert report.seconds == pytest.approx(sum(step.seconds * step.runs for step in report.steps))
     before = wf.stats().launches
@@ -166,7 +180,7 @@ def test_profile_and_stats_count_every_run(device):
 @pytest.mark.gpu
 def test_a_captured_loop_replays():
     x = torch.zeros(1000, device="cuda")
-    solve = wf.jit(lambda x: wf.iterate(lambda u: u + 1, x, 333))
+    solve = wf.jit(lambda x: wf.iterate(lambda u: stored(u + 1), x, 333))
     solve(x)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = solve(x)
@@ -199,11 +213,6 @@ def test_empty_arrays_and_plain_numbers():
 def test_bad_steps(step, count, message):
     with pytest.raises(wf.Error, match=message):
         wf.iterate(step, torch.ones(4), count)
-
-
-def test_a_gradient_of_too_many_steps_is_refused():
-    with pytest.raises(wf.Error, match=r"at most \d+ of these steps"):
-        wf.grad(lambda x: wf.sum(wf.iterate(wf.sin, x, 10**6)))(torch.ones(2))
 
 
 @on(*EVERYWHERE)
@@ -266,15 +275,17 @@ def nested(step, depth, count):
 
 @pytest.mark.parametrize(("depth", "count"), [(10, 4), (30, 2), (30, 1)])
 def test_a_plan_grows_as_the_depth_of_nested_loops(depth, count):
-    steps = steps_of(nested(lambda s: (s[1], wf.sin(s[0])), depth, count), (wf.spec(8),) * 2)
+    loops = nested(lambda s: (s[1], stored(wf.sin(s[0]))), depth, count)
+    steps = steps_of(loops, (wf.spec(8),) * 2)
     assert len(steps) < 400
     assert count**depth <= sum(step.runs for step in steps) <= 4 * count**depth + 100
 
 
 @on(*EVERYWHERE)
-def test_deeply_nested_loops_take_every_step(device):
+@BOTH_WAYS
+def test_deeply_nested_loops_take_every_step(device, kept):
     def step(state):
-        return state[1], (state[0] + state[1]) % 1009
+        return state[1], kept((state[0] + state[1]) % 1009)
 
     def outer(state):
         after = nested(step, 5, 3)(state)
@@ -285,8 +296,3 @@ def test_deeply_nested_loops_take_every_step(device):
     expected = [looped(step, state, 3**5 * n) for n in (1, 2, 3)]
     torch.testing.assert_close(last, expected[-1])
     assert torch.equal(records, torch.stack([first for first, _ in expected]))
-
-
-def test_a_gradient_counts_the_steps_of_inner_loops():
-    with pytest.raises(wf.Error, match=r"at most \d+ of these steps"):
-        wf.grad(lambda x: wf.sum(nested(wf.sin, 10, 4)(x)))(torch.ones(2))

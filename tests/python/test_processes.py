@@ -120,10 +120,10 @@ def test_a_loop_runs_while_another_thread_waits_for_the_gpu(with_product):
     import torch
 
     def step(u):
-        return (u @ wf.eye(64) if with_product else u) + 1
+        return (u @ wf.eye(256) if with_product else wf.roll(u, 1, 0)) + 1
 
     loop = wf.jit(lambda u: wf.iterate(step, u, 400))
-    x = torch.zeros(64, 64, device="cuda")
+    x = torch.zeros(256, 256, device="cuda")
     done = threading.Event()
 
     def keep_waiting():

@@ -19,7 +19,7 @@ std::int64_t cub_scratch_bytes(const Node& node) {
 
 std::vector<Choice> library_choices(const Task& task) {
   const Node* node = task.group.opaque();
-  if (node == nullptr) return {};
+  if (node == nullptr || node->is<kind::Loop>()) return {};
   const auto [operands, results] = task.opaque_arrays();
   OpaqueCall call{.kind = node->kind,
                   .scratch_bytes = node->is<kind::Collective>() ? 0 : cub_scratch_bytes(*node),

@@ -71,25 +71,6 @@ std::vector<ValueId> carried_values(const Body& body) {
   });
 }
 
-/// Computes the carried values that become known once `pass` passes have ended.
-void carry(Source& source, Code& code, int pass) {
-  const Body& body = source.body;
-  std::vector<ValueId> due = source.carried;
-  std::erase_if(due, [&](ValueId id) {
-    return body.values[id].pass != pass || body.values[id].is<value::Reduced>();
-  });
-  code.load_for(due);
-  for (const ValueId id : due) {
-    if (body.values[id].is<value::Load>()) {
-      code.line(fmt::format("row.v{0} = v{0};", id));
-    } else {
-      code.line_for(
-          id, fmt::format("row.v{}{} = {};", id, body.varies(id) ? "[element]" : "", code.use(id)));
-    }
-  }
-  code.end_elements();
-}
-
 void print_totals(Source& source, int pass) {
   const std::vector<ValueId> reductions = reductions_in(source.body, pass);
   std::string members;
@@ -134,7 +115,7 @@ void print_finish(Source& source, int pass) {
     code.know(id, fmt::format("row.v{}", id));
   }
   code.end_elements();
-  carry(source, code, pass + 1);
+  code.carry(pass + 1);
 
   const auto stores = body.select(
       [&](ValueId id) { return body.values[id].is<value::Store>() && body.per_row(id); });
@@ -229,18 +210,7 @@ int totals_bytes_per_row(const Body& body) {
 
 void print_rows(Source& source) {
   const Body& body = source.body;
-  source.carried = carried_values(body);
-  std::string members;
-  for (const ValueId id : source.carried) {
-    members += fmt::format("    {} v{};\n", source.variable_type(id), id);
-  }
-  source.declare(fmt::format("\n  struct Row {{\n{}  }};\n", members));
-
-  Code enter(source);
-  enter.line("Row row;");
-  carry(source, enter, 0);
-  enter.line("return row;");
-  source.function("Row enter(const At& at)", enter);
+  source.print_row(carried_values(body));
   source.flag("stages_loads", !source.staging.slots.empty());
   for (int pass = 0; pass < body.passes; ++pass) print_totals(source, pass);
 }

@@ -1,0 +1,296 @@
+// The gradient of a loop is a loop that takes the same steps in the other order. It carries the
+// states' cotangents, and the sums for the operands that every step reads. The cotangent of a
+// stream is a record.
+#include "math/loops.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+
+#include "gradient/chain_fusion.hpp"
+#include "gradient/derivatives.hpp"
+#include "graph/views.hpp"
+#include "math/promotion.hpp"
+
+namespace warpfuse {
+namespace {
+
+/// So few bytes of states are all kept, which spares making them again.
+constexpr double few_bytes = 1 << 20;
+/// Up to so many steps, checkpoints and a segment hold nearly as much.
+constexpr std::int64_t few_steps = 8;
+
+Nodes operator+(Nodes a, const Nodes& b) {
+  a.insert(a.end(), b.begin(), b.end());
+  return a;
+}
+
+/// Removes the first `count`, and gives them.
+Nodes take(Nodes& nodes, std::size_t count) {
+  const auto end = nodes.begin() + static_cast<std::ptrdiff_t>(count);
+  Nodes first(nodes.begin(), end);
+  nodes.erase(nodes.begin(), end);
+  return first;
+}
+
+double bytes_of(const Nodes& arrays) {
+  double total = 0;
+  for (const NodePtr& x : arrays) total += static_cast<double>(x->size()) * itemsize(x->dtype);
+  return total;
+}
+
+/// Near the root of the count, and a divisor of it if one is.
+std::int64_t segment_length(std::int64_t count) {
+  const auto root = static_cast<std::int64_t>(std::sqrt(count));
+  for (std::int64_t length = root; 3 * length >= 2 * root; --length) {
+    if (count % length == 0) return length;
+  }
+  return root;
+}
+
+class LoopGradient {
+ public:
+  LoopGradient(const Node& loop, const ResultCotangents& cotangents,
+               const std::vector<bool>& wanted)
+      : how_(*loop.as<kind::Loop>()), operands_(loop.operands) {
+    variables_ = make_variables(operands_, wanted);
+    open_ = opened(loop, operands_);
+    streams_ = open_.streams;
+    NodeSet ends;
+    for (const NodePtr& operand : operands_) ends.insert(operand.get());
+    const auto is_end = [&](const Node& node) { return ends.contains(&node); };
+    order_ = topological_order(open_.step.outputs + open_.streams, is_end);
+    find_active();
+    trace_backward(cotangents);
+    find_forward(topological_order(backward_.outputs, is_end), is_end);
+  }
+
+  /// `results` are those of the loop that have a cotangent.
+  std::vector<Gradient> gradients(const std::map<int, NodePtr>& results) const {
+    const Nodes made = keeps_all(results) ? back_over(initials_, streams_, carried_, how_.count,
+                                                      recorded_states(results))
+                                          : back_by_segments();
+    return warpfuse::gradients(Exprs(targets_.begin(), targets_.end()),
+                               Exprs(made.begin(), made.end()), variables_);
+  }
+
+ private:
+  /// A state is active if its first value is, or if any later one may be.
+  void find_active() {
+    const TracedStep& step = open_.step;
+    active_ = active_nodes(order_, set_of(variables_));
+    for (std::size_t i = 0; i < step.rows.size(); ++i) {
+      if (is_active(open_.streams[i])) active_.insert(step.rows[i].get());
+    }
+    for (std::size_t known = 0; std::exchange(known, active_.size()) != active_.size();) {
+      active_ = active_nodes(order_, active_);
+      for (int i = 0; i < how_.states; ++i) {
+        const bool may_be = is_active(operands_[i]) || is_active(step.outputs[i]);
+        if (may_be && is_float(step.states[i]->dtype)) active_.insert(step.states[i].get());
+      }
+    }
+  }
+  bool is_active(const NodePtr& node) const { return active_.contains(node.get()); }
+
+  /// The states that a cotangent can reach. Zeros in the others could meet an infinite slope.
+  std::vector<int> reached_states(const ResultCotangents& cotangents) const {
+    const TracedStep& step = open_.step;
+    NodeSet reached;
+    for (const int result : cotangents | std::views::keys)
+      reached.insert((result < how_.states ? step.states : step.outputs)[result].get());
+    std::vector<int> states;
+    for (std::size_t known = 0; std::exchange(known, reached.size()) != reached.size();) {
+      states.clear();
+      for (int i = 0; i < how_.states; ++i) {
+        if (!reached.contains(step.states[i].get()) || !is_active(step.states[i])) continue;
+        states.push_back(i);
+        reached.insert(step.outputs[i].get());
+      }
+      for (const NodePtr& node : order_ | std::views::reverse) {
+        if (!reached.contains(node.get())) continue;
+        for (const NodePtr& operand : differentiable_operands(*node)) reached.insert(operand.get());
+      }
+    }
+    return states;
+  }
+
+  void trace_backward(const ResultCotangents& cotangents) {
+    const TracedStep& step = open_.step;
+    // In 32 bits at least, as any long sum is.
+    const auto carry = [&](const NodePtr& target, const Gradient& first) {
+      const DType dtype = compute_type(target->dtype);
+      targets_.push_back(target);
+      carried_.push_back(converted(first.value_or(zeros(target->shape, dtype)), dtype).node());
+      return Expr(backward_.states.emplace_back(stand_in(target->shape, dtype)));
+    };
+    Exprs outputs, seeds, variables;
+    for (const int i : reached_states(cotangents)) {
+      outputs.emplace_back(step.outputs[i]);
+      seeds.push_back(carry(operands_[i], cotangents.contains(i) ? cotangents.at(i) : Gradient()));
+      variables.emplace_back(step.states[i]);
+    }
+    const std::size_t states = variables.size();
+    backward_.rows = step.rows;
+    for (const auto& [result, cotangent] : cotangents) {
+      if (result < how_.states) continue;
+      outputs.emplace_back(step.outputs[result]);
+      streams_.push_back(cotangent.node());
+      seeds.emplace_back(backward_.rows.emplace_back(row_stand_ins({cotangent.node()})[0]));
+    }
+
+    Nodes sources;  // of the other variables, outside the loop
+    for (const NodePtr& operand : std::span(operands_).subspan(how_.states)) {
+      if (is_active(operand)) variables.emplace_back(sources.emplace_back(operand));
+    }
+    const std::size_t first_row = variables.size();
+    for (std::size_t i = 0; i < step.rows.size(); ++i) {
+      if (!is_active(step.rows[i])) continue;
+      variables.emplace_back(step.rows[i]);
+      sources.push_back(open_.streams[i]);
+    }
+
+    const Nodes fused = with_active_chains_fused(nodes_of(outputs), set_of(variables));
+    const std::vector<Gradient> flows =
+        warpfuse::gradients(Exprs(fused.begin(), fused.end()), seeds, variables);
+    for (std::size_t i = 0; i < flows.size(); ++i) {
+      if (i >= states && !flows[i]) continue;
+      Expr flow = flows[i].value_or(zeros_like(variables[i]));
+      if (i < first_row) flow = widened(flow);
+      if (i >= first_row) {
+        targets_.push_back(sources[i - states]);
+      } else if (i >= states) {
+        flow = carry(sources[i - states], {}) + flow;
+      }
+      backward_.outputs.push_back(flow.node());
+    }
+  }
+
+  /// The part of the step that makes the states which the backward one reads.
+  void find_forward(const Nodes& read, const std::function<bool(const Node&)>& is_end) {
+    const TracedStep& step = open_.step;
+    const auto is_among = [](const Nodes& nodes, const NodePtr& node) {
+      return std::ranges::find(nodes, node) != nodes.end();
+    };
+    for (int i = 0; i < how_.states; ++i) {
+      if (is_among(read, step.states[i])) kept_.push_back(i);
+    }
+    forward_.rows = backward_.rows;
+    for (Nodes needed = read;; needed = topological_order(forward_.outputs, is_end)) {
+      const std::size_t known = initials_.size();
+      for (int i = 0; i < how_.states; ++i) {
+        if (!is_among(needed, step.states[i]) || is_among(forward_.states, step.states[i]))
+          continue;
+        initials_.push_back(operands_[i]);
+        forward_.states.push_back(step.states[i]);
+        forward_.outputs.push_back(step.outputs[i]);
+      }
+      if (initials_.size() == known) return;
+    }
+  }
+
+  /// For each kept state that is a record too, its value before each step.
+  std::map<int, NodePtr> recorded_states(const std::map<int, NodePtr>& results) const {
+    std::map<int, NodePtr> stacks;
+    for (const int state : kept_) {
+      for (const auto& [record, stack] : results) {
+        if (record < how_.states || how_.step->outputs[record] != how_.step->outputs[state])
+          continue;
+        Nodes parts{expand_dims(Expr(operands_[state]), 0).node(),
+                    slice(stack, 0, how_.reverse ? 1 : 0, how_.count - 1)};
+        if (how_.reverse) std::ranges::reverse(parts);
+        stacks[state] = join(parts, 0);
+      }
+    }
+    return stacks;
+  }
+
+  /// Ranks must all choose alike, whatever the sizes of their arrays.
+  bool keeps_all(const std::map<int, NodePtr>& results) const {
+    if (how_.count <= few_steps || kept_.empty()) return true;
+    if (how_.serial >= 0) return false;
+    const auto recorded = recorded_states(results);
+    Nodes states;
+    for (const int state : kept_) {
+      if (!recorded.contains(state)) states.push_back(operands_[state]);
+    }
+    return bytes_of(states) * static_cast<double>(how_.count) <=
+           std::max(few_bytes, bytes_of(streams_));
+  }
+
+  /// Takes `count` steps from `initials`, keeping their states, and then goes back over them. It
+  /// gives what is `carried` after that, and the streams' cotangents.
+  Nodes back_over(const Nodes& initials, const Nodes& streams, const Nodes& carried,
+                  std::int64_t count, const std::map<int, NodePtr>& recorded = {}) const {
+    TracedStep forward = forward_, backward = backward_;
+    Nodes stacks;
+    for (const auto& [state, stack] : recorded) {
+      backward.rows.push_back(open_.step.states[state]);
+      stacks.push_back(stack);
+    }
+    for (const int state : kept_) {
+      if (recorded.contains(state)) continue;
+      backward.rows.push_back(forward.outputs.emplace_back(open_.step.states[state]));
+    }
+    Nodes made = forward.run(initials, streams, {count, how_.reverse});
+    take(made, initials.size());
+    return backward.run(carried, streams + stacks + made, {count, !how_.reverse});
+  }
+
+  /// Keeps the state at the start of each segment, and makes a segment's other states again when
+  /// its turn comes. The steps that fill no segment are the last.
+  Nodes back_by_segments() const {
+    const std::int64_t length = segment_length(how_.count);
+    const std::int64_t count = how_.count / length, rest = how_.count % length;
+    Nodes segments, rests;
+    for (const NodePtr& stream : streams_) {
+      Shape shape = stream->shape;
+      shape[0] = length;
+      const NodePtr whole = slice(stream, 0, how_.reverse ? rest : 0, count * length);
+      segments.push_back(reshape(whole, stacked(shape, count)));
+      rests.push_back(slice(stream, 0, how_.reverse ? 0 : count * length, rest));
+    }
+
+    TracedStep there{stand_ins(initials_), row_stand_ins(segments)};
+    there.outputs = forward_.run(there.states, there.rows, {length, how_.reverse}) + there.states;
+    Nodes checkpoints = there.run(initials_, segments, {count, how_.reverse});
+    Nodes of_rest = back_over(take(checkpoints, initials_.size()), rests, carried_, rest);
+
+    TracedStep back{stand_ins(carried_), there.states + there.rows};
+    back.outputs = back_over(there.states, there.rows, back.states, length);
+    Nodes of_segments =
+        back.run(take(of_rest, carried_.size()), checkpoints + segments, {count, !how_.reverse});
+
+    Nodes made = take(of_segments, carried_.size());
+    for (std::size_t i = 0; i < of_rest.size(); ++i) {
+      Shape shape = of_rest[i]->shape;
+      shape[0] = count * length;
+      Nodes parts{reshape(of_segments[i], shape), of_rest[i]};
+      if (how_.reverse) std::ranges::reverse(parts);
+      made.push_back(join(parts, 0));
+    }
+    return made;
+  }
+
+  const kind::Loop& how_;
+  Nodes operands_;  // with variables for those that are wanted
+  Exprs variables_;
+  OpenLoop open_;
+  Nodes order_;  // of the open step
+  NodeSet active_;
+
+  Nodes streams_;  // the loop's, and then the records' cotangents
+  TracedStep forward_, backward_;
+  Nodes initials_, carried_;  // the first states of those two
+  std::vector<int> kept_;     // the loop's states that `backward_` reads
+  Nodes targets_;             // what each of its results is the cotangent of
+};
+
+}  // namespace
+
+std::vector<Gradient> loop_gradients(const Node& loop, const std::map<int, NodePtr>& results,
+                                     const ResultCotangents& cotangents,
+                                     const std::vector<bool>& wanted) {
+  return LoopGradient(loop, cotangents, wanted).gradients(results);
+}
+
+}  // namespace warpfuse

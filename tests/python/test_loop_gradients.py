@@ -1,0 +1,179 @@
+"""The gradients of long loops and of `checkpoint`: their values, and what they keep."""
+
+import pytest
+import torch
+
+import warpfuse as wf
+from gradient_checks import EVERYWHERE, assert_near, assert_same_gradients, on, variables
+from test_iterate import nested, wave
+from test_scan import both, gated
+
+
+def report_of(function, *shapes, dtype=wf.float32):
+    return wf.jit(function).explain(*(wf.spec(shape, dtype) for shape in shapes), target="h200")
+
+
+def traffic(report):
+    return sum(step.bytes * step.runs for step in report.steps)
+
+
+def damped(mixes, reverse):
+    """Its state is too large to keep for each step, and its streams are small."""
+
+    def program(xp, scan, u, rate, kicks):
+        def step(u, row):
+            near = xp.roll(u, 1, 0) if mixes else u
+            return 0.9 * u + xp.sin(near * rate + row[0]) / 10, u[0] if mixes else row[0] * 2
+
+        return scan(step, u, (kicks,), 0, reverse)
+
+    return program
+
+
+@on(*EVERYWHERE)
+@pytest.mark.parametrize(
+    ("count", "mixes", "reverse"),
+    [(36, False, False), (37, False, True), (47, True, False), (40, True, True), (41, True, True)],
+)
+def test_steps_are_made_again_from_checkpoints(device, count, mixes, reverse):
+    inputs = variables(device, 4000, 4000, count, dtype=torch.float64)
+    assert_same_gradients(*both(damped(mixes, reverse)), inputs, 1e-10)
+
+
+def test_a_second_derivative_passes_through_checkpoints():
+    inputs = variables("cpu", 4000, 4000, 37, dtype=torch.float64)
+
+    def curvature(function):
+        flows = torch.autograd.grad(function(*inputs)[0].square().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(flow.square().sum() for flow in flows), inputs)
+
+    for pair in zip(*map(curvature, both(damped(True, False))), strict=True):
+        assert_near(*pair, 1e-10)
+
+
+def misfit(count):
+    def loss(speed, wavelet, source):
+        still, step = wf.zeros_like(speed), wave(wf, speed, wavelet, source, slice(0, 64))
+        _, records = wf.iterate(step, (still, still), count, with_number=True, has_records=True)
+        return wf.sum(records["trace"] ** 2)
+
+    return loss
+
+
+def test_memory_grows_as_the_root_of_the_count():
+    def workspace(count):
+        shapes = (1024, 1024), (count,), (1024, 1024)
+        return report_of(wf.grad(misfit(count), (0, 1)), *shapes).workspace_bytes
+
+    assert workspace(10_000) < 1.4e9
+    assert workspace(40_009) < 2.1 * workspace(10_000)
+
+
+def test_a_linear_step_keeps_no_states():
+    def heat(u):
+        return wf.sum(wf.iterate(lambda u: (wf.roll(u, 1) + wf.roll(u, -1)) / 2, u, 10**5))
+
+    assert report_of(wf.grad(heat), (1 << 20,)).workspace_bytes <= 3 * 4 << 20
+
+
+def test_a_recorded_state_is_not_made_again():
+    def both_passes(h, g, x, cotangent):
+        ys, pullback = wf.vjp(lambda g, x: gated(1)(wf, wf.scan, h, g, x)[1], g, x)
+        return ys, pullback(cotangent)
+
+    report = report_of(both_passes, (8, 2560), *[(8, 4096, 2560)] * 3, dtype=wf.bfloat16)
+    assert [step.family for step in report.steps] == ["recurrence"] * 2
+    assert traffic(report) < 8.01 * 2 * 8 * 4096 * 2560
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda x, n, own: x[n],
+        lambda x, n, own: x[-1 - n],
+        lambda x, n, own: x[2 * n + 1] - x[2 * n],
+        lambda x, n, own: x[own],
+    ],
+)
+def test_the_gradient_of_a_row_that_moves_with_the_steps_is_written_once(row):
+    def total(count, x):
+        def step(state, n):
+            return wf.sin(state[0]) + row(x, n, state[1]), state[1] + 1
+
+        return wf.sum(wf.iterate(step, (wf.zeros_like(x[0]), 3), count, with_number=True)[0])
+
+    report = report_of(wf.grad(lambda x: total(2000, x)), (4000, 256))
+    assert traffic(report) < 16 * 4 * 4000 * 256
+
+    (x,) = variables("cpu", (12, 5))
+    u = torch.zeros(5)
+    for n in range(6):
+        u = u.sin() + row(x, n, n + 3)
+    assert_near(wf.grad(lambda x: total(6, x))(x), torch.autograd.grad(u.sum(), x)[0], 1e-5)
+
+
+def test_pairs_are_not_carried():
+    def pull(x, mass):
+        return wf.sum(wf.iterate(lambda x: x + wf.sum(wf.sin(x[:, None] - x) * mass, 1), x, 4))
+
+    assert report_of(wf.grad(pull, 1), (8192,), (8192,)).workspace_bytes < 8192**2
+
+
+def test_a_state_with_no_cotangent_may_have_no_slope():
+    def first(x):
+        return wf.sum(wf.iterate(lambda s: (2 * s[0], wf.sqrt(s[1])), (x, x), 3)[0])
+
+    assert wf.grad(first)(torch.zeros(2)).tolist() == [8, 8]
+
+
+def test_nested_loops_have_a_gradient():
+    gradient = wf.grad(lambda x: wf.sum(nested(wf.sin, 4, 3)(x)))
+    (x,) = variables("cpu", 5)
+    y = x
+    for _ in range(3**4):
+        y = y.sin()
+    assert_near(gradient(x), torch.autograd.grad(y.sum(), x)[0], 1e-5)
+    deep = wf.grad(lambda x: wf.sum(nested(wf.sin, 8, 4)(x)))
+    assert len(report_of(deep, (8,)).steps) < 2000
+
+
+def layers(xp, wrap):
+    def layer(x, up, down):
+        return x + xp.tanh(x @ up) @ down / 8
+
+    def model(x, *weights):
+        for up, down in zip(weights[::2], weights[1::2], strict=True):
+            x = wrap(layer)(x, up, down=down)
+        return x
+
+    return model
+
+
+@on(*EVERYWHERE)
+def test_checkpoints_change_no_gradient(device):
+    inputs = variables(device, (9, 16), *[(16, 40), (40, 16)] * 2)
+    assert_same_gradients(wf.jit(layers(wf, wf.checkpoint)), layers(torch, lambda f: f), inputs)
+
+
+def test_a_checkpoint_keeps_only_its_arguments():
+    shapes = (16384, 256), *[(256, 4096), (4096, 256)] * 8
+
+    def workspace(wrap):
+        gradient = wf.grad(lambda *a: wf.sum(layers(wf, wrap)(*a) ** 2), range(len(shapes)))
+        return report_of(gradient, *shapes, dtype=wf.bfloat16).workspace_bytes
+
+    hidden = 2 * 16384 * 4096
+    assert workspace(lambda f: f) > 8 * hidden
+    assert workspace(wf.checkpoint) < 4 * hidden
+
+
+@on(*EVERYWHERE)
+def test_a_checkpoint_sees_its_own_mask_and_what_it_closes_over(device):
+    @wf.jit
+    def thinned(x, scale):
+        return wf.checkpoint(lambda x, share: {"y": wf.nn.dropout(x * scale, share)})(x, 0.5)["y"]
+
+    x, scale = (torch.ones(2000, device=device, requires_grad=True) for _ in range(2))
+    y = thinned(x, scale)
+    assert 900 < y.count_nonzero() < 1100
+    assert all(torch.equal(flow, y) for flow in torch.autograd.grad(y.sum(), (x, scale)))
