@@ -1,6 +1,5 @@
 """Plain jobs with an unlucky shape or spelling, on which a compiler is apt to be slow."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,9 +7,9 @@ import torch
 from torch.nn import functional
 
 import formulas as f
-import kernel_libraries
 import precision
 import products
+import recurrences
 import warpfuse as wf
 from lattices import star
 from table import LEAST_OF_PEER, Cells, Row, Settings, verdict
@@ -100,30 +99,6 @@ def updates_in_a_loop(count: int, side: int) -> Workload:
     return Workload(label, ours, theirs, [Array([side, side], torch.float32)])
 
 
-def recurrence(settings: Settings) -> Cells:
-    def ours(x: Any, g: Any) -> Any:
-        def step(h: Any, t: Any) -> Any:
-            h = wf.exp(wf.astype(g[:, t], wf.float32)) * h + x[:, t]
-            return h, wf.astype(h, x.dtype)
-
-        start = wf.zeros(x[:, 0].shape, dtype=wf.float32)
-        _, states = wf.iterate(step, start, x.shape[1], with_number=True, has_records=True)
-        return wf.moveaxis(states, 0, 1)
-
-    def theirs(x: Any, g: Any) -> Any:
-        h = x.new_zeros(())
-        return torch.stack([h := g[:, t].exp() * h + x[:, t] for t in range(x.shape[1])], 1)
-
-    by_library = {"FLA": kernel_libraries.recurrence}
-    workload = Workload("", ours, theirs, [Array([8, 4096, 2560])] * 2, by_library=by_library)
-    x, g = workload.inputs(settings)
-    inputs = [x, functional.logsigmoid(g)]
-    # PyTorch's own would unroll the loop.
-    contenders = workload.contenders(inputs, replace(settings, peers=[]))
-    workload.check(inputs, contenders["warpfuse"]())
-    return against_copy(contenders, 3 * x.nbytes, 0.85, settings)
-
-
 BY_VECTOR = f.same_in_both(
     "a matrix by a vector", lambda a, x: a @ x, Array([2048, 2**20]), Array([2**20])
 )
@@ -147,5 +122,5 @@ ROWS = [
         partial(chunked_loss, 16384, 151936, 4096),
     ),
     Row("host time of a warm one-kernel `torch.compile` call", warm_call),
-    Row("`h = exp(g) * h + x` by `iterate`, 8×4096×2560", recurrence),
+    *recurrences.ROWS,
 ]

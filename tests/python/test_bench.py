@@ -202,7 +202,7 @@ def test_the_chart_names_a_library_that_is_the_fastest_peer():
 
 
 def test_cliffs_are_checked_and_reach_the_page(tmp_path):
-    text = tiny_page(tmp_path, "--tables", "cliffs", "--rows", "vector|ELU|loop|host|iterate")
+    text = tiny_page(tmp_path, "--tables", "cliffs", "--rows", "vector|ELU|loop|host|iterate|scan")
     assert text.count("tiny shapes.") == 1
 
 
