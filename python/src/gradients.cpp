@@ -1,6 +1,9 @@
 // The gradient transforms and the loops, on flat lists. Python adds the nests.
 #include "warpfuse/gradients.hpp"
 
+#include <algorithm>
+#include <climits>
+
 #include "gradient/attention.hpp"
 #include "gradient/transforms.hpp"
 #include "math/internal_math.hpp"
@@ -68,15 +71,18 @@ void bind_gradients(nb::module_& module) {
     const Stepped result = iterate(traced, to_exprs(state), to_integer(count));
     return wrap_all(result.state) + wrap_all(result.records);
   });
-  module.def("scan", [](nb::handle step, nb::handle state, nb::handle xs, int axis, bool reverse) {
-    const AtUsersLine scope;
-    const auto traced = [&](const Exprs& before, const Exprs& x) {
-      const nb::object pair = step(wrap_all(before), wrap_all(x));
-      return Stepped{to_exprs(pair[0]), to_exprs(pair[1])};
-    };
-    const Stepped result = scan(traced, to_exprs(state), to_exprs(xs), axis, reverse);
-    return wrap_all(result.state) + wrap_all(result.records);
-  });
+  module.def("scan",
+             [](nb::handle step, nb::handle state, nb::handle xs, nb::handle axis, bool reverse) {
+               const AtUsersLine scope;
+               const auto traced = [&](const Exprs& before, const Exprs& x) {
+                 const nb::object pair = step(wrap_all(before), wrap_all(x));
+                 return Stepped{to_exprs(pair[0]), to_exprs(pair[1])};
+               };
+               const auto along =
+                   static_cast<int>(std::clamp<std::int64_t>(to_integer(axis), INT_MIN, INT_MAX));
+               const Stepped result = scan(traced, to_exprs(state), to_exprs(xs), along, reverse);
+               return wrap_all(result.state) + wrap_all(result.records);
+             });
   module.def("checkpoint", [](nb::handle function, nb::handle arguments) {
     const AtUsersLine scope;
     const auto traced = [&](const Exprs& x) { return to_exprs(function(wrap_all(x))); };

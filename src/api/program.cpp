@@ -326,6 +326,12 @@ Program Trace::finish(const std::vector<Expr>& outputs) const {
   graph.partners = partners_;
   for (const Expr& output : outputs) graph.outputs.push_back(output.node());
   for (const NodePtr& node : topological_order(graph.outputs)) {
+    if (node->is<kind::StandIn>()) {
+      fail(
+          "the result depends on a {}{} value from inside a loop's step or a checkpoint; return it "
+          "from there, in a tuple, list or dict",
+          name(node->dtype), node->shape);
+    }
     const auto* input = node->as<kind::Input>();
     const auto* scalar = node->as<kind::Scalar>();
     if (input == nullptr && scalar == nullptr) continue;

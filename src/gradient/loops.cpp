@@ -17,8 +17,8 @@ namespace {
 
 /// So few bytes of states are all kept, which spares making them again.
 constexpr double few_bytes = 1 << 20;
-/// Up to so many steps, checkpoints and a segment hold nearly as much.
-constexpr std::int64_t few_steps = 8;
+/// Up to so many steps, checkpoints and a segment would hold a good part of that.
+constexpr std::int64_t few_steps = 32;
 
 Nodes operator+(Nodes a, const Nodes& b) {
   a.insert(a.end(), b.begin(), b.end());
@@ -54,7 +54,7 @@ class LoopGradient {
                const std::vector<bool>& wanted)
       : how_(*loop.as<kind::Loop>()), operands_(loop.operands) {
     variables_ = make_variables(operands_, wanted);
-    open_ = opened(loop, operands_);
+    open_ = opened(loop, operands_, wanted);
     streams_ = open_.streams;
     NodeSet ends;
     for (const NodePtr& operand : operands_) ends.insert(operand.get());
@@ -285,12 +285,34 @@ class LoopGradient {
   Nodes targets_;             // what each of its results is the cotangent of
 };
 
+/// Plain cotangents give plain gradients, which may yet meet a float64. Those are found in that
+/// type, from this twin of the loop. Null for any others.
+NodePtr wide_if_plain(const std::map<int, NodePtr>& results, const ResultCotangents& cotangents) {
+  NodePtr loop;
+  for (const auto& [index, result] : results) {
+    if (result->dtype == float64) continue;
+    if (!is_plain(*result) || !is_plain(*cotangents.at(index).node())) return nullptr;
+    const NodePtr wide = in_float64(result);
+    if (!wide->is<kind::Result>()) return nullptr;
+    loop = wide->operands[0];
+  }
+  return loop;
+}
+
 }  // namespace
 
 std::vector<Gradient> loop_gradients(const Node& loop, const std::map<int, NodePtr>& results,
                                      const ResultCotangents& cotangents,
                                      const std::vector<bool>& wanted) {
-  return LoopGradient(loop, cotangents, wanted).gradients(results);
+  const NodePtr wide = wide_if_plain(results, cotangents);
+  if (!wide) return LoopGradient(loop, cotangents, wanted).gradients(results);
+  std::map<int, NodePtr> wide_results;
+  ResultCotangents wide_cotangents;
+  for (const auto& [index, cotangent] : cotangents) {
+    wide_results[index] = result_of(wide, index, float64, cotangent.shape());
+    wide_cotangents.emplace(index, in_float64(cotangent.node()));
+  }
+  return LoopGradient(*wide, wide_cotangents, wanted).gradients(wide_results);
 }
 
 }  // namespace warpfuse

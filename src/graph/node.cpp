@@ -102,7 +102,7 @@ std::string_view name(const Node& node) {
       "reduce",     "matmul",  "attention",      "attention gradient",
       "custom_vjp", "lse",     "copy",           "scores",
       "kernel",     "iterate", "cumulative_sum", "argsort",
-      "collective"};
+      "collective", "stand-in"};
   static_assert(names.size() == std::variant_size_v<Kind>);
   return names.at(node.kind.index());
 }

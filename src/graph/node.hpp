@@ -197,9 +197,7 @@ struct Custom {
 
 /// Opaque. Applies `step` so many times. Its inputs are the operands, of which the first `states`
 /// are replaced by its first outputs each time. Any further outputs are records: each result is a
-/// stack of one's values, and the last state then counts the steps, and names their rows. A loop
-/// of one step needs no such count. It is a checkpoint: none of its work is shared with the
-/// outside.
+/// stack of one's values, and the last state then counts the steps, and names their rows.
 struct Loop {
   std::shared_ptr<const Graph> step;
   std::int64_t count = 1;
@@ -207,6 +205,9 @@ struct Loop {
   bool reverse = false;      // that count goes down to zero, rather than up from it
   std::int64_t serial = -1;  // it takes a turn if its step has collectives
   bool operator==(const Loop&) const = default;
+
+  /// It needs no counter, and shares none of its work with the graph around it.
+  bool is_checkpoint() const { return count == 1; }
 };
 
 /// Opaque. The running sums or products along the last axis, in int32, int64, float32 or float64.
@@ -253,6 +254,11 @@ struct Parameter {
   int index = 0;
   bool operator==(const Parameter&) const = default;
 };
+/// What a loop's step is traced on. It has no value, and is gone once the step is enclosed.
+struct StandIn {
+  std::int64_t identity = 0;
+  bool operator==(const StandIn&) const = default;
+};
 /// What a family's skeleton does; never traced. See graph/kernel.hpp.
 struct Kernel {
   std::shared_ptr<const KernelInfo> info;
@@ -266,7 +272,7 @@ using Kind =
                  kind::View, kind::Reshape, kind::Concat, kind::Pad, kind::Gather, kind::Scatter,
                  kind::Reduce, kind::Matmul, kind::Attention, kind::AttentionGradient, kind::Custom,
                  kind::Result, kind::Materialize, kind::Parameter, kind::Kernel, kind::Loop,
-                 kind::Scan, kind::Argsort, kind::Collective>;
+                 kind::Scan, kind::Argsort, kind::Collective, kind::StandIn>;
 
 struct Node;
 using NodePtr = std::shared_ptr<const Node>;

@@ -103,8 +103,7 @@ NodePtr stream_of(const Node& gather, const NodePtr& source, const Progressions&
 }  // namespace
 
 NodePtr stand_in(Shape shape, DType dtype) {
-  const NodePtr zeros = constant(0.0, dtype, shape);
-  return make_node(kind::Map{Op::alias}, dtype, std::move(shape), {zeros});
+  return make_node(kind::StandIn{next_serial()}, dtype, std::move(shape));
 }
 
 Nodes stand_ins(const Nodes& arrays) {
@@ -127,8 +126,8 @@ Nodes TracedStep::run(const Nodes& initials, const Nodes& streams, Turns turns) 
   if (turns.count == 0) return results;
 
   // Empty arrays stay out of the loop.
-  const bool is_checkpoint = turns.count == 1;
-  const Nodes made = is_checkpoint ? outputs : with_rows_read(*this, streams);
+  kind::Loop loop{.count = turns.count, .reverse = turns.reverse};
+  const Nodes made = loop.is_checkpoint() ? outputs : with_rows_read(*this, streams);
   Nodes inputs, operands, kept;
   for (std::size_t i = 0; i < made.size(); ++i) {
     if (results[i]->size() == 0) continue;
@@ -141,16 +140,15 @@ Nodes TracedStep::run(const Nodes& initials, const Nodes& streams, Turns turns) 
 
   const Nodes order = topological_order(kept);
   const auto place = std::ssize(inputs);
-  const bool counts =
-      !is_checkpoint && (kept.size() > inputs.size() || std::ranges::count(order, number) > 0);
+  const bool counts = std::ranges::count(order, number) > 0 ||
+                      (kept.size() > inputs.size() && !loop.is_checkpoint());
   if (counts) {
     kept.insert(kept.begin() + place, (Expr(number) + (turns.reverse ? -1 : 1)).node());
     inputs.push_back(number);
     operands.push_back(constant(turns.reverse ? turns.count - 1 : 0, int64));
   }
-  kind::Loop loop{
-      .count = turns.count, .states = static_cast<int>(operands.size()), .reverse = turns.reverse};
-  for (std::size_t i = 0; i < rows.size() && is_checkpoint; ++i) {
+  loop.states = static_cast<int>(operands.size());
+  for (std::size_t i = 0; i < rows.size() && loop.is_checkpoint(); ++i) {
     if (std::ranges::count(order, rows[i]) == 0) continue;
     inputs.push_back(rows[i]);
     operands.push_back(reshape(streams[i], rows[i]->shape));
@@ -190,7 +188,7 @@ Progressions progressions(const Node& loop) {
   return known;
 }
 
-OpenLoop opened(const Node& loop, const Nodes& operands) {
+OpenLoop opened(const Node& loop, const Nodes& operands, const std::vector<bool>& wanted) {
   const auto& how = *loop.as<kind::Loop>();
   const Progressions known = progressions(loop);
   OpenLoop open{{.states = stand_ins({operands.begin(), operands.begin() + how.states})}};
@@ -206,7 +204,7 @@ OpenLoop opened(const Node& loop, const Nodes& operands) {
         const auto* input = old.as<kind::Input>();
         if (input != nullptr && input->index >= how.states) {
           const NodePtr& operand = operands[input->index];
-          if (how.count > 1) return operand;
+          if (!how.is_checkpoint() || !wanted[input->index]) return operand;
           changing.insert(&old);
           return row_of(reshape(operand, stacked(operand->shape, 1)));
         }

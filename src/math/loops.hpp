@@ -52,8 +52,8 @@ struct OpenLoop {
   Nodes streams;
 };
 /// A Loop's step on these operands. `x[number]`, `x[:, 2 * number + 1]` and the like become rows of
-/// streams that are views of `x`, and a counter becomes a row of its values. In a loop of one step,
-/// every operand but the states is a row.
-OpenLoop opened(const Node& loop, const Nodes& operands);
+/// streams that are views of `x`, and a counter becomes a row of its values. In a checkpoint, so
+/// does each operand whose gradient is `wanted`: what comes of it is then made again inside.
+OpenLoop opened(const Node& loop, const Nodes& operands, const std::vector<bool>& wanted);
 
 }  // namespace warpfuse

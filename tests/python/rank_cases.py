@@ -138,6 +138,16 @@ def halos(group, device):
         compare(wf.jit(lambda u, step=step: wf.iterate(step, u, 3)), whole, [u], [rows], rows)
     assert_near(wf.iterate(step, rows(u), 50), rows(whole(u.double(), count=50)), 1e-5)
 
+    def bent(u):  # its gradient exchanges halos again, from checkpoints
+        return wf.iterate(lambda u: step(u) + wf.sin(u) / 50, u, 37)
+
+    def whole_bent(u):
+        for _ in range(37):
+            u = whole(u, count=1) + u.sin() / 50
+        return u
+
+    compare(wf.jit(bent), whole_bent, [u], [rows], rows)
+
 
 def ring(group, device, layout, length, dtype, **rules):
     def whole(q, k, v, slopes):

@@ -1,5 +1,7 @@
 """The gradients of long loops and of `checkpoint`: their values, and what they keep."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -177,3 +179,66 @@ def test_a_checkpoint_sees_its_own_mask_and_what_it_closes_over(device):
     y = thinned(x, scale)
     assert 900 < y.count_nonzero() < 1100
     assert all(torch.equal(flow, y) for flow in torch.autograd.grad(y.sum(), (x, scale)))
+
+
+def written_out(q, k, v, mask):
+    return wf.nn.softmax(wf.where(mask, q @ k.mT / 8, -wf.inf)) @ v
+
+
+def one_step(function):
+    return lambda q, *rest: wf.iterate(lambda q: function(q, *rest), q, 1)
+
+
+def mask_in_the_state(function):
+    def attend(q, k, v, mask):
+        def step(state):
+            return state[0], function(q, k, v, state[0])
+
+        return wf.iterate(step, (mask, q), 2)[1]
+
+    return attend
+
+
+@pytest.mark.parametrize("wrap", [wf.checkpoint, one_step, mask_in_the_state])
+@pytest.mark.parametrize("attend", [written_out, lambda *a: wf.attention(*a[:3], mask=a[3])])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_keeps_its_mask(wrap, attend, is_causal):
+    def ours(q, k, v):
+        return wrap(attend)(
+            q, k, v, wf.arange(128)[:, None] >= wf.arange(128) if is_causal else mask
+        )
+
+    torch.manual_seed(0)
+    mask = torch.ones(128, 128).tril().bool() if is_causal else torch.rand(128, 128) > 0.5
+    inputs = variables("cpu", *[(1, 2, 128, 64)] * 3, dtype=torch.bfloat16)
+    reference = partial(torch.nn.functional.scaled_dot_product_attention, attn_mask=mask)
+    assert_same_gradients(wf.jit(ours), reference, inputs)
+
+
+def test_a_checkpoint_stores_no_scores_and_no_mask():
+    @wf.checkpoint
+    def layer(q):
+        return written_out(q, q, q, wf.arange(8192)[:, None] >= wf.arange(8192))
+
+    gradient = wf.grad(lambda q: wf.sum(layer(layer(q)) ** 2))
+    assert report_of(gradient, (1, 2, 8192, 64), dtype=wf.bfloat16).workspace_bytes < 8192**2 / 2
+
+
+@pytest.mark.parametrize("wrap", [wf.checkpoint, one_step])
+def test_a_value_that_leaves_by_a_side_door_is_refused(wrap):
+    def total(x):
+        seen = []
+        wrap(lambda x: seen.append(wf.sum(x * x)) or x)(x)
+        return seen[0]
+
+    with pytest.raises(wf.Error, match="from inside a loop's step or a checkpoint"):
+        wf.jit(total)(torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    "cubed",
+    [lambda p: wf.iterate(lambda s: s * 1.1, p, 3), lambda p: wf.checkpoint(lambda: p * 1.1**3)()],
+)
+def test_a_plain_gradient_has_every_digit_beside_a_float64(cubed):
+    slopes = wf.jit(lambda one: wf.grad(lambda p: wf.sum(cubed(p)))(wf.arange(4) / 3) * one)
+    assert slopes(torch.ones((), dtype=torch.float64)).tolist() == pytest.approx([1.331] * 4, 1e-14)

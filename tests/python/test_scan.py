@@ -174,6 +174,7 @@ def test_a_linear_recurrence_moves_each_array_once():
         (gated(1), [(512, 4096), (512, 20, 4096), (512, 20, 4096)]),
         (selective, [(4096, 16), *[(4, 4096, 4096)] * 2, *[(4, 4096, 16)] * 2]),
         (lorenz, [(1 << 20, 3), (500,)]),
+        (mixed_rows, [(80, 100_000), (100, 100_000)]),
     ],
 )
 def test_no_spills(target, program, shapes):
@@ -233,6 +234,7 @@ def test_nests_and_no_steps():
         (lambda h, x: (h, h), (torch.ones(3), 2.0), 0, "xs holds a number"),
         (lambda h, x: (h, h), (torch.ones(3), torch.ones(2)), 0, r"\[3\] and \[2\] of xs differ"),
         (lambda h, x: (h, h), torch.ones(3), 1, "scan: axis 1"),
+        (lambda h, x: (h, h), torch.ones(3), 2**40, "scan: axis "),
         (lambda h, x: (h, h), torch.ones(3), 0.5, "must be an integer"),
         (lambda h, x: (h, h[0]), torch.ones(3, 2), 1, "cannot be stacked along axis 1"),
         (lambda h, x: h, torch.ones(3), 0, "must return a pair"),

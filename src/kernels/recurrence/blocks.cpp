@@ -242,7 +242,7 @@ std::vector<Cut> cuts_of(const Shape& shape) {
 std::vector<Body> recurrence_bodies(const Task& task) {
   const auto& loop = *task.group.opaque()->as<kind::Loop>();
   const Nodes order = topological_order(loop.step->outputs);
-  if (loop.count == 1 || order.size() > max_nodes || !std::ranges::all_of(order, can_lower))
+  if (loop.is_checkpoint() || order.size() > max_nodes || !std::ranges::all_of(order, can_lower))
     return {};
   std::vector<Body> bodies;
   for (const Cut& cut : cuts_of(std::ranges::max(loop.step->outputs, {}, &Node::size)->shape)) {

@@ -94,6 +94,7 @@ Step recurrence_step(const Body& body, const Thread& thread, const kind::Loop& l
   const std::int64_t packs = blocks_of_state(body) / packing.pack_size;
   Source source(body, packing, packing.steps(body));
   source.strides_of = shared_strides(body);
+  source.resident_blocks = 1;  // or the compiler would spill to fit more of them
   source.flag("reverse", loop.reverse);
   source.arguments.number("packs", packing.index, packs);
   source.arguments.number("count", packing.index, loop.count);
