@@ -6,9 +6,11 @@
 #include <algorithm>
 #include <cmath>
 #include <ranges>
+#include <set>
 
 #include "gradient/chain_fusion.hpp"
 #include "gradient/derivatives.hpp"
+#include "gradient/gates.hpp"
 #include "graph/views.hpp"
 #include "math/promotion.hpp"
 
@@ -58,11 +60,11 @@ class LoopGradient {
     streams_ = open_.streams;
     NodeSet ends;
     for (const NodePtr& operand : operands_) ends.insert(operand.get());
-    const auto is_end = [&](const Node& node) { return ends.contains(&node); };
-    order_ = topological_order(open_.step.outputs + open_.streams, is_end);
+    is_operand_ = [ends](const Node& node) { return ends.contains(&node); };
+    order_ = topological_order(open_.step.outputs + open_.streams, is_operand_);
     find_active();
     trace_backward(cotangents);
-    find_forward(topological_order(backward_.outputs, is_end), is_end);
+    find_forward();
   }
 
   /// `results` are those of the loop that have a cotangent.
@@ -71,7 +73,7 @@ class LoopGradient {
                                                       recorded_states(results))
                                           : back_by_segments();
     return warpfuse::gradients(Exprs(targets_.begin(), targets_.end()),
-                               Exprs(made.begin(), made.end()), variables_);
+                               Exprs(made.begin() + flags_, made.end()), variables_);
   }
 
  private:
@@ -92,26 +94,62 @@ class LoopGradient {
   }
   bool is_active(const NodePtr& node) const { return active_.contains(node.get()); }
 
-  /// The states that a cotangent can reach. Zeros in the others could meet an infinite slope.
-  std::vector<int> reached_states(const ResultCotangents& cotangents) const {
-    const TracedStep& step = open_.step;
-    NodeSet reached;
-    for (const int result : cotangents | std::views::keys)
-      reached.insert((result < how_.states ? step.states : step.outputs)[result].get());
-    std::vector<int> states;
-    for (std::size_t known = 0; std::exchange(known, reached.size()) != reached.size();) {
-      states.clear();
-      for (int i = 0; i < how_.states; ++i) {
-        if (!reached.contains(step.states[i].get()) || !is_active(step.states[i])) continue;
-        states.push_back(i);
-        reached.insert(step.outputs[i].get());
-      }
-      for (const NodePtr& node : order_ | std::views::reverse) {
-        if (!reached.contains(node.get())) continue;
-        for (const NodePtr& operand : differentiable_operands(*node)) reached.insert(operand.get());
+  /// The states that have a cotangent a step earlier, if these have one.
+  std::set<int> sources_of(const std::set<int>& states, const ResultCotangents& cotangents) const {
+    Nodes outputs;
+    for (int i = 0; i < std::ssize(open_.step.outputs); ++i) {
+      if (i < how_.states ? states.contains(i) : cotangents.contains(i))
+        outputs.push_back(open_.step.outputs[i]);
+    }
+    const Conditions reached = flow_conditions(outputs, Nodes(outputs.size()), order_);
+    std::set<int> sources;
+    for (int i = 0; const NodePtr& state : open_.step.states) {
+      if (reached.contains(state.get()) && is_active(state)) sources.insert(i);
+      ++i;
+    }
+    return sources;
+  }
+
+  /// The states that have a cotangent in some step, and those that have one in all.
+  std::pair<std::set<int>, std::set<int>> reached_states(const ResultCotangents& cotangents) const {
+    std::set<int> ever;
+    for (const int i : cotangents | std::views::keys) {
+      if (i < how_.states && is_active(open_.step.states[i])) ever.insert(i);
+    }
+    std::set<int> always = ever;
+    for (int round = 0; round < how_.states; ++round) {
+      const std::set<int> sources = sources_of(always, cotangents);
+      const std::size_t known = ever.size();
+      ever.merge(sources_of(ever, cotangents));
+      const auto lost = std::erase_if(always, [&](int i) { return !sources.contains(i); });
+      if (lost == 0 && ever.size() == known) break;
+    }
+    return {ever, always};
+  }
+
+  /// `outputs` begin with the next values of `states`. For each of those that does not `always`
+  /// have a cotangent, the backward loop carries a flag that says whether it does.
+  Nodes with_gates(const Nodes& outputs, const Exprs& variables, const std::set<int>& states,
+                   const std::set<int>& always, const ResultCotangents& cotangents) {
+    Nodes flags;
+    for (const int i : states) flags.push_back(always.contains(i) ? nullptr : stand_in({}, bool_));
+    flags.resize(outputs.size());
+    const Nodes order = topological_order(outputs, is_operand_);
+    const Conditions conditions = flow_conditions(outputs, flags, order);
+    Nodes result = gated(outputs, order, conditions, active_nodes(order, set_of(variables)));
+    if (result == outputs) return result;
+    for (auto flag = flags.begin(); const int i : states) {
+      if (const NodePtr& own = *flag++) {
+        const auto next = conditions.find(open_.step.states[i].get());
+        const bool is_reached = next != conditions.end();
+        backward_.states.insert(backward_.states.begin() + flags_, own);
+        backward_.outputs.push_back(
+            is_reached && next->second ? next->second : constant(std::int64_t{is_reached}, bool_));
+        carried_.insert(carried_.begin() + flags_++,
+                        constant(std::int64_t{cotangents.contains(i)}, bool_));
       }
     }
-    return states;
+    return result;
   }
 
   void trace_backward(const ResultCotangents& cotangents) {
@@ -123,9 +161,11 @@ class LoopGradient {
       carried_.push_back(converted(first.value_or(zeros(target->shape, dtype)), dtype).node());
       return Expr(backward_.states.emplace_back(stand_in(target->shape, dtype)));
     };
-    Exprs outputs, seeds, variables;
-    for (const int i : reached_states(cotangents)) {
-      outputs.emplace_back(step.outputs[i]);
+    const auto [reached, always] = reached_states(cotangents);
+    Nodes outputs;
+    Exprs seeds, variables;
+    for (const int i : reached) {
+      outputs.push_back(step.outputs[i]);
       seeds.push_back(carry(operands_[i], cotangents.contains(i) ? cotangents.at(i) : Gradient()));
       variables.emplace_back(step.states[i]);
     }
@@ -133,7 +173,7 @@ class LoopGradient {
     backward_.rows = step.rows;
     for (const auto& [result, cotangent] : cotangents) {
       if (result < how_.states) continue;
-      outputs.emplace_back(step.outputs[result]);
+      outputs.push_back(step.outputs[result]);
       streams_.push_back(cotangent.node());
       seeds.emplace_back(backward_.rows.emplace_back(row_stand_ins({cotangent.node()})[0]));
     }
@@ -149,9 +189,10 @@ class LoopGradient {
       sources.push_back(open_.streams[i]);
     }
 
-    const Nodes fused = with_active_chains_fused(nodes_of(outputs), set_of(variables));
+    outputs = with_gates(with_active_chains_fused(outputs, set_of(variables)), variables, reached,
+                         always, cotangents);
     const std::vector<Gradient> flows =
-        warpfuse::gradients(Exprs(fused.begin(), fused.end()), seeds, variables);
+        warpfuse::gradients(Exprs(outputs.begin(), outputs.end()), seeds, variables);
     for (std::size_t i = 0; i < flows.size(); ++i) {
       if (i >= states && !flows[i]) continue;
       Expr flow = flows[i].value_or(zeros_like(variables[i]));
@@ -166,7 +207,8 @@ class LoopGradient {
   }
 
   /// The part of the step that makes the states which the backward one reads.
-  void find_forward(const Nodes& read, const std::function<bool(const Node&)>& is_end) {
+  void find_forward() {
+    const Nodes read = topological_order(backward_.outputs, is_operand_);
     const TracedStep& step = open_.step;
     const auto is_among = [](const Nodes& nodes, const NodePtr& node) {
       return std::ranges::find(nodes, node) != nodes.end();
@@ -175,7 +217,7 @@ class LoopGradient {
       if (is_among(read, step.states[i])) kept_.push_back(i);
     }
     forward_.rows = backward_.rows;
-    for (Nodes needed = read;; needed = topological_order(forward_.outputs, is_end)) {
+    for (Nodes needed = read;; needed = topological_order(forward_.outputs, is_operand_)) {
       const std::size_t known = initials_.size();
       for (int i = 0; i < how_.states; ++i) {
         if (!is_among(needed, step.states[i]) || is_among(forward_.states, step.states[i]))
@@ -274,6 +316,7 @@ class LoopGradient {
   const kind::Loop& how_;
   Nodes operands_;  // with variables for those that are wanted
   Exprs variables_;
+  std::function<bool(const Node&)> is_operand_;
   OpenLoop open_;
   Nodes order_;  // of the open step
   NodeSet active_;
@@ -282,7 +325,8 @@ class LoopGradient {
   TracedStep forward_, backward_;
   Nodes initials_, carried_;  // the first states of those two
   std::vector<int> kept_;     // the loop's states that `backward_` reads
-  Nodes targets_;             // what each of its results is the cotangent of
+  int flags_ = 0;             // its own first states
+  Nodes targets_;             // what each of its other results is the cotangent of
 };
 
 /// Plain cotangents give plain gradients, which may yet meet a float64. Those are found in that

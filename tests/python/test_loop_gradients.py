@@ -128,6 +128,33 @@ def test_a_state_with_no_cotangent_may_have_no_slope():
     assert wf.grad(first)(torch.zeros(2)).tolist() == [8, 8]
 
 
+@on(*EVERYWHERE)
+@pytest.mark.parametrize("count", [1, 2, 3, 41])
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda xp, a, b, x: ((xp.sqrt(a * a + x), b), a * b),
+        lambda xp, a, b, x: ((xp.sin(b), xp.sqrt(b * b + x)), a),
+    ],
+    ids=["the last", "the last two"],
+)
+def test_values_that_nothing_uses_may_be_nan(device, step, count):
+    def program(xp, scan, a, b, x):
+        return scan(lambda s, row: step(xp, *s, row[0]), (a, b), (x,))[1] + a * b * x[0]
+
+    a, b = variables(device, 4000, 4000, dtype=torch.float64)
+    x = torch.full((count,), 0.01, dtype=torch.float64, device=device)
+    x[-1] = -1e4
+    assert_same_gradients(*both(program), [a, b, x.requires_grad_()], 1e-10)
+
+
+def test_a_cotangent_that_changes_places_meets_no_nan():
+    def first(x):
+        return wf.iterate(lambda s: (wf.sqrt(s[1]), 2 * s[0]), (x[0], x[1]), 4)[0]
+
+    assert_near(wf.grad(first)(torch.tensor([2.0, -1.0])), torch.tensor([0.25, 0]), 1e-6)
+
+
 def test_nested_loops_have_a_gradient():
     gradient = wf.grad(lambda x: wf.sum(nested(wf.sin, 4, 3)(x)))
     (x,) = variables("cpu", 5)

@@ -1,0 +1,63 @@
+#include "gradient/gates.hpp"
+
+#include <ranges>
+
+#include "graph/transform.hpp"
+#include "graph/views.hpp"
+#include "support.hpp"
+
+namespace warpfuse {
+namespace {
+
+/// Whether its gradient only moves and adds cotangents, so that zeros stay zeros.
+bool keeps_zeros(const Node& node) {
+  if (const auto* map = node.as<kind::Map>()) {
+    return is_among(map->op, {Op::add, Op::subtract, Op::negative, Op::where, Op::alias, Op::copy,
+                              Op::convert, Op::cast});
+  }
+  return node.kind == Kind(kind::Reduce{Reduction::sum}) ||
+         node.is<kind::View, kind::Reshape, kind::Concat, kind::Gather, kind::Scatter,
+                 kind::Materialize, kind::Result>();
+}
+
+/// `without_marks` leaves just `x` of this.
+NodePtr gate(const NodePtr& x, const NodePtr& condition) {
+  const NodePtr stopped = make_node(kind::Map{Op::stop_gradient}, x->dtype, x->shape, {x});
+  return make_node(kind::Map{Op::where}, x->dtype, x->shape,
+                   {broadcast(condition, x->shape), x, stopped});
+}
+
+}  // namespace
+
+Conditions flow_conditions(const Nodes& outputs, const Nodes& conditions, const Nodes& order) {
+  Conditions found;
+  const auto reach = [&](const NodePtr& node, const NodePtr& when) {
+    NodePtr& known = found.try_emplace(node.get(), when).first->second;
+    if (known == when) return;
+    known =
+        known && when ? make_node(kind::Map{Op::bitwise_or}, bool_, {}, {known, when}) : nullptr;
+  };
+  for (std::size_t i = 0; i < outputs.size(); ++i) reach(outputs[i], conditions[i]);
+  for (const NodePtr& node : order | std::views::reverse) {
+    if (!found.contains(node.get())) continue;
+    const NodePtr when = found.at(node.get());
+    for (const NodePtr& operand : differentiable_operands(*node)) reach(operand, when);
+  }
+  return found;
+}
+
+Nodes gated(const Nodes& outputs, const Nodes& order, const Conditions& conditions,
+            const NodeSet& active) {
+  return transform(outputs, order, [&](const Node& old, const NodePtr& node) {
+    const auto when = conditions.find(&old);
+    if (when == conditions.end() || !when->second || keeps_zeros(old)) return node;
+    Nodes operands = node->operands;
+    for (const NodePtr& operand : differentiable_operands(old)) {
+      NodePtr& own = operands[&operand - old.operands.data()];
+      if (active.contains(operand.get())) own = gate(own, when->second);
+    }
+    return with_operands(node, operands);
+  });
+}
+
+}  // namespace warpfuse

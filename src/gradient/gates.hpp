@@ -1,0 +1,22 @@
+// A loop's backward step is traced once, so it also sweeps from states whose cotangent is zero only
+// because nothing uses them in that step. Such a zero must not meet an infinite slope.
+#pragma once
+
+#include <unordered_map>
+
+#include "gradient/reverse.hpp"
+
+namespace warpfuse {
+
+/// For each node that a cotangent can reach: a bool with no axes that says whether one does, or
+/// null if one always does.
+using Conditions = std::unordered_map<const Node*, NodePtr>;
+
+/// Those of all nodes in `order`, from those of the `outputs`.
+Conditions flow_conditions(const Nodes& outputs, const Nodes& conditions, const Nodes& order);
+
+/// The same values, through which nothing flows back while a node's condition is false.
+Nodes gated(const Nodes& outputs, const Nodes& order, const Conditions& conditions,
+            const NodeSet& active);
+
+}  // namespace warpfuse
