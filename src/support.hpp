@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <bit>
+#include <concepts>
 #include <cstdint>
 #include <cstdlib>
 #include <initializer_list>
@@ -24,6 +26,11 @@ constexpr std::int64_t floor_div(std::int64_t a, std::int64_t b) {
   return a / b - (a % b < 0 ? 1 : 0);
 }
 constexpr std::int64_t round_up(std::int64_t a, std::int64_t b) { return ceil_div(a, b) * b; }
+/// The largest that is at most `limit`, and at least 1.
+template <std::integral T>
+constexpr T power_of_two_within(T limit) {
+  return static_cast<T>(std::bit_floor<std::uint64_t>(std::max<T>(limit, 1)));
+}
 
 template <class T>
 bool is_among(T value, std::initializer_list<T> list) {

@@ -69,9 +69,10 @@ class LoopGradient {
 
   /// `results` are those of the loop that have a cotangent.
   std::vector<Gradient> gradients(const std::map<int, NodePtr>& results) const {
-    const Nodes made = keeps_all(results) ? back_over(initials_, streams_, carried_, how_.count,
-                                                      recorded_states(results))
-                                          : back_by_segments();
+    const auto recorded = recorded_states(results);
+    const Nodes made = keeps_all(recorded)
+                           ? back_over(initials_, streams_, carried_, how_.count, recorded)
+                           : back_by_segments();
     return warpfuse::gradients(Exprs(targets_.begin(), targets_.end()),
                                Exprs(made.begin() + flags_, made.end()), variables_);
   }
@@ -175,7 +176,7 @@ class LoopGradient {
       if (result < how_.states) continue;
       outputs.push_back(step.outputs[result]);
       streams_.push_back(cotangent.node());
-      seeds.emplace_back(backward_.rows.emplace_back(row_stand_ins({cotangent.node()})[0]));
+      seeds.emplace_back(backward_.rows.emplace_back(row_stand_in(cotangent.node())));
     }
 
     Nodes sources;  // of the other variables, outside the loop
@@ -247,10 +248,9 @@ class LoopGradient {
   }
 
   /// Ranks must all choose alike, whatever the sizes of their arrays.
-  bool keeps_all(const std::map<int, NodePtr>& results) const {
+  bool keeps_all(const std::map<int, NodePtr>& recorded) const {
     if (how_.count <= few_steps || kept_.empty()) return true;
     if (how_.serial >= 0) return false;
-    const auto recorded = recorded_states(results);
     Nodes states;
     for (const int state : kept_) {
       if (!recorded.contains(state)) states.push_back(operands_[state]);

@@ -189,6 +189,7 @@ Nodes without_marks(const Nodes& outputs) {
     if (node->operands.empty()) return without_typing(node);
     const NodePtr& first = node->operands[0];
     if (is_mark(old)) return first;
+    // What is left of a gate (gates.hpp).
     if (is_map(old, Op::where) && node->operands[1] == node->operands[2]) return node->operands[1];
     if (first->is<kind::Custom>()) return first->operands[old.as<kind::Result>()->index];
     // Views that a mark kept apart are now neighbours.

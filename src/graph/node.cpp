@@ -128,15 +128,15 @@ std::vector<Spec> result_specs(const Node& opaque) {
   }
   if (const auto* how = opaque.as<kind::Collective>()) {
     Shape shape = opaque.operands[0]->shape;
-    if (how->exchange == Exchange::all_gather) shape.insert(shape.begin(), how->size);
+    if (how->exchange == Exchange::all_gather) shape = stacked(shape, how->size);
     if (how->exchange == Exchange::reduce_scatter) shape.erase(shape.begin());
     return {{shape, opaque.operands[0]->dtype}};
   }
   const auto& loop = *opaque.as<kind::Loop>();
   std::vector<Spec> specs;
   for (const NodePtr& output : loop.step->outputs) {
-    Shape& shape = specs.emplace_back(Spec{output->shape, output->dtype}).shape;
-    if (std::ssize(specs) > loop.states) shape.insert(shape.begin(), loop.count);
+    const bool is_state = std::ssize(specs) < loop.states;
+    specs.push_back({is_state ? output->shape : stacked(output->shape, loop.count), output->dtype});
   }
   return specs;
 }

@@ -335,6 +335,11 @@ inline bool is_opaque_result(const Node& node) {
 inline bool reads_operand(const Node& opaque, const Node& operand) {
   return !opaque.is<kind::Loop>() || !operand.is<kind::Constant>();
 }
+/// The shape of so many arrays, one after another.
+inline Shape stacked(Shape shape, std::int64_t count) {
+  shape.insert(shape.begin(), count);
+  return shape;
+}
 /// The shape and type of each of an opaque node's results.
 std::vector<Spec> result_specs(const Node& opaque);
 /// Makes an opaque node, and gives its results.

@@ -1,7 +1,6 @@
 #include "lower/packing.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cstdlib>
 #include <numeric>
 
@@ -26,8 +25,6 @@ std::int64_t pack_spacing(const Body& body, const Affine& index) {
   for (const Affine::Term& term : index.terms) common = std::gcd(common, term.stride);
   return common;
 }
-
-int power_of_two_within(int limit) { return std::bit_floor<unsigned>(std::max(limit, 1)); }
 
 }  // namespace
 

@@ -12,8 +12,6 @@
 namespace warpfuse {
 namespace {
 
-using Progressions = std::unordered_map<const Node*, Progression>;
-
 Nodes with_rows_read(const TracedStep& step, const Nodes& streams) {
   if (streams.empty()) return step.outputs;
   Nodes inputs = step.rows;
@@ -44,11 +42,11 @@ std::optional<std::int64_t> small_integer(const Node& node) {
   return std::in_range<std::int32_t>(value) ? std::optional(value) : std::nullopt;
 }
 
-/// Of a state that starts at a constant, and to which each step adds one.
+/// Of a state that starts at a constant, and that each step changes by another.
 std::optional<Progression> counter(const Node& loop, const Node& input) {
   const auto& how = *loop.as<kind::Loop>();
   const int state = input.as<kind::Input>()->index;
-  if (state >= how.states || !std::in_range<std::int32_t>(how.count)) return {};
+  if (state >= how.states) return {};
   const Node& next = *how.step->outputs[state];
   const bool subtracts = is_map(next, Op::subtract);
   if (!subtracts && !is_map(next, Op::add)) return {};
@@ -106,6 +104,10 @@ NodePtr stand_in(Shape shape, DType dtype) {
   return make_node(kind::StandIn{next_serial()}, dtype, std::move(shape));
 }
 
+NodePtr row_stand_in(const NodePtr& stream) {
+  return stand_in({stream->shape.begin() + 1, stream->shape.end()}, stream->dtype);
+}
+
 Nodes stand_ins(const Nodes& arrays) {
   Nodes found;
   for (const NodePtr& x : arrays) found.push_back(stand_in(x->shape, x->dtype));
@@ -114,8 +116,7 @@ Nodes stand_ins(const Nodes& arrays) {
 
 Nodes row_stand_ins(const Nodes& streams) {
   Nodes found;
-  for (const NodePtr& x : streams)
-    found.push_back(stand_in({x->shape.begin() + 1, x->shape.end()}, x->dtype));
+  for (const NodePtr& x : streams) found.push_back(row_stand_in(x));
   return found;
 }
 
@@ -194,28 +195,28 @@ OpenLoop opened(const Node& loop, const Nodes& operands, const std::vector<bool>
   OpenLoop open{{.states = stand_ins({operands.begin(), operands.begin() + how.states})}};
   const auto row_of = [&](const NodePtr& stream) {
     open.streams.push_back(stream);
-    return open.step.rows.emplace_back(row_stand_ins({stream})[0]);
+    return open.step.rows.emplace_back(row_stand_in(stream));
+  };
+  const auto changing_input = [&](const Node& input, int index) {
+    if (index >= how.states) return row_of(reshape(operands[index], stacked(input.shape, 1)));
+    if (!known.contains(&input)) return open.step.states[index];
+    const auto [start, stride] = known.at(&input);
+    const Expr numbers(make_node(kind::Iota{}, int64, {how.count}));
+    return broadcast(row_of(converted(numbers * stride + start, input.dtype).node()), input.shape);
   };
   NodeSet changing;
   const auto changes = [&](const NodePtr& node) { return changing.contains(node.get()); };
   const Nodes& outputs = how.step->outputs;
   open.step.outputs =
       transform(outputs, topological_order(outputs), [&](const Node& old, const NodePtr& node) {
-        const auto* input = old.as<kind::Input>();
-        if (input != nullptr && input->index >= how.states) {
-          const NodePtr& operand = operands[input->index];
-          if (!how.is_checkpoint() || !wanted[input->index]) return operand;
+        if (const auto* input = old.as<kind::Input>()) {
+          const int index = input->index;
+          if (index >= how.states && !(how.is_checkpoint() && wanted[index]))
+            return operands[index];
           changing.insert(&old);
-          return row_of(reshape(operand, stacked(operand->shape, 1)));
+          return changing_input(old, index);
         }
-        if (input != nullptr || std::ranges::any_of(old.operands, changes)) changing.insert(&old);
-        if (input != nullptr) {
-          if (!known.contains(&old)) return open.step.states[input->index];
-          const auto [start, stride] = known.at(&old);
-          const Expr numbers(make_node(kind::Iota{}, int64, {how.count}));
-          const NodePtr value = row_of(converted(numbers * stride + start, old.dtype).node());
-          return broadcast(value, old.shape);
-        }
+        if (std::ranges::any_of(old.operands, changes)) changing.insert(&old);
         const NodePtr stream = old.is<kind::Gather>() && !changes(old.operands[0])
                                    ? stream_of(old, node->operands[0], known, how.count)
                                    : nullptr;

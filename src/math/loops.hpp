@@ -7,13 +7,9 @@
 
 namespace warpfuse {
 
-inline Shape stacked(Shape shape, std::int64_t count) {
-  shape.insert(shape.begin(), count);
-  return shape;
-}
-
 /// What a step is traced on, in place of an array that changes from step to step.
 NodePtr stand_in(Shape shape, DType dtype);
+NodePtr row_stand_in(const NodePtr& stream);
 /// One for each of the arrays, and one for a row of each.
 Nodes stand_ins(const Nodes& arrays);
 Nodes row_stand_ins(const Nodes& streams);
@@ -44,8 +40,9 @@ struct Progression {
   std::int64_t start = 0;
   std::int64_t stride = 0;
 };
+using Progressions = std::unordered_map<const Node*, Progression>;
 /// Those of a Loop's step that stay within 32 bits: its counters, and what is linear in them.
-std::unordered_map<const Node*, Progression> progressions(const Node& loop);
+Progressions progressions(const Node& loop);
 
 struct OpenLoop {
   TracedStep step;

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "graph/views.hpp"
-#include "math/loops.hpp"
 #include "plan/group.hpp"
 #include "plan/plan.hpp"
 #include "plan/rewrite.hpp"

@@ -334,9 +334,10 @@ Storage assign_storage(const Nodes& outputs, const Signature& signature, const S
     } else if (is_opaque(*node)) {
       Nodes operands = node->operands;
       const auto* loop = node->as<kind::Loop>();
-      for (int i = 0; NodePtr& operand : operands) {
+      for (int i = 0; i < std::ssize(operands); ++i) {
+        NodePtr& operand = operands[i];
         const auto argument = storage.arguments.find(operand.get());
-        const bool can_stay = loop != nullptr && i++ >= loop->states &&
+        const bool can_stay = loop != nullptr && i >= loop->states &&
                               argument != storage.arguments.end() &&
                               has_dense_rows(*operand, argument->second);
         if (!can_stay && reads_operand(*node, *operand)) operand = copies.dense(operand);

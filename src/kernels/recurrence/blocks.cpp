@@ -64,12 +64,12 @@ struct Cut {
 
 class BlockLowering final : public Lowering {
  public:
-  BlockLowering(const Task& task, const Cut& cut)
+  BlockLowering(const Task& task, const Progressions& counters, const Cut& cut)
       : Lowering(task.around, cut.axes(task.group.opaque()->as<kind::Loop>()->count), true),
         task_(task),
         loop_(*task.group.opaque()),
         how_(*loop_.as<kind::Loop>()),
-        counters_(progressions(loop_)) {
+        counters_(counters) {
     for (const Node* result : task.group.writes) write(*result, cut);
     while (!pending_.empty() && closes_) {
       const auto [state, place] = pending_.back();
@@ -211,7 +211,7 @@ class BlockLowering final : public Lowering {
   const Task& task_;
   const Node& loop_;
   const kind::Loop& how_;
-  std::unordered_map<const Node*, Progression> counters_;
+  const Progressions& counters_;
   std::set<ValueId> held_;
   std::vector<std::pair<ValueId, const Place*>> pending_;  // states with no next value yet
   bool closes_ = true;
@@ -244,9 +244,10 @@ std::vector<Body> recurrence_bodies(const Task& task) {
   const Nodes order = topological_order(loop.step->outputs);
   if (loop.is_checkpoint() || order.size() > max_nodes || !std::ranges::all_of(order, can_lower))
     return {};
+  const Progressions counters = progressions(*task.group.opaque());
   std::vector<Body> bodies;
   for (const Cut& cut : cuts_of(std::ranges::max(loop.step->outputs, {}, &Node::size)->shape)) {
-    BlockLowering lowering(task, cut);
+    BlockLowering lowering(task, counters, cut);
     if (lowering.closes()) arrange_recurrence(bodies.emplace_back(std::move(lowering.body())));
   }
   return bodies;

@@ -1,8 +1,6 @@
 // The recurrence family: a whole loop in one kernel, with its state in registers.
 #include <algorithm>
-#include <bit>
 #include <numeric>
-#include <set>
 
 #include "kernels/recurrence/blocks.hpp"
 #include "lower/code.hpp"
@@ -53,13 +51,16 @@ std::int64_t blocks_of_state(const Body& body) {
   return body.points(body.all_axes() & ~body.reduced_axes());
 }
 
+bool has_few_threads(const Body& body, int pack_size, const Gpu& gpu) {
+  return blocks_of_state(body) / pack_size < enough_threads * gpu.sm_count;
+}
+
 /// Steps are serial, so threads matter more than wide loads do, down to a word each.
 int choose_pack_size(const Body& body, const Thread& thread, const Gpu& gpu) {
   int size = static_cast<int>(std::gcd(vector_size(body), body.axes[body.inner].length));
   const int element_bytes = itemsize(body.values[body.main].access()->dtype);
   const auto is_too_wide = [&] {
-    const bool is_short = blocks_of_state(body) / size < enough_threads * gpu.sm_count;
-    return (is_short && size * element_bytes > 4) ||
+    return (has_few_threads(body, size, gpu) && size * element_bytes > 4) ||
            registers_for(body, thread.carried, size) + registers_for(body, thread.loads, size) > 32;
   };
   while (size > 1 && is_too_wide()) size /= 2;
@@ -68,12 +69,11 @@ int choose_pack_size(const Body& body, const Thread& thread, const Gpu& gpu) {
 
 /// The steps in a batch. With few threads, only depth keeps enough bytes in flight to fill the bus.
 int choose_depth(const Body& body, const Thread& thread, int pack_size, const Gpu& gpu) {
-  const bool is_short = blocks_of_state(body) / pack_size < enough_threads * gpu.sm_count;
   const int loaded = registers_for(body, thread.loads, pack_size);
   const int room = register_budget - registers_for(body, thread.carried, pack_size);
-  const int most = std::min({is_short && loaded > 0 ? 32 : 2, room / std::max(2 * loaded, 1),
-                             1536 / std::max(thread.work * pack_size, 1)});
-  return static_cast<int>(std::bit_floor<unsigned>(std::max(most, 1)));
+  const int wanted = has_few_threads(body, pack_size, gpu) && loaded > 0 ? 32 : 2;
+  return power_of_two_within(std::min(
+      {wanted, room / std::max(2 * loaded, 1), 1536 / std::max(thread.work * pack_size, 1)}));
 }
 
 /// The elements of a block lie at the same strides.

@@ -25,9 +25,6 @@ constexpr std::int64_t max_interleaved_length = 256;
 constexpr int exchange_reserve = 16 * 1024;
 
 std::int64_t power_of_two_above(std::int64_t n) { return std::bit_ceil<std::uint64_t>(n); }
-std::int64_t power_of_two_below(std::int64_t n) {
-  return std::bit_floor<std::uint64_t>(std::max<std::int64_t>(n, 1));
-}
 
 /// Roughly what side-by-side rows hold besides their totals: the values that each row has of its
 /// own, and those of the packs being worked on.
@@ -65,7 +62,7 @@ struct Work {
     const bool across_rows = body.inner < body.kept_rank;
     const int row_totals = totals_bytes_per_row(body);
     if (across_rows)
-      max_size = std::min<int>(max_size, power_of_two_below(max_totals_bytes / row_totals));
+      max_size = std::min<int>(max_size, power_of_two_within(max_totals_bytes / row_totals));
     packing = choose_packing(body, max_size);
     if (!across_rows) interleave_rows(body);
     kept = with_loads(body, packing, {}, 2);
@@ -169,8 +166,8 @@ Team choose_team(const Work& work, const Gpu& gpu) {
   // But neighbouring threads should read neighbouring packs: a cache line of them, or half.
   std::int64_t fewest = work.row_packs >= 16 ? 8 : std::min<std::int64_t>(work.row_packs, 4);
   if (keeps_values && work.packing.ragged) fewest = 2 * work.packing.pack_size;  // for its edges
-  team.members = std::min(power_of_two_below(std::max(3 * work.row_packs / (2 * packs_per_thread),
-                                                      fewest / team.columns)),
+  team.members = std::min(power_of_two_within(std::max(3 * work.row_packs / (2 * packs_per_thread),
+                                                       fewest / team.columns)),
                           whole_block);
   team.members = std::min(team.members, work.most_members);
   // With few rows, more threads end sooner.
@@ -187,7 +184,7 @@ Team choose_team(const Work& work, const Gpu& gpu) {
   const std::int64_t places = work.resident() * gpu.sm_count;
   const std::int64_t to_fill_gpu = std::min(places / team.groups(work), loads / (8 * team.members));
   team.blocks = std::min<std::int64_t>(
-      std::max(power_of_two_below(to_fill_gpu), power_of_two_above(ceil_div(kept(), block_bytes))),
+      std::max(power_of_two_within(to_fill_gpu), power_of_two_above(ceil_div(kept(), block_bytes))),
       gpu.max_cluster());
   team.clustered = true;
   while (team.blocks > 1 && team.exchange_bytes(work) > 2 * exchange_reserve) team.blocks /= 2;
@@ -330,7 +327,7 @@ Step merging_step(const Body& body, Address partials, std::int64_t count) {
   const Work work(body, by_elements ? 1 : vector_bytes);
   Team team{.columns = std::min(power_of_two_above(work.side_by_side), min_columns)};
   // With many rows, a few threads for each are enough to fill the GPU.
-  const std::int64_t enough = power_of_two_below((1 << 18) / work.rows);
+  const std::int64_t enough = power_of_two_within((1 << 18) / work.rows);
   team.members = std::min({power_of_two_above(count), team.threads / team.columns, enough});
   return {.family = "reduce",
           .operations = {"merge partial totals"},
