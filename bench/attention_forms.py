@@ -9,10 +9,10 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import warpfuse as wf
 from backward_passes import check_close
-from cliffs import by_time
 from runner import roomy
 from table import LEAST_OF_PEER, Cells, Row, Settings
 from timing import Contender, race
+from training import by_time
 from workload import Array, Workload
 
 

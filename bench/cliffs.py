@@ -14,7 +14,7 @@ import warpfuse as wf
 from lattices import star
 from table import LEAST_OF_PEER, Cells, Row, Settings, verdict
 from timing import host_time, race
-from training import against_copy, against_peers, compared
+from training import against_copy, against_peers, by_time
 from workload import Array, Workload, as_tuple
 
 
@@ -29,12 +29,6 @@ def beside_copy(workload: Workload, target: float) -> Row:
         )
 
     return Row(workload.name, measure, workload)
-
-
-def by_time(seconds: dict[str, float], target: float) -> Cells:
-    cells, of_peer = compared(seconds, "µs", {who: f"{t * 1e6:.1f}" for who, t in seconds.items()})
-    holds = "" if of_peer is None else verdict(of_peer >= target)
-    return cells | {"Target": f"{target:.2f} × peer", "Holds": holds}
 
 
 def beside_peers(workload: Workload, target: float) -> Row:

@@ -9,15 +9,15 @@ from torch.nn import functional
 
 import kernel_libraries
 import warpfuse as wf
-from table import Cells, Row, Settings, verdict
+from table import Cells, Row, Settings
 from timing import race
-from training import against_copy, compared
+from training import against_copy, by_time
 from workload import PEERS, Array, Workload
 
 TOKENS = Array([8, 4096, 2560])
 
 
-def beside_copy(
+def checked_against_copy(
     workload: Workload, inputs: list[Any], least_bytes: int, target: float, settings: Settings
 ) -> Cells:
     contenders = workload.contenders(inputs, replace(settings, peers=[]))
@@ -44,7 +44,9 @@ def gated(settings: Settings) -> Cells:
     by_library = {"FLA": kernel_libraries.recurrence}
     workload = Workload("", our_gated, their_gated, [TOKENS] * 2, by_library=by_library)
     x, g = workload.inputs(settings)
-    return beside_copy(workload, [x, functional.logsigmoid(g)], 3 * x.nbytes, 0.85, settings)
+    return checked_against_copy(
+        workload, [x, functional.logsigmoid(g)], 3 * x.nbytes, 0.85, settings
+    )
 
 
 def gated_gradient(settings: Settings) -> Cells:
@@ -57,7 +59,7 @@ def gated_gradient(settings: Settings) -> Cells:
     workload = Workload("", ours, theirs, [TOKENS] * 3)
     x, g, cotangent = workload.inputs(settings)
     inputs = [x, functional.logsigmoid(g), cotangent]
-    return beside_copy(workload, inputs, 5 * x.nbytes, 0.7, settings)
+    return checked_against_copy(workload, inputs, 5 * x.nbytes, 0.7, settings)
 
 
 def selective(settings: Settings) -> Cells:
@@ -85,7 +87,9 @@ def selective(settings: Settings) -> Cells:
     arrays = [Array([4096, 16], torch.float32), wide, wide, narrow, narrow]
     workload = Workload("", ours, theirs, arrays)
     a, x, dt, b, c = workload.inputs(settings)
-    return beside_copy(workload, [-a.exp(), x, dt.sigmoid(), b, c], 3 * x.nbytes, 0.25, settings)
+    return checked_against_copy(
+        workload, [-a.exp(), x, dt.sigmoid(), b, c], 3 * x.nbytes, 0.25, settings
+    )
 
 
 def lorenz_step(u: Any) -> Any:
@@ -110,9 +114,7 @@ def lorenz(settings: Settings) -> Cells:
     if "inductor" in settings.peers:
         ten_steps = PEERS["inductor"](lambda u: repeated(lorenz_step, 10, *u))
         contenders["inductor"] = partial(repeated, ten_steps, 50, *inputs)
-    seconds = race(contenders, settings.timer)
-    cells, of_peer = compared(seconds, "µs", {k: f"{v * 1e6:.1f}" for k, v in seconds.items()})
-    return cells | {"Target": "1.15 × peer", "Holds": verdict(of_peer >= 1.15) if of_peer else ""}
+    return by_time(race(contenders, settings.timer), 1.15)
 
 
 ROWS = [

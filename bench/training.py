@@ -46,6 +46,12 @@ def against_copy(
     return cells | {"Target": f"{target:.2f} of copy", "Holds": verdict(holds)}
 
 
+def by_time(seconds: dict[str, float], target: float) -> Cells:
+    cells, of_peer = compared(seconds, "µs", {who: f"{t * 1e6:.1f}" for who, t in seconds.items()})
+    holds = "" if of_peer is None else verdict(of_peer >= target)
+    return cells | {"Target": f"{target:.2f} × peer", "Holds": holds}
+
+
 def compared(seconds: dict[str, float], unit: str, rates: Cells) -> tuple[Cells, float | None]:
     """The cells that every row has, and the fastest peer's time over ours."""
     peers = [name for name in seconds if name != "warpfuse"]
