@@ -10,6 +10,7 @@
 #include "device/transport.hpp"
 #include "dist/history.hpp"
 #include "gradient/attention_definition.hpp"
+#include "gradient/composite.hpp"
 #include "graph/rounding.hpp"
 #include "graph/transform.hpp"
 #include "process/interruption.hpp"
@@ -85,7 +86,7 @@ std::vector<Array> compute_opaque(const Node& node, Operands x, const Call& call
 class Evaluator {
  public:
   explicit Evaluator(const Graph& graph)
-      : outputs_(expand_attention(without_marks(graph.outputs),
+      : outputs_(expand_attention(without_marks(expand_composites(graph.outputs)),
                                   [](const Node& node) { return results_by_definition(node); })),
         order_(running_order(outputs_)) {
     NodeSet stored;

@@ -40,6 +40,8 @@ struct KernelInfo {
   std::string_view ends_group;
   /// Whether it can write this node, which is itself or a Result, there. Null if anywhere.
   bool (*can_write)(const Node&, const Buffer&) = nullptr;
+  /// Whether it also writes an output that is a permutation of a result, where `can_write` agrees.
+  bool permutes_results = false;
 
   // `kernel_node` fills these in.
   std::vector<Port> ports;  // one for each operand

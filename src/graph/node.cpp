@@ -103,8 +103,9 @@ std::string_view name(const Node& node) {
       "custom_vjp", "lse",     "copy",           "scores",
       "kernel",     "iterate", "cumulative_sum", "argsort",
       "collective", "stand-in"};
-  static_assert(names.size() == std::variant_size_v<Kind>);
-  return names.at(node.kind.index());
+  static_assert(names.size() + 1 == std::variant_size_v<Kind>);
+  const auto* composite = node.as<kind::Composite>();
+  return composite != nullptr ? composite->name : names.at(node.kind.index());
 }
 
 std::string_view name(Reduction reduction) {

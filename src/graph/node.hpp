@@ -73,6 +73,9 @@ enum class Exchange : std::uint8_t { all_reduce, all_gather, reduce_scatter, all
 struct AttentionRules;
 struct Graph;
 struct KernelInfo;
+struct Node;
+using NodePtr = std::shared_ptr<const Node>;
+using Nodes = std::vector<NodePtr>;
 namespace dist {
 struct Ranks;
 }
@@ -187,6 +190,14 @@ struct AttentionGradient {
   bool operator==(const AttentionGradient&) const = default;
 };
 
+/// An operation that a family may have kernels for. It has only Results, which `define` makes from
+/// its operands in array math. See gradient/composite.hpp.
+struct Composite {
+  std::string_view name;
+  Nodes (*define)(const Node&) = nullptr;
+  bool operator==(const Composite&) const = default;
+};
+
 /// Values with a gradient rule of their own, each a Result. See gradient/custom.hpp.
 struct Custom {
   int values = 0;
@@ -278,11 +289,8 @@ using Kind =
                  kind::View, kind::Reshape, kind::Concat, kind::Pad, kind::Gather, kind::Scatter,
                  kind::Reduce, kind::Matmul, kind::Attention, kind::AttentionGradient, kind::Custom,
                  kind::Result, kind::Materialize, kind::Parameter, kind::Kernel, kind::Loop,
-                 kind::Scan, kind::Argsort, kind::Collective, kind::StandIn>;
+                 kind::Scan, kind::Argsort, kind::Collective, kind::StandIn, kind::Composite>;
 
-struct Node;
-using NodePtr = std::shared_ptr<const Node>;
-using Nodes = std::vector<NodePtr>;
 struct Origin;
 using OriginPtr = std::shared_ptr<const Origin>;
 

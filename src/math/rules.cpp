@@ -74,7 +74,7 @@ void capture(AttentionRules& rules, Nodes& operands) {
     for (const NodePtr& node : topological_order({*root})) {
       if (is_inside(node)) continue;
       if (!node->is<kind::Parameter>() && std::ranges::none_of(node->operands, is_inside)) continue;
-      if (node->is<kind::Matmul, kind::Scatter, kind::Attention, kind::Custom>() ||
+      if (node->is<kind::Matmul, kind::Scatter, kind::Attention, kind::Custom, kind::Composite>() ||
           is_opaque(*node)) {
         fail("attention: a mask or score cannot apply {} to values that depend on its arguments",
              name(*node));

@@ -8,17 +8,21 @@
 #include <bit>
 #include <cmath>
 
+#include "gradient/composite.hpp"
+#include "gradient/custom.hpp"
 #include "math/checks.hpp"
 #include "math/internal_math.hpp"
 #include "math/promotion.hpp"
 #include "nn/linear_chunks.hpp"
+#include "nn/linear_operands.hpp"
 #include "nn/permuted_rows.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
 namespace {
 
-constexpr std::string_view linear_name = "linear_attention";
+using nn::linear_name, nn::LinearOperands;
+
 /// Longer chunks mean fewer launches and states, but more pairs of tokens.
 constexpr std::int64_t shortest_chunk = 16, longest_chunk = 128;
 
@@ -48,13 +52,13 @@ void check_linear_tokens(const Expr& q, const Expr& k, const Expr& v) {
 
 /// `x` with all of `shape`, of whose axes it has each, if only with length 1.
 Expr checked_operand(std::string_view what, const Expr& x, const Shape& shape,
-                     std::string_view axes, DType wide) {
+                     std::string_view axes) {
   if (!is_float(x.dtype())) fail("{}: {} is {}, not a float", linear_name, what, name(x.dtype()));
   const auto stretches = [](std::int64_t own, std::int64_t due) { return own == due || own == 1; };
   if (!std::ranges::equal(x.shape(), shape, stretches)) {
     fail("{}: {} has shape {}, not {}, which is [{}]", linear_name, what, x.shape(), shape, axes);
   }
-  return broadcast_to(converted(x, wide), shape);
+  return broadcast_to(x, shape);
 }
 
 /// Heads as three axes, along which the arrays with fewer heads broadcast.
@@ -90,7 +94,7 @@ class TokenChunks {
     length_ = std::clamp(fitting, shortest_chunk, longest_chunk);
     count_ = ceil_div(tokens, length_) + sequences - 1;
     if (mixes) count_ = nn::in_whole_steps(count_);
-    if (ends) pack(converted(checked_ends(*ends, tokens, OutOfRange::sequence_end), int64));
+    if (ends) pack(converted(*ends, int64));
   }
 
   std::optional<nn::ChunkOwners> owners;
@@ -155,7 +159,96 @@ LinearAttended attend_to_one_token(const nn::LinearTokens& token, Expr state, co
   return {converted(scale * recalled(token.q), token.v.dtype()), state};
 }
 
+LinearAttended in_array_math(const LinearOperands& x) {
+  const ScopedValue cast(autocast_type(), {});
+  nn::LinearTokens tokens{x.q, x.k, x.v};
+  if (x.log_decay) tokens.log_decay = converted(*x.log_decay, x.state.dtype());
+  if (x.beta) tokens.beta = converted(*x.beta, x.state.dtype());
+  const auto each = [&](const auto& change) {
+    for (Expr* array : {&tokens.q, &tokens.k, &tokens.v}) *array = change(*array);
+    for (std::optional<Expr>* gate : {&tokens.log_decay, &tokens.beta}) {
+      if (*gate) *gate = change(**gate);
+    }
+  };
+  const HeadAxes axes({x.q.shape()[1], x.k.shape()[1], x.v.shape()[1]});
+  Shape shape = x.v.shape();
+  shape[1] = axes.most();
+  if (shape[2] == 1 && !x.ends) {
+    each([&](const Expr& array) { return axes.split(array); });
+    const auto [values, last] = attend_to_one_token(tokens, axes.split(x.state), x.scale);
+    return {reshape(values, shape), reshape(last, x.state.shape())};
+  }
+  const TokenChunks chunks(shape[2], x.ends, x.beta.has_value());
+  each([&](const Expr& array) { return chunks.cut(axes.split(chunks.spread(array))); });
+  const auto [values, last] = nn::attend_in_chunks(tokens, axes.split(x.state), x.scale, chunks.owners);
+  return {chunks.gathered(values, axes.most()), reshape(last, x.state.shape())};
+}
+
+Nodes define_values(const Node& node) {
+  const auto [values, state] = in_array_math(LinearOperands::of(node));
+  return {values.node(), state.node()};
+}
+
+constexpr int differentiated_operands = 6;
+
+Nodes define_gradients(const Node& node) {
+  const auto cotangents = node.operands.end() - 2;
+  const Node forward{kind::Composite{linear_name, define_values}, float32, {}, {node.operands.begin(), cotangents}};
+  std::vector<bool> wanted(differentiated_operands, true);
+  wanted.resize(forward.operands.size());
+  const std::vector<Gradient> flows =
+      composite_gradients(forward, {{0, Expr(cotangents[0])}, {1, Expr(cotangents[1])}}, wanted);
+  Nodes results;
+  for (int i = 0; i < differentiated_operands; ++i) {
+    const Node& of = *node.operands[i];
+    results.push_back(flows[i].value_or(zeros(of.shape, cotangent_type(of.dtype))).node());
+  }
+  return results;
+}
+
+NodePtr composite(const kind::Composite& kind, const Exprs& operands) {
+  Nodes nodes;
+  for (const Expr& operand : operands) nodes.push_back(operand.node());
+  return make_node(kind, float32, {}, std::move(nodes));
+}
+
+/// The backward pass makes the states again, so it keeps nothing but the operands.
+LinearAttended as_composite(const LinearOperands& x) {
+  const auto results_for = [](const LinearOperands& given) {
+    const NodePtr node = composite({linear_name, define_values}, given.listed());
+    Shape shape = given.v.shape();
+    shape[1] = std::max(shape[1], given.q.shape()[1]);
+    return Exprs{Expr(result_of(node, 0, given.v.dtype(), shape)),
+                 Expr(result_of(node, 1, float32, given.state.shape()))};
+  };
+  const auto backward = [&](Exprs operands, const Exprs& cotangents) {
+    operands.insert(operands.end(), cotangents.begin(), cotangents.end());
+    const NodePtr node = composite({nn::linear_gradient_name, define_gradients}, operands);
+    Exprs flows;
+    for (int i = 0; i < differentiated_operands; ++i)
+      flows.emplace_back(result_of(node, i, cotangent_type(operands[i].dtype()), operands[i].shape()));
+    LinearOperands unscaled = x;
+    unscaled.scale = ones({}, float32);
+    flows.push_back(sum(widened(cotangents[0]) * widened(results_for(unscaled)[0])));
+    return flows;
+  };
+  const Exprs operands = x.listed();
+  const Exprs results = with_rule({results_for(x), operands}, operands, backward);
+  return {results[0], results[1]};
+}
+
 }  // namespace
+
+Exprs nn::LinearOperands::listed() const {
+  const Expr absent = zeros({0}, float32);
+  return {q, k, v, state, log_decay.value_or(absent), beta.value_or(absent), scale, ends.value_or(absent)};
+}
+
+LinearOperands nn::LinearOperands::of(const Node& node) {
+  const Exprs x(node.operands.begin(), node.operands.end());
+  const auto if_any = [&](int i) { return x[i].size() > 0 ? std::optional(x[i]) : std::nullopt; };
+  return {x[0], x[1], x[2], x[3], if_any(4), if_any(5), x[6], if_any(7)};
+}
 
 LinearAttended linear_attention_with_state(const Expr& q, const Expr& k, const Expr& v,
                                            const LinearAttentionOptions& options) {
@@ -168,13 +261,13 @@ LinearAttended linear_attention_with_state(const Expr& q, const Expr& k, const E
 
   const auto gate = [&](std::string_view what, const Expr& x) {
     return expand_dims(
-        checked_operand(what, x, {batch, heads, length}, "batch, value heads, length", wide), -1);
+        checked_operand(what, x, {batch, heads, length}, "batch, value heads, length"), -1);
   };
   if (options.beta) tokens.beta = gate("beta", *options.beta);
   if (const auto& x = options.log_decay; x && x->ndim() == 4) {
     const Shape shape{batch, heads, length, x->shape()[3] == 1 ? 1 : size};
     tokens.log_decay =
-        checked_operand("log_decay", *x, shape, "batch, value heads, length, size", wide);
+        checked_operand("log_decay", *x, shape, "batch, value heads, length, size");
   } else if (x) {
     tokens.log_decay = gate("log_decay", *x);
   }
@@ -186,32 +279,21 @@ LinearAttended linear_attention_with_state(const Expr& q, const Expr& k, const E
     }
   }
   const Shape state_shape{options.ends ? options.ends->size() : batch, heads, size, value_size};
-  const Expr state = checked_operand("the state", options.state.value_or(zeros(state_shape, wide)),
-                                     state_shape, "sequences, value heads, size, value size", wide);
+  const Expr state = converted(checked_operand("the state", options.state.value_or(zeros(state_shape, wide)),
+                                     state_shape, "sequences, value heads, size, value size"), wide);
   const Expr given_scale = options.scale.value_or(1 / std::sqrt(std::max<double>(size, 1)));
   if (given_scale.size() != 1) {
     fail("{}: the scale must be a scalar, not of shape {}", linear_name, given_scale.shape());
   }
   const Expr scale = reshape(converted(given_scale, wide), {});
 
-  const HeadAxes axes({q.shape()[1], k.shape()[1], heads});
-  const Shape shape{batch, axes.most(), length, value_size};
-  if (k.size() == 0 || v.size() == 0) return {zeros(shape, dtype), state};
-  const auto each = [&](const auto& change) {
-    for (Expr* x : {&tokens.q, &tokens.k, &tokens.v}) *x = change(*x);
-    for (std::optional<Expr>* x : {&tokens.log_decay, &tokens.beta}) {
-      if (*x) *x = change(**x);
-    }
-  };
-  if (length == 1 && !options.ends) {
-    each([&](const Expr& x) { return axes.split(x); });
-    const auto [values, last] = attend_to_one_token(tokens, axes.split(state), scale);
-    return {reshape(values, shape), reshape(last, state_shape)};
-  }
-  const TokenChunks chunks(length, options.ends, tokens.beta.has_value());
-  each([&](const Expr& x) { return chunks.cut(axes.split(chunks.spread(x))); });
-  const auto [values, last] = nn::attend_in_chunks(tokens, axes.split(state), scale, chunks.owners);
-  return {chunks.gathered(values, axes.most()), reshape(last, state_shape)};
+  const LinearOperands operands{
+      tokens.q, tokens.k, tokens.v, state, tokens.log_decay, tokens.beta, scale,
+      options.ends ? std::optional(checked_ends(*options.ends, length, OutOfRange::sequence_end)) : std::nullopt};
+  if (k.size() == 0 || v.size() == 0)
+    return {zeros({batch, std::max(heads, q.shape()[1]), length, value_size}, dtype), state};
+  const bool is_one_token = length == 1 && !options.ends;
+  return itemsize(dtype) == 2 && !is_one_token ? as_composite(operands) : in_array_math(operands);
 }
 
 }  // namespace warpfuse

@@ -52,12 +52,9 @@ bool can_write_directly(const Node& node, const Buffer& buffer) {
   return !node.is<kind::Input>();
 }
 
-/// A Kernel that splices takes its results' strides as they come.
-bool permutes_spliced(const Node& node) {
-  if (!is_permutation(node)) return false;
-  const Node* source = view_source(&node);
-  return has_port_for(source->is<kind::Result>() ? *source->operands[0] : *source,
-                      Port::Use::spliced);
+bool permutes_kernel(const Node& node) {
+  const KernelInfo* kernel = is_permutation(node) ? maker_of(*view_source(&node)) : nullptr;
+  return kernel != nullptr && kernel->permutes_results;
 }
 
 /// The maps with one reader that come of a reduction along their last axis, as a softmax does. To
@@ -277,7 +274,7 @@ Storage assign_storage(const Nodes& outputs, const Signature& signature, const S
     finishers = row_finishers(all);
   }
   const auto is_stored_unpermuted = [&](const Node& node) {
-    return epilogues.permutes_one(node) || permutes_spliced(node) ||
+    return epilogues.permutes_one(node) || permutes_kernel(node) ||
            (is_permutation(node) &&
             (finishers.contains(node.operands[0].get()) || is_record(*node.operands[0])));
   };

@@ -193,10 +193,14 @@ def test_autocast_narrows_the_tokens_but_not_the_state():
     torch.testing.assert_close(ours, wf.linear_attention(**narrow, return_state=True))
 
 
+@pytest.mark.both_paths
+@pytest.mark.emulate_as("rtx3090", delta=True)
+@pytest.mark.parametrize(("decay", "delta"), FORMS)
 @on(*KERNELS)
-def test_the_kernels_agree(device):
-    arrays = drawn(140, "head", True, sizes=(16, 16))
-    arrays["log_decay"][:, :, 30] = -math.inf
+def test_the_kernels_agree(device, decay, delta):
+    arrays = drawn(140, decay, delta, sizes=(72, 80))
+    if decay:
+        arrays["log_decay"][:, :, 30] = -math.inf
     check(arrays, device, torch.bfloat16)
 
 

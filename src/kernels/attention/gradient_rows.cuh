@@ -185,10 +185,7 @@ struct GradientRows {
   // ---- dq, atomically
 
   WF_DEVICE void write_ds(DsTile& to, Operand& ds) const {
-    if constexpr (Body::warp_specialized) return store_operand(to, warp, ds);
-    WF_UNROLL for (const auto pair : ds.pairs()) {
-      write(to.template at<unsigned>(pair.row(warp), 8 * pair.block(), 2 * quad_lane()), ds[pair]);
-    }
+    store_operand<Body::warp_specialized>(to, warp, ds);
   }
 
   /// The warps go down a tile's queries, and then across its panels. wgmma starts on a panel, so

@@ -135,6 +135,8 @@ struct RegisterOperand {
 
   static WF_DEVICE Cells<K, 2> pairs() { return {0, K / 2}; }
   WF_DEVICE unsigned& operator[](Cell<K> at) { return values[at.index / 8][at.index / 2 % 4]; }
+  WF_DEVICE unsigned operator[](Cell<K> at) const { return values[at.index / 8][at.index / 2 % 4]; }
+  WF_DEVICE float get(Cell<K> cell) const { return bit_cast<Pack<T, 2>>((*this)[cell])[cell.side()]; }
   WF_DEVICE void set(Cell<K> pair, float left, float right) {
     (*this)[pair] = Format<T>::encode_pair(left, right);
   }
@@ -143,10 +145,7 @@ struct RegisterOperand {
   }
   /// Leaves what `convert` lost.
   WF_DEVICE void subtract_from(Accumulator<K>& from) {
-    WF_UNROLL for (const auto pair : pairs()) {
-      const auto both = bit_cast<Pack<T, 2>>((*this)[pair]);
-      from[pair] -= both[0], from[pair.right()] -= both[1];
-    }
+    WF_UNROLL for (const auto cell : from.cells()) from[cell] -= get(cell);
   }
   /// What one instruction takes.
   WF_DEVICE auto& at(int step) const { return values[step]; }

@@ -35,6 +35,24 @@ struct MmaSync {
         fragment, from.place(first, step, swizzled(lane % 8 + 8 * down, 16 * across)));
   }
 
+  /// A warp's 16 lines, as a left operand.
+  template <class Operand>
+  static WF_DEVICE auto load_rows(const Operand& from, unsigned warp) {
+    RegisterOperand<typename Operand::Element, Operand::k> rows;
+    WF_UNROLL for (int step = 0; step < Operand::k / 16; ++step)
+        load<true>(rows.values[step], from.template slice<16>(16 * warp), 0, step);
+    return rows;
+  }
+
+  /// Adds `a b^T`, for squares that are both in registers.
+  template <class T>
+  static WF_DEVICE void add_by_rows(Accumulator<16>& sums, const RegisterOperand<T, 16>& a,
+                                    const RegisterOperand<T, 16>& b) {
+    const auto& squares = b.at(0);
+    mma_sync<Format<T>::mma_type, Format<T>::mma_type>(sums.values, a.at(0),
+                                                       {squares[0], squares[2], squares[1], squares[3]});
+  }
+
   /// One fragment for each slab. Slabs lie 64 rows apart, as a warpgroup's do.
   template <class T, int Slabs, class Tile, bool Transposed, int Lines>
   static WF_DEVICE void load_a(Fragments<T, Slabs>& to, SharedOperand<Tile, Transposed, Lines> from,

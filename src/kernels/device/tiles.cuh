@@ -52,6 +52,7 @@ struct SharedTile {
   char bytes[panels * panel_bytes];
 
   WF_DEVICE TileAddress<SharedTile> address() const { return {shared_address(bytes)}; }
+  WF_DEVICE Panel& panel(int number) { return reinterpret_cast<Panel*>(bytes)[number]; }
   /// The place of `column + further`. The constant `column` alone picks the panel.
   template <class As>
   WF_DEVICE As* at(unsigned row, unsigned column, unsigned further) {
@@ -61,13 +62,30 @@ struct SharedTile {
   }
 };
 
-/// To a warp's 16 rows of the tile, from Hopper on.
-template <class T, int Rows, int Columns>
+/// To a warp's 16 rows of the tile.
+template <bool HasStmatrix, class T, int Rows, int Columns>
 WF_DEVICE void store_operand(SharedTile<T, Rows, Columns>& to, unsigned warp,
                              const RegisterOperand<T, Columns>& from) {
-  const unsigned own = swizzled(16 * warp + lane_index() % 16, lane_index() / 16 * 16);
-  WF_UNROLL for (int step = 0; step < Columns / 16; ++step) {
-    store_matrices(to.address().panel(step / 4).value + (own ^ step % 4 * 32), from.at(step));
+  if constexpr (HasStmatrix) {
+    const unsigned own = swizzled(16 * warp + lane_index() % 16, lane_index() / 16 * 16);
+    WF_UNROLL for (int step = 0; step < Columns / 16; ++step) {
+      store_matrices(to.address().panel(step / 4).value + (own ^ step % 4 * 32), from.at(step));
+    }
+  } else {
+    WF_UNROLL for (const auto pair : from.pairs()) {
+      write(to.template at<unsigned>(pair.row(warp), 8 * pair.block(), 2 * quad_lane()), from[pair]);
+    }
+  }
+}
+
+/// To a warp's 16 columns of a panel.
+template <class T, int Rows>
+WF_DEVICE void store_transposed(SharedTile<T, Rows, panel_width>& to, unsigned warp,
+                                const RegisterOperand<T, Rows>& from) {
+  WF_UNROLL for (const auto cell : Accumulator<Rows>::cells()) {
+    char* place = to.bytes + swizzled(cell.column() - 8 * cell.block(), 2 * cell.row(warp));
+    write(reinterpret_cast<unsigned short*>(place + 8 * cell.block() * panel_row_bytes),
+          bit_cast<Pack<T, 2>>(from[cell]).bits(cell.side()));
   }
 }
 

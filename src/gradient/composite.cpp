@@ -1,0 +1,37 @@
+#include "gradient/composite.hpp"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "graph/transform.hpp"
+
+namespace warpfuse {
+
+std::vector<Gradient> composite_gradients(const Node& node, const ResultCotangents& cotangents,
+                                          const std::vector<bool>& wanted) {
+  Node copy = node;
+  const Exprs variables = make_variables(copy.operands, wanted);
+  const Nodes results = by_definition(copy);
+  Exprs outputs, flows;
+  for (const auto& [index, cotangent] : cotangents) {
+    outputs.emplace_back(results[index]);
+    flows.push_back(cotangent);
+  }
+  return gradients(outputs, flows, variables);
+}
+
+Nodes expand_composites(const Nodes& outputs, const std::function<Nodes(const Node&)>& results_of) {
+  if (std::ranges::none_of(topological_order(outputs), &Node::is<kind::Composite>)) return outputs;
+  const Nodes unmarked = without_marks(outputs);
+  std::unordered_map<const Node*, Nodes> results;
+  return without_marks(
+      transform(unmarked, topological_order(unmarked), [&](const Node& old, const NodePtr& node) {
+        if (old.is<kind::Composite>()) results[&old] = results_of(*node);
+        const auto* result = old.as<kind::Result>();
+        if (result == nullptr || !results.contains(old.operands[0].get())) return node;
+        // As a mark, so that the views on either side of it are merged.
+        return variable(Expr(results[old.operands[0].get()][result->index])).node();
+      }));
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,188 @@
+// What a chunk needs that no state enters: A, T and its factors (see chunk.cuh). A block is one
+// warpgroup and takes one chunk, and an SM holds several, so one's loads hide behind another's math.
+#pragma once
+
+#include "chunk_decay.cuh"
+
+namespace wf {
+
+template <class Body>
+struct ChunkPairs {
+  using Mma = MmaOf<Body>;
+  using Square = SquareOf<Body>;
+  using Operand = SquareOperand<Body>;
+  static constexpr int threads = 128;
+
+  struct Shared {
+    KeyRowsOf<Body> queries, keys;
+    Square spare;
+    ChunkDecay<Body> decay;
+  };
+  static_assert(sizeof(Shared) <= Body::shared_bytes);
+  static_assert(sizeof(Factors<Body>) == Body::factor_bytes);
+
+  const Body& body;
+  const Span span;
+  const unsigned warp = warp_index();
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  Factors<Body>& factors = reinterpret_cast<Factors<Body>*>(body.factors)[span.chunk];
+
+  WF_DEVICE void store(Square& to, const Operand& from) const {
+    store_operand<Body::warp_specialized>(to, warp, from);
+  }
+
+  WF_DEVICE void multiply_by_head(SquareSums& scores, SquareSums& lower) const {
+    shared.decay.add_up(body, span, warp, 0);
+    wait_for_copies(), publish_tiles<Body>();
+    const auto keys = shared.keys.address();
+    Mma::fence(scores, lower);
+    Mma::multiply_rows(scores, shared.queries.address(), warp, keys);
+    if constexpr (Body::delta) Mma::multiply_rows(lower, keys, warp, keys);
+    Mma::commit(), Mma::wait(scores, lower);
+    WF_UNROLL for (const auto cell : scores.cells()) {
+      scores[cell] = shared.decay.for_pair(scores[cell], {}, cell, warp);
+      lower[cell] = shared.decay.for_pair(lower[cell], {}, cell, warp);
+    }
+    if (thread_index() == 0) write(factors.whole, shared.decay.over(0, chunk_length, {}));
+  }
+
+  /// Adds one panel of channels, and writes its part of Q⁺, K⁺, K⁻ and e.
+  WF_DEVICE void add_channels(SquareSums& scores, SquareSums& lower, int panel) const {
+    const auto& decay = shared.decay;
+    const int first = panel * panel_width;
+    shared.decay.add_up(body, span, warp, first);
+    wait_for_copies(), sync_block();
+    const auto q = MmaSync::load_rows(SharedOperand<Square>::of(shared.queries.address().panel(panel)), warp);
+    const auto k = MmaSync::load_rows(SharedOperand<Square>::of(shared.keys.address().panel(panel)), warp);
+    const auto keep = [&](auto* array, auto value) {  // all three have the same strides
+      store_tokens(tile_of(value), warp, span, array, body.writes_strides, first, body.key_size);
+    };
+    const auto since = tile_of([&](auto cell) { return decay.since_start(cell, warp); });
+    if constexpr (Body::writes_queries) keep(body.queries, [&](auto cell) { return q.get(cell) * since[cell]; });
+    if constexpr (Body::writes_reads) keep(body.reads, [&](auto cell) { return k.get(cell) * since[cell]; });
+    keep(body.writes, [&](auto cell) { return k.get(cell) * decay.until_end(cell, warp); });
+    if (const int column = thread_index(); column < panel_width)
+      write(factors.whole + first + column, fast_exp2(decay.log_over(0, chunk_length, column)));
+
+    WF_NO_UNROLL for (Level level{0}; level.half < chunk_length; level = level.next()) {
+      const SquareSums by = decay.token_factors(level, warp);
+      auto queries = tile_of<Operand>([&](auto cell) { return q.get(cell) * by[cell]; });
+      auto keys = tile_of<Operand>([&](auto cell) { return k.get(cell) * by[cell]; });
+      store(shared.spare, keys);
+      publish_tiles<Body>();
+      const auto others = SharedOperand<Square>::of(shared.spare.address());
+      SquareSums of_queries, of_keys;
+      Mma::fence(queries, keys, of_queries, of_keys);
+      Mma::multiply(of_queries, queries, others);
+      if constexpr (Body::delta) Mma::multiply(of_keys, keys, others);
+      Mma::commit(), Mma::wait(queries, keys, of_queries, of_keys);
+      WF_UNROLL for (const auto cell : scores.cells()) {
+        if (!level.has(cell.row(warp), cell.column())) continue;
+        scores[cell] += of_queries[cell];
+        if constexpr (Body::delta) lower[cell] += of_keys[cell];
+      }
+      sync_block();
+    }
+  }
+
+  // If T inverts the blocks on the diagonal of I - N, then T + T N' T inverts those of twice the
+  // size, where N' is that level of N. That is substitution by blocks. A series in the powers of N
+  // would take fewer products, and overflow with repeated keys.
+
+  /// The warp's own block of 16, in registers. It keeps the transpose too, as its right operand.
+  WF_DEVICE Accumulator<16> invert_own_block() const {
+    using Block = RegisterOperand<typename Body::Element, 16>;
+    Block n_transposed, t, t_transposed;
+    const auto rows = transposed(shared.spare.address().after_rows(16 * warp));
+    MmaSync::load<true>(n_transposed.values[0], rows.template slice<16>(16 * warp), 0, 0);
+    auto inverse = tile_of<Accumulator<16>>([](auto cell) { return cell.row(0) == cell.column(); });
+    auto transpose = inverse;
+    WF_UNROLL for (int half = 1; half < 16; half *= 2) {
+      t.convert(inverse), t_transposed.convert(transpose);
+      Accumulator<16> product{};
+      MmaSync::add_by_rows(product, t, n_transposed);
+      const auto level = tile_of<Block>([&](auto cell) {
+        return Level{half}.has(cell.row(0), cell.column()) ? product[cell] : 0;
+      });
+      MmaSync::add_by_rows(inverse, level, t_transposed);
+      if (half < 8) MmaSync::add_by_rows(transpose, t_transposed, level);
+    }
+    return inverse;
+  }
+
+  WF_DEVICE SquareSums invert(const Operand& n) const {
+    store(shared.spare, n);
+    sync_block();
+    const Accumulator<16> own = invert_own_block();
+    auto inverse = tile_of([&](auto cell) {
+      return cell.block() / 2 == warp ? own[{cell.index % own.count}] : 0;
+    });
+    WF_UNROLL for (int half = 16; half < chunk_length; half *= 2) {
+      Square& tile = (half == 16 ? shared.queries : shared.keys).panel(0);
+      Operand left;
+      left.convert(inverse), store(tile, left);
+      publish_tiles<Body>();
+      SquareSums product;
+      Mma::fence(left, product);
+      Mma::multiply(product, left, transposed(shared.spare.address()));
+      Mma::commit(), Mma::wait(left, product);
+      left = tile_of<Operand>([&](auto cell) {
+        return Level{half}.has(16 * warp, 8 * cell.block()) ? product[cell] : 0;
+      });
+      Mma::fence(left, inverse);
+      Mma::multiply(inverse, left, transposed(tile.address()), true);
+      Mma::commit(), Mma::wait(left, inverse);
+    }
+    return inverse;
+  }
+
+  WF_DEVICE void store_square(typename Body::Element* squares, const SquareSums& from,
+                              float scale) const {
+    WF_UNROLL for (int r = 0; r < 2; ++r) {
+      const long long row = static_cast<long long>(span.chunk) * chunk_length + row_of(warp, r);
+      from.store_row(r, squares + row * chunk_length, chunk_length,
+                     [&](float x) { return x * scale; });
+    }
+  }
+
+  WF_DEVICE void run() const {
+    const int matrix = span.batch * body.heads.divisor + span.head;
+    load_tile<threads>(shared.queries, body.q, body.q_group.quotient(matrix), span.first, span.loaded_end);
+    load_tile<threads>(shared.keys, body.k, body.k_group.quotient(matrix), span.first, span.loaded_end);
+    RowVector<float> beta = {};
+    read_beta(beta, body, span, warp);
+    const float scale = scale_of(body);
+
+    SquareSums scores{}, lower{};
+    if constexpr (Body::by_channel) {
+      WF_NO_UNROLL for (int panel = 0; panel < KeyRowsOf<Body>::panels; ++panel)
+          add_channels(scores, lower, panel);
+    } else {
+      multiply_by_head(scores, lower);
+    }
+    if constexpr (Body::writes_scores) store_square(body.scores, scores, scale);
+    WF_UNROLL for (const auto cell : Accumulator<8>::pairs()) {
+      if (quad_lane() != 0) continue;
+      const int row = cell.row(warp);
+      const float since = Body::by_channel ? 1 : shared.decay.since_start({cell.index}, warp);
+      write(factors.query + row, scale * since);
+      write(factors.read + row, -beta[cell.own_row()] * since);
+      write(factors.write + row, Body::by_channel ? 1 : shared.decay.until_end({cell.index}, warp));
+      write(factors.beta + row, beta[cell.own_row()]);
+    }
+    if constexpr (Body::delta) {
+      const auto n = tile_of<Operand>([&](auto cell) {
+        return cell.column() < cell.row(warp) ? -beta[cell.own_row()] * lower[cell] : 0;
+      });
+      store_square(body.inverse, invert(n), 1);
+    }
+  }
+};
+
+template <class Body>
+WF_DEVICE void run_chunk_pairs(const Body& body) {
+  const Span span = chunk_at(body, block_index());
+  if (span.first < span.end) ChunkPairs<Body>{body, span}.run();
+}
+
+}  // namespace wf

@@ -1,0 +1,264 @@
+// Carries a state along a sequence, a chunk at a time (see chunk.cuh), or its gradient back:
+//
+//   dX = Tᵀ (Aᵀ dO + K⁻ dS')        dS = e dS' + Q⁺ᵀ dO - (beta K⁺)ᵀ dX
+//
+// A warpgroup keeps 64 of the state's value columns in registers. It keeps them transposed, with a
+// value in each row, so each product's result is the next one's left operand and never passes
+// through shared memory. The next chunks' tiles arrive meanwhile. Without queries, the results
+// are U: the gradients need that, and each chunk's state.
+#pragma once
+
+#include "chunk.cuh"
+#include "pipeline.cuh"
+
+namespace wf {
+
+template <class Body>
+struct ChunkSweep {
+  using Element = typename Body::Element;
+  using Mma = MmaOf<Body>;
+  using Square = SquareOf<Body>;
+  using KeyRows = KeyRowsOf<Body>;
+  using Operand = SquareOperand<Body>;
+  using State = Accumulator<Body::key_columns>;
+  using NarrowState = RegisterOperand<Element, Body::key_columns>;
+  static constexpr int threads = 128 * Body::warpgroups, depth = Body::depth;
+  static constexpr bool delta = Body::delta, has_queries = Body::has_queries;
+  /// A head's decay is in the factors, so one tile is both K⁺ and K⁻.
+  static constexpr bool has_reads = delta && Body::by_channel;
+
+  /// The tiles of one chunk.
+  struct Stage {
+    using Values = SharedTile<Element, chunk_length, panel_width * Body::warpgroups>;
+    KeyRows keys[1 + has_reads + has_queries];
+    Square squares[Body::warpgroups + has_queries + delta];
+
+    WF_DEVICE KeyRows& writes() { return keys[0]; }
+    WF_DEVICE KeyRows& reads() { return keys[has_reads]; }
+    WF_DEVICE KeyRows& queries() { return keys[has_reads + has_queries]; }
+    /// V or dO. The results then take its place, on their way out.
+    WF_DEVICE Values& values() { return reinterpret_cast<Values&>(squares); }
+    WF_DEVICE Square& scores() { return squares[Body::warpgroups]; }
+    WF_DEVICE Square& inverse() { return squares[Body::warpgroups + has_queries]; }
+  };
+  struct Shared {
+    Stage stages[depth];
+    Factors<Body> factors[depth];
+  };
+  static_assert(sizeof(Shared) <= Body::shared_bytes);
+
+  const Body& body;
+  const int pair = body.slabs.quotient(block_index());  // of a sequence and a head
+  const int sequence = body.heads.quotient(pair);
+  const int first_value = body.slabs.remainder(block_index()) * Stage::Values::columns;
+  const Span all = sequence_at(body, sequence, body.heads.remainder(pair));
+  const int chunks = all.chunks();
+  const unsigned warp = warp_index();
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+
+  WF_DEVICE Span span_at(int step) const {
+    return all.after(Body::reverse ? chunks - 1 - step : step, body.heads.divisor);
+  }
+
+  // ---- Memory
+
+  WF_DEVICE void load(int slot, int step) const {
+    if (step >= chunks) return commit_copies();
+    Stage& stage = shared.stages[slot];
+    const Span span = span_at(step);
+    const int matrix = span.batch * body.heads.divisor + span.head;
+    const auto tokens = [&](auto& tile, const auto& from, int of, int column = 0) {
+      load_tile<threads>(tile, from, of, span.first, span.loaded_end, column);
+    };
+    tokens(stage.writes(), body.writes, body.k_group.quotient(matrix));
+    tokens(stage.values(), body.values, matrix, first_value);
+    if constexpr (has_reads) tokens(stage.reads(), body.reads, matrix);
+    if constexpr (delta) load_tile<threads>(stage.inverse(), body.inverse, span.chunk);
+    if constexpr (has_queries) {
+      tokens(stage.queries(), body.q, body.q_group.quotient(matrix));
+      load_tile<threads>(stage.scores(), body.scores, span.chunk);
+    }
+    using Vector = Pack<float, 4>;
+    static_assert(sizeof(Factors<Body>) <= threads * sizeof(Vector));
+    const auto* factors = reinterpret_cast<const Factors<Body>*>(body.factors) + span.chunk;
+    if (const int i = thread_index(); i < sizeof(*factors) / sizeof(Vector)) {
+      copy_async<16>(reinterpret_cast<Vector*>(shared.factors + slot) + i,
+                     reinterpret_cast<const Vector*>(factors) + i);
+    }
+    commit_copies();
+  }
+
+  /// Stores a finished step's results, and fills its stage again. Each thread stores the vectors
+  /// that it then loads, so no barrier lies between.
+  WF_DEVICE void recycle(int slot, int step) const {
+    if constexpr (Body::writes_results) {
+      auto& tile = shared.stages[slot].values();
+      const Span span = span_at(step);
+      CopyLoader<threads>::each_vector(tile, [&](int row, int column) {
+        if (step < 0 || span.first + row >= span.end || first_value + column >= body.value_size)
+          return;
+        auto* to = span.row(body.results, body.results_strides, row) + (first_value + column);
+        write(reinterpret_cast<Pack<Element, 8>*>(to),
+              read(tile.template at<Pack<Element, 8>>(row, column, 0)));
+      });
+      sync_warp();
+    }
+    load(slot, step + depth);
+  }
+
+  /// Calls `use(element, address)` for each element of the state that exists.
+  WF_DEVICE void each_in_memory(State& state, auto* array, const long long* strides, auto use) const {
+    if (sequence >= body.sequences) return;
+    array += sequence * strides[0] + all.head * strides[1];
+    WF_UNROLL for (const auto cell : state.cells()) {
+      const int value = first_value + cell.row(warp);
+      if (value < body.value_size && cell.column() < body.key_size)
+        use(state[cell], array + (cell.column() * strides[2] + value * strides[3]));
+    }
+  }
+
+  WF_DEVICE void keep_state(const State& state, int step) const {
+    WF_UNROLL for (int r = 0; r < 2; ++r) {
+      const int value = first_value + row_of(warp, r);
+      const long long row = static_cast<long long>(span_at(step).chunk) * body.value_size + value;
+      state.store_row(r, body.states + row * Body::key_columns,
+                      value < body.value_size ? Body::key_columns : 0, [](float x) { return x; });
+    }
+  }
+
+  WF_DEVICE Operand values_of(Stage& stage) const {
+    return MmaSync::load_rows(transposed(stage.values().address().panel(warp / 4)), warp % 4);
+  }
+  /// Over the values that this warp alone has read.
+  WF_DEVICE void put_results(Stage& stage, const Operand& results) const {
+    if constexpr (!Body::writes_results) return;
+    sync_warp();
+    store_transposed(stage.values().panel(warp / 4), warp % 4, results);
+  }
+
+  // ---- Steps. Each calls `meanwhile` once its first products have started.
+
+  template <class Tile>
+  static WF_DEVICE auto by_rows(Tile& tile) {
+    return SharedOperand<Tile>::of(tile.address());
+  }
+  static WF_DEVICE Operand times(const float* factors, auto value) {
+    return tile_of<Operand>([&](auto cell) { return at_column(factors, cell) * value(cell); });
+  }
+  static WF_DEVICE void decay(State& state, const Factors<Body>& by) {
+    WF_UNROLL for (const auto cell : state.cells())
+        state[cell] *= Body::by_channel ? at_column(by.whole, cell) : read(by.whole);
+  }
+
+  WF_DEVICE void step_forward(State& state, Stage& stage, const Factors<Body>& by,
+                              auto meanwhile) const {
+    NarrowState narrow;
+    narrow.convert(state);
+    SquareSums sums, output;
+    Mma::fence(narrow, sums, output);
+    if constexpr (delta) Mma::multiply(sums, narrow, by_rows(stage.reads()));
+    if constexpr (has_queries) Mma::multiply(output, narrow, by_rows(stage.queries()));
+    Mma::commit();
+    meanwhile();
+    decay(state, by);
+    Operand u = values_of(stage);
+    Mma::wait(narrow, sums, output);
+
+    if constexpr (delta) {
+      u = tile_of<Operand>([&](auto cell) {
+        return fmaf(at_column(by.read, cell), sums[cell], at_column(by.beta, cell) * u.get(cell));
+      });
+      Mma::fence(u, sums);
+      Mma::multiply(sums, u, by_rows(stage.inverse()));
+      Mma::commit();
+    }
+    if constexpr (has_queries) {
+      WF_UNROLL for (const auto cell : output.cells()) output[cell] *= at_column(by.query, cell);
+    }
+    if constexpr (delta) Mma::wait(u, sums), u.convert(sums);
+    Operand written = times(by.write, [&](auto cell) { return delta ? sums[cell] : u.get(cell); });
+
+    Mma::fence(u, written, output, state);
+    if constexpr (has_queries) Mma::multiply(output, u, by_rows(stage.scores()), true);
+    Mma::commit();
+    Mma::multiply(state, written, transposed(stage.writes().address()), true);
+    Mma::commit();
+    Mma::template wait<1>(output);
+    put_results(stage, has_queries ? tile_of<Operand>([&](auto cell) { return output[cell]; }) : u);
+    Mma::wait(u, written, state);
+  }
+
+  WF_DEVICE void step_back(State& flow, Stage& stage, const Factors<Body>& by,
+                           auto meanwhile) const {
+    NarrowState narrow;
+    narrow.convert(flow);
+    Operand d_out = values_of(stage);
+    SquareSums sums, of_scores;
+    Mma::fence(narrow, d_out, sums, of_scores);
+    Mma::multiply(sums, narrow, by_rows(stage.writes()));
+    Mma::multiply(of_scores, d_out, transposed(stage.scores().address()));
+    Mma::commit();
+    meanwhile();
+    decay(flow, by);
+    Mma::wait(narrow, d_out, sums, of_scores);
+
+    auto dx = tile_of<Operand>(
+        [&](auto cell) { return fmaf(at_column(by.write, cell), sums[cell], of_scores[cell]); });
+    d_out = times(by.query, [&](auto cell) { return d_out.get(cell); });
+    Mma::fence(dx, d_out, sums, flow);
+    if constexpr (delta) Mma::multiply(sums, dx, transposed(stage.inverse().address()));
+    Mma::commit();
+    Mma::multiply(flow, d_out, transposed(stage.queries().address()), true);
+    Mma::commit();
+    Operand erased;
+    if constexpr (delta) {
+      Mma::template wait<1>(dx, sums);
+      erased = times(by.read, [&](auto cell) { return sums[cell]; });
+      Mma::fence(erased);
+      Mma::multiply(flow, erased, transposed(stage.reads().address()), true);
+      Mma::commit();
+      dx.convert(sums);
+    }
+    put_results(stage, dx);
+    Mma::wait(d_out, flow);
+    if constexpr (delta) fence_registers(erased);
+  }
+
+  WF_DEVICE void run() const {
+    // A lone stage is free only between steps. Otherwise the last step's is recycled during this one.
+    constexpr int ahead = depth > 1 ? depth - 1 : 1;
+    WF_NO_UNROLL for (int step = 0; step < ahead; ++step) load(step, step);
+    State state{};
+    if constexpr (Body::has_first) {
+      each_in_memory(state, body.first, body.first_strides,
+                     [](float& element, const float* from) { element = read(from); });
+    }
+    int last_slot = depth - 1;
+    Cursor<depth> at;
+    WF_NO_UNROLL for (int step = 0; step < chunks; ++step, last_slot = at.slot, at.advance()) {
+      wait_for_copy_groups<ahead - 1>(), publish_tiles<Body>();
+      const auto meanwhile = [&] {
+        if constexpr (depth > 1) recycle(last_slot, step - 1);
+        if constexpr (Body::writes_states) keep_state(state, step);
+      };
+      if constexpr (Body::reverse) {
+        step_back(state, shared.stages[at.slot], shared.factors[at.slot], meanwhile);
+      } else {
+        step_forward(state, shared.stages[at.slot], shared.factors[at.slot], meanwhile);
+      }
+      if constexpr (depth == 1) sync_block(), recycle(0, step);
+    }
+    if constexpr (depth > 1) sync_block(), recycle(last_slot, chunks - 1);
+    if constexpr (Body::writes_last) {
+      each_in_memory(state, body.last, body.last_strides,
+                     [](float element, float* to) { write(to, element); });
+    }
+  }
+};
+
+template <class Body>
+WF_DEVICE void run_chunk_sweep(const Body& body) {
+  ChunkSweep<Body>{body}.run();
+}
+
+}  // namespace wf

@@ -1,0 +1,175 @@
+// Restates linear attention and its gradient as kernels, and the little array math between them.
+#include "gradient/composite.hpp"
+#include "graph/views.hpp"
+#include "kernels/linear_attention/chunks.hpp"
+#include "math/internal_math.hpp"
+#include "math/promotion.hpp"
+#include "nn/linear_operands.hpp"
+#include "support.hpp"
+
+namespace warpfuse {
+namespace {
+
+NodePtr node_if_any(const std::optional<Expr>& x) { return x ? x->node() : nullptr; }
+
+std::optional<double> constant_value(const Expr& x) {
+  const auto* constant = view_source(x.node().get())->as<kind::Constant>();
+  return constant != nullptr ? std::optional(std::get<double>(constant->value)) : std::nullopt;
+}
+
+/// Each head so many times in a row, and the gradient of that.
+Expr repeat_heads(const Expr& x, std::int64_t heads) {
+  return x.shape()[1] == heads ? x : repeat(x, heads / x.shape()[1], 1);
+}
+Expr sum_heads(const Expr& x, std::int64_t heads) {
+  const Shape& all = x.shape();
+  return all[1] == heads ? x : sum(reshape(x, {all[0], heads, -1, all[2], all[3]}), 2);
+}
+
+/// The kernels have a state for each head of the result. So where several query heads share a value
+/// head, they each get a copy of it.
+class ChunkedAttention {
+ public:
+  explicit ChunkedAttention(const nn::LinearOperands& given) : given_(given), x_(given) {
+    const std::int64_t heads = std::max(x_.q.shape()[1], x_.v.shape()[1]);
+    for (Expr* array : {&x_.v, &x_.state}) *array = repeat_heads(*array, heads);
+    for (std::optional<Expr>* gate : {&x_.log_decay, &x_.beta}) {
+      if (*gate) *gate = repeat_heads(**gate, heads);
+    }
+    const Shape& state = x_.state.shape();
+    call_ = {.dtype = x_.v.dtype(),
+             .batch = x_.v.shape()[0],
+             .heads = heads,
+             .length = x_.v.shape()[2],
+             .sequences = state[0],
+             .key_size = state[2],
+             .value_size = state[3],
+             .packed = x_.ends.has_value(),
+             .decays = x_.log_decay.has_value(),
+             .by_channel = x_.log_decay && x_.log_decay->shape()[3] > 1,
+             .delta = x_.beta.has_value(),
+             .fixed_scale = constant_value(x_.scale).value_or(1)};
+  }
+
+  const ChunkedCall& call() const { return call_; }
+
+  Nodes values() const {
+    ChunkArrays swept = sweep(ChunkKernel::forward, pairs(), x_.v, x_.state);
+    const std::int64_t heads = given_.v.shape()[1];
+    return {cut(swept["results"], x_.v).node(), slice(swept["last"], 1, 0, heads, call_.heads / heads)};
+  }
+
+  Nodes gradients(const Expr& d_out, const Expr& d_last) const {
+    const std::int64_t value_heads = given_.v.shape()[1], copies = call_.heads / value_heads;
+    const ChunkArrays shared = pairs();
+    ChunkArrays replay = sweep(ChunkKernel::replay, shared, x_.v, x_.state);
+    const Expr flow = repeat_heads(d_last, call_.heads);
+    ChunkArrays back = sweep(ChunkKernel::backward, shared, d_out, copies > 1 ? flow / copies : flow);
+
+    const std::int64_t panels = call_.key_columns() / 64;
+    ChunkArrays operands = tokens_and_gates();
+    operands.insert({{"d_out", d_out.node()},
+                     {"u", call_.delta ? replay["results"] : x_.v.node()},
+                     {"dx", call_.delta ? back["results"] : nullptr},
+                     {"states", replay["states"]},
+                     {"flows", back["states"]}});
+    ChunkArrays found = chunk_kernel(
+        ChunkKernel::gradients, call_, operands,
+        {tokens("dq", call_.key_size), tokens("dk", call_.key_size), gates("d_beta", panels),
+         gates("d_log_decay", call_.by_channel ? call_.key_size : panels)});
+
+    Expr dv = cut(back["results"], x_.v);
+    const Expr absent = zeros({0}, float32);
+    Expr d_log_decay = absent, d_beta = absent;
+    const auto for_gate = [&](const Expr& wide, const Expr& gate) {
+      return converted(sum_heads(wide, value_heads), cotangent_type(gate.dtype()));
+    };
+    if (x_.log_decay) {
+      const Expr parts(found["d_log_decay"]);
+      d_log_decay = for_gate(call_.by_channel ? parts : sum(parts, -1, true), *x_.log_decay);
+    }
+    if (x_.beta) {
+      const Expr of_values = sum(widened(dv) * widened(x_.v), -1, true);
+      d_beta = for_gate(in_sequences(of_values) + sum(Expr(found["d_beta"]), -1, true), *x_.beta);
+      dv = converted(in_sequences(converted(*x_.beta, float32)) * widened(dv), call_.dtype);
+    }
+    const auto for_keys = [&](const NodePtr& each, const Expr& of) {
+      return sum_heads(cut(each, of), of.shape()[1]);
+    };
+    return nodes_of({for_keys(found["dq"], x_.q), for_keys(found["dk"], x_.k), sum_heads(dv, value_heads),
+                     sum_heads(Expr(back["last"]), value_heads), d_log_decay, d_beta});
+  }
+
+ private:
+  /// Its rows are whole vectors, so it may have to be `cut`.
+  ChunkResult tokens(std::string_view name, std::int64_t columns) const {
+    return {name, {{call_.batch, call_.heads, call_.length, round_up(columns, 8)}, call_.dtype}, true};
+  }
+  static Expr cut(const NodePtr& rows, const Expr& like) {
+    return Expr(slice(rows, 3, 0, like.shape()[3]));
+  }
+  ChunkResult gates(std::string_view name, std::int64_t columns) const {
+    return {name, {{call_.batch, call_.heads, call_.length, columns}, float32}};
+  }
+  ChunkResult matrices(std::string_view name, std::int64_t rows, std::int64_t columns) const {
+    return {name, {{call_.chunks(), rows, columns}, call_.dtype}};
+  }
+  /// Zeros after the last packed sequence.
+  Expr in_sequences(const Expr& x) const {
+    return x_.ends ? where(expand_dims(arange(call_.length), 1) < (*x_.ends)[-1], x, 0) : x;
+  }
+
+  ChunkArrays tokens_and_gates() const {
+    return {{"q", x_.q.node()},
+            {"k", x_.k.node()},
+            {"log_decay", node_if_any(x_.log_decay)},
+            {"beta", node_if_any(x_.beta)},
+            {"scale", constant_value(x_.scale) ? nullptr : x_.scale.node()},
+            {"ends", node_if_any(x_.ends)}};
+  }
+
+  /// What the sweeps read of the chunks.
+  ChunkArrays pairs() const {
+    ChunkArrays made = chunk_kernel(
+        ChunkKernel::pairs, call_, tokens_and_gates(),
+        {matrices("scores", chunk_length, chunk_length), matrices("inverse", chunk_length, chunk_length),
+         {"factors", {{call_.chunks(), call_.factor_bytes() / 4}, float32}},
+         tokens("queries", call_.key_size), tokens("reads", call_.key_size), tokens("writes", call_.key_size)});
+    if (!call_.delta) made.erase("inverse");
+    if (!call_.delta || !call_.by_channel) made.erase("reads");
+    made["q"] = call_.by_channel ? made["queries"] : x_.q.node();
+    if (!call_.by_channel) made["writes"] = x_.k.node();
+    made.erase("queries");
+    return made;
+  }
+
+  ChunkArrays sweep(ChunkKernel kernel, ChunkArrays operands, const Expr& values, const Expr& first) const {
+    if (kernel == ChunkKernel::replay) operands.erase("q"), operands.erase("scores");
+    operands.insert({{"values", values.node()},
+                     {"first", constant_value(first) == 0.0 ? nullptr : first.node()},
+                     {"ends", node_if_any(x_.ends)}});
+    return chunk_kernel(kernel, call_, operands,
+                        {tokens("results", call_.value_size),
+                         matrices("states", call_.value_size, call_.key_columns()),
+                         {"last", {first.shape(), float32}}});
+  }
+
+  nn::LinearOperands given_, x_;
+  ChunkedCall call_;
+};
+
+Nodes fuse_linear_attention(const Nodes& outputs, const Signature&, const Gpu& gpu) {
+  return expand_composites(outputs, [&](const Node& node) {
+    const ScopedValue cast(autocast_type(), {});
+    const ChunkedAttention attention(nn::LinearOperands::of(node));
+    if (!chunk_kernels_take(attention.call(), gpu)) return by_definition(node);
+    if (name(node) == nn::linear_name) return attention.values();
+    return attention.gradients(Expr(node.operands.end()[-2]), Expr(node.operands.back()));
+  });
+}
+
+}  // namespace
+
+extern const Family linear_attention_family{.expand = fuse_linear_attention, .choices = chunk_choices};
+
+}  // namespace warpfuse
