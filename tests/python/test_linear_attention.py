@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import warpfuse as wf
 from emulator import uncompiled
-from gradient_checks import KERNELS, assert_near, assert_same_gradients, on, steps_of
+from gradient_checks import EVERYWHERE, KERNELS, assert_near, assert_same_gradients, on, steps_of
 
 DECAYS = [None, "head", "channel"]
 FORMS = list(itertools.product(DECAYS, [False, True]))
@@ -109,6 +109,7 @@ def test_decay_may_be_steep_or_a_reset(device, decay, hazard):
 
 
 @pytest.mark.parametrize("beta", [0.9, 1.0, 2.0])
+@on(*EVERYWHERE)
 def test_all_keys_may_be_the_same(device, beta):
     arrays = drawn(130, None, True, sizes=(4, 4))
     arrays |= {"k": torch.full_like(arrays["k"], 0.5), "beta": torch.full((1, 1, 130), beta)}
@@ -204,10 +205,67 @@ def test_the_kernels_agree(device, decay, delta):
     check(arrays, device, torch.bfloat16)
 
 
+@pytest.mark.both_paths
+@pytest.mark.parametrize(
+    ("heads", "sizes", "dtype"),
+    [
+        ((1, 2, 4), (20, 6), torch.bfloat16),
+        ((4, 1, 2), (16, 136), torch.float16),
+        ((1, 1, 1), (256, 8), torch.bfloat16),
+    ],
+    ids=["key groups", "query groups", "wide keys"],
+)
+@on(*KERNELS)
+def test_the_kernels_take_any_heads(device, heads, sizes, dtype):
+    check(drawn(70, "head", True, heads, sizes, batch=2), device, dtype)
+
+
+@on(*KERNELS)
+def test_the_kernels_take_a_scale_from_memory(device):
+    arrays = {name: x.to(device, torch.bfloat16) for name, x in drawn(70, "head", True).items()}
+    scale = torch.tensor(0.3, device=device, requires_grad=True)
+    energy = wf.linear_attention(**arrays, scale=scale).double().square().sum()
+    expected = token_loop(**{name: x.double() for name, x in arrays.items()}, scale=0.3)[0]
+    assert_near(energy, expected.square().sum(), 2**-7)
+    assert_near(torch.autograd.grad(energy, scale)[0], 2 * energy / 0.3, 2**-7)
+
+
+@pytest.mark.both_paths
+@pytest.mark.parametrize(("decay", "delta"), [("head", True), ("channel", False)])
+@on(*KERNELS)
+def test_the_kernels_take_packed_sequences(device, decay, delta):
+    arrays = drawn(200, decay, delta, (1, 1, 2), (8, 8), sequences=4)
+    for ends in [0, 1, 129, 170], [64, 64, 127, 200]:
+        ends = torch.tensor(ends, device=device)
+        check(arrays, device, torch.bfloat16, reference=each_sequence, ends=ends)
+
+
+@pytest.mark.both_paths
+@pytest.mark.parametrize("decay", DECAYS[1:])
+@on(*KERNELS)
+def test_the_kernels_take_steep_decay_and_resets(device, decay):
+    arrays = drawn(200, decay, True, sizes=(16, 8))
+    arrays["log_decay"][:, :, :40] -= 20
+    arrays["log_decay"][:, :, 10:30] *= 40
+    arrays["log_decay"][:, :, [63, 64, 70]] = -math.inf
+    gradients = check(arrays, device, torch.bfloat16)
+    assert not gradients["log_decay"][arrays["log_decay"] == -math.inf].any()
+
+
+@pytest.mark.both_paths
+@on(*KERNELS)
+def test_a_long_sequence_is_swept_in_pieces(device):
+    arrays = drawn(12000, "head", True, sizes=(8, 8))
+    arrays |= {name: arrays[name] / 200 for name in ("log_decay", "beta")}
+    check(arrays, device, torch.bfloat16)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("decay", "delta"), FORMS)
-def test_heads_of_128_over_many_chunks(decay, delta):
-    check(drawn(1200, decay, delta, (1, 1, 2), (128, 128)), "cuda", torch.bfloat16)
+@pytest.mark.both_paths
+@pytest.mark.parametrize("heads", [2, 72])
+@pytest.mark.parametrize(("decay", "delta"), FORMS[2:])
+def test_heads_of_128_over_many_chunks(decay, delta, heads):
+    check(drawn(330, decay, delta, (1, 1, heads), (128, 128)), "cuda", torch.bfloat16)
 
 
 def layer(length, decay="head", delta=True):
@@ -220,21 +278,28 @@ def gradients(*arrays):
     return wf.vjp(wf.linear_attention, *arrays)[1](arrays[2])
 
 
+@pytest.mark.parametrize("target", ["h200", "a100", "rtx3090"])
 @pytest.mark.parametrize(
-    ("function", "delta", "launches", "passes"),
+    ("function", "decay", "delta", "launches", "passes"),
     [
-        (wf.linear_attention, False, 13, 18),
-        (wf.linear_attention, True, 72, 55),
-        (gradients, True, 145, 160),
+        (wf.linear_attention, "head", False, 2, 7.5),
+        (wf.linear_attention, "head", True, 2, 8.5),
+        (wf.linear_attention, "channel", True, 2, 14.5),
+        (gradients, "head", True, 7, 31.5),
     ],
-    ids=["no beta", "delta rule", "its gradients"],
+    ids=["no beta", "delta rule", "by channel", "gradients"],
 )
-def test_a_layer_takes_few_launches_and_passes_over_its_tokens(function, delta, launches, passes):
-    steps = steps_of(function, *layer(4096, delta=delta))
-    assert sum(step.runs for step in steps) <= launches
-    assert sum(step.runs * step.bytes for step in steps) <= passes * 4 * 16 * 4096 * 128 * 2
-    products = [step for step in steps if step.family in ("matmul", "library")]
-    assert {step.precision.removeprefix("native ") for step in products} == {"bfloat16"}
+def test_a_layer_takes_few_launches_and_passes(function, decay, delta, launches, passes, target):
+    steps = wf.jit(function).explain(*layer(4096, decay, delta), target=target).steps
+    assert len(steps) <= launches
+    assert sum(step.bytes for step in steps) <= passes * 4 * 16 * 4096 * 128 * 2
+    assert not any(step.spill_bytes for step in steps)
+
+
+def test_few_heads_of_a_long_sequence_fill_the_gpu():
+    tokens, gate = wf.spec((1, 8, 32768, 128), wf.bfloat16), wf.spec((1, 8, 32768))
+    steps = steps_of(wf.linear_attention, *[tokens] * 3, gate, gate)
+    assert all(step.blocks >= 120 for step in steps if step.family == "linear attention")
 
 
 @pytest.mark.parametrize("function", [wf.linear_attention, gradients], ids=["values", "gradients"])

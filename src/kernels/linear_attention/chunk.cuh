@@ -42,10 +42,13 @@ struct Span {
   int loaded_end;  // the tokens after the last packed sequence count as zeros
   int chunk;       // its place in the arrays that have an entry for each chunk of each head
 
+  WF_DEVICE int loaded() const { return loaded_end - first; }
   WF_DEVICE int chunks() const { return (end - first + chunk_length - 1) / chunk_length; }
   WF_DEVICE Span after(int count, int heads) const {
     return {batch, head, first + count * chunk_length, end, loaded_end, chunk + count * heads};
   }
+  /// In an array with so many rows for each chunk.
+  WF_DEVICE long long first_row(long long rows) const { return chunk * rows; }
   /// In an array of [batch, heads, tokens, columns].
   template <class T>
   WF_DEVICE T* row(T* array, const long long* strides, int number) const {
@@ -84,17 +87,27 @@ WF_DEVICE Span chunk_at(const Body& body, int chunk) {
   return all.after(slot - body.heads.quotient(all.chunk), body.heads.divisor);
 }
 
-/// Starts loading a tile from row `first` of a matrix. Its rows from `end` on count as zeros.
+/// Starts loading a chunk of one of an array's matrices, from `column` on.
 template <int Threads, class Tile>
-WF_DEVICE void load_tile(Tile& tile, const auto& from, int matrix, int first = 0,
-                         int end = chunk_length, int column = 0) {
+WF_DEVICE void load_tokens(Tile& tile, const auto& from, int matrix, const Span& span, int column = 0) {
   using Loader = CopyLoader<Threads>;
   auto map = from.map;
-  map.rows = end;
+  map.rows = span.loaded_end;
   const unsigned byte = 2 * column + Loader::first_byte();
   const char* source =
-      Loader::address(map, from.corner(0, first + Loader::first_row(), matrix), byte);
-  Loader::template load_rows<Tile::rows, Tile::panels>(tile, 0, map, source, byte, first, 0);
+      Loader::address(map, from.corner(0, span.first + Loader::first_row(), matrix), byte);
+  Loader::template load_rows<Tile::rows, Tile::panels>(tile, 0, map, source, byte, span.first, 0);
+}
+
+/// The same for a square of a dense array that a kernel here has made, of which so many rows exist.
+template <int Threads, int Columns = panel_width, class T>
+WF_DEVICE void load_square(SharedTile<T, chunk_length, panel_width>& tile, const T* array,
+                           long long first_row, int column = 0, int rows = chunk_length) {
+  using Loader = CopyLoader<Threads>;
+  const T* from = array + (first_row + Loader::first_row()) * Columns + (column + Loader::first_byte() / 2);
+  Loader::template each_row<chunk_length>([&](int row, int i) {
+    copy_or_clear<16>(tile.bytes + swizzled(row, Loader::first_byte()), from + i * Loader::rows_at_once * Columns, row < rows);
+  });
 }
 
 /// Once all threads have called this, the tensor cores see what they wrote to shared memory.

@@ -18,13 +18,6 @@ struct Level {
   }
 };
 
-/// A token's gate, or zero if there is no such token.
-WF_DEVICE float gate_at(const auto* gates, const long long* strides, const Span& span, int row,
-                        int channel = 0, bool exists = true) {
-  return load_one(span.row(gates, strides, row) + channel * strides[3],
-                  exists && span.first + row < span.loaded_end);
-}
-
 /// For a head, or for a panel of its key channels. It lies in shared memory.
 template <class Body>
 struct alignas(16) ChunkDecay {
@@ -42,10 +35,12 @@ struct alignas(16) ChunkDecay {
     const int first = lane_index() / apart * count, column = apart * warp + lane_index() % apart;
     float own[count] = {};
     if constexpr (Body::decays) {
-      WF_UNROLL for (int i = 0; i < count; ++i) {
-        const int channel = Body::by_channel ? first_channel + column : 0;
-        const float term = gate_at(body.log_decay, body.log_decay_strides, span, first + i, channel,
-                                   channel < body.key_size);
+      const auto& strides = body.log_decay_strides;
+      const int channel = Body::by_channel ? first_channel + column : 0;
+      const auto* from = span.row(body.log_decay, strides, first) + channel * strides[3];
+      const int tokens = channel < body.key_size ? span.loaded() - first : 0;
+      WF_UNROLL for (int i = 0; i < count; ++i, from = opaque(from + strides[2])) {
+        const float term = load_one(from, i < tokens);
         own[i] = (i > 0 ? own[i - 1] : 0) + max_nan(term * 1.44269504F, reset);
       }
     }
@@ -106,7 +101,8 @@ struct alignas(16) ChunkDecay {
 template <class Body>
 WF_DEVICE void read_beta(RowVector<float>& beta, const Body& body, const Span& span, unsigned warp) {
   WF_UNROLL for (int r = 0; r < 2; ++r) {
-    if constexpr (Body::delta) beta[r] = gate_at(body.beta, body.beta_strides, span, row_of(warp, r));
+    const int row = row_of(warp, r);
+    if constexpr (Body::delta) beta[r] = load_one(span.row(body.beta, body.beta_strides, row), row < span.loaded());
   }
 }
 

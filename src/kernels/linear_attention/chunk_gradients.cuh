@@ -55,18 +55,16 @@ struct ChunkGradients {
   const unsigned warp = warp_index();
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
 
-  WF_DEVICE void load_tokens(Square& tile, const auto& from, int of, int column) const {
-    load_tile<threads>(tile, from, of, span.first, span.loaded_end, column);
-  }
-
   WF_DEVICE void load(Stage& stage, int first) const {
-    if (first < body.value_size) {
-      load_tokens(stage.d_out, body.d_out, matrix, first);
-      load_tokens(stage.u, body.u, matrix, first);
-      if constexpr (delta) load_tokens(stage.dx, body.dx, matrix, first);
-      load_tile<threads>(stage.state, body.states, span.chunk, first, body.value_size, first_channel);
-      load_tile<threads>(stage.flow, body.flows, span.chunk, first, body.value_size, first_channel);
-    }
+    if (first >= body.value_size) return commit_copies();
+    load_tokens<threads>(stage.d_out, body.d_out, matrix, span, first);
+    load_tokens<threads>(stage.u, body.u, matrix, span, first);
+    if constexpr (delta) load_tokens<threads>(stage.dx, body.dx, matrix, span, first);
+    const auto load_state = [&](Square& to, const auto* from) {
+      load_square<threads, Body::key_columns>(to, from, span.first_row(body.value_size) + first,
+                                              first_channel, body.value_size - first);
+    };
+    load_state(stage.state, body.states), load_state(stage.flow, body.flows);
     commit_copies();
   }
 
@@ -122,7 +120,7 @@ struct ChunkGradients {
   }
 
   /// The products that sum over the chunk's tokens.
-  WF_DEVICE void pass_pairs(const Operand& da, const Operand& dl, const RowVector<float>& beta,
+  WF_DEVICE void pass_pairs(Operand da, Operand dl, const RowVector<float>& beta,
                             SquareSums& dq, SquareSums& dr, SquareSums& dk) const {
     Afterwards& then = shared.then;
     Level level{0};
@@ -131,6 +129,8 @@ struct ChunkGradients {
         store_operand<Body::warp_specialized>(to, warp, tile_of<Operand>(value));
       };
       const auto& decay = then.decay;
+      fence_registers(da);  // or it would be kept unpacked
+      if constexpr (delta) fence_registers(dl);
       store(then.da, [&](auto cell) { return decay.for_pair(da.get(cell), level, cell, warp); });
       if constexpr (delta)
         store(then.dl, [&](auto cell) { return decay.for_pair(dl.get(cell), level, cell, warp); });
@@ -199,8 +199,8 @@ struct ChunkGradients {
   }
 
   WF_DEVICE void run() const {
-    load_tokens(shared.queries, body.q, body.q_group.quotient(matrix), first_channel);
-    load_tokens(shared.keys, body.k, body.k_group.quotient(matrix), first_channel);
+    load_tokens<threads>(shared.queries, body.q, body.q_group.quotient(matrix), span, first_channel);
+    load_tokens<threads>(shared.keys, body.k, body.k_group.quotient(matrix), span, first_channel);
     load(shared.stages[0], 0), load(shared.stages[1], panel_width);
     RowVector<float> beta = {};
     read_beta(beta, body, span, warp);

@@ -52,8 +52,8 @@ struct ChunkPairs {
     const int first = panel * panel_width;
     shared.decay.add_up(body, span, warp, first);
     wait_for_copies(), sync_block();
-    const auto q = MmaSync::load_rows(SharedOperand<Square>::of(shared.queries.address().panel(panel)), warp);
-    const auto k = MmaSync::load_rows(SharedOperand<Square>::of(shared.keys.address().panel(panel)), warp);
+    auto q = MmaSync::load_rows(SharedOperand<Square>::of(shared.queries.address().panel(panel)), warp);
+    auto k = MmaSync::load_rows(SharedOperand<Square>::of(shared.keys.address().panel(panel)), warp);
     const auto keep = [&](auto* array, auto value) {  // all three have the same strides
       store_tokens(tile_of(value), warp, span, array, body.writes_strides, first, body.key_size);
     };
@@ -65,6 +65,7 @@ struct ChunkPairs {
       write(factors.whole + first + column, fast_exp2(decay.log_over(0, chunk_length, column)));
 
     WF_NO_UNROLL for (Level level{0}; level.half < chunk_length; level = level.next()) {
+      fence_registers(q), fence_registers(k);  // or they would be kept unpacked
       const SquareSums by = decay.token_factors(level, warp);
       auto queries = tile_of<Operand>([&](auto cell) { return q.get(cell) * by[cell]; });
       auto keys = tile_of<Operand>([&](auto cell) { return k.get(cell) * by[cell]; });
@@ -139,7 +140,7 @@ struct ChunkPairs {
   WF_DEVICE void store_square(typename Body::Element* squares, const SquareSums& from,
                               float scale) const {
     WF_UNROLL for (int r = 0; r < 2; ++r) {
-      const long long row = static_cast<long long>(span.chunk) * chunk_length + row_of(warp, r);
+      const long long row = span.first_row(chunk_length) + row_of(warp, r);
       from.store_row(r, squares + row * chunk_length, chunk_length,
                      [&](float x) { return x * scale; });
     }
@@ -147,8 +148,8 @@ struct ChunkPairs {
 
   WF_DEVICE void run() const {
     const int matrix = span.batch * body.heads.divisor + span.head;
-    load_tile<threads>(shared.queries, body.q, body.q_group.quotient(matrix), span.first, span.loaded_end);
-    load_tile<threads>(shared.keys, body.k, body.k_group.quotient(matrix), span.first, span.loaded_end);
+    load_tokens<threads>(shared.queries, body.q, body.q_group.quotient(matrix), span);
+    load_tokens<threads>(shared.keys, body.k, body.k_group.quotient(matrix), span);
     RowVector<float> beta = {};
     read_beta(beta, body, span, warp);
     const float scale = scale_of(body);

@@ -48,13 +48,22 @@ struct ChunkSweep {
   static_assert(sizeof(Shared) <= Body::shared_bytes);
 
   const Body& body;
-  const int pair = body.slabs.quotient(block_index());  // of a sequence and a head
-  const int sequence = body.heads.quotient(pair);
+  const int pair = body.slabs.quotient(block_index());  // of a piece and a head
+  const int piece = body.heads.quotient(pair);          // among those of all sequences
   const int first_value = body.slabs.remainder(block_index()) * Stage::Values::columns;
-  const Span all = sequence_at(body, sequence, body.heads.remainder(pair));
+  const Span all = own_piece();
   const int chunks = all.chunks();
   const unsigned warp = warp_index();
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+
+  /// A long sequence may be cut into pieces, which each have a state of their own.
+  WF_DEVICE Span own_piece() const {
+    const Span whole = sequence_at(body, body.pieces.quotient(piece), body.heads.remainder(pair));
+    const int each = body.pieces.quotient(whole.chunks() + body.pieces.divisor - 1);
+    Span own = whole.after(minimum(body.pieces.remainder(piece) * each, whole.chunks()), body.heads.divisor);
+    own.end = minimum(whole.end, own.first + each * chunk_length);
+    return own;
+  }
 
   WF_DEVICE Span span_at(int step) const {
     return all.after(Body::reverse ? chunks - 1 - step : step, body.heads.divisor);
@@ -67,16 +76,13 @@ struct ChunkSweep {
     Stage& stage = shared.stages[slot];
     const Span span = span_at(step);
     const int matrix = span.batch * body.heads.divisor + span.head;
-    const auto tokens = [&](auto& tile, const auto& from, int of, int column = 0) {
-      load_tile<threads>(tile, from, of, span.first, span.loaded_end, column);
-    };
-    tokens(stage.writes(), body.writes, body.k_group.quotient(matrix));
-    tokens(stage.values(), body.values, matrix, first_value);
-    if constexpr (has_reads) tokens(stage.reads(), body.reads, matrix);
-    if constexpr (delta) load_tile<threads>(stage.inverse(), body.inverse, span.chunk);
+    load_tokens<threads>(stage.writes(), body.writes, body.k_group.quotient(matrix), span);
+    load_tokens<threads>(stage.values(), body.values, matrix, span, first_value);
+    if constexpr (has_reads) load_tokens<threads>(stage.reads(), body.reads, matrix, span);
+    if constexpr (delta) load_square<threads>(stage.inverse(), body.inverse, span.first_row(chunk_length));
     if constexpr (has_queries) {
-      tokens(stage.queries(), body.q, body.q_group.quotient(matrix));
-      load_tile<threads>(stage.scores(), body.scores, span.chunk);
+      load_tokens<threads>(stage.queries(), body.q, body.q_group.quotient(matrix), span);
+      load_square<threads>(stage.scores(), body.scores, span.first_row(chunk_length));
     }
     using Vector = Pack<float, 4>;
     static_assert(sizeof(Factors<Body>) <= threads * sizeof(Vector));
@@ -108,8 +114,8 @@ struct ChunkSweep {
 
   /// Calls `use(element, address)` for each element of the state that exists.
   WF_DEVICE void each_in_memory(State& state, auto* array, const long long* strides, auto use) const {
-    if (sequence >= body.sequences) return;
-    array += sequence * strides[0] + all.head * strides[1];
+    if (body.pieces.quotient(piece) >= body.sequences) return;
+    array += piece * strides[0] + all.head * strides[1];
     WF_UNROLL for (const auto cell : state.cells()) {
       const int value = first_value + cell.row(warp);
       if (value < body.value_size && cell.column() < body.key_size)
@@ -120,7 +126,7 @@ struct ChunkSweep {
   WF_DEVICE void keep_state(const State& state, int step) const {
     WF_UNROLL for (int r = 0; r < 2; ++r) {
       const int value = first_value + row_of(warp, r);
-      const long long row = static_cast<long long>(span_at(step).chunk) * body.value_size + value;
+      const long long row = span_at(step).first_row(body.value_size) + value;
       state.store_row(r, body.states + row * Body::key_columns,
                       value < body.value_size ? Body::key_columns : 0, [](float x) { return x; });
     }

@@ -45,7 +45,8 @@ const Reader* reader_for(std::string_view port) {
     return buffer.alignment >= itemsize(buffer.dtype) && buffer.layout == Layout::row_major(shape);
   }};
   if (is_among<std::string_view>(port, {"log_decay", "beta", "first"})) return &strided;
-  return is_among<std::string_view>(port, {"ends", "scale", "factors"}) ? &dense : &tma_row_reader;
+  const bool is_dense = is_among<std::string_view>(port, {"ends", "scale", "factors", "scores", "inverse", "states", "flows"});
+  return is_dense ? &dense : &tma_row_reader;
 }
 
 struct ChunkBlock {
@@ -63,7 +64,7 @@ ChunkBlock sweep_block(ChunkKernel kernel, const ChunkedCall& call, const Gpu& g
   const auto with = [&](int warpgroups, int depth, int resident = 1) {
     const int keys = (1 + queries + (call.by_channel ? delta : 0)) * call.key_columns() / 64;
     const int stage = (keys + warpgroups + queries + delta) * square_bytes + call.factor_bytes();
-    const std::int64_t pairs = (call.sequences + (call.packed ? 1 : 0)) * call.heads;
+    const std::int64_t pairs = (call.sequences + (call.packed ? 1 : 0)) * call.pieces * call.heads;
     return ChunkBlock{pairs * ceil_div(call.value_size, 64 * warpgroups), depth * stage, resident, warpgroups, depth};
   };
   std::vector<ChunkBlock> menu{with(1, 4), with(1, 3), with(1, 2), with(1, 1)};
@@ -170,6 +171,7 @@ Step chunk_step(const Task& task, const Node& node, const ChunkConfig& config) {
     constant("has_first", operand_at(node, "first") != nullptr);
     constant("warpgroups", block.warpgroups);
     constant("depth", block.depth);
+    arguments.divider("pieces", int32, call.pieces);
     arguments.divider("slabs", int32, ceil_div(call.value_size, 64 * block.warpgroups));
   } else {
     constant("decays", call.decays);

@@ -1,4 +1,7 @@
 // Restates linear attention and its gradient as kernels, and the little array math between them.
+#include <algorithm>
+#include <ranges>
+
 #include "gradient/composite.hpp"
 #include "graph/views.hpp"
 #include "kernels/linear_attention/chunks.hpp"
@@ -26,11 +29,26 @@ Expr sum_heads(const Expr& x, std::int64_t heads) {
   return all[1] == heads ? x : sum(reshape(x, {all[0], heads, -1, all[2], all[3]}), 2);
 }
 
+/// Too few sweeps for the GPU each become several. That takes a sweep more, of a wider state, and a
+/// small product for each piece.
+std::int64_t count_pieces(const ChunkedCall& call, const Gpu& gpu) {
+  const std::int64_t slabs = ceil_div(call.value_size, 64), wider = slabs + call.key_columns() / 64;
+  const std::int64_t chunks = ceil_div(call.batch * call.length, call.sequences * chunk_length);
+  const auto steps = [&](std::int64_t pieces) {
+    const auto sweep = [&](std::int64_t blocks) {
+      return ceil_div(chunks, pieces) * ceil_div(call.sequences * call.heads * pieces * blocks, gpu.sm_count);
+    };
+    constexpr int for_product = 8;  // two launches
+    return sweep(slabs) + (pieces > 1 ? sweep(wider) + for_product * (pieces + 1) : 0);
+  };
+  return std::ranges::min(std::views::iota(1, 33), {}, steps);
+}
+
 /// The kernels have a state for each head of the result. So where several query heads share a value
 /// head, they each get a copy of it.
 class ChunkedAttention {
  public:
-  explicit ChunkedAttention(const nn::LinearOperands& given) : given_(given), x_(given) {
+  ChunkedAttention(const nn::LinearOperands& given, const Gpu& gpu) : given_(given), x_(given) {
     const std::int64_t heads = std::max(x_.q.shape()[1], x_.v.shape()[1]);
     for (Expr* array : {&x_.v, &x_.state}) *array = repeat_heads(*array, heads);
     for (std::optional<Expr>* gate : {&x_.log_decay, &x_.beta}) {
@@ -49,6 +67,7 @@ class ChunkedAttention {
              .by_channel = x_.log_decay && x_.log_decay->shape()[3] > 1,
              .delta = x_.beta.has_value(),
              .fixed_scale = constant_value(x_.scale).value_or(1)};
+    call_.pieces = count_pieces(call_, gpu);
   }
 
   const ChunkedCall& call() const { return call_; }
@@ -143,15 +162,41 @@ class ChunkedAttention {
     return made;
   }
 
-  ChunkArrays sweep(ChunkKernel kernel, ChunkArrays operands, const Expr& values, const Expr& first) const {
+  /// One launch, from each piece's first state. Columns of that beyond the values' meet zeros.
+  ChunkArrays sweep_pieces(ChunkKernel kernel, ChunkArrays operands, const Expr& values, const Expr& first) const {
+    ChunkedCall call = call_;
+    call.value_size = first.shape()[3];
     if (kernel == ChunkKernel::replay) operands.erase("q"), operands.erase("scores");
     operands.insert({{"values", values.node()},
                      {"first", constant_value(first) == 0.0 ? nullptr : first.node()},
                      {"ends", node_if_any(x_.ends)}});
-    return chunk_kernel(kernel, call_, operands,
-                        {tokens("results", call_.value_size),
-                         matrices("states", call_.value_size, call_.key_columns()),
+    return chunk_kernel(kernel, call, operands,
+                        {tokens("results", call.value_size),
+                         matrices("states", call.value_size, call.key_columns()),
                          {"last", {first.shape(), float32}}});
+  }
+
+  /// A piece takes a state S to N + M S. From the state [0 I], a sweep ends with [N M].
+  ChunkArrays sweep(ChunkKernel kernel, const ChunkArrays& operands, const Expr& values, const Expr& first) const {
+    const std::int64_t pieces = call_.pieces, rows = call_.key_size, columns = call_.value_size;
+    if (pieces == 1) return sweep_pieces(kernel, operands, values, first);
+    const bool reverse = kernel == ChunkKernel::backward;
+    const auto by_piece = [&](const NodePtr& x) {
+      return reshape(Expr(x), {call_.sequences, pieces, call_.heads, rows, -1});
+    };
+    const Expr basis = astype(expand_dims(arange(rows), 1) + columns == arange(columns + rows), float32);
+    const Shape batch{call_.sequences * pieces, call_.heads};
+    const Expr maps = by_piece(sweep_pieces(reverse ? kernel : ChunkKernel::replay, operands, values,
+                     broadcast_to(basis, with_matrix(batch, rows, columns + rows)))["last"]);
+    Exprs firsts{first};
+    while (std::ssize(firsts) < pieces) {
+      const Expr map = maps(Slice{}, reverse ? pieces - std::ssize(firsts) : std::ssize(firsts) - 1);
+      firsts.push_back(map(ellipsis, Slice{0, columns}) + matmul(map(ellipsis, Slice{columns}), firsts.back()));
+    }
+    if (reverse) std::ranges::reverse(firsts);
+    ChunkArrays swept = sweep_pieces(kernel, operands, values, reshape(stack(firsts, 1), with_matrix(batch, rows, columns)));
+    swept["last"] = by_piece(swept["last"])(Slice{}, reverse ? 0 : pieces - 1).node();
+    return swept;
   }
 
   nn::LinearOperands given_, x_;
@@ -161,7 +206,7 @@ class ChunkedAttention {
 Nodes fuse_linear_attention(const Nodes& outputs, const Signature&, const Gpu& gpu) {
   return expand_composites(outputs, [&](const Node& node) {
     const ScopedValue cast(autocast_type(), {});
-    const ChunkedAttention attention(nn::LinearOperands::of(node));
+    const ChunkedAttention attention(nn::LinearOperands::of(node), gpu);
     if (!chunk_kernels_take(attention.call(), gpu)) return by_definition(node);
     if (name(node) == nn::linear_name) return attention.values();
     return attention.gradients(Expr(node.operands.end()[-2]), Expr(node.operands.back()));
