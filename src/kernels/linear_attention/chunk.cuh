@@ -117,15 +117,27 @@ WF_DEVICE void publish_tiles() {
   sync_block();
 }
 
-/// Writes the warp's rows of a chunk to an array of tokens, from `column` on. Its rows have `size`
-/// columns, and room for a whole last vector.
-WF_DEVICE void store_tokens(const SquareSums& tile, unsigned warp, const Span& span, auto* array,
-                            const long long* strides, int column, int size) {
-  WF_UNROLL for (int r = 0; r < 2; ++r) {
-    const int row = row_of(warp, r);
-    tile.store_row(r, span.row(array, strides, row) + column,
-                   span.first + row < span.end ? size - column : 0, [](float x) { return x; });
+/// Writes a warp's rows in whole lines, by way of the same rows of a tile. `row_at` gives each
+/// one's address, and only the first so many rows and columns exist, in whole vectors.
+template <class Body>
+WF_DEVICE void store_rows(const SquareOperand<Body>& from, SquareOf<Body>& through, unsigned warp,
+                          auto row_at, int rows = chunk_length, int columns = panel_width) {
+  using Vector = Pack<typename Body::Element, 8>;
+  sync_warp(), store_operand<Body::warp_specialized>(through, warp, from), sync_warp();
+  WF_UNROLL for (int i = 0; i < 4; ++i) {
+    const int row = 16 * warp + 4 * i + lane_index() / 8, column = lane_index() % 8 * 8;
+    const Vector vector = read(through.template at<Vector>(row, 0, column));
+    if (row < rows && column < columns) write(reinterpret_cast<Vector*>(row_at(row) + column), vector);
   }
+}
+
+/// The same for a panel of key channels, in an array of tokens.
+template <class Body>
+WF_DEVICE void store_keys(const Body& body, const SquareOperand<Body>& from, SquareOf<Body>& through,
+                          unsigned warp, const Span& span, auto* array, const long long* strides, int first) {
+  auto* start = span.row(array, strides, 0) + first;
+  store_rows<Body>(from, through, warp, [&](int row) { return start + row * strides[2]; },
+                   span.end - span.first, body.key_size - first);
 }
 
 /// The tile of `value(cell)`.
@@ -138,6 +150,15 @@ WF_DEVICE Tile tile_of(auto value) {
     WF_UNROLL for (const auto pair : tile.pairs()) tile.set(pair, value(pair), value(pair.right()));
   }
   return tile;
+}
+
+template <class Body>
+WF_DEVICE SquareOperand<Body> narrowed(const SquareSums& sums) {
+  return tile_of<SquareOperand<Body>>([&](auto cell) { return sums[cell]; });
+}
+template <class Operand>
+WF_DEVICE Operand times(const Operand& rows, const SquareSums& factors) {
+  return tile_of<Operand>([&](auto cell) { return rows.get(cell) * factors[cell]; });
 }
 
 /// Of floats in shared memory, one for each column. Both of a pair share a load.

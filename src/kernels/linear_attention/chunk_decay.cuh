@@ -1,20 +1,37 @@
-// The decay between the tokens of a chunk. Every factor is the exponential of a sum of log decays,
-// so none exceeds 1, however steep they are.
+// The decay between the tokens of a chunk. No factor overflows, however steep it is.
 #pragma once
 
 #include "chunk.cuh"
 
 namespace wf {
 
+WF_DEVICE float shuffled_xor(float value, int distance) {
+  return bit_cast<float>(shuffle_xor(bit_cast<unsigned>(value), distance));
+}
+
+/// Of those that lie a multiple of `apart` below this one.
+WF_DEVICE float sum_of_lanes_below(float value, int apart) {
+  const auto below = [](float own, int distance) {
+    const auto other = bit_cast<float>(shuffle_up(bit_cast<unsigned>(own), distance));
+    return lane_index() >= distance ? other : 0;
+  };
+  float sum = below(value, apart);
+  WF_UNROLL for (int distance = apart; distance < warp_size; distance *= 2) sum += below(sum, distance);
+  return sum;
+}
+
 /// Any two tokens i > j lie in the two halves of one aligned run: 5 and 6 in 4 to 7, with halves of
-/// two. A *level* is all the pairs with one length of half. That of length 0 is the diagonal.
+/// two. A *level* is all the pairs with one length of half. The *base* level has the lower ones too,
+/// and the diagonal.
 struct Level {
   int half;
+  bool is_base = false;
 
+  WF_DEVICE bool exists() const { return half < chunk_length; }
   WF_DEVICE Level next() const { return {maximum(1, 2 * half)}; }
   WF_DEVICE int start_of_run(int i) const { return half == 0 ? i : i & -2 * half; }
   WF_DEVICE bool has(int i, int j) const {
-    return static_cast<unsigned>(j - start_of_run(i)) < (half == 0 ? 1 : i & half);
+    return static_cast<unsigned>(j - start_of_run(i)) < (is_base ? i - start_of_run(i) + 1 : i & half);
   }
 };
 
@@ -26,6 +43,7 @@ struct alignas(16) ChunkDecay {
   static constexpr int width = Body::by_channel ? panel_width + 8 : 1;  // padded for the banks
 
   float sums[chunk_length + 1][width];  // of the tokens before each
+  int base_halves[Body::by_channel ? 4 : 1];  // that each warp's channels allow
 
   /// For all 128 threads, and a barrier must follow.
   WF_DEVICE void add_up(const Body& body, const Span& span, unsigned warp, int first_channel) {
@@ -44,56 +62,66 @@ struct alignas(16) ChunkDecay {
         own[i] = (i > 0 ? own[i - 1] : 0) + max_nan(term * 1.44269504F, reset);
       }
     }
-    const auto below = [](float value, int distance) {
-      const auto other = bit_cast<float>(shuffle_up(bit_cast<unsigned>(value), distance));
-      return lane_index() >= distance ? other : 0;
-    };
-    float before = below(own[count - 1], apart);
-    WF_UNROLL for (int step = apart; step < warp_size; step *= 2) before += below(before, step);
+    if constexpr (Body::by_channel) write_base_half(own, warp);
+    const float before = sum_of_lanes_below(own[count - 1], apart);
     if (first == 0) write(&sums[0][column], 0.0F);
     WF_UNROLL for (int i = 0; i < count; ++i) write(&sums[first + i + 1][column], before + own[i]);
   }
 
-  /// Over the tokens from `first` to before `end`, in the cell's column.
-  WF_DEVICE float over(int first, int end, Cell<panel_width> cell) const {
-    if constexpr (Body::by_channel) {
-      return fast_exp2(at_column(sums[end], cell) - at_column(sums[first], cell));
-    } else {
-      return fast_exp2(log_over(first, end, 0));
-    }
-  }
-  WF_DEVICE float log_over(int first, int end, int column) const {
+  /// Of the tokens from `first` to before `end`.
+  WF_DEVICE float log_over(int first, int end, int column = 0) const {
     return read(&sums[end][column]) - read(&sums[first][column]);
   }
+  WF_DEVICE float log_over(int first, int end, Cell<panel_width> cell) const {
+    if constexpr (!Body::by_channel) return log_over(first, end);
+    return at_column(sums[end], cell) - at_column(sums[first], cell);
+  }
   WF_DEVICE float since_start(Cell<panel_width> cell, unsigned warp) const {
-    return over(0, cell.row(warp) + 1, cell);
+    return fast_exp2(log_over(0, cell.row(warp) + 1, cell));
   }
   WF_DEVICE float until_end(Cell<panel_width> cell, unsigned warp) const {
-    return over(cell.row(warp) + 1, chunk_length, cell);
+    return fast_exp2(log_over(cell.row(warp) + 1, chunk_length, cell));
   }
 
-  // The decay between two tokens is in three factors: one for each token's channel, and one for the
-  // pair. That of a head needs only the last, and has one level for all pairs. That of a channel
-  // must be inside the product, so both tokens are decayed to the middle of their run.
-
-  static constexpr int levels = Body::by_channel ? 7 : 1;
-
-  WF_DEVICE SquareSums token_factors(Level level, unsigned warp) const {
+  /// A head's, from the token of each column to that of each row. It is zero unless that is at
+  /// least `gap` later.
+  WF_DEVICE SquareSums between_tokens(unsigned warp, int gap) const {
     return tile_of([&](auto cell) {
-      const int row = cell.row(warp);
-      const int middle = level.start_of_run(row) + maximum(level.half, 1);
-      return Body::by_channel ? over(minimum(row + 1, middle), maximum(row + 1, middle), cell) : 1;
+      const int i = cell.row(warp), j = cell.column();
+      const float factor = Body::decays ? fast_exp2(log_over(j + 1, i + 1)) : 1;
+      return j + gap <= i ? factor : 0;
     });
   }
-  /// Zero unless the pair is of this level.
-  WF_DEVICE float for_pair(float value, Level level, Cell<panel_width> cell, unsigned warp) const {
-    const int i = cell.row(warp), j = cell.column();
-    if constexpr (Body::by_channel) {
-      return level.has(i, j) ? value : 0;
-    } else {
-      const float decayed = Body::decays ? value * over(j + 1, i + 1, cell) : value;
-      return j <= i ? decayed : 0;
+
+  // A channel's decay must be inside the product. So both tokens are decayed to the middle of their
+  // run, and each level takes a product. Above the base, no factor exceeds 1. In it, some pairs lie
+  // on one side of the middle, so its runs are only as long as the type has range for.
+
+  WF_DEVICE void write_base_half(const float (&own)[chunk_length / 2], unsigned warp) {
+    constexpr float range = is_same<typename Body::Element, bfloat16> ? 60 : 2;
+    int longest = 0;
+    WF_UNROLL for (int half = 4; half < chunk_length; half *= 2) {
+      bool is_steep = false;
+      WF_UNROLL for (int first = 0; first < chunk_length / 2; first += half)
+          is_steep |= fabsf(own[first + half - 1] - (first > 0 ? own[first - 1] : 0)) > range;
+      if (vote(is_steep) == 0) longest = half;
     }
+    if (lane_index() == 0) write(base_halves + warp, longest);
+  }
+  WF_DEVICE Level base() const {
+    int half = chunk_length;
+    WF_UNROLL for (const int& own : base_halves) half = minimum(half, read(&own));
+    return {from_first_lane(half), true};
+  }
+  /// For each token's channel, as the later or the earlier one of a pair.
+  template <bool IsLater>
+  WF_DEVICE SquareSums to_middle(Level level, unsigned warp) const {
+    const float most = level.is_base ? -reset : 0;  // for those that have no such pair
+    return tile_of([&](auto cell) {
+      const int row = cell.row(warp);
+      const float log = log_over(level.start_of_run(row) + maximum(level.half, 1), row + 1, cell);
+      return fast_exp2(min_nan(IsLater ? log : -log, most));
+    });
   }
 };
 

@@ -29,13 +29,11 @@ struct ChunkGradients {
   /// What takes the stages' place once the values have passed.
   struct Afterwards {
     union {
-      struct {
-        Square da, dl, queries, keys, reads;  // of one level
-      };
-      Terms later;
+      Square squares[5];  // operands
+      Terms later;        // Q dQ + R dR - K dK
     };
+    alignas(16) Terms written;  // the part of K dK that is from the next state
     Decay decay;
-    alignas(16) Terms written;
   };
   struct Shared {
     Square queries, keys;
@@ -44,6 +42,7 @@ struct ChunkGradients {
       Afterwards then;
     };
     float carried[panel_width];  // for each channel, the sum of S dS'
+    Select<Body::by_channel, char, Decay> early_decay;  // a head's is small enough to find at once
   };
   static_assert(sizeof(Shared) <= Body::shared_bytes);
 
@@ -54,6 +53,14 @@ struct ChunkGradients {
   const int matrix = span.batch * body.heads.divisor + span.head;
   const unsigned warp = warp_index();
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+
+  WF_DEVICE Decay& decay() const {
+    if constexpr (Body::by_channel) {
+      return shared.then.decay;
+    } else {
+      return shared.early_decay;
+    }
+  }
 
   WF_DEVICE void load(Stage& stage, int first) const {
     if (first >= body.value_size) return commit_copies();
@@ -112,43 +119,68 @@ struct ChunkGradients {
     }
   }
 
-  /// Adds `by` times what `start` multiplies.
-  static WF_DEVICE void add_product(SquareSums& to, const SquareSums& by, auto start) {
-    SquareSums product;
-    Mma::fence(product), start(product), Mma::commit(), Mma::wait(product);
-    WF_UNROLL for (const auto cell : to.cells()) to[cell] = fmaf(by[cell], product[cell], to[cell]);
+  // The products that sum over the chunk's tokens. They leave out the diagonal.
+
+  WF_DEVICE void store(Square& to, auto value) const {
+    store_operand<Body::warp_specialized>(to, warp, tile_of<Operand>(value));
   }
 
-  /// The products that sum over the chunk's tokens.
-  WF_DEVICE void pass_pairs(Operand da, Operand dl, const RowVector<float>& beta,
-                            SquareSums& dq, SquareSums& dr, SquareSums& dk) const {
-    Afterwards& then = shared.then;
-    Level level{0};
-    WF_NO_UNROLL for (int i = 0; i < Decay::levels; ++i, level = level.next()) {
-      const auto store = [&](Square& to, auto value) {
-        store_operand<Body::warp_specialized>(to, warp, tile_of<Operand>(value));
+  WF_DEVICE void pass_pairs_by_head(const Operand& da, const Operand& dl, const RowVector<float>& beta,
+                                    SquareSums& dq, SquareSums& dr, SquareSums& dk) const {
+    auto& [of_queries, of_keys, of_reads, spare, other_spare] = shared.then.squares;
+    const SquareSums by = decay().between_tokens(warp, 1);
+    store(of_queries, [&](auto cell) { return da.get(cell) * by[cell]; });
+    if constexpr (delta) {
+      store(of_reads, [&](auto cell) { return dl.get(cell) * by[cell]; });
+      store(of_keys, [&](auto cell) { return dl.get(cell) * by[cell] * beta[cell.own_row()]; });
+    }
+    publish_tiles<Body>();
+    Mma::fence(dq, dk);
+    multiply(dq, of_queries, shared.keys, true);
+    multiply<true>(dk, of_queries, shared.queries, true);
+    if constexpr (delta) {
+      Mma::fence(dr);
+      multiply(dr, of_reads, shared.keys, true);
+      multiply<true>(dk, of_keys, shared.keys, true);
+    }
+    Mma::commit(), Mma::wait(dq, dk);
+    if constexpr (delta) fence_registers(dr);
+    sync_block();
+  }
+
+  WF_DEVICE void pass_pairs_by_channel(Operand da, Operand dl, const RowVector<float>& beta,
+                                       SquareSums& dq, SquareSums& dr, SquareSums& dk) const {
+    auto& [of_queries, of_reads, queries, keys, reads] = shared.then.squares;
+    WF_NO_UNROLL for (Level level = decay().base(); level.exists(); level = level.next()) {
+      const auto store_level = [&](Square& to, Operand& pairs) {
+        fence_registers(pairs);  // or they would be kept unpacked
+        store(to, [&](auto cell) {
+          const int i = cell.row(warp), j = cell.column();
+          return level.has(i, j) && i != j ? pairs.get(cell) : 0;
+        });
       };
-      const auto& decay = then.decay;
-      fence_registers(da);  // or it would be kept unpacked
-      if constexpr (delta) fence_registers(dl);
-      store(then.da, [&](auto cell) { return decay.for_pair(da.get(cell), level, cell, warp); });
-      if constexpr (delta)
-        store(then.dl, [&](auto cell) { return decay.for_pair(dl.get(cell), level, cell, warp); });
-      const SquareSums by = decay.token_factors(level, warp);
-      const Operand q = rows_of(shared.queries);
-      store(then.queries, [&](auto cell) { return q.get(cell) * by[cell]; });
+      store_level(of_queries, da);
+      if constexpr (delta) store_level(of_reads, dl);
+      SquareSums by = decay().template to_middle<false>(level, warp);
       const Operand k = rows_of(shared.keys);
-      store(then.keys, [&](auto cell) { return k.get(cell) * by[cell]; });
-      if constexpr (delta)
-        store(then.reads, [&](auto cell) { return k.get(cell) * by[cell] * beta[cell.own_row()]; });
+      store(keys, [&](auto cell) { return k.get(cell) * by[cell]; });
+      by = decay().template to_middle<true>(level, warp);
+      if constexpr (delta) store(reads, [&](auto cell) { return k.get(cell) * by[cell] * beta[cell.own_row()]; });
+      const Operand q = rows_of(shared.queries);
+      store(queries, [&](auto cell) { return q.get(cell) * by[cell]; });
       publish_tiles<Body>();
 
-      add_product(dq, by, [&](auto& sums) { multiply(sums, then.da, then.keys, false); });
-      if constexpr (delta)
-        add_product(dr, by, [&](auto& sums) { multiply(sums, then.dl, then.keys, false); });
-      add_product(dk, by, [&](auto& sums) {
-        multiply<true>(sums, then.da, then.queries, false);
-        if constexpr (delta) multiply<true>(sums, then.dl, then.reads, true);
+      const auto add = [&](SquareSums& to, auto start) {
+        SquareSums product;
+        Mma::fence(product), start(product), Mma::commit(), Mma::wait(product);
+        WF_UNROLL for (const auto cell : to.cells()) to[cell] = fmaf(by[cell], product[cell], to[cell]);
+      };
+      add(dq, [&](auto& sums) { multiply(sums, of_queries, keys, false); });
+      if constexpr (delta) add(dr, [&](auto& sums) { multiply(sums, of_reads, keys, false); });
+      add(dk, [&](auto& sums) {
+        multiply<true>(sums, of_queries, queries, false);
+        if constexpr (delta) multiply<true>(sums, of_reads, reads, true);
+        by = decay().template to_middle<false>(level, warp);
       });
       sync_block();
     }
@@ -172,30 +204,42 @@ struct ChunkGradients {
     }
   }
 
-  /// A token's log decay is in the factors of every later token, and in all that the next state
-  /// has. A thread takes a channel, or else a token of the head.
-  WF_DEVICE void store_decay_gradient() const {
-    const Afterwards& then = shared.then;
-    const int own = thread_index(), column = Body::by_channel ? own : 0;
-    if (own >= chunk_length) return;
-    float total = 0;
-    WF_UNROLL for (int i = 0; i < (Body::by_channel ? 1 : panel_width); ++i)
-        total += read(shared.carried + column + i);
-    total *= fast_exp2(then.decay.log_over(0, chunk_length, column));
-    WF_UNROLL_BY(16) for (int row = 0; row < chunk_length; ++row) total += read(&then.written[row][column]);
-    const auto store = [&](int row, int place) {
-      // Past a reset, what is left is rounding.
-      const bool resets = then.decay.log_over(row, row + 1, column) < Decay::reset + 1;
-      if (span.first + row >= span.end) return;
-      write(span.row(body.d_log_decay, body.d_log_decay_strides, row) + place * body.d_log_decay_strides[3],
-            resets ? 0 : total);
-    };
-    WF_UNROLL_BY(16) for (int row = chunk_length - 1; row >= 0; --row) {
-      const float term = read(&then.later[row][column]);
-      total += Body::by_channel || row >= own ? term : 0;
-      if (Body::by_channel && first_channel + own < body.key_size) store(row, first_channel + own);
+  // A token's log decay is in the factors of every later token, and in all that the next state has.
+
+  WF_DEVICE void store_decay_gradient(int row, int column, int place, float total) const {
+    const bool resets = decay().log_over(row, row + 1, column) < Decay::reset + 1;  // the rest is rounding
+    const auto& strides = body.d_log_decay_strides;
+    if (span.first + row < span.end)
+      write(span.row(body.d_log_decay, strides, row) + place * strides[3], resets ? 0 : total);
+  }
+
+  /// Two lanes take the two halves of a channel's tokens.
+  WF_DEVICE void sum_terms_by_channel() const {
+    constexpr int count = chunk_length / 2;
+    const int column = 16 * warp + lane_index() % 16, first = lane_index() / 16 * count;
+    float written = 0, later[count + 1] = {};
+    WF_UNROLL for (int i = count - 1; i >= 0; --i) {
+      written += read(&shared.then.written[first + i][column]);
+      later[i] = later[i + 1] + read(&shared.then.later[first + i][column]);
     }
-    if constexpr (!Body::by_channel) store(own, panel);
+    const float of_other = shuffled_xor(written + (first > 0 ? later[0] : 0), 16);
+    const float total = written + of_other + read(shared.carried + column) * fast_exp2(decay().log_over(0, chunk_length, column));
+    if (first_channel + column >= body.key_size) return;
+    WF_UNROLL for (int i = 0; i < count; ++i) store_decay_gradient(first + i, column, first_channel + column, total + later[i]);
+  }
+
+  /// One warp takes two tokens in each lane, from the last to the first.
+  WF_DEVICE void sum_terms_by_head() const {
+    if (warp != 0) return;
+    const int row = chunk_length - 2 - 2 * lane_index();
+    const auto both = [&](const float* terms) { return read(terms + row) + read(terms + row + 1); };
+    float total = both(shared.then.written[0]) + both(shared.carried) * fast_exp2(decay().log_over(0, chunk_length));
+    WF_UNROLL for (int distance = 1; distance < warp_size; distance *= 2) total += shuffled_xor(total, distance);
+    total += sum_of_lanes_below(both(shared.then.later[0]), 1);
+    WF_UNROLL for (int i = 1; i >= 0; --i) {
+      total += read(shared.then.later[row + i]);
+      store_decay_gradient(row + i, 0, panel, total);
+    }
   }
 
   WF_DEVICE void run() const {
@@ -205,24 +249,32 @@ struct ChunkGradients {
     RowVector<float> beta = {};
     read_beta(beta, body, span, warp);
     const float scale = scale_of(body);
+    if constexpr (!Body::by_channel) decay().add_up(body, span, warp, 0);
 
     SquareSums of_queries{}, of_keys{}, dq{}, dr{}, dk{};
     pass_values(of_queries, of_keys, dq, dr, dk);
     const auto da = tile_of<Operand>([&](auto cell) { return scale * of_queries[cell]; });
-    const auto dl = tile_of<Operand>(
-        [&](auto cell) { return cell.column() < cell.row(warp) ? -of_keys[cell] : 0; });
-    Afterwards& then = shared.then;
-    then.decay.add_up(body, span, warp, first_channel);
-    sync_block();
+    const auto dl = tile_of<Operand>([&](auto cell) { return -of_keys[cell]; });
+    RowVector<float> diagonal = {};
     WF_UNROLL for (const auto cell : dq.cells()) {
-      const float since = then.decay.since_start(cell, warp);
-      dq[cell] *= scale * since, dr[cell] *= -since, dk[cell] *= then.decay.until_end(cell, warp);
+      if (cell.row(warp) == cell.column()) diagonal[cell.own_row()] = scale * of_queries[cell];
+    }
+    WF_UNROLL for (float& own : diagonal) own = reduce_quad(own, [](float a, float b) { return a + b; });
+    Afterwards& then = shared.then;
+    if constexpr (Body::by_channel) decay().add_up(body, span, warp, first_channel), sync_block();
+    WF_UNROLL for (const auto cell : dq.cells()) {
+      const float since = decay().since_start(cell, warp);
+      dq[cell] *= scale * since, dr[cell] *= -since, dk[cell] *= decay().until_end(cell, warp);
     }
     if constexpr (Body::writes_d_log_decay) {
       const Operand k = rows_of(shared.keys);
       put(then.written, tile_of([&](auto cell) { return k.get(cell) * dk[cell]; }));
     }
-    pass_pairs(da, dl, beta, dq, dr, dk);
+    if constexpr (Body::by_channel) {
+      pass_pairs_by_channel(da, dl, beta, dq, dr, dk);
+    } else {
+      pass_pairs_by_head(da, dl, beta, dq, dr, dk);
+    }
 
     const Operand q = rows_of(shared.queries), k = rows_of(shared.keys);
     if constexpr (Body::writes_d_log_decay) {
@@ -240,12 +292,22 @@ struct ChunkGradients {
           write(span.row(body.d_beta, body.d_beta_strides, row) + panel * body.d_beta_strides[3], total);
       }
     }
-    if constexpr (delta) {
-      WF_UNROLL for (const auto cell : dk.cells()) dk[cell] = fmaf(beta[cell.own_row()], dr[cell], dk[cell]);
+    // The diagonal has no decay. Its terms would cancel, and under a steep decay drown the others.
+    WF_UNROLL for (const auto cell : dk.cells()) {
+      dq[cell] = fmaf(diagonal[cell.own_row()], k.get(cell), dq[cell]);
+      dk[cell] = fmaf(diagonal[cell.own_row()], q.get(cell), dk[cell]);
+      if constexpr (delta) dk[cell] = fmaf(beta[cell.own_row()], dr[cell], dk[cell]);
     }
-    if constexpr (Body::writes_dq) store_tokens(dq, warp, span, body.dq, body.dq_strides, first_channel, body.key_size);
-    if constexpr (Body::writes_dk) store_tokens(dk, warp, span, body.dk, body.dk_strides, first_channel, body.key_size);
-    if constexpr (Body::writes_d_log_decay) sync_block(), store_decay_gradient();
+    if constexpr (Body::writes_dq) store_keys(body, narrowed<Body>(dq), shared.queries, warp, span, body.dq, body.dq_strides, first_channel);
+    if constexpr (Body::writes_dk) store_keys(body, narrowed<Body>(dk), shared.keys, warp, span, body.dk, body.dk_strides, first_channel);
+    if constexpr (Body::writes_d_log_decay) {
+      sync_block();
+      if constexpr (Body::by_channel) {
+        sum_terms_by_channel();
+      } else {
+        sum_terms_by_head();
+      }
+    }
   }
 };
 

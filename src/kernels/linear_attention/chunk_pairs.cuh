@@ -39,11 +39,9 @@ struct ChunkPairs {
     Mma::multiply_rows(scores, shared.queries.address(), warp, keys);
     if constexpr (Body::delta) Mma::multiply_rows(lower, keys, warp, keys);
     Mma::commit(), Mma::wait(scores, lower);
-    WF_UNROLL for (const auto cell : scores.cells()) {
-      scores[cell] = shared.decay.for_pair(scores[cell], {}, cell, warp);
-      lower[cell] = shared.decay.for_pair(lower[cell], {}, cell, warp);
-    }
-    if (thread_index() == 0) write(factors.whole, shared.decay.over(0, chunk_length, {}));
+    const SquareSums by = shared.decay.between_tokens(warp, 0);
+    WF_UNROLL for (const auto cell : by.cells()) scores[cell] *= by[cell], lower[cell] *= by[cell];
+    if (thread_index() == 0) write(factors.whole, fast_exp2(shared.decay.log_over(0, chunk_length)));
   }
 
   /// Adds one panel of channels, and writes its part of Q⁺, K⁺, K⁻ and e.
@@ -54,22 +52,22 @@ struct ChunkPairs {
     wait_for_copies(), sync_block();
     auto q = MmaSync::load_rows(SharedOperand<Square>::of(shared.queries.address().panel(panel)), warp);
     auto k = MmaSync::load_rows(SharedOperand<Square>::of(shared.keys.address().panel(panel)), warp);
-    const auto keep = [&](auto* array, auto value) {  // all three have the same strides
-      store_tokens(tile_of(value), warp, span, array, body.writes_strides, first, body.key_size);
+    const auto keep = [&](auto* array, const Operand& rows) {  // all three have the same strides
+      store_keys(body, rows, shared.spare, warp, span, array, body.writes_strides, first);
     };
     const auto since = tile_of([&](auto cell) { return decay.since_start(cell, warp); });
-    if constexpr (Body::writes_queries) keep(body.queries, [&](auto cell) { return q.get(cell) * since[cell]; });
-    if constexpr (Body::writes_reads) keep(body.reads, [&](auto cell) { return k.get(cell) * since[cell]; });
-    keep(body.writes, [&](auto cell) { return k.get(cell) * decay.until_end(cell, warp); });
+    if constexpr (Body::writes_queries) keep(body.queries, times(q, since));
+    if constexpr (Body::writes_reads) keep(body.reads, times(k, since));
+    keep(body.writes, times(k, tile_of([&](auto cell) { return decay.until_end(cell, warp); })));
     if (const int column = thread_index(); column < panel_width)
       write(factors.whole + first + column, fast_exp2(decay.log_over(0, chunk_length, column)));
+    sync_warp();
 
-    WF_NO_UNROLL for (Level level{0}; level.half < chunk_length; level = level.next()) {
+    WF_NO_UNROLL for (Level level = decay.base(); level.exists(); level = level.next()) {
       fence_registers(q), fence_registers(k);  // or they would be kept unpacked
-      const SquareSums by = decay.token_factors(level, warp);
-      auto queries = tile_of<Operand>([&](auto cell) { return q.get(cell) * by[cell]; });
-      auto keys = tile_of<Operand>([&](auto cell) { return k.get(cell) * by[cell]; });
-      store(shared.spare, keys);
+      store(shared.spare, times(k, decay.template to_middle<false>(level, warp)));
+      const SquareSums by = decay.template to_middle<true>(level, warp);
+      Operand queries = times(q, by), keys = times(k, by);
       publish_tiles<Body>();
       const auto others = SharedOperand<Square>::of(shared.spare.address());
       SquareSums of_queries, of_keys;
@@ -111,17 +109,17 @@ struct ChunkPairs {
     return inverse;
   }
 
+  /// No level has the diagonal, so that of `n` does not count.
   WF_DEVICE SquareSums invert(const Operand& n) const {
-    store(shared.spare, n);
-    sync_block();
+    sync_warp(), store(shared.spare, n), sync_block();
     const Accumulator<16> own = invert_own_block();
     auto inverse = tile_of([&](auto cell) {
       return cell.block() / 2 == warp ? own[{cell.index % own.count}] : 0;
     });
     WF_UNROLL for (int half = 16; half < chunk_length; half *= 2) {
       Square& tile = (half == 16 ? shared.queries : shared.keys).panel(0);
-      Operand left;
-      left.convert(inverse), store(tile, left);
+      Operand left = narrowed<Body>(inverse);
+      store(tile, left);
       publish_tiles<Body>();
       SquareSums product;
       Mma::fence(left, product);
@@ -137,13 +135,9 @@ struct ChunkPairs {
     return inverse;
   }
 
-  WF_DEVICE void store_square(typename Body::Element* squares, const SquareSums& from,
-                              float scale) const {
-    WF_UNROLL for (int r = 0; r < 2; ++r) {
-      const long long row = span.first_row(chunk_length) + row_of(warp, r);
-      from.store_row(r, squares + row * chunk_length, chunk_length,
-                     [&](float x) { return x * scale; });
-    }
+  WF_DEVICE void store_square(auto* squares, const Operand& from, Square& through) const {
+    auto* first = squares + span.first_row(chunk_length) * chunk_length;
+    store_rows<Body>(from, through, warp, [&](int row) { return first + row * chunk_length; });
   }
 
   WF_DEVICE void run() const {
@@ -161,7 +155,9 @@ struct ChunkPairs {
     } else {
       multiply_by_head(scores, lower);
     }
-    if constexpr (Body::writes_scores) store_square(body.scores, scores, scale);
+    if constexpr (Body::writes_scores) {
+      store_square(body.scores, tile_of<Operand>([&](auto cell) { return scale * scores[cell]; }), shared.spare);
+    }
     WF_UNROLL for (const auto cell : Accumulator<8>::pairs()) {
       if (quad_lane() != 0) continue;
       const int row = cell.row(warp);
@@ -172,10 +168,8 @@ struct ChunkPairs {
       write(factors.beta + row, beta[cell.own_row()]);
     }
     if constexpr (Body::delta) {
-      const auto n = tile_of<Operand>([&](auto cell) {
-        return cell.column() < cell.row(warp) ? -beta[cell.own_row()] * lower[cell] : 0;
-      });
-      store_square(body.inverse, invert(n), 1);
+      const auto n = tile_of<Operand>([&](auto cell) { return -beta[cell.own_row()] * lower[cell]; });
+      store_square(body.inverse, narrowed<Body>(invert(n)), shared.queries.panel(0));
     }
   }
 };

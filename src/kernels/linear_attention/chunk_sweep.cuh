@@ -4,7 +4,7 @@
 //
 // A warpgroup keeps 64 of the state's value columns in registers. It keeps them transposed, with a
 // value in each row, so each product's result is the next one's left operand and never passes
-// through shared memory. The next chunks' tiles arrive meanwhile. Without queries, the results
+// through shared memory. Meanwhile the first warpgroup stores results and loads the next chunks. Without queries, the results
 // are U: the gradients need that, and each chunk's state.
 #pragma once
 
@@ -22,7 +22,7 @@ struct ChunkSweep {
   using Operand = SquareOperand<Body>;
   using State = Accumulator<Body::key_columns>;
   using NarrowState = RegisterOperand<Element, Body::key_columns>;
-  static constexpr int threads = 128 * Body::warpgroups, depth = Body::depth;
+  static constexpr int threads = 128, depth = Body::depth;  // threads that move tiles
   static constexpr bool delta = Body::delta, has_queries = Body::has_queries;
   /// A head's decay is in the factors, so one tile is both K⁺ and K⁻.
   static constexpr bool has_reads = delta && Body::by_channel;
@@ -48,12 +48,12 @@ struct ChunkSweep {
   static_assert(sizeof(Shared) <= Body::shared_bytes);
 
   const Body& body;
+  const unsigned warp;  // among those that multiply
   const int pair = body.slabs.quotient(block_index());  // of a piece and a head
   const int piece = body.heads.quotient(pair);          // among those of all sequences
   const int first_value = body.slabs.remainder(block_index()) * Stage::Values::columns;
   const Span all = own_piece();
   const int chunks = all.chunks();
-  const unsigned warp = warp_index();
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
 
   /// A long sequence may be cut into pieces, which each have a state of their own.
@@ -124,12 +124,13 @@ struct ChunkSweep {
   }
 
   WF_DEVICE void keep_state(const State& state, int step) const {
+    if constexpr (Body::writes_states) {
     WF_UNROLL for (int r = 0; r < 2; ++r) {
       const int value = first_value + row_of(warp, r);
       const long long row = span_at(step).first_row(body.value_size) + value;
       state.store_row(r, body.states + row * Body::key_columns,
                       value < body.value_size ? Body::key_columns : 0, [](float x) { return x; });
-    }
+    }}
   }
 
   WF_DEVICE Operand values_of(Stage& stage) const {
@@ -142,13 +143,13 @@ struct ChunkSweep {
     store_transposed(stage.values().panel(warp / 4), warp % 4, results);
   }
 
-  // ---- Steps. Each calls `meanwhile` once its first products have started.
+  // ---- Steps
 
   template <class Tile>
   static WF_DEVICE auto by_rows(Tile& tile) {
     return SharedOperand<Tile>::of(tile.address());
   }
-  static WF_DEVICE Operand times(const float* factors, auto value) {
+  static WF_DEVICE Operand by_columns(const float* factors, auto value) {
     return tile_of<Operand>([&](auto cell) { return at_column(factors, cell) * value(cell); });
   }
   static WF_DEVICE void decay(State& state, const Factors<Body>& by) {
@@ -156,19 +157,18 @@ struct ChunkSweep {
         state[cell] *= Body::by_channel ? at_column(by.whole, cell) : read(by.whole);
   }
 
-  WF_DEVICE void step_forward(State& state, Stage& stage, const Factors<Body>& by,
-                              auto meanwhile) const {
+  WF_DEVICE void step_forward(State& state, Stage& stage, const Factors<Body>& by, int step) const {
     NarrowState narrow;
     narrow.convert(state);
     SquareSums sums, output;
     Mma::fence(narrow, sums, output);
     if constexpr (delta) Mma::multiply(sums, narrow, by_rows(stage.reads()));
+    Mma::commit();
     if constexpr (has_queries) Mma::multiply(output, narrow, by_rows(stage.queries()));
     Mma::commit();
-    meanwhile();
-    decay(state, by);
+    keep_state(state, step), decay(state, by);
     Operand u = values_of(stage);
-    Mma::wait(narrow, sums, output);
+    Mma::template wait<1>(sums);
 
     if constexpr (delta) {
       u = tile_of<Operand>([&](auto cell) {
@@ -176,13 +176,13 @@ struct ChunkSweep {
       });
       Mma::fence(u, sums);
       Mma::multiply(sums, u, by_rows(stage.inverse()));
-      Mma::commit();
     }
+    Mma::commit(), Mma::template wait<1>(narrow, output);
     if constexpr (has_queries) {
       WF_UNROLL for (const auto cell : output.cells()) output[cell] *= at_column(by.query, cell);
     }
     if constexpr (delta) Mma::wait(u, sums), u.convert(sums);
-    Operand written = times(by.write, [&](auto cell) { return delta ? sums[cell] : u.get(cell); });
+    Operand written = by_columns(by.write, [&](auto cell) { return delta ? sums[cell] : u.get(cell); });
 
     Mma::fence(u, written, output, state);
     if constexpr (has_queries) Mma::multiply(output, u, by_rows(stage.scores()), true);
@@ -190,12 +190,11 @@ struct ChunkSweep {
     Mma::multiply(state, written, transposed(stage.writes().address()), true);
     Mma::commit();
     Mma::template wait<1>(output);
-    put_results(stage, has_queries ? tile_of<Operand>([&](auto cell) { return output[cell]; }) : u);
+    put_results(stage, has_queries ? narrowed<Body>(output) : u);
     Mma::wait(u, written, state);
   }
 
-  WF_DEVICE void step_back(State& flow, Stage& stage, const Factors<Body>& by,
-                           auto meanwhile) const {
+  WF_DEVICE void step_back(State& flow, Stage& stage, const Factors<Body>& by, int step) const {
     NarrowState narrow;
     narrow.convert(flow);
     Operand d_out = values_of(stage);
@@ -204,13 +203,12 @@ struct ChunkSweep {
     Mma::multiply(sums, narrow, by_rows(stage.writes()));
     Mma::multiply(of_scores, d_out, transposed(stage.scores().address()));
     Mma::commit();
-    meanwhile();
-    decay(flow, by);
+    keep_state(flow, step), decay(flow, by);
     Mma::wait(narrow, d_out, sums, of_scores);
 
     auto dx = tile_of<Operand>(
         [&](auto cell) { return fmaf(at_column(by.write, cell), sums[cell], of_scores[cell]); });
-    d_out = times(by.query, [&](auto cell) { return d_out.get(cell); });
+    d_out = by_columns(by.query, [&](auto cell) { return d_out.get(cell); });
     Mma::fence(dx, d_out, sums, flow);
     if constexpr (delta) Mma::multiply(sums, dx, transposed(stage.inverse().address()));
     Mma::commit();
@@ -219,7 +217,7 @@ struct ChunkSweep {
     Operand erased;
     if constexpr (delta) {
       Mma::template wait<1>(dx, sums);
-      erased = times(by.read, [&](auto cell) { return sums[cell]; });
+      erased = by_columns(by.read, [&](auto cell) { return sums[cell]; });
       Mma::fence(erased);
       Mma::multiply(flow, erased, transposed(stage.reads().address()), true);
       Mma::commit();
@@ -230,31 +228,40 @@ struct ChunkSweep {
     if constexpr (delta) fence_registers(erased);
   }
 
-  WF_DEVICE void run() const {
-    // A lone stage is free only between steps. Otherwise the last step's is recycled during this one.
+  // ---- The loops. Both sides meet before each step, and a lone stage needs a meeting after it too.
+
+  static WF_DEVICE void meet() { sync_named(1, threads + 128 * Body::warpgroups); }
+
+  WF_DEVICE void move() const {
     constexpr int ahead = depth > 1 ? depth - 1 : 1;
     WF_NO_UNROLL for (int step = 0; step < ahead; ++step) load(step, step);
+    Cursor<depth> finished{depth - 1};
+    WF_NO_UNROLL for (int step = depth > 1 ? -1 : 0; step < chunks; ++step, finished.advance()) {
+      wait_for_copy_groups<ahead - 1>();
+      if constexpr (Body::warp_specialized) fence_async_proxy();
+      meet();
+      if constexpr (depth == 1) meet();
+      recycle(finished.slot, step);
+    }
+  }
+
+  WF_DEVICE void multiply() const {
     State state{};
     if constexpr (Body::has_first) {
       each_in_memory(state, body.first, body.first_strides,
                      [](float& element, const float* from) { element = read(from); });
     }
-    int last_slot = depth - 1;
     Cursor<depth> at;
-    WF_NO_UNROLL for (int step = 0; step < chunks; ++step, last_slot = at.slot, at.advance()) {
-      wait_for_copy_groups<ahead - 1>(), publish_tiles<Body>();
-      const auto meanwhile = [&] {
-        if constexpr (depth > 1) recycle(last_slot, step - 1);
-        if constexpr (Body::writes_states) keep_state(state, step);
-      };
+    WF_NO_UNROLL for (int step = 0; step < chunks; ++step, at.advance()) {
+      meet();
       if constexpr (Body::reverse) {
-        step_back(state, shared.stages[at.slot], shared.factors[at.slot], meanwhile);
+        step_back(state, shared.stages[at.slot], shared.factors[at.slot], step);
       } else {
-        step_forward(state, shared.stages[at.slot], shared.factors[at.slot], meanwhile);
+        step_forward(state, shared.stages[at.slot], shared.factors[at.slot], step);
       }
-      if constexpr (depth == 1) sync_block(), recycle(0, step);
+      if constexpr (depth == 1) meet();
     }
-    if constexpr (depth > 1) sync_block(), recycle(last_slot, chunks - 1);
+    if constexpr (depth > 1) meet();
     if constexpr (Body::writes_last) {
       each_in_memory(state, body.last, body.last_strides,
                      [](float element, float* to) { write(to, element); });
@@ -264,7 +271,15 @@ struct ChunkSweep {
 
 template <class Body>
 WF_DEVICE void run_chunk_sweep(const Body& body) {
-  ChunkSweep<Body>{body}.run();
+  // An SM's warpgroups share 512 registers a thread. Two have enough without trading.
+  constexpr int multipliers = Body::warpgroups * Body::resident, for_mover = 40;
+  if (const unsigned warp = warp_index(); warp < 4) {
+    if constexpr (multipliers > 1) give_up_registers<for_mover>();
+    ChunkSweep<Body>{body, 0}.move();
+  } else {
+    if constexpr (multipliers > 1) take_registers<(512 - Body::resident * for_mover) / multipliers / 8 * 8>();
+    ChunkSweep<Body>{body, warp - 4}.multiply();
+  }
 }
 
 }  // namespace wf

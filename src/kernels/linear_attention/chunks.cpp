@@ -58,7 +58,8 @@ struct ChunkBlock {
 };
 
 /// A sweep has a block for each head of each sequence, and for every 64 or 128 of its values. Few
-/// blocks each get an SM and a deep ring. Many share their keys, or else their SM.
+/// blocks each get an SM and a deep ring. Many share their keys, or else their SM,
+/// where warpgroups can trade registers.
 ChunkBlock sweep_block(ChunkKernel kernel, const ChunkedCall& call, const Gpu& gpu) {
   const int queries = kernel != ChunkKernel::replay ? 1 : 0, delta = call.delta ? 1 : 0;
   const auto with = [&](int warpgroups, int depth, int resident = 1) {
@@ -68,7 +69,7 @@ ChunkBlock sweep_block(ChunkKernel kernel, const ChunkedCall& call, const Gpu& g
     return ChunkBlock{pairs * ceil_div(call.value_size, 64 * warpgroups), depth * stage, resident, warpgroups, depth};
   };
   std::vector<ChunkBlock> menu{with(1, 4), with(1, 3), with(1, 2), with(1, 1)};
-  if (menu[0].count > gpu.sm_count) {
+  if (menu[0].count > gpu.sm_count && gpu.warp_specializes() && call.key_size <= 128) {
     menu.insert(menu.begin(), with(1, 2, 2));
     if (round_up(call.value_size, 64) % 128 == 0) menu.insert(menu.begin(), {with(2, 3), with(2, 2)});
   }
@@ -79,9 +80,9 @@ ChunkBlock sweep_block(ChunkKernel kernel, const ChunkedCall& call, const Gpu& g
 
 ChunkBlock block_for(ChunkKernel kernel, const ChunkedCall& call, const Gpu& gpu) {
   const int panels = call.key_columns() / 64;
-  if (kernel == ChunkKernel::gradients) return {call.chunks() * panels, 12 * square_bytes + 256, 2};
+  if (kernel == ChunkKernel::gradients) return {call.chunks() * panels, 12 * square_bytes + 256 + 272, 2};
   if (kernel != ChunkKernel::pairs) return sweep_block(kernel, call, gpu);
-  const int decay = call.by_channel ? 4 * (chunk_length + 1) * 72 : 272;
+  const int decay = call.by_channel ? 4 * (chunk_length + 1) * 72 + 16 : 272;
   return {call.chunks(), (2 * panels + 1) * square_bytes + decay, call.by_channel ? 2 : 4};
 }
 
@@ -170,6 +171,7 @@ Step chunk_step(const Task& task, const Node& node, const ChunkConfig& config) {
     constant("has_queries", kernel != ChunkKernel::replay);
     constant("has_first", operand_at(node, "first") != nullptr);
     constant("warpgroups", block.warpgroups);
+    constant("resident", block.resident);
     constant("depth", block.depth);
     arguments.divider("pieces", int32, call.pieces);
     arguments.divider("slabs", int32, ceil_div(call.value_size, 64 * block.warpgroups));
@@ -180,7 +182,7 @@ Step chunk_step(const Task& task, const Node& node, const ChunkConfig& config) {
   }
 
   const std::string skeleton = is_sweep ? "chunk_sweep" : kernel == ChunkKernel::pairs ? "chunk_pairs" : "chunk_gradients";
-  const int threads = 128 * block.warpgroups;
+  const int threads = 128 * (block.warpgroups + (is_sweep ? 1 : 0));
   KernelCall launched = kernel_call(skeleton, "run_" + skeleton, threads, block.resident, constants, arguments);
   launched.launch = {block.count, threads, 1, block.shared_bytes};
   return {.family = "linear attention",
