@@ -271,13 +271,15 @@ struct ChunkSweep {
 
 template <class Body>
 WF_DEVICE void run_chunk_sweep(const Body& body) {
-  // An SM's warpgroups share 512 registers a thread. Two have enough without trading.
-  constexpr int multipliers = Body::warpgroups * Body::resident, for_mover = 40;
+  // A block's warpgroups share the registers that they start with. If an SM has only two, those are
+  // enough without trading.
+  constexpr int multipliers = Body::warpgroups * Body::resident;
+  constexpr int for_mover = Body::resident > 1 ? 40 : 56, for_others = Body::resident > 1 ? 216 : 224;
   if (const unsigned warp = warp_index(); warp < 4) {
     if constexpr (multipliers > 1) give_up_registers<for_mover>();
     ChunkSweep<Body>{body, 0}.move();
   } else {
-    if constexpr (multipliers > 1) take_registers<(512 - Body::resident * for_mover) / multipliers / 8 * 8>();
+    if constexpr (multipliers > 1) take_registers<for_others>();
     ChunkSweep<Body>{body, warp - 4}.multiply();
   }
 }
