@@ -34,7 +34,7 @@ struct Dropout {
   const Body& body;
   // Once for a tile, since the branches in these would keep its calls of Philox apart.
   const long long seed = body.seed(score_at<Body>(0, 0, 0, 0))[0];
-  const unsigned highest_dropped = body.threshold(score_at<Body>(0, 0, 0, 0))[0] - 1;
+  const unsigned threshold = body.threshold(score_at<Body>(0, 0, 0, 0))[0];
 
   /// For eight keys from a multiple of eight, from one call: a bit for each weight that stays.
   WF_DEVICE unsigned kept_keys(int batch, int head, int query, unsigned first) const {
@@ -42,10 +42,12 @@ struct Dropout {
     const auto [words] = random_block(seed, stream, first / 8, dropout_rounds);
     unsigned kept = 0;
     WF_UNROLL for (int i = 7; i >= 0; --i) {
-      const unsigned drawn = words[i / 2] >> i % 2 * 16 & 0xffffU;
-      kept = shift_pair_left(highest_dropped - drawn, kept, 1);  // takes in the sign
+      // The lower words carry if the 16 bits that were drawn reach the threshold.
+      const unsigned drawn = i % 2 == 0 ? words[i / 2] << 16 : words[i / 2];
+      const unsigned long long upper = static_cast<unsigned long long>(kept) << 32;
+      kept = ((upper | drawn) + (upper | -(threshold << 16))) >> 32;
     }
-    return kept;
+    return kept | (threshold == 0 ? 0xffU : 0);
   }
 };
 
