@@ -105,18 +105,8 @@ struct QueryRows {
     }
   }
 
-  /// What comes after the softmax. Dropout's factor is the same for all keys, even past the end.
+  /// What comes after the softmax. Dropout's factor waits for `store`.
   WF_DEVICE void apply_factors(Scores& scores, int tile) const {
-    if (Body::has_factor && !Body::drops && tile / 4 + keys > length) {
-      WF_UNROLL for (const auto cell : scores.cells()) {
-        const Pair one{scores[cell]};
-        const float weight = body.weight(clamped(tile / 4, cell), &one)[0];
-        scores[cell] = cell.column(tile / 4) < length ? weight : 0;
-      }
-    } else {
-      change_pairs(scores, tile / 4, nullptr,
-                   [&](const At& at, auto, Pair pair) { return body.weight(at, &pair); });
-    }
     if constexpr (Body::drops) {
       TradedMask<keys, false> kept;
       const Dropout<Body> dropout{body};
@@ -125,6 +115,15 @@ struct QueryRows {
       });
       WF_UNROLL for (const auto cell : scores.cells()) scores[cell] =
           kept.has(cell) ? scores[cell] : 0;
+    } else if (Body::has_factor && tile / 4 + keys > length) {
+      WF_UNROLL for (const auto cell : scores.cells()) {
+        const Pair one{scores[cell]};
+        const float weight = body.weight(clamped(tile / 4, cell), &one)[0];
+        scores[cell] = cell.column(tile / 4) < length ? weight : 0;
+      }
+    } else {
+      change_pairs(scores, tile / 4, nullptr,
+                   [&](const At& at, auto, Pair pair) { return body.weight(at, &pair); });
     }
   }
 
@@ -148,7 +147,8 @@ struct QueryRows {
       const float total = bad ? nan : finished.total(r);
       const bool blind = total == 0 || (Body::paged && of.position + token_of(r) < 0);
       const At at = score_at<Body>(of.batch, of.head + head_of(r), 0, 0);
-      const float factor = fast_reciprocal(total) * body.value_scale(at)[0];
+      float factor = fast_reciprocal(total) * body.value_scale(at)[0];
+      if constexpr (Body::drops) factor *= dropout_factor(body);
       const auto place = [&](const long long (&strides)[4]) {
         return of.part * strides[0] + of.batch * strides[1] +
                (of.token + token_of(r)) * strides[2] + (of.head + head_of(r)) * strides[3];

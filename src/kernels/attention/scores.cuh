@@ -51,6 +51,15 @@ struct Dropout {
   }
 };
 
+/// What the weights that dropout keeps are multiplied by. It is the same for all, so their sums can
+/// take it. Where none is kept it would be infinite, and is zero.
+template <class Body>
+WF_DEVICE float dropout_factor(const Body& body) {
+  const PerElement<float, Body::pack_size> one{1};
+  const float factor = body.weight(score_at<Body>(0, 0, 0, 0), &one)[0];
+  return factor == extreme<float, true>() ? 0 : factor;
+}
+
 constexpr int no_more_tiles = -1;  // in place of a position and flags
 
 /// Goes through a run of tiles, upwards (1) or downwards (-1), past the empty ones. A warp's lanes
