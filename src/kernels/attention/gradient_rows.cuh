@@ -110,10 +110,11 @@ struct GradientRows {
     }
   }
 
-  /// A weight or its cotangent, after dropout and the body's factor.
+  /// A weight or its cotangent, after the body's factor. Dropout's is left to the caller.
   WF_DEVICE float weighed(const typename Body::At& at, Cell<columns> cell, float value) const {
     const One whole{value};
-    return !Body::drops || kept.has(cell) ? body.weight(at, &whole)[0] : 0;
+    if constexpr (Body::drops) return kept.has(cell) ? value : 0;
+    return body.weight(at, &whole)[0];
   }
 
   /// Waits for the scores, and leaves p slope in their place, and dv's operand. In a `Partial`
@@ -169,12 +170,14 @@ struct GradientRows {
   WF_DEVICE void find_ds(ColumnTile tile, const Other& other, const CellMask<columns>& visible,
                          Scores& scores, Scores& dp, Operand& ds) const {
     Mma::wait(dp);
+    const float factor = Body::drops ? dropout_factor(body) : 1;
     WF_UNROLL for (const auto pair : scores.pairs()) {
       float sides[2];
       WF_UNROLL for (const auto cell : scores.both(pair)) {
         const float dropped = weighed(point<Partial>(tile, cell), cell, dp[cell]);
         const float delta = Body::normalizes ? statistic(other, cell, Statistic::delta) : 0;
-        const float term = scores[cell] * (dropped - delta);
+        const float term =
+            scores[cell] * (Body::drops ? fmaf(dropped, factor, -delta) : dropped - delta);
         sides[cell.side()] = !Partial || visible.has(cell) ? term : 0;
         if constexpr (Body::sums_scores) scores[cell] = sides[cell.side()];
       }
@@ -254,7 +257,8 @@ struct GradientRows {
     if constexpr (Body::makes_inner) {
       store(d_inner, body.natural_scale, body.out, body.out_strides, body.out_size);
     }
-    if constexpr (Body::makes_dv) store(dv, 1, body.dv, body.dv_strides, body.dv_size);
+    if constexpr (Body::makes_dv)
+      store(dv, Body::drops ? dropout_factor(body) : 1, body.dv, body.dv_strides, body.dv_size);
   }
 };
 
