@@ -185,17 +185,16 @@ struct Team {
   /// loads are all in flight together.
   template <int S, int Count, class Totals>
   WF_DEVICE void walk_packs(Index& next, const Row& row, Totals& totals) {
-    static_assert(Count == 1 || !Body::stages_loads);
     WF_NO_UNROLL for (; next + (Count - 1) * size < length; next += Count * size) {
       At at[Count];
       decltype(body.load(Pass<S>{}, origin, kept, row)) loaded[Count];
       WF_UNROLL for (int i = 0; i < Count; ++i) {
         at[i] = pack_at(next + i * size);
         loaded[i] = body.load(Pass<S>{}, at[i], kept, row);
+        kept.position += block_threads();
       }
       WF_UNROLL for (int i = 0; i < Count; ++i)
           body.apply(Pass<S>{}, at[i], loaded[i], row, totals);
-      kept.position += block_threads();
     }
   }
 
