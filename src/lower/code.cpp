@@ -29,6 +29,35 @@ std::string literal(DType dtype, std::int64_t bits) {
              : fmt::format("bit_cast<float>({:#x}U)", std::bit_cast<std::uint32_t>(single));
 }
 
+/// ±(x slope + offset), where x is a product's sum and the others are modest constants. Rounding
+/// those once more errs by less than the tensor cores' order of adding does.
+struct Line {
+  ValueId x, slope, offset;
+  bool negated;
+};
+
+std::optional<Line> as_line(const Body& body, ValueId id) {
+  const auto is = [&](ValueId of, Op op) {
+    const auto* apply = body.values[of].as<value::Apply>();
+    return apply != nullptr && apply->op == op;
+  };
+  const auto unsigned_part = [&](ValueId of) {
+    return is(of, Op::negative) ? body.values[of].operands[0] : of;
+  };
+  const auto is_modest = [&](ValueId of) {
+    const auto* constant = body.values[unsigned_part(of)].as<value::Constant>();
+    return constant != nullptr && std::abs(std::bit_cast<double>(constant->bits)) <= 16;
+  };
+  const ValueId sum = unsigned_part(id);
+  if (!is(sum, Op::multiply_add)) return std::nullopt;
+  const std::vector<ValueId>& parts = body.values[sum].operands;
+  const int x = is_modest(parts[0]) ? 1 : 0;
+  if (!body.values[parts[x]].is<value::Accumulator>() || !is_modest(parts[1 - x]) ||
+      !is_modest(parts[2]))
+    return std::nullopt;
+  return Line{parts[x], parts[1 - x], parts[2], sum != id};
+}
+
 }  // namespace
 
 Code::Code(Source& source, int pass)
@@ -111,6 +140,13 @@ std::string Code::expression(ValueId id) {
     if (apply.op == Op::convert) return fmt::format("convert<{}>({})", type, operand(0));
     if (const auto words = apply.op == Op::random_bits ? random_words(id) : std::nullopt)
       return *words + "[element]";
+    if (const auto line = apply.fast && apply.op == Op::logistic ? as_line(body_, value.operands[1])
+                                                                 : std::nullopt) {
+      const std::string dividend = operand(0), x = use(line->x);
+      const std::string slope = use(line->slope), offset = use(line->offset);
+      return fmt::format("fast_logistic({0}, {1}, {2}{3}, {2}{4})", dividend, x,
+                         line->negated ? "-" : "", slope, offset);
+    }
     fmt::dynamic_format_arg_store<fmt::format_context> operands;
     for (const ValueId each : value.operands) operands.push_back(use(each));
     const OpInfo& op = info(apply.op);

@@ -159,9 +159,11 @@ WF_DEVICE float fast_divide_by_shared(float a, float b) {
   return fmaf(a * scale, high, a * scale * (inverse * fmaxf(rest, 0x1p-26F)));
 }
 
-/// a / (1 + e^b). With both sides quartered, no reciprocal that matters is subnormal.
-WF_DEVICE float fast_logistic(float a, float b) {
-  return 0.25F * a * fast_reciprocal(0.25F + fast_exp2(fmaf(b, 1.44269504F, -2.0F)));
+/// a / (1 + e^(b slope + offset)). With both sides quartered, no reciprocal that matters is
+/// subnormal.
+WF_DEVICE float fast_logistic(float a, float b, float slope = 1, float offset = 0) {
+  const float exponent = fmaf(b, slope * 1.44269504F, fmaf(offset, 1.44269504F, -2.0F));
+  return 0.25F * a * fast_reciprocal(0.25F + fast_exp2(exponent));
 }
 
 /// first + x (second + x (...)), by Horner's rule.
