@@ -46,6 +46,7 @@ struct Dropout {
       const unsigned drawn = i % 2 == 0 ? words[i / 2] << 16 : words[i / 2];
       const unsigned long long upper = static_cast<unsigned long long>(kept) << 32;
       kept = ((upper | drawn) + (upper | -(threshold << 16))) >> 32;
+      kept = opaque(kept);  // or the compiler masks it each time
     }
     return kept | (threshold == 0 ? 0xffU : 0);
   }
