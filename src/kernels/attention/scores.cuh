@@ -39,7 +39,7 @@ struct Dropout {
   /// For eight keys from a multiple of eight, from one call: a bit for each weight that stays.
   WF_DEVICE unsigned kept_keys(int batch, int head, int query, unsigned first) const {
     const long long stream = body.stream(score_at<Body>(batch, head, query, 0))[0];
-    const auto [words] = random_block(seed, stream, first / 8, dropout_rounds);
+    const auto [words] = random_block<true>(seed, stream, first / 8, dropout_rounds);
     unsigned kept = 0;
     WF_UNROLL for (int i = 7; i >= 0; --i) {
       // The lower words carry if the 16 bits that were drawn reach the threshold.

@@ -226,12 +226,15 @@ struct RandomBlock {
 /// The fewest with which Philox passes BigCrush. Attention draws for every score, so they count.
 constexpr int dropout_rounds = 7;
 
-/// Philox 4x32.
+/// Philox 4x32. The compiler keeps its words in 64 bits, which adds an instruction to each product,
+/// unless they are `Opaque`. But then it cannot merge equal calls.
+template <bool Opaque = false>
 WF_DEVICE RandomBlock random_block(unsigned long long seed, unsigned long long counter,
                                    unsigned long long number, int rounds = 10) {
   unsigned x = number, y = number >> 32, z = counter, w = counter >> 32;
   unsigned key_low = seed, key_high = seed >> 32;
   WF_UNROLL for (int i = 0; i < rounds; ++i) {
+    if (Opaque && i > 0) x = opaque(x), z = opaque(z);
     const unsigned long long first = 0xD2511F53ULL * x, second = 0xCD9E8D57ULL * z;
     x = static_cast<unsigned>(second >> 32) ^ y ^ key_low;
     z = static_cast<unsigned>(first >> 32) ^ w ^ key_high;
