@@ -295,6 +295,17 @@ def test_dropout_has_the_same_mask_both_ways(device, size):
 
 
 @uncompiled()
+@on(*EVERYWHERE)
+@pytest.mark.parametrize(("share", "factor"), [(1e-7, 1.0), (1.0, 0.0)])
+def test_dropout_of_no_weight_and_of_all(device, share, factor):
+    assert_same_gradients(
+        lambda *x: wf.attention(*x, dropout=share),
+        lambda *x: definition(*x) * factor,
+        qkv(device, batch=1, heads=(4, 2), lengths=(150, 64), sizes=(64, 64)),
+    )
+
+
+@uncompiled()
 @on("cpu", "cuda")
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float16, 1e-2)])
 def test_second_derivatives(device, dtype, tolerance):
