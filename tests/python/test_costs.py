@@ -1,5 +1,7 @@
 """What is stored, kept on chip or computed again, and which kernel takes an epilogue."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,9 +19,25 @@ def test_a_costly_value_is_kept_from_one_pass_to_the_next(device, columns):
     x = (10 * torch.randn(5, columns)).bfloat16()
     (step,) = steps_of(capped, x)
     assert step.source.count("fast_tanh") == 1
+    assert "fast_divide" not in step.source
     exact = (30 * torch.tanh(x.double() / 30)).softmax(-1)
     found = wf.jit(capped)(x.to(device)).cpu()
     torch.testing.assert_close(found.double(), exact, rtol=2**-7, atol=0)
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize(("offset", "folds"), [(8, True), (-3, True), (64, False)])
+def test_a_sigmoid_takes_in_the_scale_and_offset_of_its_scores(device, offset, folds):
+    def attend(q, k, v):
+        return wf.nn.sigmoid(q @ k.mT * 0.75 - offset) @ v
+
+    q = torch.linspace(-110, 110, 256 * 64).reshape(1, 1, 256, 64).bfloat16()
+    eye = torch.eye(64)[None, None].bfloat16()
+    (step,) = steps_of(attend, q, eye, eye)
+    assert bool(re.search(r"fast_logistic\(.*constant", step.source)) == folds
+    found = wf.jit(attend)(*(x.to(device) for x in (q, eye, eye))).cpu()
+    exact = (q.double() * 0.75 - offset).sigmoid()  # its reciprocal flushes below 2^-128
+    torch.testing.assert_close(found.double(), exact, rtol=2**-8, atol=2**-128)
 
 
 @on(*KERNELS)
