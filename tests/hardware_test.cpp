@@ -175,6 +175,17 @@ TEST_P(Hardware, AtomicAdd) {
          [](int) { return 11111; });
 }
 
+TEST_P(Hardware, PublishAndPoll) {
+  // Each block waits for the one with the ticket before its own.
+  expect(R"(auto* words = (unsigned long long*)scratch + 1;
+            const int ticket = atomic_add(scratch, 1);
+            unsigned long long sum = ticket == 0 ? 1ULL << 32 : 0;
+            while (ticket > 0 && (sum = poll(words + ticket - 1)) == 0) back_off(100);
+            publish(words + ticket, sum + (3ULL << 32));
+            write(out + ticket, int(sum >> 32));)",
+         [](int i) { return 1 + 3 * i; }, {.blocks = 300, .threads = 1});
+}
+
 TEST_P(Hardware, AtomicAddPair) {
   // A float's bits count its steps of 2^-23 up from one.
   expect(R"(write((float*)out + i, 1.0F);

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import warpfuse as wf
+from emulator import emulated
 from gradient_checks import KERNELS, assert_near, on, steps_of
 
 
@@ -40,6 +41,11 @@ def by_hand(step, states, xs, axis=0, reverse=False, dtype=torch.float64):
 
 def decayed(xp, states, rows):
     return [xp.exp(-abs(rows[0]) / 100) * states[0] + rows[1]]
+
+
+def remembered(xp, states, rows):
+    """No step is ever forgotten, and the maps do not commute."""
+    return [xp.where(rows[0] > 0, states[0], -states[0]) + xp.round(rows[1])]
 
 
 def squashed(xp, states, rows):
@@ -76,22 +82,33 @@ def test_a_relay(device, shape, axis, reverse):
     check(device, squashed, shape, axis, reverse, ["run_relay"])
 
 
-TWO_LAUNCHES = ["reduce_spans", "run_parallel_scan"]
+LOOK_BACK = ["clear_maps", "run_look_back"]
 
 
 @on(*KERNELS)
 @pytest.mark.parametrize(
     ("step", "states", "shape", "axis", "reverse", "expected"),
     [
-        (decayed, 1, (20_000,), 0, False, TWO_LAUNCHES),
-        (decayed, 1, (2, 12_292), 1, True, TWO_LAUNCHES),
-        (decayed, 1, (5_003, 11), 0, True, TWO_LAUNCHES),
+        (decayed, 1, (20_000,), 0, False, LOOK_BACK),
+        (decayed, 1, (2, 12_292), 1, True, LOOK_BACK),
+        (decayed, 1, (5_003, 11), 0, True, LOOK_BACK),
         (with_resets, 1, (3, 4_099), 1, False, ["run_parallel_scan"]),
-        (biquad, 2, (12_001, 2), 0, False, TWO_LAUNCHES),
+        (biquad, 2, (12_001, 2), 0, False, LOOK_BACK),
+        (remembered, 1, (70_001,), 0, False, LOOK_BACK),  # a tree of two levels
+        (remembered, 1, (71_000, 8), 0, True, LOOK_BACK),  # and of three
     ],
 )
 def test_an_affine_step_runs_along_time(device, step, states, shape, axis, reverse, expected):
     check(device, step, shape, axis, reverse, expected, states)
+
+
+def test_the_order_of_blocks_changes_no_bit():
+    arguments = [torch.ones(())], [torch.randn(70_001) / 100, torch.randn(70_001)]
+    results = []
+    for seed in (1, 2):
+        with emulated(seed):
+            results.append(scanner(decayed)(*arguments)[1])
+    assert torch.equal(*results)
 
 
 def ringing(xp, states, rows):
@@ -107,7 +124,7 @@ def averaged(xp, states, rows):
 @pytest.mark.parametrize(("step", "states"), [(ringing, 2), (averaged, 1)])
 def test_a_long_memory_loses_no_more_than_the_plain_loop(device, step, states):
     starts, xs = [torch.ones((), device=device)] * states, [torch.zeros(48_000, device=device)]
-    assert skeletons(scanner(step), starts, xs) == TWO_LAUNCHES
+    assert skeletons(scanner(step), starts, xs) == LOOK_BACK
     exact, plain = (by_hand(step, starts, xs, dtype=d)[-1] for d in (torch.float64, torch.float32))
     assert (scanner(step)(starts, xs)[1].cpu() - exact).abs().max() <= (plain - exact).abs().max()
 
@@ -133,10 +150,19 @@ def test_maps_that_would_lose_the_answer_are_not_used(device, start, changes):
     for places, values in changes.items():
         a[list(places)], b[list(places)] = values
     starts, xs = [torch.tensor(float(start), device=device)], [a.to(device), b.to(device)]
-    assert skeletons(scanner(linear), starts, xs) == TWO_LAUNCHES
+    assert skeletons(scanner(linear), starts, xs) == LOOK_BACK
     (last,), ys = scanner(linear)(starts, xs)
     expected = by_hand(linear, starts, xs, dtype=torch.float32)
     torch.testing.assert_close([last.cpu(), ys.cpu()], expected, rtol=0, atol=0, equal_nan=True)
+
+
+@on(*KERNELS)
+def test_a_bad_map_deep_in_the_tree_is_found(device):
+    a, b = torch.ones(140_000), torch.ones(140_000)
+    a[70_000:70_100], b[69_999:70_100], a[69_999] = 1e10, 0, 0
+    starts, xs = [torch.zeros((), device=device)], [a.to(device), b.to(device)]
+    expected = by_hand(linear, starts, xs, dtype=torch.float32)[1]
+    assert torch.equal(scanner(linear)(starts, xs)[1].cpu(), expected)
 
 
 @pytest.mark.parametrize(
@@ -156,9 +182,9 @@ def test_other_steps_stay_in_order(step, dtype):
 
 @pytest.mark.parametrize("target", ["a100", "h200", "rtx5090"])
 @pytest.mark.parametrize(("step", "states"), [(decayed, 1), (biquad, 2)])
-def test_one_long_sequence_is_read_twice_and_nothing_spills(target, step, states):
+def test_one_long_sequence_is_read_once_and_nothing_spills(target, step, states):
     x = wf.spec((2**24,))
     report = scanner(step).explain([wf.spec(())] * states, [x, x], target=target)
-    assert sum(step.bytes for step in report.steps) // 2**26 == 5
-    assert report.workspace_bytes < 2**17
+    assert sum(step.bytes for step in report.steps) // 2**26 == 3
+    assert report.workspace_bytes < 2**20
     assert not any(step.spill_bytes for step in report.steps)

@@ -162,6 +162,19 @@ WF_DEVICE void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+/// Sets a word of global memory that was zero, for blocks that `poll` it. It orders nothing else.
+WF_DEVICE void publish(unsigned long long* address, unsigned long long word) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(word) : "memory");
+}
+/// Zero until it is published. Only a block that has started is sure to do that.
+WF_DEVICE unsigned long long poll(const unsigned long long* address) {
+  unsigned long long word;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
+  return word;
+}
+/// Between polls, so that they do not crowd out the write.
+WF_DEVICE void back_off(unsigned nanoseconds) { __nanosleep(nanoseconds); }
+
 /// Returns the value before the addition.
 template <class T>
 WF_DEVICE T atomic_add(T* address, T value) {

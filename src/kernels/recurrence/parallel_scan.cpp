@@ -1,5 +1,6 @@
-// Finds whether a loop's step is affine in its states, and cuts its steps into spans.
+// Finds whether a loop's step is affine in its states, and cuts its steps into tiles.
 #include <algorithm>
+#include <bit>
 
 #include "kernels/recurrence/thread.hpp"
 #include "support.hpp"
@@ -86,13 +87,13 @@ void print_linear(Source& source, const LoopThread& thread, const LinearPart& li
                   code);
 }
 
-struct Spans {
+struct Tiling {
   int depth = 0;
   int lanes = 1;                       // the packs of a block
-  std::int64_t groups = 0, tiles = 0;  // blocks across the packs, and tiles in a span
-  std::int64_t count = 0, length = 0;
+  std::int64_t groups = 0, tiles = 0;  // across the packs, and along time
+  bool looks_back = false;
 
-  Spans(const LoopThread& thread, const Gpu& gpu) {
+  Tiling(const LoopThread& thread, const Gpu& gpu) {
     depth = power_of_two_within(
         std::clamp(48 / std::max(thread.registers_for(thread.loads, 1), 1), 1, 16));
     // Where packs lie side by side in memory, neighbouring threads share a sector.
@@ -105,48 +106,54 @@ struct Spans {
     }
     while (lanes >= 2 * packs) lanes /= 2;
     groups = ceil_div(packs, lanes);
-    const int batches = block_threads / lanes;
-    const std::int64_t all_tiles = ceil_div(thread.count(), batches * depth);
-    // Several spans read their inputs twice, and a thread composes up to 16 of their maps. More
-    // than six blocks on an SM would make a second wave.
-    const bool is_enough = groups >= 2 * gpu.sm_count || all_tiles <= 4;
-    const std::int64_t wanted = is_enough ? 1 : 6 * gpu.sm_count / groups;
-    tiles = ceil_div(all_tiles, std::min<std::int64_t>(wanted, 16 * batches));
-    count = ceil_div(all_tiles, tiles);
-    length = tiles * batches * depth;
+    tiles = ceil_div(thread.count(), batches() * depth);
+    looks_back = groups < 2 * gpu.sm_count && tiles > 4;
+  }
+
+  int batches() const { return block_threads / lanes; }
+  /// A tile's threads read a node's siblings all at once.
+  int radix_bits() const {
+    return std::countr_zero(static_cast<unsigned>(std::min(batches(), 32)));
+  }
+  /// Of one pack's tree.
+  std::int64_t nodes() const {
+    std::int64_t total = 0;
+    for (std::int64_t level = tiles; level > 0; level >>= radix_bits()) total += level;
+    return total;
   }
 };
 
-std::vector<Step> scan_steps(const LoopThread& thread, const LinearPart& linear, const Spans& spans,
-                             Workspace& workspace) {
+std::vector<Step> scan_steps(const LoopThread& thread, const LinearPart& linear,
+                             const Tiling& tiling, Workspace& workspace) {
   const auto states = static_cast<int>(thread.states.size());
-  const int map_bytes = states * (states + 1) * itemsize(float64);
-  const Address maps = spans.count > 1
-                           ? workspace.scratch(thread.blocks_of_state() * spans.count * map_bytes)
-                           : Address{};
-  const auto step_for = [&](std::string_view run) {
-    Source source = thread.source(1, spans.depth, block_threads);
-    source.resident_blocks = states == 1 ? 4 : 2;
-    source.flag("keeps_nan", linear.keeps_nan);
-    source.constant("states", states);
-    source.constant("lanes", spans.lanes);
-    source.arguments.divider("spans", int32, spans.count);
-    source.arguments.number("span_length", source.packing.index, spans.length);
-    source.arguments.from_slot("maps", "char*", maps);
-    print_linear(source, thread, linear);
-    KernelCall call = source.finish("parallel_scan", run, block_threads);
-    call.launch = {spans.groups * spans.count, block_threads, 1,
-                   block_threads / 32 * spans.lanes * map_bytes};
+  const int map_words = states * (states + 1), word_bytes = itemsize(float64);
+  Source source = thread.source(1, tiling.depth, block_threads);
+  source.resident_blocks = states == 1 ? 4 : 2;
+  source.flag("keeps_nan", linear.keeps_nan);
+  source.constant("states", states);
+  source.constant("lanes", tiling.lanes);
+  print_linear(source, thread, linear);
+  const auto step_for = [&](Source printed, std::string_view run, std::int64_t blocks) {
+    KernelCall call = printed.finish("parallel_scan", run, block_threads);
+    call.launch = {blocks, block_threads, 1,
+                   block_threads / 32 * tiling.lanes * map_words * word_bytes};
     Step step = step_of(thread.body, "recurrence");
     step.call = std::move(call);
     return step;
   };
-  std::vector steps{step_for("run_parallel_scan")};
-  if (spans.count == 1) return steps;
-  Body reads = thread.body;
-  for (const ValueId id : reads.all<value::Store>()) reads.values[id] = {};
-  steps.insert(steps.begin(), step_for("reduce_spans"))->bytes = reads.bytes();
-  return steps;
+  if (!tiling.looks_back) return {step_for(source, "run_parallel_scan", tiling.groups)};
+
+  const std::int64_t words = thread.blocks_of_state() * tiling.nodes() * map_words;
+  source.constant("radix_bits", tiling.radix_bits());
+  source.arguments.divider("groups", int32, tiling.groups);
+  source.arguments.number("tiles", int32, tiling.tiles);
+  source.arguments.number("nodes", int64, tiling.nodes());
+  source.arguments.number("words", int64, words);
+  source.arguments.from_slot("maps", "unsigned long long*",
+                             workspace.scratch((words + 1) * word_bytes));
+  Step clear{.family = "recurrence", .bytes = (words + 1) * word_bytes};
+  clear.call = step_for(source, "clear_maps", words / block_threads + 1).call;
+  return {clear, step_for(source, "run_look_back", tiling.groups * tiling.tiles)};
 }
 
 }  // namespace
@@ -156,17 +163,21 @@ std::optional<Choice> parallel_scan_choice(LoopThread thread, const Task& task) 
   if (states == 0 || states > max_states || thread.count() < min_count) return {};
   const std::optional<LinearPart> linear = linear_part(thread);
   if (!linear) return {};
-  const Spans spans(thread, task.gpu);
+  const Tiling tiling(thread, task.gpu);
   // A block's scan composes ten maps, one after another. Work in float64 counts twice.
-  const int composing = 10 * (states + 1) * (3 * states * states + 10);
+  const int composing = (tiling.looks_back ? 20 : 10) * (states + 1) * (3 * states * states + 10);
   const double instructions =
-      thread.work + 2 * (states + 2) * thread.serial_work + 2.0 * composing / spans.depth;
-  const double tile_clocks = 1000 + 2 * instructions * spans.depth;
+      thread.work + 2 * (states + 2) * thread.serial_work + 2.0 * composing / tiling.depth;
+  const double tile_clocks = 1000 + 2 * instructions * tiling.depth;
+  // An SM holds about six tiles, and looking back doubles the time for which it holds each.
+  const std::int64_t turns = tiling.looks_back
+                                 ? 2 * ceil_div(tiling.groups * tiling.tiles, 6 * task.gpu.sm_count)
+                                 : tiling.tiles;
   const double clocks = thread.throughput_clocks(instructions, task.gpu) +
-                        static_cast<double>(spans.tiles) * tile_clocks;
-  return Choice{(spans.count > 1 ? 2 : 1) * clocks,
-                [thread = std::move(thread), linear = *linear, spans, &task] {
-                  return scan_steps(thread, linear, spans, task.workspace);
+                        static_cast<double>(turns) * tile_clocks +
+                        (tiling.looks_back ? launch_clocks : 0);
+  return Choice{clocks, [thread = std::move(thread), linear = *linear, tiling, &task] {
+                  return scan_steps(thread, linear, tiling, task.workspace);
                 }};
 }
 

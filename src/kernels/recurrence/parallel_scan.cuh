@@ -1,9 +1,13 @@
-// A loop whose step is affine in its states, in parallel along time (reduce, then scan).
+// A loop whose step is affine in its states, in parallel along time.
 //
 // Any run of such steps is one map, `state -> M state + b`, and maps compose. Each thread finds
 // that of one batch, and a scan over the block gives it the states at which its batch starts. From
-// those it takes the real steps. A block goes through one *span* of the loop, a tile at a time. If
-// there are several spans, an earlier launch leaves the map of each.
+// those it takes the real steps. A block goes through the loop a tile at a time.
+//
+// With too few sequences for that, each block takes one tile, publishes its map, and *looks back*
+// at the earlier ones. Their maps form a fixed tree, so that no result depends on timing: the last
+// of `radix` siblings also publishes the map of them all. Blocks draw their tiles by ticket, so
+// each waits only for blocks that have started.
 #pragma once
 
 #include "reductions.cuh"
@@ -36,7 +40,7 @@ struct AffineMap {
       }
       size += fabs(x[i]) + fabs(y[i]);
     }
-    if (terms > 0x1p16 * size) y[0] = bit_cast<double>(nan_bits<double>);
+    if (terms > 0x1p16 * size) y[0] = bit_cast<double>(~0ULL);
     return y;
   }
   WF_DEVICE Vector operator()(const Vector& x) const { return times(x, shift); }
@@ -53,14 +57,34 @@ struct AffineMap {
     WF_UNROLL for (unsigned& word : words.values) word = shuffle_up(word, distance);
     return bit_cast<AffineMap>(words);
   }
+
+  /// Each word is its own flag, so no fence is needed: it is flipped, and then never zero.
+  using Published = PerElement<unsigned long long, Size*(Size + 1)>;
+  WF_DEVICE void publish_at(Published* place) const {
+    const auto words = bit_cast<Published>(*this);
+    WF_UNROLL for (int i = 0; i < Size * (Size + 1); ++i)
+        publish(place->values + i, maximum(~words[i], 1ULL));  // one NaN for another
+  }
+  static WF_DEVICE AffineMap awaited(const Published* place) {
+    for (;; back_off(100)) {
+      Published words;
+      bool is_whole = true;
+      WF_UNROLL for (int i = 0; i < Size * (Size + 1); ++i) {
+        words[i] = ~poll(place->values + i);
+        is_whole &= words[i] != ~0ULL;
+      }
+      if (is_whole) return bit_cast<AffineMap>(words);
+    }
+  }
 };
 
 /// `linear` gives a step's M times a vector. If the body `keeps_nan`, states that are all NaN stay
 /// so. Neighbouring threads have `lanes` different packs, and then the next batch of the same ones.
+/// To look back, it also has `radix_bits`, `groups`, `tiles`, and `words` of `maps`, with `nodes`
+/// for each pack.
 template <class Body>
 concept ScanBody = RecurrenceBody<Body> && requires(const Body& body) {
-  needs(&Body::linear, body.states, body.keeps_nan, body.lanes, body.spans, body.span_length,
-        body.maps);
+  needs(&Body::linear, body.states, body.keeps_nan, body.lanes);
 };
 
 template <ScanBody Body>
@@ -73,13 +97,11 @@ struct ParallelScan {
   static constexpr int batches = Body::threads / lanes, tile = batches * depth;
 
   const Body& body;
+  const Index group;  // of `lanes` packs
   const int lane = thread_index() % lanes, place = thread_index() / lanes;
-  const int span = body.spans.remainder(block_index());
-  const Index pack = static_cast<Index>(body.spans.quotient(block_index())) * lanes + lane;
+  const Index pack = group * lanes + lane;
   const Steps<Body> steps{body, pack};
   const Row entry = body.enter(steps.at);
-  const Index begin = span * body.span_length;
-  const Index end = begin + minimum(body.span_length, body.count - begin);
 
   WF_DEVICE Row row_of(const Vector& states) const {
     Row row = entry;
@@ -90,10 +112,6 @@ struct ParallelScan {
     Vector states;
     body.each_state(row, [&, i = 0](auto& state) mutable { states[i++] = state; });
     return states;
-  }
-  WF_DEVICE Map* map_of_span(int number) const {
-    const Index own = minimum(pack, body.packs - 1);
-    return reinterpret_cast<Map*>(body.maps) + own * body.spans.divisor + number;
   }
 
   /// Calls `use(length)`, with a constant for the usual one, so that whole batches have no tests.
@@ -169,56 +187,114 @@ struct ParallelScan {
     return states_of(row);
   }
 
-  WF_DEVICE void reduce() const {
-    Map map = Map::identity();
-    WF_NO_UNROLL for (Index start = begin; start < end; start += tile) {
-      typename Steps<Body>::Batch batch;
-      map = scan(map_of_batch(start + place * depth, batch)).all.after(map);
-    }
-    if (place == 0 && steps.exists) write(map_of_span(span), map);
+  /// Where the map lies of the `radix^level` tiles from `number * radix^level` on.
+  WF_DEVICE auto* node(int level, int number) const {
+    Index place = number;
+    for (int below = 0; below < level; ++below) place += body.tiles >> below * Body::radix_bits;
+    return reinterpret_cast<typename Map::Published*>(body.maps) +
+           minimum(pack, body.packs - 1) * body.nodes + place;
   }
 
-  WF_DEVICE Vector first_states() const {
-    if (span == 0) return states_of(entry);
-    const int share = (span + batches - 1) / batches;
+  /// Composes the nodes that make up the tiles from `from` to `to`. `from` is zero, or `to` with
+  /// one digit cleared.
+  WF_DEVICE Map of_tiles(int from, int to) const {
+    constexpr int bits = Body::radix_bits, last = (1 << bits) - 1;
+    int count = 0;
+    for (int digits = to - from; digits > 0; digits >>= bits) count += digits & last;
+    const int share = (count + batches - 1) / batches;
     Map own = Map::identity();
-    for (int number = place * share; number < minimum((place + 1) * share, span); ++number)
-      own = read(map_of_span(number)).after(own);
+    WF_NO_UNROLL for (int i = place * share; i < minimum((place + 1) * share, count); ++i) {
+      int level = 0, back = count - i;
+      for (int digits = to - from; back > (digits & last); digits >>= bits, ++level)
+        back -= digits & last;
+      own = Map::awaited(node(level, (to >> level * bits) - back)).after(own);
+    }
+    return scan(own).all;
+  }
+
+  /// Publishes all the nodes that end with this tile, before it waits for any other.
+  WF_DEVICE void publish_nodes(int number, Map map) const {
+    constexpr int last = (1 << Body::radix_bits) - 1;
+    WF_NO_UNROLL for (int level = 0, shift = 0;; ++level, shift += Body::radix_bits) {
+      if (place == 0 && steps.exists) map.publish_at(node(level, number >> shift));
+      if ((number >> shift & last) != last) return;
+      const int own = number >> shift << shift;
+      map = map.after(of_tiles(own - (last << shift), own));
+    }
+  }
+
+  WF_DEVICE Vector states_before(int number) const {
     Vector states = states_of(entry);
-    if (const Vector mapped = scan(own).all(states); is_finite(mapped)) return mapped;
-    // One by one, so that only the spans at fault take their steps.
-    WF_NO_UNROLL for (int number = 0; number < span && !is_lost(states); ++number) {
-      const Index from = number * body.span_length;
-      states = across(read(map_of_span(number)), states, from, from + body.span_length);
+    if (number == 0) return states;
+    if (const Vector mapped = of_tiles(0, number)(states); is_finite(mapped)) return mapped;
+    // Down the tree, so that only the tiles at fault take their steps.
+    constexpr int bits = Body::radix_bits;
+    WF_NO_UNROLL for (int from = 0, level = 0; from < number && !is_lost(states);) {
+      const Map map = Map::awaited(node(level, from >> level * bits));
+      if (level > 0 && !is_finite(map(states))) {
+        --level;
+        continue;
+      }
+      states = across(map, states, Index{from} * tile, (Index{from} + 1) * tile);
+      from += 1 << level * bits;
+      for (level = 0; (number - from) >> level * bits >> bits > 0; ++level) {
+        if (from % (1 << (level + 1) * bits) != 0) break;
+      }
     }
     return states;
   }
 
-  WF_DEVICE void run() const {
-    Vector states = first_states();
-    WF_NO_UNROLL for (Index start = begin; start < end; start += tile) {
-      const Index first = start + place * depth;
-      typename Steps<Body>::Batch batch;
-      const Scanned maps = scan(map_of_batch(first, batch));
-      const Row row = row_of(across(maps.earlier, states, start, first));
-      with_length(first, [&](auto length) {
-        if (!steps.exists) return;
-        const Row last = steps.apply(first, batch, row, length);
-        if (first + length == body.count) body.leave(steps.at, last);
-      });
-      if (start + tile < end) states = across(maps.all, states, start, start + tile);
+  /// `before(map)` gives the states at which the tile starts. Returns the tile's map.
+  WF_DEVICE Map take_tile(Index start, auto before) const {
+    const Index first = start + place * depth;
+    typename Steps<Body>::Batch batch;
+    const Scanned maps = scan(map_of_batch(first, batch));
+    const Row row = row_of(across(maps.earlier, before(maps.all), start, first));
+    with_length(first, [&](auto length) {
+      if (!steps.exists) return;
+      const Row last = steps.apply(first, batch, row, length);
+      if (first + length == body.count) body.leave(steps.at, last);
+    });
+    return maps.all;
+  }
+
+  WF_DEVICE void take_all_tiles() const {
+    Vector states = states_of(entry);
+    WF_NO_UNROLL for (Index start = 0; start < body.count; start += tile) {
+      const Map map = take_tile(start, [&](const Map&) { return states; });
+      if (start + tile < body.count) states = across(map, states, start, start + tile);
     }
+  }
+
+  WF_DEVICE void take_one_tile(int number) const {
+    take_tile(Index{number} * tile, [&](const Map& map) {
+      publish_nodes(number, map);
+      return states_before(number);
+    });
   }
 };
 
 template <class Body>
-WF_DEVICE void reduce_spans(const Body& body) {
-  ParallelScan<Body>{body}.reduce();
+WF_DEVICE void run_parallel_scan(const Body& body) {
+  ParallelScan<Body>{body, block_index()}.take_all_tiles();
+}
+
+/// The count of tickets lies after the maps.
+template <class Body>
+WF_DEVICE void clear_maps(const Body& body) {
+  const long long word = static_cast<long long>(block_index()) * Body::threads + thread_index();
+  if (word <= body.words) write(body.maps + word, 0ULL);
 }
 
 template <class Body>
-WF_DEVICE void run_parallel_scan(const Body& body) {
-  ParallelScan<Body>{body}.run();
+WF_DEVICE void run_look_back(const Body& body) {
+  int* drawn = reinterpret_cast<int*>(shared_memory());
+  if (thread_index() == 0)
+    write(drawn, atomic_add(reinterpret_cast<int*>(body.maps + body.words), 1));
+  sync_block();
+  const int ticket = read(drawn);
+  ParallelScan<Body>{body, body.groups.remainder(ticket)}.take_one_tile(
+      body.groups.quotient(ticket));
 }
 
 }  // namespace wf

@@ -113,6 +113,15 @@ WF_DEVICE void wait_for_copies() {
   wait_for_copy_groups<0>();
 }
 
+WF_DEVICE void publish(unsigned long long* address, unsigned long long word) {
+  write(address, word);
+}
+WF_DEVICE unsigned long long poll(const unsigned long long* address) { return read(address); }
+// Blocks run one after another, so those that started earlier have ended.
+WF_DEVICE void back_off(unsigned) {
+  machine->trap("waits for a word that no earlier block published");
+}
+
 // Only one thread runs at a time, so plain arithmetic is atomic.
 template <class T>
 WF_DEVICE T atomic_add(T* address, T value) {
