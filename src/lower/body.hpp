@@ -82,6 +82,7 @@ struct Position {
 struct Apply {
   Op op{};
   bool fast = false;
+  bool decay = false;  // an `exp` is `fast_decay` in steps.cuh, and a `multiply` `decay_rate`
   auto operator<=>(const Apply&) const = default;
 };
 /// To the nearest value of a narrow float type.

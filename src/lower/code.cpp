@@ -147,6 +147,11 @@ std::string Code::expression(ValueId id) {
       return fmt::format("fast_logistic({0}, {1}, {2}{3}, {2}{4})", dividend, x,
                          line->negated ? "-" : "", slope, offset);
     }
+    if (apply.decay) {
+      const std::string first = operand(0);
+      return fmt::format("{}({}{})", apply.op == Op::exp ? "fast_decay" : "decay_rate", first,
+                         value.operands.size() > 1 ? ", " + operand(1) : "");
+    }
     fmt::dynamic_format_arg_store<fmt::format_context> operands;
     for (const ValueId each : value.operands) operands.push_back(use(each));
     const OpInfo& op = info(apply.op);
@@ -392,8 +397,9 @@ void Code::store(ValueId id) {
   const ValueId from = body_.values[id].operands[0];
   if (const auto run = source_.runs.find(id); run != source_.runs.end()) {
     const std::string place = place_in(run->second);
-    return line_for(
-        id, fmt::format("store_in_run<reverse>({}, next.held{}, {});", place, id, use(from)));
+    return line_for(id, fmt::format("store_in_run<{}>({}, next.held{}, {});",
+                                    run->second.step != 0 ? "reverse" : "false", place,
+                                    run->second.first, use(from)));
   }
   if (!body_.moves_packs(id)) {
     const std::string_view write = update == Update::set   ? "store_one"

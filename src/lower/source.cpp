@@ -135,7 +135,7 @@ void Source::print_row(std::vector<ValueId> values) {
   std::string members;
   for (const ValueId id : carried) members += fmt::format("    {} v{};\n", variable_type(id), id);
   for (const auto& [id, run] : runs) {
-    if (body.values[id].is<value::Store>())
+    if (body.values[id].is<value::Store>() && run.first == id)
       members +=
           fmt::format("    PerElement<Value<{}>, {}> held{};\n", element_type(id), run.size, id);
   }

@@ -175,7 +175,8 @@ class BlockLowering final : public Lowering {
     return node.is<kind::Matmul>() ? std::optional(product(node, at)) : std::nullopt;
   }
 
-  /// Within a block, a reduction is written out term by term.
+  /// Within a block, a reduction is written out term by term. A sum of products is the same
+  /// contraction as `@`, and has its multiply-adds.
   ValueId reduced(const Node& node, At at) {
     const Node& terms = *node.operands[0];
     Op op = *joining_op(node.as<kind::Reduce>()->reduction);
@@ -183,12 +184,21 @@ class BlockLowering final : public Lowering {
     Shape lengths = terms.shape;
     std::ranges::transform(lengths, node.shape, lengths.begin(), std::divides());
     ValueId total = no_value;
-    for_each_place(
-        terms.shape, coordinates(node.shape, at.place), lengths, [&](const Place* place) {
-          const ValueId term = evaluate(terms, {place, at.guard});
-          total = total == no_value ? term
-                                    : builder_.apply(op, compute_type(node.dtype), {total, term});
-        });
+    for_each_place(terms.shape, coordinates(node.shape, at.place), lengths,
+                   [&](const Place* place) {
+                     const ValueId term = evaluate(terms, {place, at.guard});
+                     const DType dtype = compute_type(node.dtype);
+                     const Value made = builder_[term];
+                     if (total == no_value) {
+                       total = term;
+                     } else if (op == Op::add && is_float(dtype) && made.dtype == dtype &&
+                                made.kind == Value::Kind(value::Apply{Op::multiply})) {
+                       total = builder_.apply(Op::multiply_add, dtype,
+                                              {made.operands[0], made.operands[1], total});
+                     } else {
+                       total = builder_.apply(op, dtype, {total, term});
+                     }
+                   });
     return closes_ ? total : give_up();
   }
 

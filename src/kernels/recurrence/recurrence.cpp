@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernels/recurrence/arithmetic.hpp"
 #include "kernels/recurrence/blocks.hpp"
 #include "kernels/recurrence/thread.hpp"
 #include "support.hpp"
@@ -9,8 +10,6 @@
 namespace warpfuse {
 namespace {
 
-/// Of a thread's 255, for what it holds and has loaded ahead. Its arithmetic takes the rest.
-constexpr int register_budget = 160;
 /// So many warps on an SM hide one another's loads.
 constexpr int enough_warps = 16;
 
@@ -32,13 +31,18 @@ struct SerialSchedule {
 
     // Steps are serial, so threads matter more than wide loads do, down to a word each.
     const Access& main = *body.values[body.main].access();
-    const bool is_dense = main.index.strides[body.inner] == 1;
+    int narrowest = vector_bytes, dense_bytes = 0, other_bytes = 0;
+    for (const ValueId id : body.select([&](ValueId id) { return body.streams(id); })) {
+      const Access& access = *body.values[id].access();
+      narrowest = std::min(narrowest, itemsize(access.dtype));
+      (access.index.strides[body.inner] == 1 ? dense_bytes : other_bytes) += itemsize(access.dtype);
+    }
+    const bool is_dense = main.index.strides[body.inner] == 1 && dense_bytes >= other_bytes;
     if (is_dense)
       pack_size = static_cast<int>(std::gcd(vector_size(body), body.axes[body.inner].length));
-    int narrowest = vector_bytes;
-    for (const ValueId id : body.select([&](ValueId id) { return body.streams(id); }))
-      narrowest = std::min(narrowest, itemsize(body.values[id].access()->dtype));
     const auto is_too_wide = [&] {
+      // Up to a word, a wider pack loads into the same registers.
+      if (pack_size * narrowest <= 4 && held() <= 4 && loaded() <= 64) return false;
       return (count_groups() < enough_warps && pack_size * narrowest > 4) || held() + loaded() > 32;
     };
     while (pack_size > 1 && is_too_wide()) pack_size /= 2;
@@ -54,8 +58,12 @@ struct SerialSchedule {
     for (const auto& [warps, least_depth] : {std::pair(24, 8), {16, 4}, {8, 4}}) {
       if (warps > enough_warps && !is_dense) continue;  // a batch must then fill its own sectors
       legs = groups_on_sm <= enough_warps / 2 ? std::min(warps / groups_on_sm, 8) : 1;
-      depth = fitting(16, std::min(2048 / warps, 255) - 56, 1);
-      if (legs > 1 && depth >= least_depth && thread.count() >= 4 * depth &&
+      const int registers = std::min(2048 / warps, 255) - 56;
+      depth = fitting(16, registers, 1);
+      // A small state's step that loads much is as good as several.
+      const bool loads_much =
+          loaded() >= std::max(16, 4 * held()) && held() + loaded() <= registers;
+      if (legs > 1 && (depth >= least_depth || loads_much) && thread.count() >= 4 * depth &&
           thread.work > thread.serial_work) {
         return;
       }
@@ -94,7 +102,10 @@ std::vector<Choice> recurrence_choices(const Task& task) {
   if (loop == nullptr) return {};
   std::vector<Choice> choices;
   for (Body& body : recurrence_bodies(task)) {
+    shorten_arithmetic(body);
     const LoopThread thread(std::move(body), loop->reverse);
+    if (auto broadcast = broadcast_choice(thread, task.gpu))
+      choices.push_back(std::move(*broadcast));
     if (thread.registers_for(thread.carried, 1) + 2 * thread.registers_for(thread.loads, 1) >
         register_budget) {
       continue;

@@ -14,7 +14,7 @@ WF_DEVICE Pack<T, 1> load_in_run(const T* start, int index, bool is_constant) {
   return {read_whole(vector).bits(index & (Size - 1))};
 }
 
-/// The elements of a batch's steps wait in `held`, until they fill a vector.
+/// The elements of a block, or of a batch's steps, wait in `held`, until they fill a vector.
 template <bool Reverse, class T, int Size>
 WF_DEVICE void store_in_run(T* start, int index, bool is_constant, PerElement<Value<T>, Size>& held,
                             Value<T> value) {
@@ -23,6 +23,15 @@ WF_DEVICE void store_in_run(T* start, int index, bool is_constant, PerElement<Va
   if (index % Size == (Reverse ? 0 : Size - 1))
     write(reinterpret_cast<Pack<T, Size>*>(start + (index & -Size)), pack<T>(held));
 }
+
+/// An exponential that only scales a state. It has the error of `exp` near 1, where errors add up
+/// over many steps, and a subnormal one is zero.
+WF_DEVICE float fast_decay(float exponent) { return fast_exp2(exponent * 1.44269504F); }
+/// The same of a product, one of whose factors is scaled before the loop.
+WF_DEVICE float decay_rate(float factor) {
+  return factor * (fabsf(factor) < 0x1p127F ? 1.44269504F : 1);
+}
+WF_DEVICE float fast_decay(float rate, float time) { return fast_exp2(rate * time); }
 
 /// A `Row` holds the states, and what is the same in every step. `apply` is a whole step, and
 /// `advance` only finds the next states. `each_state(row, visit)` visits a row's, one by one.

@@ -40,8 +40,8 @@ Run run_of(const LoopThread& thread, ValueId id, int depth) {
   run.offset = static_cast<int>(index.offset & (run.size - 1));
   // A batch's own vectors hold nothing else. Any other must end within the array.
   const bool is_own = run.step == 1 && run.offset == 0;
-  const bool is_load = thread.body.values[id].is<value::Load>();
-  return is_own || (is_load && round_up(last + 1, run.size) <= access.size) ? run : Run{};
+  const bool may_share = run.step == 0 || thread.body.values[id].is<value::Load>();
+  return is_own || (may_share && round_up(last + 1, run.size) <= access.size) ? run : Run{};
 }
 
 std::map<ValueId, Run> runs_of(const LoopThread& thread, int pack_size, int depth) {
@@ -56,14 +56,21 @@ std::map<ValueId, Run> runs_of(const LoopThread& thread, int pack_size, int dept
   std::map<ValueId, Run> runs;
   for (auto& sharers : vectors | std::views::values) {
     for (Run& run : sharers | std::views::values) run.first = sharers.begin()->first;
-    if (sharers.size() > 1 || sharers.begin()->second.step != 0) runs.merge(sharers);
+    const auto& [first, run] = *sharers.begin();
+    // A block's stores must fill their vector, from its start on.
+    const bool fills = std::ranges::equal(sharers | std::views::values,
+                                          std::views::iota(0, run.size), {}, &Run::offset) &&
+                       !body.per_row(first);
+    if (run.step != 0 || (body.values[first].is<value::Load>() ? sharers.size() > 1 : fills))
+      runs.merge(sharers);
   }
   return runs;
 }
 
 }  // namespace
 
-LoopThread::LoopThread(Body arranged, bool reverse) : body(std::move(arranged)), reverse(reverse) {
+LoopThread::LoopThread(Body arranged, bool reverse, std::vector<ValueId> supplied)
+    : body(std::move(arranged)), reverse(reverse), common(std::move(supplied)) {
   for (const ValueId id : body.all<value::Advance>()) {
     states.push_back(body.values[id].operands[0]);
     next.push_back(body.values[id].operands[1]);
@@ -71,10 +78,13 @@ LoopThread::LoopThread(Body arranged, bool reverse) : body(std::move(arranged)),
   const auto is_carried = [&](ValueId id) {
     return body.per_row(id) || body.values[id].is<value::State>();
   };
-  for (const ValueId id : body.needed_for(body.results_of(0), is_carried)) {
+  const auto is_common = [&](ValueId id) { return std::ranges::binary_search(common, id); };
+  const auto is_known = [&](ValueId id) { return is_carried(id) || is_common(id); };
+  work = static_cast<int>(ceil_div(std::ssize(common), 4));
+  for (const ValueId id : body.needed_for(body.results_of(0), is_known)) {
     const Value& value = body.values[id];
     if (is_carried(id) && !value.is<value::Constant, value::Scalar>()) carried.push_back(id);
-    if (is_carried(id)) continue;
+    if (is_known(id)) continue;
     if (value.is<value::Load>()) loads.push_back(id);
     work += value.access() != nullptr ? 3 : work_of(body, id);
   }
@@ -108,7 +118,9 @@ Source LoopThread::source(int pack_size, int depth, int threads) const {
   source.constant("threads", threads);
   source.arguments.number("packs", packing.index, blocks_of_state() / pack_size);
   source.arguments.number("count", packing.index, count());
-  source.print_row(carried);
+  std::vector<ValueId> in_row;
+  std::ranges::merge(carried, common, std::back_inserter(in_row));
+  source.print_row(in_row);
   source.print_pass(0, ", const Row& row", ", const Row& row, Row& next");
 
   Code advance = step_code(source);
@@ -117,12 +129,7 @@ Source LoopThread::source(int pack_size, int depth, int threads) const {
   source.function("void advance(const At& at, const Loaded0& in, const Row& row, Row& next)",
                   advance);
 
-  Code each(source);
-  for (const ValueId state : states) {
-    each.line_for(state,
-                  fmt::format("visit(row.v{}{});", state, body.varies(state) ? "[element]" : ""));
-  }
-  source.function("void each_state(Row& row, auto visit)", each);
+  print_visitor(source, "each_state", states);
 
   Code leave(source, 0);
   for (const ValueId id : body.all<value::Store>()) {
@@ -130,6 +137,14 @@ Source LoopThread::source(int pack_size, int depth, int threads) const {
   }
   source.function("void leave(const At& at, const Row& row)", leave);
   return source;
+}
+
+void print_visitor(Source& source, std::string_view name, const std::vector<ValueId>& values) {
+  Code each(source);
+  for (const ValueId id : values)
+    each.line_for(id,
+                  fmt::format("visit(row.v{}{});", id, source.body.varies(id) ? "[element]" : ""));
+  source.function(fmt::format("void {}(Row& row, auto visit)", name), each);
 }
 
 Code LoopThread::step_code(Source& source) const {

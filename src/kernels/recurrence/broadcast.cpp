@@ -1,0 +1,108 @@
+// Finds what a step computes alike for a whole row of packs, and a schedule that shares it.
+#include <algorithm>
+
+#include "kernels/recurrence/arithmetic.hpp"
+#include "kernels/recurrence/thread.hpp"
+#include "support.hpp"
+
+namespace warpfuse {
+namespace {
+
+/// Fewer common values cost little to load ahead in every thread.
+constexpr int min_common = 8;
+constexpr int max_common_bytes = 64 * 1024;
+/// Instructions of a batch, which should stay in the instruction cache.
+constexpr int batch_work = 1536;
+/// Steps by which L2 is ahead, at least.
+constexpr int min_lead = 32;
+
+/// The values that come of loads, need no state and do not vary along a row of packs, if something
+/// else than such a value reads them.
+std::vector<ValueId> common_values(const Body& body) {
+  const std::vector<bool> stateful = needs_state(body);
+  std::vector<bool> needs_load(body.values.size());
+  for (ValueId id = 0; id < std::ssize(needs_load); ++id) {
+    const Value& value = body.values[id];
+    needs_load[id] =
+        !body.per_row(id) &&
+        (value.is<value::Load>() ||
+         std::ranges::any_of(value.operands, [&](ValueId x) { return needs_load[x]; }));
+  }
+  const auto is_common = [&](ValueId id) {
+    return needs_load[id] && !stateful[id] && !body.varies(id) &&
+           itemsize(body.values[id].dtype) == 4 && !body.values[id].is<value::Store>();
+  };
+  std::vector<ValueId> found = body.needed_for(body.results_of(0), [&](ValueId id) {
+    return is_common(id) || body.per_row(id) || body.values[id].is<value::State>();
+  });
+  std::erase_if(found, std::not_fn(is_common));
+  return found;
+}
+
+/// One prefetch for each sector of those loads whose places need no data.
+void print_prefetch(Source& source, std::string_view name, const std::vector<ValueId>& values) {
+  Code code(source);
+  std::set<std::tuple<Address, Strides, std::int64_t>> sectors;
+  for (const ValueId id : values) {
+    const Value& value = source.body.values[id];
+    if (!value.is<value::Load>() || !value.operands.empty() || source.body.per_row(id)) continue;
+    const Access& access = *value.access();
+    const std::int64_t sector = access.index.offset * itemsize(access.dtype) / 32;
+    if (sectors.emplace(access.array, access.index.strides, sector).second)
+      code.line(fmt::format("prefetch_to_l2({});", code.address(id)));
+  }
+  source.function(fmt::format("void {}(const At& at)", name), code);
+}
+
+Step broadcast_step(const LoopThread& thread, int threads, int depth) {
+  const Body& body = thread.body;
+  const auto vectors = static_cast<int>(ceil_div(std::ssize(thread.common), 4));
+  const std::int64_t row_packs = body.axes[body.inner].length;
+  const std::int64_t row_blocks = ceil_div(row_packs, threads);
+  Source source = thread.source(1, depth, threads);
+  source.resident_blocks = 1;
+  source.constant("common_vectors", vectors);
+  source.constant("lead", std::max(min_lead, 3 * depth));
+  source.arguments.number("row_packs", source.packing.index, row_packs);
+  source.arguments.divider("row_blocks", int32, row_blocks);
+  print_visitor(source, "each_common", thread.common);
+  print_prefetch(source, "prefetch_common",
+                 body.needed_for(thread.common, [](ValueId) { return false; }));
+  print_prefetch(source, "prefetch_own", thread.loads);
+  KernelCall call = source.finish("broadcast", "run_broadcast", threads);
+  call.launch = {thread.blocks_of_state() / row_packs * row_blocks, threads, 1,
+                 threads * vectors * vector_bytes};
+  Step step = step_of(body, "recurrence");
+  step.call = std::move(call);
+  return step;
+}
+
+}  // namespace
+
+std::optional<Choice> broadcast_choice(const LoopThread& plain, const Gpu& gpu) {
+  std::vector<ValueId> common = common_values(plain.body);
+  const std::int64_t row_packs = plain.body.axes[plain.body.inner].length;
+  const std::int64_t step_bytes = round_up(4 * std::ssize(common), vector_bytes);
+  if (std::ssize(common) < min_common || 32 * step_bytes > max_common_bytes) return {};
+  LoopThread thread(plain.body, plain.reverse, std::move(common));
+  const int held = thread.registers_for(thread.carried, 1);
+  const int loaded = thread.registers_for(thread.loads, 1);
+  if (held + 2 * loaded > register_budget) return {};
+
+  // Four warps have a scheduler each, and stage a long tile, which is a rare wait.
+  int threads = 128;
+  const auto padded = [&] { return round_up(row_packs, threads); };
+  while (threads > 32 && (threads * step_bytes > max_common_bytes || 4 * padded() > 5 * row_packs))
+    threads /= 2;
+  const int depth = power_of_two_within(
+      std::clamp(std::min(batch_work / thread.work, (register_budget - held) / (2 * loaded + 1)), 1,
+                 static_cast<int>(std::min<std::int64_t>(thread.count(), 16))));
+  const double waste = static_cast<double>(padded()) / static_cast<double>(row_packs);
+  const double clocks = thread.throughput_clocks(waste * (thread.work + 1), gpu) +
+                        static_cast<double>(thread.count()) * (2 * thread.work + 2);
+  return Choice{clocks, [thread = std::move(thread), threads, depth] {
+                  return std::vector{broadcast_step(thread, threads, depth)};
+                }};
+}
+
+}  // namespace warpfuse
