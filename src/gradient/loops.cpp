@@ -11,6 +11,7 @@
 #include "gradient/chain_fusion.hpp"
 #include "gradient/derivatives.hpp"
 #include "gradient/gates.hpp"
+#include "graph/transform.hpp"
 #include "graph/views.hpp"
 #include "math/promotion.hpp"
 #include "support.hpp"
@@ -22,6 +23,12 @@ namespace {
 constexpr double few_bytes = 1 << 20;
 /// Up to so many steps, checkpoints and a segment would hold a good part of that.
 constexpr std::int64_t few_steps = 32;
+/// A segment that is written out as one step has so many steps and nodes, for registers to hold.
+constexpr std::int64_t min_unrolled = 4, max_unrolled = 16, max_unrolled_nodes = 400;
+/// And it loads so many bytes for each element of the state.
+constexpr double max_unrolled_bytes = 96;
+/// With fewer elements in a state, the chain of steps takes longer than their bytes do.
+constexpr std::int64_t many_elements = 8192;
 
 Nodes operator+(Nodes a, const Nodes& b) {
   a.insert(a.end(), b.begin(), b.end());
@@ -53,6 +60,43 @@ std::int64_t segment_length(std::int64_t count) {
 
 Turns reversed(const Turns& turns) { return {turns.count, !turns.reverse, turns.limit}; }
 
+/// Those nodes of a step that change from one turn to the next.
+Nodes changing_nodes(const Nodes& outputs, const Nodes& stand_ins) {
+  NodeSet changing;
+  for (const NodePtr& x : stand_ins) changing.insert(x.get());
+  Nodes found;
+  for (const NodePtr& node : topological_order(outputs)) {
+    const auto changes = [&](const NodePtr& x) { return changing.contains(x.get()); };
+    if (std::ranges::none_of(node->operands, changes)) continue;
+    changing.insert(node.get());
+    found.push_back(node);
+  }
+  return found;
+}
+
+/// What `step.run` gives, as array math with no loop.
+Nodes unrolled(const TracedStep& step, Nodes states, const Nodes& streams, const Turns& turns) {
+  Nodes inputs = step.states + step.rows;
+  const Graph graph = enclose(step.outputs, inputs);
+  std::vector<Nodes> records(step.outputs.size() - states.size(), Nodes(turns.count));
+  for (std::int64_t turn = 0; turn < turns.count; ++turn) {
+    const std::int64_t number = turns.reverse ? turns.count - 1 - turn : turn;
+    auto next = std::ranges::copy(states, inputs.begin()).out;
+    for (const NodePtr& stream : streams) *next++ = Expr(stream)[number].node();
+    Nodes made = applied(graph, inputs);
+    states = take(made, states.size());
+    for (std::size_t i = 0; i < made.size(); ++i)
+      records[i][number] = expand_dims(Expr(made[i]), 0).node();
+  }
+  for (const Nodes& rows : records) states.push_back(join(rows, 0));
+  return states;
+}
+
+Nodes looped(const TracedStep& step, Nodes states, const Nodes& streams, const Turns& turns) {
+  return step.run(states, streams, turns);
+}
+using Runner = decltype(&looped);
+
 class LoopGradient {
  public:
   LoopGradient(const NodePtr& loop, const ResultCotangents& cotangents,
@@ -73,9 +117,11 @@ class LoopGradient {
   /// `results` are those of the loop that have a cotangent.
   std::vector<Gradient> gradients(const std::map<int, NodePtr>& results) const {
     const auto recorded = recorded_states(results);
-    const Nodes made = keeps_all(recorded)
-                           ? back_over(initials_, streams_, carried_, turns_, recorded)
-                           : back_by_segments();
+    const std::int64_t length = unrolled_length(recorded);
+    const Nodes made = length > 0 ? back_by_segments(length, unrolled)
+                       : keeps_all(recorded)
+                           ? back_over(initials_, streams_, carried_, turns_, looped, recorded)
+                           : back_by_segments(segment_length(how_.count), looped);
     return warpfuse::gradients(Exprs(targets_.begin(), targets_.end()),
                                Exprs(made.begin() + flags_, made.end()), variables_);
   }
@@ -251,6 +297,45 @@ class LoopGradient {
     return stacks;
   }
 
+  /// A short elementwise step costs less to take again than its states do to store and load. Gives
+  /// the length of segments that one step can make again in registers, or else zero.
+  std::int64_t unrolled_length(const std::map<int, NodePtr>& recorded) const {
+    if (how_.stops || how_.serial >= 0 || how_.count <= few_steps ||
+        recorded.size() == kept_.size())
+      return 0;
+    const Nodes states = forward_.states + backward_.states;
+    // Only the end of a step rounds a narrow state.
+    const auto is_fit = [&](const NodePtr& x) {
+      return !is_narrow_float(x->dtype) && x->shape == states[0]->shape;
+    };
+    if (!std::ranges::all_of(states, is_fit) || states[0]->size() < many_elements ||
+        bytes_of(initials_) * static_cast<double>(how_.count) <= few_bytes) {
+      return 0;
+    }
+    const Nodes outputs = forward_.outputs + backward_.outputs;
+    const Nodes work = changing_nodes(outputs, states + backward_.rows);
+    if (!std::ranges::all_of(work, &Node::is<kind::Map, kind::View, kind::Reshape>) ||
+        !std::ranges::all_of(changing_nodes(outputs, states), &Node::is<kind::Map>)) {
+      return 0;
+    }
+    const double loaded = bytes_of(rows_read()) / static_cast<double>(states[0]->size());
+    for (std::int64_t length = max_unrolled; length >= min_unrolled; --length) {
+      if (how_.count % length == 0 && length * std::ssize(work) <= max_unrolled_nodes &&
+          static_cast<double>(length) * loaded <= max_unrolled_bytes) {
+        return length;
+      }
+    }
+    return 0;
+  }
+
+  /// The rows that the two steps read.
+  Nodes rows_read() const {
+    const Nodes read = topological_order(forward_.outputs + backward_.outputs, is_operand_);
+    Nodes rows = backward_.rows;
+    std::erase_if(rows, [&](const NodePtr& row) { return std::ranges::count(read, row) == 0; });
+    return rows;
+  }
+
   /// Ranks must all choose alike, whatever the sizes of their arrays.
   bool keeps_all(const std::map<int, NodePtr>& recorded) const {
     if (how_.count <= few_steps || kept_.empty()) return true;
@@ -266,7 +351,7 @@ class LoopGradient {
   /// Takes these turns from `initials`, keeping their states, and then goes back over them. It
   /// gives what is `carried` after that, and the streams' cotangents.
   Nodes back_over(const Nodes& initials, const Nodes& streams, const Nodes& carried, Turns turns,
-                  const std::map<int, NodePtr>& recorded = {}) const {
+                  Runner run, const std::map<int, NodePtr>& recorded = {}) const {
     TracedStep forward = forward_, backward = backward_;
     Nodes stacks;
     for (const auto& [state, stack] : recorded) {
@@ -277,9 +362,9 @@ class LoopGradient {
       if (recorded.contains(state)) continue;
       backward.rows.push_back(forward.outputs.emplace_back(open_.step.states[state]));
     }
-    Nodes made = forward.run(initials, streams, turns);
+    Nodes made = run(forward, initials, streams, turns);
     take(made, initials.size());
-    return backward.run(carried, streams + stacks + made, reversed(turns));
+    return run(backward, carried, streams + stacks + made, reversed(turns));
   }
 
   /// A turn for each of `count` runs of `length` rows, from the row `first` on.
@@ -291,8 +376,7 @@ class LoopGradient {
 
   /// Keeps the state at the start of each segment, and makes a segment's other states again when
   /// its turn comes. The steps that fill no segment are the last.
-  Nodes back_by_segments() const {
-    const std::int64_t length = segment_length(how_.count);
+  Nodes back_by_segments(std::int64_t length, Runner run) const {
     const std::int64_t count = how_.count / length, rest = how_.count % length;
     const std::int64_t start = how_.reverse ? rest : 0;
     const std::int64_t start_of_rest = how_.reverse ? 0 : count * length;
@@ -310,13 +394,13 @@ class LoopGradient {
     }
 
     TracedStep there{stand_ins(initials_), row_stand_ins(segments)};
-    there.outputs = forward_.run(there.states, there.rows, inner(there)) + there.states;
+    there.outputs = run(forward_, there.states, there.rows, inner(there)) + there.states;
     Nodes checkpoints = there.run(initials_, segments, outer);
     Nodes of_rest = back_over(take(checkpoints, initials_.size()), rests, carried_,
-                              turns_from(start_of_rest, rest));
+                              turns_from(start_of_rest, rest), looped);
 
     TracedStep back{stand_ins(carried_), there.states + there.rows};
-    back.outputs = back_over(there.states, there.rows, back.states, inner(back));
+    back.outputs = back_over(there.states, there.rows, back.states, inner(back), run);
     Nodes of_segments =
         back.run(take(of_rest, carried_.size()), checkpoints + segments, reversed(outer));
 

@@ -30,17 +30,24 @@ const KernelInfo* maker_of(const Node& node) {
   return kernel_info(node.is<kind::Result>() ? *node.operands[0] : node);
 }
 
+const Node* unreshaped(const NodePtr& node) {
+  return (node->is<kind::Reshape>() ? node->operands[0] : node).get();
+}
+
 bool is_record(const Node& node) {
   const auto* loop = node.is<kind::Result>() ? node.operands[0]->as<kind::Loop>() : nullptr;
   return loop != nullptr && node.as<kind::Result>()->index >= loop->states;
 }
 
 /// A loop takes any strides for its arrays, but for its states, if their last axis is dense.
-/// With `or_steps`, their first may be instead.
+/// With `or_steps`, their first may be instead, alone or with the second as one run.
 bool has_dense_rows(const Node& node, const Buffer& buffer, bool or_steps = false) {
   const auto strides = buffer.layout.strides_for(node.shape);
-  return buffer.alignment >= vector_bytes && buffer.layout.offset == 0 && strides &&
-         !strides->empty() && (strides->back() == 1 || (or_steps && strides->front() == 1));
+  if (buffer.alignment < vector_bytes || buffer.layout.offset != 0 || !strides || strides->empty())
+    return false;
+  const bool in_runs =
+      strides->size() > 1 && (*strides)[1] == 1 && strides->front() == node.shape[1];
+  return strides->back() == 1 || (or_steps && (strides->front() == 1 || in_runs));
 }
 
 bool can_write_directly(const Node& node, const Buffer& buffer) {
@@ -119,7 +126,7 @@ class OperandCopies {
   }
 
   NodePtr dense(const NodePtr& operand) {
-    const Node* source = operand->is<kind::Reshape>() ? operand->operands[0].get() : operand.get();
+    const Node* source = unreshaped(operand);
     const bool can_stay = !source->is<kind::View, kind::Constant, kind::Scalar, kind::Iota>() &&
                           is_dense(*source, storage_.planned(source));
     const NodePtr result = can_stay ? operand : copy_of(operand);
@@ -275,8 +282,8 @@ Storage assign_storage(const Nodes& outputs, const Signature& signature, const S
   }
   const auto is_stored_unpermuted = [&](const Node& node) {
     return epilogues.permutes_one(node) || permutes_kernel(node) ||
-           (is_permutation(node) &&
-            (finishers.contains(node.operands[0].get()) || is_record(*node.operands[0])));
+           (is_permutation(node) && (finishers.contains(node.operands[0].get()) ||
+                                     is_record(*unreshaped(node.operands[0]))));
   };
   Nodes roots;
   std::unordered_map<const Node*, Buffer> placed;
@@ -335,7 +342,7 @@ Storage assign_storage(const Nodes& outputs, const Signature& signature, const S
       const auto* loop = node->as<kind::Loop>();
       for (int i = 0; i < std::ssize(operands); ++i) {
         NodePtr& operand = operands[i];
-        const auto argument = storage.arguments.find(operand.get());
+        const auto argument = storage.arguments.find(unreshaped(operand));
         const bool can_stay = loop != nullptr && i >= loop->states &&
                               argument != storage.arguments.end() &&
                               has_dense_rows(*operand, argument->second);

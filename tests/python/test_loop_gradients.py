@@ -78,6 +78,59 @@ def test_a_linear_step_keeps_no_states():
     assert report_of(wf.grad(heat), (1 << 20,)).workspace_bytes <= 3 * 4 << 20
 
 
+def gated_in_float32(axis, reverse=False):
+    def program(xp, scan, h, g, x):
+        def step(h, row):
+            h = xp.exp(-xp.abs(row[0] + xp.zeros_like(h))) * h + row[1]
+            return h, wf.astype(h, x.dtype) if xp is wf else h
+
+        return scan(step, h, (g, x), axis, reverse)
+
+    return program
+
+
+@on(*EVERYWHERE)
+@pytest.mark.parametrize(
+    ("count", "axis", "reverse"), [(80, 1, False), (70, 0, True), (64, 2, True), (67, 1, False)]
+)
+def test_an_elementwise_step_is_made_again_in_registers(device, count, axis, reverse):
+    shape = [2, 4100]
+    shape.insert(axis, count)
+    inputs = [*variables(device, (2, 4100)), *variables(device, shape, shape, dtype=torch.bfloat16)]
+    assert_same_gradients(*both(gated_in_float32(axis, reverse)), inputs, 2**-7)
+
+
+@on(*EVERYWHERE)
+def test_such_a_step_may_have_parameters_and_masks(device):
+    resets = (torch.rand(40, 3, 1) < 0.1).to(device)
+
+    def program(xp, scan, h, rate, x):
+        def step(h, row):
+            h = xp.tanh(xp.where(row[1], 0, h) * rate + row[0])
+            return h, h * h
+
+        return scan(step, h, (x, resets))
+
+    inputs = variables(device, (3, 3000), (3000,), (40, 3, 3000), dtype=torch.float64)
+    assert_same_gradients(*both(program), inputs, 1e-10)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((8, 4096, 2560), 1), ((4096, 8, 2560), 0), ((8, 2560, 4096), 2)]
+)
+def test_and_its_states_are_not_stored(shape, axis):
+    def backward(h, g, x, cotangent):
+        forward = partial(gated_in_float32(axis), wf, wf.scan, h)
+        return wf.vjp(lambda g, x: forward(g, x)[1], g, x)[1](cotangent)
+
+    specs = wf.spec((8, 2560)), *[wf.spec(shape, wf.bfloat16)] * 3
+    report = wf.jit(backward).explain(*specs, target="h200")
+    assert [(step.family, step.spill_bytes) for step in report.steps] == [("recurrence", 0)] * 2
+    array_bytes = 2 * 8 * 4096 * 2560
+    assert traffic(report) < 7.51 * array_bytes
+    assert report.workspace_bytes < 0.26 * array_bytes
+
+
 def test_a_recorded_state_is_not_made_again():
     def both_passes(h, g, x, cotangent):
         ys, pullback = wf.vjp(lambda g, x: gated(1)(wf, wf.scan, h, g, x)[1], g, x)
