@@ -297,7 +297,8 @@ Nodes expand_attention(const Nodes& outputs, const Expansion& expansion) {
     return outputs;
   std::unordered_map<const Node*, std::vector<Gradient>> results;
   return without_marks(transform(outputs, order, [&](const Node& old, const NodePtr& node) {
-    if (const auto* result = old.as<kind::Result>(); result != nullptr && results.contains(old.operands[0].get())) {
+    if (const auto* result = old.as<kind::Result>();
+        result != nullptr && results.contains(old.operands[0].get())) {
       return variable(*results.at(old.operands[0].get())[result->index]).node();
     }
     if (!old.is<kind::Attention, kind::AttentionGradient>()) return node;

@@ -69,7 +69,8 @@ class Sweep {
     const OriginScope scope(node->origin);
     const Gradient cotangent = received(*node);
     const NodePtr when = conditions_[node.get()];
-    if (node->is<kind::Attention, kind::AttentionGradient, kind::Custom, kind::Composite>() || is_opaque(*node)) {
+    if (node->is<kind::Attention, kind::AttentionGradient, kind::Custom, kind::Composite>() ||
+        is_opaque(*node)) {
       if (cotangent) results_[node.get()][0].add(*cotangent);
       if (results_.contains(node.get())) visit_results(node, when);
     } else if (cotangent && node->is<kind::Result>()) {
@@ -104,8 +105,8 @@ class Sweep {
         node->is<kind::Custom>() ? custom_gradients(*node, given, wanted)
         : node->is<kind::Loop>() ? loop_gradients(node, result_nodes_[node.get()], given, wanted)
         : node->is<kind::Composite>() ? composite_gradients(*node, given, wanted)
-        : is_opaque(*node)       ? std::vector<Gradient>{opaque_gradient(*node, given.at(0))}
-                                 : attention_gradients(node, given, wanted);
+        : is_opaque(*node)            ? std::vector<Gradient>{opaque_gradient(*node, given.at(0))}
+                                      : attention_gradients(node, given, wanted);
     const auto* loop = node->as<kind::Loop>();
     for (int i = 0; i < std::ssize(flows); ++i) {
       if (!flows[i]) continue;

@@ -52,7 +52,8 @@ NodeSet worth_keeping(const Nodes& order, const Nodes& outputs) {
     for (const NodePtr& operand : stored) worth.insert(origin_of(operand.get()));
     if (node->is<kind::Input, kind::Draw, kind::Matmul, kind::Attention, kind::Reduce,
                  kind::Scatter, kind::Materialize>() ||
-        is_opaque_result(*node) || (node->is<kind::Result>() && node->operands[0]->is<kind::Composite>())) {
+        is_opaque_result(*node) ||
+        (node->is<kind::Result>() && node->operands[0]->is<kind::Composite>())) {
       worth.insert(node.get());
     }
   }

@@ -180,7 +180,8 @@ LinearAttended in_array_math(const LinearOperands& x) {
   }
   const TokenChunks chunks(shape[2], x.ends, x.beta.has_value());
   each([&](const Expr& array) { return chunks.cut(axes.split(chunks.spread(array))); });
-  const auto [values, last] = nn::attend_in_chunks(tokens, axes.split(x.state), x.scale, chunks.owners);
+  const auto [values, last] =
+      nn::attend_in_chunks(tokens, axes.split(x.state), x.scale, chunks.owners);
   return {chunks.gathered(values, axes.most()), reshape(last, x.state.shape())};
 }
 
@@ -193,7 +194,10 @@ constexpr int differentiated_operands = 6;
 
 Nodes define_gradients(const Node& node) {
   const auto cotangents = node.operands.end() - 2;
-  const Node forward{kind::Composite{linear_name, define_values}, float32, {}, {node.operands.begin(), cotangents}};
+  const Node forward{kind::Composite{linear_name, define_values},
+                     float32,
+                     {},
+                     {node.operands.begin(), cotangents}};
   std::vector<bool> wanted(differentiated_operands, true);
   wanted.resize(forward.operands.size());
   const std::vector<Gradient> flows =
@@ -226,7 +230,8 @@ LinearAttended as_composite(const LinearOperands& x) {
     const NodePtr node = composite({nn::linear_gradient_name, define_gradients}, operands);
     Exprs flows;
     for (int i = 0; i < differentiated_operands; ++i)
-      flows.emplace_back(result_of(node, i, cotangent_type(operands[i].dtype()), operands[i].shape()));
+      flows.emplace_back(
+          result_of(node, i, cotangent_type(operands[i].dtype()), operands[i].shape()));
     LinearOperands unscaled = x;
     unscaled.scale = ones({}, float32);
     flows.push_back(sum(widened(cotangents[0]) * widened(results_for(unscaled)[0])));
@@ -241,7 +246,14 @@ LinearAttended as_composite(const LinearOperands& x) {
 
 Exprs nn::LinearOperands::listed() const {
   const Expr absent = zeros({0}, float32);
-  return {q, k, v, state, log_decay.value_or(absent), beta.value_or(absent), scale, ends.value_or(absent)};
+  return {q,
+          k,
+          v,
+          state,
+          log_decay.value_or(absent),
+          beta.value_or(absent),
+          scale,
+          ends.value_or(absent)};
 }
 
 LinearOperands nn::LinearOperands::of(const Node& node) {
@@ -266,8 +278,7 @@ LinearAttended linear_attention_with_state(const Expr& q, const Expr& k, const E
   if (options.beta) tokens.beta = gate("beta", *options.beta);
   if (const auto& x = options.log_decay; x && x->ndim() == 4) {
     const Shape shape{batch, heads, length, x->shape()[3] == 1 ? 1 : size};
-    tokens.log_decay =
-        checked_operand("log_decay", *x, shape, "batch, value heads, length, size");
+    tokens.log_decay = checked_operand("log_decay", *x, shape, "batch, value heads, length, size");
   } else if (x) {
     tokens.log_decay = gate("log_decay", *x);
   }
@@ -279,8 +290,10 @@ LinearAttended linear_attention_with_state(const Expr& q, const Expr& k, const E
     }
   }
   const Shape state_shape{options.ends ? options.ends->size() : batch, heads, size, value_size};
-  const Expr state = converted(checked_operand("the state", options.state.value_or(zeros(state_shape, wide)),
-                                     state_shape, "sequences, value heads, size, value size"), wide);
+  const Expr state =
+      converted(checked_operand("the state", options.state.value_or(zeros(state_shape, wide)),
+                                state_shape, "sequences, value heads, size, value size"),
+                wide);
   const Expr given_scale = options.scale.value_or(1 / std::sqrt(std::max<double>(size, 1)));
   if (given_scale.size() != 1) {
     fail("{}: the scale must be a scalar, not of shape {}", linear_name, given_scale.shape());
@@ -288,8 +301,15 @@ LinearAttended linear_attention_with_state(const Expr& q, const Expr& k, const E
   const Expr scale = reshape(converted(given_scale, wide), {});
 
   const LinearOperands operands{
-      tokens.q, tokens.k, tokens.v, state, tokens.log_decay, tokens.beta, scale,
-      options.ends ? std::optional(checked_ends(*options.ends, length, OutOfRange::sequence_end)) : std::nullopt};
+      tokens.q,
+      tokens.k,
+      tokens.v,
+      state,
+      tokens.log_decay,
+      tokens.beta,
+      scale,
+      options.ends ? std::optional(checked_ends(*options.ends, length, OutOfRange::sequence_end))
+                   : std::nullopt};
   if (k.size() == 0 || v.size() == 0)
     return {zeros({batch, std::max(heads, q.shape()[1]), length, value_size}, dtype), state};
   const bool is_one_token = length == 1 && !options.ends;

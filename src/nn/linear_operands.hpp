@@ -13,8 +13,8 @@ namespace warpfuse::nn {
 constexpr std::string_view linear_name = "linear_attention",
                            linear_gradient_name = "linear_attention gradient";
 
-/// Checked, and each is [batch or sequences, heads, rows, columns]. The gates have the values' heads,
-/// and one column or the keys'.
+/// Checked, and each is [batch or sequences, heads, rows, columns]. The gates have the values'
+/// heads, and one column or the keys'.
 struct LinearOperands {
   Expr q, k, v, state;
   std::optional<Expr> log_decay, beta;

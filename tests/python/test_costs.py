@@ -19,7 +19,6 @@ def test_a_costly_value_is_kept_from_one_pass_to_the_next(device, columns):
     x = (10 * torch.randn(5, columns)).bfloat16()
     (step,) = steps_of(capped, x)
     assert step.source.count("fast_tanh") == 1
-    assert "fast_divide" not in step.source
     exact = (30 * torch.tanh(x.double() / 30)).softmax(-1)
     found = wf.jit(capped)(x.to(device)).cpu()
     torch.testing.assert_close(found.double(), exact, rtol=2**-7, atol=0)

@@ -125,7 +125,8 @@ NodePtr attention_node(const AttentionConfig& config, DType dtype, const Shape& 
                       .noun = "attention",
                       .names_results = config.pass == Pass::forward,
                       .ends_group = "attention fuses only its mask and score",
-                      .can_write = can_write, .permutes_results = true},
+                      .can_write = can_write,
+                      .permutes_results = true},
                      config, dtype, shape, ports);
 }
 

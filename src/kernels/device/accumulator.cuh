@@ -136,7 +136,9 @@ struct RegisterOperand {
   static WF_DEVICE Cells<K, 2> pairs() { return {0, K / 2}; }
   WF_DEVICE unsigned& operator[](Cell<K> at) { return values[at.index / 8][at.index / 2 % 4]; }
   WF_DEVICE unsigned operator[](Cell<K> at) const { return values[at.index / 8][at.index / 2 % 4]; }
-  WF_DEVICE float get(Cell<K> cell) const { return bit_cast<Pack<T, 2>>((*this)[cell])[cell.side()]; }
+  WF_DEVICE float get(Cell<K> cell) const {
+    return bit_cast<Pack<T, 2>>((*this)[cell])[cell.side()];
+  }
   WF_DEVICE void set(Cell<K> pair, float left, float right) {
     (*this)[pair] = Format<T>::encode_pair(left, right);
   }

@@ -49,8 +49,8 @@ struct MmaSync {
   static WF_DEVICE void add_by_rows(Accumulator<16>& sums, const RegisterOperand<T, 16>& a,
                                     const RegisterOperand<T, 16>& b) {
     const auto& squares = b.at(0);
-    mma_sync<Format<T>::mma_type, Format<T>::mma_type>(sums.values, a.at(0),
-                                                       {squares[0], squares[2], squares[1], squares[3]});
+    mma_sync<Format<T>::mma_type, Format<T>::mma_type>(
+        sums.values, a.at(0), {squares[0], squares[2], squares[1], squares[3]});
   }
 
   /// One fragment for each slab. Slabs lie 64 rows apart, as a warpgroup's do.

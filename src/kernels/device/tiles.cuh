@@ -73,7 +73,8 @@ WF_DEVICE void store_operand(SharedTile<T, Rows, Columns>& to, unsigned warp,
     }
   } else {
     WF_UNROLL for (const auto pair : from.pairs()) {
-      write(to.template at<unsigned>(pair.row(warp), 8 * pair.block(), 2 * quad_lane()), from[pair]);
+      write(to.template at<unsigned>(pair.row(warp), 8 * pair.block(), 2 * quad_lane()),
+            from[pair]);
     }
   }
 }

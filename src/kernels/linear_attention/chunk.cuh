@@ -89,7 +89,8 @@ WF_DEVICE Span chunk_at(const Body& body, int chunk) {
 
 /// Starts loading a chunk of one of an array's matrices, from `column` on.
 template <int Threads, class Tile>
-WF_DEVICE void load_tokens(Tile& tile, const auto& from, int matrix, const Span& span, int column = 0) {
+WF_DEVICE void load_tokens(Tile& tile, const auto& from, int matrix, const Span& span,
+                           int column = 0) {
   using Loader = CopyLoader<Threads>;
   auto map = from.map;
   map.rows = span.loaded_end;
@@ -104,9 +105,11 @@ template <int Threads, int Columns = panel_width, class T>
 WF_DEVICE void load_square(SharedTile<T, chunk_length, panel_width>& tile, const T* array,
                            long long first_row, int column = 0, int rows = chunk_length) {
   using Loader = CopyLoader<Threads>;
-  const T* from = array + (first_row + Loader::first_row()) * Columns + (column + Loader::first_byte() / 2);
+  const T* from =
+      array + (first_row + Loader::first_row()) * Columns + (column + Loader::first_byte() / 2);
   Loader::template each_row<chunk_length>([&](int row, int i) {
-    copy_or_clear<16>(tile.bytes + swizzled(row, Loader::first_byte()), from + i * Loader::rows_at_once * Columns, row < rows);
+    copy_or_clear<16>(tile.bytes + swizzled(row, Loader::first_byte()),
+                      from + i * Loader::rows_at_once * Columns, row < rows);
   });
 }
 
@@ -127,17 +130,20 @@ WF_DEVICE void store_rows(const SquareOperand<Body>& from, SquareOf<Body>& throu
   WF_UNROLL for (int i = 0; i < 4; ++i) {
     const int row = 16 * warp + 4 * i + lane_index() / 8, column = lane_index() % 8 * 8;
     const Vector vector = read(through.template at<Vector>(row, 0, column));
-    if (row < rows && column < columns) write(reinterpret_cast<Vector*>(row_at(row) + column), vector);
+    if (row < rows && column < columns)
+      write(reinterpret_cast<Vector*>(row_at(row) + column), vector);
   }
 }
 
 /// The same for a panel of key channels, in an array of tokens.
 template <class Body>
-WF_DEVICE void store_keys(const Body& body, const SquareOperand<Body>& from, SquareOf<Body>& through,
-                          unsigned warp, const Span& span, auto* array, const long long* strides, int first) {
+WF_DEVICE void store_keys(const Body& body, const SquareOperand<Body>& from,
+                          SquareOf<Body>& through, unsigned warp, const Span& span, auto* array,
+                          const long long* strides, int first) {
   auto* start = span.row(array, strides, 0) + first;
-  store_rows<Body>(from, through, warp, [&](int row) { return start + row * strides[2]; },
-                   span.end - span.first, body.key_size - first);
+  store_rows<Body>(
+      from, through, warp, [&](int row) { return start + row * strides[2]; }, span.end - span.first,
+      body.key_size - first);
 }
 
 /// The tile of `value(cell)`.
@@ -164,7 +170,8 @@ WF_DEVICE Operand times(const Operand& rows, const SquareSums& factors) {
 /// Of floats in shared memory, one for each column. Both of a pair share a load.
 template <int Columns>
 WF_DEVICE float at_column(const float* row, Cell<Columns> cell) {
-  return read(reinterpret_cast<const Pack<float, 2>*>(row + cell.column() - cell.side()))[cell.side()];
+  return read(
+      reinterpret_cast<const Pack<float, 2>*>(row + cell.column() - cell.side()))[cell.side()];
 }
 
 }  // namespace wf

@@ -16,13 +16,14 @@ WF_DEVICE float sum_of_lanes_below(float value, int apart) {
     return lane_index() >= distance ? other : 0;
   };
   float sum = below(value, apart);
-  WF_UNROLL for (int distance = apart; distance < warp_size; distance *= 2) sum += below(sum, distance);
+  WF_UNROLL for (int distance = apart; distance < warp_size; distance *= 2) sum +=
+      below(sum, distance);
   return sum;
 }
 
 /// Any two tokens i > j lie in the two halves of one aligned run: 5 and 6 in 4 to 7, with halves of
-/// two. A *level* is all the pairs with one length of half. The *base* level has the lower ones too,
-/// and the diagonal.
+/// two. A *level* is all the pairs with one length of half. The *base* level has the lower ones
+/// too, and the diagonal.
 struct Level {
   int half;
   bool is_base = false;
@@ -31,7 +32,8 @@ struct Level {
   WF_DEVICE Level next() const { return {maximum(1, 2 * half)}; }
   WF_DEVICE int start_of_run(int i) const { return half == 0 ? i : i & -2 * half; }
   WF_DEVICE bool has(int i, int j) const {
-    return static_cast<unsigned>(j - start_of_run(i)) < (is_base ? i - start_of_run(i) + 1 : i & half);
+    return static_cast<unsigned>(j - start_of_run(i)) <
+           (is_base ? i - start_of_run(i) + 1 : i & half);
   }
 };
 
@@ -42,8 +44,16 @@ struct alignas(16) ChunkDecay {
   static constexpr float reset = -128;
   static constexpr int width = Body::by_channel ? panel_width + 8 : 1;  // padded for the banks
 
-  float sums[chunk_length + 1][width];  // of the tokens before each
+  float sums[chunk_length + 1][width];        // of the tokens before each
   int base_halves[Body::by_channel ? 4 : 1];  // that each warp's channels allow
+
+  /// Brings a panel's terms to L2, well before `add_up`.
+  static WF_DEVICE void prefetch(const Body& body, const Span& span, int first_channel) {
+    const int row = thread_index() / 2, channel = first_channel + thread_index() % 2 * 32;
+    const auto& strides = body.log_decay_strides;
+    if (row < span.loaded() && channel < body.key_size)
+      prefetch_to_l2(span.row(body.log_decay, strides, row) + channel * strides[3]);
+  }
 
   /// For all 128 threads, and a barrier must follow.
   WF_DEVICE void add_up(const Body& body, const Span& span, unsigned warp, int first_channel) {
@@ -102,8 +112,8 @@ struct alignas(16) ChunkDecay {
     int longest = 0;
     WF_UNROLL for (int half = 4; half < chunk_length; half *= 2) {
       bool is_steep = false;
-      WF_UNROLL for (int first = 0; first < chunk_length / 2; first += half)
-          is_steep |= fabsf(own[first + half - 1] - (first > 0 ? own[first - 1] : 0)) > range;
+      WF_UNROLL for (int first = 0; first < chunk_length / 2; first += half) is_steep |=
+          fabsf(own[first + half - 1] - (first > 0 ? own[first - 1] : 0)) > range;
       if (vote(is_steep) == 0) longest = half;
     }
     if (lane_index() == 0) write(base_halves + warp, longest);
@@ -113,24 +123,30 @@ struct alignas(16) ChunkDecay {
     WF_UNROLL for (const int& own : base_halves) half = minimum(half, read(&own));
     return {from_first_lane(half), true};
   }
-  /// For each token's channel, as the later or the earlier one of a pair.
-  template <bool IsLater>
+  /// For each token's channel, where it is the earlier one of a pair.
   WF_DEVICE SquareSums to_middle(Level level, unsigned warp) const {
-    const float most = level.is_base ? -reset : 0;  // for those that have no such pair
     return tile_of([&](auto cell) {
-      const int row = cell.row(warp);
-      const float log = log_over(level.start_of_run(row) + maximum(level.half, 1), row + 1, cell);
-      return fast_exp2(min_nan(IsLater ? log : -log, most));
+      const int end = cell.row(warp) + 1,
+                middle = level.start_of_run(end - 1) + maximum(level.half, 1);
+      const bool turns = !level.is_base && end > middle;  // it is only ever the later one
+      return fast_exp2(log_over(turns ? middle : end, turns ? end : middle, cell));
     });
+  }
+  /// From those factors to the later token's, or back.
+  static WF_DEVICE void swap_sides(SquareSums& factors, Level level) {
+    if (!level.is_base) return;
+    WF_UNROLL for (float& factor : factors.values) factor = fast_reciprocal(factor);
   }
 };
 
 /// Of a thread's two rows.
 template <class Body>
-WF_DEVICE void read_beta(RowVector<float>& beta, const Body& body, const Span& span, unsigned warp) {
+WF_DEVICE void read_beta(RowVector<float>& beta, const Body& body, const Span& span,
+                         unsigned warp) {
   WF_UNROLL for (int r = 0; r < 2; ++r) {
     const int row = row_of(warp, r);
-    if constexpr (Body::delta) beta[r] = load_one(span.row(body.beta, body.beta_strides, row), row < span.loaded());
+    if constexpr (Body::delta)
+      beta[r] = load_one(span.row(body.beta, body.beta_strides, row), row < span.loaded());
   }
 }
 

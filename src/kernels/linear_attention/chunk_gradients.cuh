@@ -41,7 +41,7 @@ struct ChunkGradients {
       Stage stages[2];
       Afterwards then;
     };
-    float carried[panel_width];  // for each channel, the sum of S dS'
+    float carried[panel_width];                         // for each channel, the sum of S dS'
     Select<Body::by_channel, char, Decay> early_decay;  // a head's is small enough to find at once
   };
   static_assert(sizeof(Shared) <= Body::shared_bytes);
@@ -80,9 +80,11 @@ struct ChunkGradients {
   }
   /// Starts `sums = a b`, or `sums += a b`.
   template <bool ATransposed = false>
-  WF_DEVICE void multiply(SquareSums& sums, const Square& a, const Square& b, bool accumulate) const {
+  WF_DEVICE void multiply(SquareSums& sums, const Square& a, const Square& b,
+                          bool accumulate) const {
     const auto left = SharedOperand<Square, ATransposed>::of(a.address());
-    Mma::multiply(sums, left.template slice<64>(Mma::first_row(warp)), transposed(b.address()), accumulate);
+    Mma::multiply(sums, left.template slice<64>(Mma::first_row(warp)), transposed(b.address()),
+                  accumulate);
   }
 
   /// The products that sum over the values.
@@ -105,8 +107,8 @@ struct ChunkGradients {
       if constexpr (Body::writes_d_log_decay) {
         const Operand state = MmaSync::load_rows(transposed(stage.state.address()), warp);
         const Operand flow = MmaSync::load_rows(transposed(stage.flow.address()), warp);
-        WF_UNROLL for (const auto cell : SquareSums::cells())
-            carried[cell.own_row()] = fmaf(state.get(cell), flow.get(cell), carried[cell.own_row()]);
+        WF_UNROLL for (const auto cell : SquareSums::cells()) carried[cell.own_row()] =
+            fmaf(state.get(cell), flow.get(cell), carried[cell.own_row()]);
       }
       Mma::wait(da, dq, dk);
       if constexpr (delta) fence_registers(dl), fence_registers(dr);
@@ -125,8 +127,9 @@ struct ChunkGradients {
     store_operand<Body::warp_specialized>(to, warp, tile_of<Operand>(value));
   }
 
-  WF_DEVICE void pass_pairs_by_head(const Operand& da, const Operand& dl, const RowVector<float>& beta,
-                                    SquareSums& dq, SquareSums& dr, SquareSums& dk) const {
+  WF_DEVICE void pass_pairs_by_head(const Operand& da, const Operand& dl,
+                                    const RowVector<float>& beta, SquareSums& dq, SquareSums& dr,
+                                    SquareSums& dk) const {
     auto& [of_queries, of_keys, of_reads, spare, other_spare] = shared.then.squares;
     const SquareSums by = decay().between_tokens(warp, 1);
     store(of_queries, [&](auto cell) { return da.get(cell) * by[cell]; });
@@ -161,11 +164,12 @@ struct ChunkGradients {
       };
       store_level(of_queries, da);
       if constexpr (delta) store_level(of_reads, dl);
-      SquareSums by = decay().template to_middle<false>(level, warp);
+      SquareSums by = decay().to_middle(level, warp);
       const Operand k = rows_of(shared.keys);
       store(keys, [&](auto cell) { return k.get(cell) * by[cell]; });
-      by = decay().template to_middle<true>(level, warp);
-      if constexpr (delta) store(reads, [&](auto cell) { return k.get(cell) * by[cell] * beta[cell.own_row()]; });
+      Decay::swap_sides(by, level);
+      if constexpr (delta)
+        store(reads, [&](auto cell) { return k.get(cell) * by[cell] * beta[cell.own_row()]; });
       const Operand q = rows_of(shared.queries);
       store(queries, [&](auto cell) { return q.get(cell) * by[cell]; });
       publish_tiles<Body>();
@@ -173,14 +177,15 @@ struct ChunkGradients {
       const auto add = [&](SquareSums& to, auto start) {
         SquareSums product;
         Mma::fence(product), start(product), Mma::commit(), Mma::wait(product);
-        WF_UNROLL for (const auto cell : to.cells()) to[cell] = fmaf(by[cell], product[cell], to[cell]);
+        WF_UNROLL for (const auto cell : to.cells()) to[cell] =
+            fmaf(by[cell], product[cell], to[cell]);
       };
       add(dq, [&](auto& sums) { multiply(sums, of_queries, keys, false); });
       if constexpr (delta) add(dr, [&](auto& sums) { multiply(sums, of_reads, keys, false); });
+      Decay::swap_sides(by, level);
       add(dk, [&](auto& sums) {
         multiply<true>(sums, of_queries, queries, false);
         if constexpr (delta) multiply<true>(sums, of_reads, reads, true);
-        by = decay().template to_middle<false>(level, warp);
       });
       sync_block();
     }
@@ -207,7 +212,8 @@ struct ChunkGradients {
   // A token's log decay is in the factors of every later token, and in all that the next state has.
 
   WF_DEVICE void store_decay_gradient(int row, int column, int place, float total) const {
-    const bool resets = decay().log_over(row, row + 1, column) < Decay::reset + 1;  // the rest is rounding
+    const bool resets =
+        decay().log_over(row, row + 1, column) < Decay::reset + 1;  // the rest is rounding
     const auto& strides = body.d_log_decay_strides;
     if (span.first + row < span.end)
       write(span.row(body.d_log_decay, strides, row) + place * strides[3], resets ? 0 : total);
@@ -223,9 +229,12 @@ struct ChunkGradients {
       later[i] = later[i + 1] + read(&shared.then.later[first + i][column]);
     }
     const float of_other = shuffled_xor(written + (first > 0 ? later[0] : 0), 16);
-    const float total = written + of_other + read(shared.carried + column) * fast_exp2(decay().log_over(0, chunk_length, column));
+    const float total =
+        written + of_other +
+        read(shared.carried + column) * fast_exp2(decay().log_over(0, chunk_length, column));
     if (first_channel + column >= body.key_size) return;
-    WF_UNROLL for (int i = 0; i < count; ++i) store_decay_gradient(first + i, column, first_channel + column, total + later[i]);
+    WF_UNROLL for (int i = 0; i < count; ++i)
+        store_decay_gradient(first + i, column, first_channel + column, total + later[i]);
   }
 
   /// One warp takes two tokens in each lane, from the last to the first.
@@ -233,8 +242,10 @@ struct ChunkGradients {
     if (warp != 0) return;
     const int row = chunk_length - 2 - 2 * lane_index();
     const auto both = [&](const float* terms) { return read(terms + row) + read(terms + row + 1); };
-    float total = both(shared.then.written[0]) + both(shared.carried) * fast_exp2(decay().log_over(0, chunk_length));
-    WF_UNROLL for (int distance = 1; distance < warp_size; distance *= 2) total += shuffled_xor(total, distance);
+    float total = both(shared.then.written[0]) +
+                  both(shared.carried) * fast_exp2(decay().log_over(0, chunk_length));
+    WF_UNROLL for (int distance = 1; distance < warp_size; distance *= 2) total +=
+        shuffled_xor(total, distance);
     total += sum_of_lanes_below(both(shared.then.later[0]), 1);
     WF_UNROLL for (int i = 1; i >= 0; --i) {
       total += read(shared.then.later[row + i]);
@@ -243,13 +254,18 @@ struct ChunkGradients {
   }
 
   WF_DEVICE void run() const {
-    load_tokens<threads>(shared.queries, body.q, body.q_group.quotient(matrix), span, first_channel);
+    load_tokens<threads>(shared.queries, body.q, body.q_group.quotient(matrix), span,
+                         first_channel);
     load_tokens<threads>(shared.keys, body.k, body.k_group.quotient(matrix), span, first_channel);
     load(shared.stages[0], 0), load(shared.stages[1], panel_width);
     RowVector<float> beta = {};
     read_beta(beta, body, span, warp);
     const float scale = scale_of(body);
-    if constexpr (!Body::by_channel) decay().add_up(body, span, warp, 0);
+    if constexpr (Body::by_channel) {
+      Decay::prefetch(body, span, first_channel);
+    } else {
+      decay().add_up(body, span, warp, 0);
+    }
 
     SquareSums of_queries{}, of_keys{}, dq{}, dr{}, dk{};
     pass_values(of_queries, of_keys, dq, dr, dk);
@@ -259,7 +275,8 @@ struct ChunkGradients {
     WF_UNROLL for (const auto cell : dq.cells()) {
       if (cell.row(warp) == cell.column()) diagonal[cell.own_row()] = scale * of_queries[cell];
     }
-    WF_UNROLL for (float& own : diagonal) own = reduce_quad(own, [](float a, float b) { return a + b; });
+    WF_UNROLL for (float& own : diagonal) own =
+        reduce_quad(own, [](float a, float b) { return a + b; });
     Afterwards& then = shared.then;
     if constexpr (Body::by_channel) decay().add_up(body, span, warp, first_channel), sync_block();
     WF_UNROLL for (const auto cell : dq.cells()) {
@@ -279,9 +296,9 @@ struct ChunkGradients {
     const Operand q = rows_of(shared.queries), k = rows_of(shared.keys);
     if constexpr (Body::writes_d_log_decay) {
       put(then.later, tile_of([&](auto cell) {
-        const float of_key = (delta ? beta[cell.own_row()] * dr[cell] : 0) - dk[cell];
-        return fmaf(q.get(cell), dq[cell], k.get(cell) * of_key);
-      }));
+            const float of_key = (delta ? beta[cell.own_row()] * dr[cell] : 0) - dk[cell];
+            return fmaf(q.get(cell), dq[cell], k.get(cell) * of_key);
+          }));
     }
     if constexpr (Body::writes_d_beta) {
       const auto terms = tile_of([&](auto cell) { return k.get(cell) * dr[cell]; });
@@ -289,7 +306,8 @@ struct ChunkGradients {
         const float total = sum_row(terms, r);
         const int row = row_of(warp, r);
         if (quad_lane() == 0 && span.first + row < span.end)
-          write(span.row(body.d_beta, body.d_beta_strides, row) + panel * body.d_beta_strides[3], total);
+          write(span.row(body.d_beta, body.d_beta_strides, row) + panel * body.d_beta_strides[3],
+                total);
       }
     }
     // The diagonal has no decay. Its terms would cancel, and under a steep decay drown the others.
@@ -298,8 +316,12 @@ struct ChunkGradients {
       dk[cell] = fmaf(diagonal[cell.own_row()], q.get(cell), dk[cell]);
       if constexpr (delta) dk[cell] = fmaf(beta[cell.own_row()], dr[cell], dk[cell]);
     }
-    if constexpr (Body::writes_dq) store_keys(body, narrowed<Body>(dq), shared.queries, warp, span, body.dq, body.dq_strides, first_channel);
-    if constexpr (Body::writes_dk) store_keys(body, narrowed<Body>(dk), shared.keys, warp, span, body.dk, body.dk_strides, first_channel);
+    if constexpr (Body::writes_dq)
+      store_keys(body, narrowed<Body>(dq), shared.queries, warp, span, body.dq, body.dq_strides,
+                 first_channel);
+    if constexpr (Body::writes_dk)
+      store_keys(body, narrowed<Body>(dk), shared.keys, warp, span, body.dk, body.dk_strides,
+                 first_channel);
     if constexpr (Body::writes_d_log_decay) {
       sync_block();
       if constexpr (Body::by_channel) {

@@ -1,5 +1,6 @@
 // What a chunk needs that no state enters: A, T and its factors (see chunk.cuh). A block is one
-// warpgroup and takes one chunk, and an SM holds several, so one's loads hide behind another's math.
+// warpgroup and takes one chunk, and an SM holds several, so one's loads hide behind another's
+// math.
 #pragma once
 
 #include "chunk_decay.cuh"
@@ -41,17 +42,21 @@ struct ChunkPairs {
     Mma::commit(), Mma::wait(scores, lower);
     const SquareSums by = shared.decay.between_tokens(warp, 0);
     WF_UNROLL for (const auto cell : by.cells()) scores[cell] *= by[cell], lower[cell] *= by[cell];
-    if (thread_index() == 0) write(factors.whole, fast_exp2(shared.decay.log_over(0, chunk_length)));
+    if (thread_index() == 0)
+      write(factors.whole, fast_exp2(shared.decay.log_over(0, chunk_length)));
   }
 
   /// Adds one panel of channels, and writes its part of Q⁺, K⁺, K⁻ and e.
   WF_DEVICE void add_channels(SquareSums& scores, SquareSums& lower, int panel) const {
     const auto& decay = shared.decay;
     const int first = panel * panel_width;
+    decay.prefetch(body, span, first + panel_width);
     shared.decay.add_up(body, span, warp, first);
     wait_for_copies(), sync_block();
-    auto q = MmaSync::load_rows(SharedOperand<Square>::of(shared.queries.address().panel(panel)), warp);
-    auto k = MmaSync::load_rows(SharedOperand<Square>::of(shared.keys.address().panel(panel)), warp);
+    auto q =
+        MmaSync::load_rows(SharedOperand<Square>::of(shared.queries.address().panel(panel)), warp);
+    auto k =
+        MmaSync::load_rows(SharedOperand<Square>::of(shared.keys.address().panel(panel)), warp);
     const auto keep = [&](auto* array, const Operand& rows) {  // all three have the same strides
       store_keys(body, rows, shared.spare, warp, span, array, body.writes_strides, first);
     };
@@ -65,8 +70,9 @@ struct ChunkPairs {
 
     WF_NO_UNROLL for (Level level = decay.base(); level.exists(); level = level.next()) {
       fence_registers(q), fence_registers(k);  // or they would be kept unpacked
-      store(shared.spare, times(k, decay.template to_middle<false>(level, warp)));
-      const SquareSums by = decay.template to_middle<true>(level, warp);
+      SquareSums by = decay.to_middle(level, warp);
+      store(shared.spare, times(k, by));
+      decay.swap_sides(by, level);
       Operand queries = times(q, by), keys = times(k, by);
       publish_tiles<Body>();
       const auto others = SharedOperand<Square>::of(shared.spare.address());
@@ -113,9 +119,8 @@ struct ChunkPairs {
   WF_DEVICE SquareSums invert(const Operand& n) const {
     sync_warp(), store(shared.spare, n), sync_block();
     const Accumulator<16> own = invert_own_block();
-    auto inverse = tile_of([&](auto cell) {
-      return cell.block() / 2 == warp ? own[{cell.index % own.count}] : 0;
-    });
+    auto inverse = tile_of(
+        [&](auto cell) { return cell.block() / 2 == warp ? own[{cell.index % own.count}] : 0; });
     WF_UNROLL for (int half = 16; half < chunk_length; half *= 2) {
       Square& tile = (half == 16 ? shared.queries : shared.keys).panel(0);
       Operand left = narrowed<Body>(inverse);
@@ -156,7 +161,8 @@ struct ChunkPairs {
       multiply_by_head(scores, lower);
     }
     if constexpr (Body::writes_scores) {
-      store_square(body.scores, tile_of<Operand>([&](auto cell) { return scale * scores[cell]; }), shared.spare);
+      store_square(body.scores, tile_of<Operand>([&](auto cell) { return scale * scores[cell]; }),
+                   shared.spare);
     }
     WF_UNROLL for (const auto cell : Accumulator<8>::pairs()) {
       if (quad_lane() != 0) continue;
@@ -168,7 +174,8 @@ struct ChunkPairs {
       write(factors.beta + row, beta[cell.own_row()]);
     }
     if constexpr (Body::delta) {
-      const auto n = tile_of<Operand>([&](auto cell) { return -beta[cell.own_row()] * lower[cell]; });
+      const auto n =
+          tile_of<Operand>([&](auto cell) { return -beta[cell.own_row()] * lower[cell]; });
       store_square(body.inverse, narrowed<Body>(invert(n)), shared.queries.panel(0));
     }
   }

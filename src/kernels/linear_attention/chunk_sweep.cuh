@@ -4,8 +4,8 @@
 //
 // A warpgroup keeps 64 of the state's value columns in registers. It keeps them transposed, with a
 // value in each row, so each product's result is the next one's left operand and never passes
-// through shared memory. Meanwhile the first warpgroup stores results and loads the next chunks. Without queries, the results
-// are U: the gradients need that, and each chunk's state.
+// through shared memory. Meanwhile the first warpgroup stores results and loads the next chunks.
+// Without queries, the results are U: the gradients need that, and each chunk's state.
 #pragma once
 
 #include "chunk.cuh"
@@ -48,7 +48,7 @@ struct ChunkSweep {
   static_assert(sizeof(Shared) <= Body::shared_bytes);
 
   const Body& body;
-  const unsigned warp;  // among those that multiply
+  const unsigned warp;                                  // among those that multiply
   const int pair = body.slabs.quotient(block_index());  // of a piece and a head
   const int piece = body.heads.quotient(pair);          // among those of all sequences
   const int first_value = body.slabs.remainder(block_index()) * Stage::Values::columns;
@@ -60,7 +60,8 @@ struct ChunkSweep {
   WF_DEVICE Span own_piece() const {
     const Span whole = sequence_at(body, body.pieces.quotient(piece), body.heads.remainder(pair));
     const int each = body.pieces.quotient(whole.chunks() + body.pieces.divisor - 1);
-    Span own = whole.after(minimum(body.pieces.remainder(piece) * each, whole.chunks()), body.heads.divisor);
+    Span own = whole.after(minimum(body.pieces.remainder(piece) * each, whole.chunks()),
+                           body.heads.divisor);
     own.end = minimum(whole.end, own.first + each * chunk_length);
     return own;
   }
@@ -79,7 +80,8 @@ struct ChunkSweep {
     load_tokens<threads>(stage.writes(), body.writes, body.k_group.quotient(matrix), span);
     load_tokens<threads>(stage.values(), body.values, matrix, span, first_value);
     if constexpr (has_reads) load_tokens<threads>(stage.reads(), body.reads, matrix, span);
-    if constexpr (delta) load_square<threads>(stage.inverse(), body.inverse, span.first_row(chunk_length));
+    if constexpr (delta)
+      load_square<threads>(stage.inverse(), body.inverse, span.first_row(chunk_length));
     if constexpr (has_queries) {
       load_tokens<threads>(stage.queries(), body.q, body.q_group.quotient(matrix), span);
       load_square<threads>(stage.scores(), body.scores, span.first_row(chunk_length));
@@ -113,7 +115,8 @@ struct ChunkSweep {
   }
 
   /// Calls `use(element, address)` for each element of the state that exists.
-  WF_DEVICE void each_in_memory(State& state, auto* array, const long long* strides, auto use) const {
+  WF_DEVICE void each_in_memory(State& state, auto* array, const long long* strides,
+                                auto use) const {
     if (body.pieces.quotient(piece) >= body.sequences) return;
     array += piece * strides[0] + all.head * strides[1];
     WF_UNROLL for (const auto cell : state.cells()) {
@@ -125,12 +128,13 @@ struct ChunkSweep {
 
   WF_DEVICE void keep_state(const State& state, int step) const {
     if constexpr (Body::writes_states) {
-    WF_UNROLL for (int r = 0; r < 2; ++r) {
-      const int value = first_value + row_of(warp, r);
-      const long long row = span_at(step).first_row(body.value_size) + value;
-      state.store_row(r, body.states + row * Body::key_columns,
-                      value < body.value_size ? Body::key_columns : 0, [](float x) { return x; });
-    }}
+      WF_UNROLL for (int r = 0; r < 2; ++r) {
+        const int value = first_value + row_of(warp, r);
+        const long long row = span_at(step).first_row(body.value_size) + value;
+        state.store_row(r, body.states + row * Body::key_columns,
+                        value < body.value_size ? Body::key_columns : 0, [](float x) { return x; });
+      }
+    }
   }
 
   WF_DEVICE Operand values_of(Stage& stage) const {
@@ -153,8 +157,8 @@ struct ChunkSweep {
     return tile_of<Operand>([&](auto cell) { return at_column(factors, cell) * value(cell); });
   }
   static WF_DEVICE void decay(State& state, const Factors<Body>& by) {
-    WF_UNROLL for (const auto cell : state.cells())
-        state[cell] *= Body::by_channel ? at_column(by.whole, cell) : read(by.whole);
+    WF_UNROLL for (const auto cell : state.cells()) state[cell] *=
+        Body::by_channel ? at_column(by.whole, cell) : read(by.whole);
   }
 
   WF_DEVICE void step_forward(State& state, Stage& stage, const Factors<Body>& by, int step) const {
@@ -182,7 +186,8 @@ struct ChunkSweep {
       WF_UNROLL for (const auto cell : output.cells()) output[cell] *= at_column(by.query, cell);
     }
     if constexpr (delta) Mma::wait(u, sums), u.convert(sums);
-    Operand written = by_columns(by.write, [&](auto cell) { return delta ? sums[cell] : u.get(cell); });
+    Operand written =
+        by_columns(by.write, [&](auto cell) { return delta ? sums[cell] : u.get(cell); });
 
     Mma::fence(u, written, output, state);
     if constexpr (has_queries) Mma::multiply(output, u, by_rows(stage.scores()), true);
@@ -228,7 +233,8 @@ struct ChunkSweep {
     if constexpr (delta) fence_registers(erased);
   }
 
-  // ---- The loops. Both sides meet before each step, and a lone stage needs a meeting after it too.
+  // ---- The loops. Both sides meet before each step, and a lone stage needs a meeting after it
+  // too.
 
   static WF_DEVICE void meet() { sync_named(1, threads + 128 * Body::warpgroups); }
 
@@ -274,7 +280,8 @@ WF_DEVICE void run_chunk_sweep(const Body& body) {
   // A block's warpgroups share the registers that they start with. If an SM has only two, those are
   // enough without trading.
   constexpr int multipliers = Body::warpgroups * Body::resident;
-  constexpr int for_mover = Body::resident > 1 ? 40 : 56, for_others = Body::resident > 1 ? 216 : 224;
+  constexpr int for_mover = Body::resident > 1 ? 40 : 56,
+                for_others = Body::resident > 1 ? 216 : 224;
   if (const unsigned warp = warp_index(); warp < 4) {
     if constexpr (multipliers > 1) give_up_registers<for_mover>();
     ChunkSweep<Body>{body, 0}.move();

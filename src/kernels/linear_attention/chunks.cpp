@@ -45,7 +45,8 @@ const Reader* reader_for(std::string_view port) {
     return buffer.alignment >= itemsize(buffer.dtype) && buffer.layout == Layout::row_major(shape);
   }};
   if (is_among<std::string_view>(port, {"log_decay", "beta", "first"})) return &strided;
-  const bool is_dense = is_among<std::string_view>(port, {"ends", "scale", "factors", "scores", "inverse", "states", "flows"});
+  const bool is_dense = is_among<std::string_view>(
+      port, {"ends", "scale", "factors", "scores", "inverse", "states", "flows"});
   return is_dense ? &dense : &tma_row_reader;
 }
 
@@ -66,12 +67,14 @@ ChunkBlock sweep_block(ChunkKernel kernel, const ChunkedCall& call, const Gpu& g
     const int keys = (1 + queries + (call.by_channel ? delta : 0)) * call.key_columns() / 64;
     const int stage = (keys + warpgroups + queries + delta) * square_bytes + call.factor_bytes();
     const std::int64_t pairs = (call.sequences + (call.packed ? 1 : 0)) * call.pieces * call.heads;
-    return ChunkBlock{pairs * ceil_div(call.value_size, 64 * warpgroups), depth * stage, resident, warpgroups, depth};
+    return ChunkBlock{pairs * ceil_div(call.value_size, 64 * warpgroups), depth * stage, resident,
+                      warpgroups, depth};
   };
   std::vector<ChunkBlock> menu{with(1, 4), with(1, 3), with(1, 2), with(1, 1)};
   if (menu[0].count > gpu.sm_count && gpu.warp_specializes() && call.key_size <= 128) {
     menu.insert(menu.begin(), with(1, 2, 2));
-    if (round_up(call.value_size, 64) % 128 == 0) menu.insert(menu.begin(), {with(2, 3), with(2, 2)});
+    if (round_up(call.value_size, 64) % 128 == 0)
+      menu.insert(menu.begin(), {with(2, 3), with(2, 2)});
   }
   return *std::find_if(menu.begin(), menu.end() - 1, [&](const ChunkBlock& block) {
     return gpu.resident_blocks(block.shared_bytes) >= block.resident;
@@ -80,7 +83,8 @@ ChunkBlock sweep_block(ChunkKernel kernel, const ChunkedCall& call, const Gpu& g
 
 ChunkBlock block_for(ChunkKernel kernel, const ChunkedCall& call, const Gpu& gpu) {
   const int panels = call.key_columns() / 64;
-  if (kernel == ChunkKernel::gradients) return {call.chunks() * panels, 12 * square_bytes + 256 + 272, 2};
+  if (kernel == ChunkKernel::gradients)
+    return {call.chunks() * panels, 12 * square_bytes + 256 + 272, 2};
   if (kernel != ChunkKernel::pairs) return sweep_block(kernel, call, gpu);
   const int decay = call.by_channel ? 4 * (chunk_length + 1) * 72 + 16 : 272;
   return {call.chunks(), (2 * panels + 1) * square_bytes + decay, call.by_channel ? 2 : 4};
@@ -112,7 +116,8 @@ std::int64_t describe_operands(KernelArguments& arguments, const Task& task, con
       const TiledArray array = *as_tiled(buffer, operand->shape);
       arguments.tiled(name, array.address, array.map, array.inner_batch, false);
     } else {
-      arguments.from_slot(name, fmt::format("const {}*", device_type(buffer.dtype)), buffer.start());
+      arguments.from_slot(name, fmt::format("const {}*", device_type(buffer.dtype)),
+                          buffer.start());
       if (operand->shape.size() == 4)
         arguments.numbers(name + "_strides", *buffer.layout.strides_for(operand->shape));
     }
@@ -129,10 +134,12 @@ std::int64_t describe_results(KernelArguments& arguments, std::string& constants
   std::int64_t bytes = 0;
   for (int index = 1; const ChunkResult& result : config.results) {
     const std::optional<Buffer> buffer = task.result(index++);
-    constants += fmt::format("  static constexpr bool writes_{} = {};\n", result.name, buffer.has_value());
+    constants +=
+        fmt::format("  static constexpr bool writes_{} = {};\n", result.name, buffer.has_value());
     if (!buffer) continue;
     bytes += element_count(result.spec.shape) * itemsize(result.spec.dtype);
-    arguments.from_slot(std::string(result.name), fmt::format("{}*", device_type(buffer->dtype)), buffer->start());
+    arguments.from_slot(std::string(result.name), fmt::format("{}*", device_type(buffer->dtype)),
+                        buffer->start());
     if (result.spec.shape.size() < 4) continue;
     Strides strides = *buffer->layout.strides_for(in_memory(result));
     if (result.by_token) std::swap(strides[1], strides[2]);
@@ -147,7 +154,8 @@ Step chunk_step(const Task& task, const Node& node, const ChunkConfig& config) {
   const bool is_sweep = kernel != ChunkKernel::pairs && kernel != ChunkKernel::gradients;
   std::string constants = fmt::format("  using Element = {};\n", device_type(call.dtype));
   const auto constant = [&]<class T>(std::string_view name, T value) {
-    constants += fmt::format("  static constexpr {} {} = {};\n", std::is_same_v<T, bool> ? "bool" : "int", name, value);
+    constants += fmt::format("  static constexpr {} {} = {};\n",
+                             std::is_same_v<T, bool> ? "bool" : "int", name, value);
   };
   constant("warp_specialized", task.gpu.warp_specializes());
   constant("packed", call.packed);
@@ -181,9 +189,12 @@ Step chunk_step(const Task& task, const Node& node, const ChunkConfig& config) {
     arguments.number("fixed_scale", float32, call.fixed_scale);
   }
 
-  const std::string skeleton = is_sweep ? "chunk_sweep" : kernel == ChunkKernel::pairs ? "chunk_pairs" : "chunk_gradients";
+  const std::string skeleton = is_sweep                       ? "chunk_sweep"
+                               : kernel == ChunkKernel::pairs ? "chunk_pairs"
+                                                              : "chunk_gradients";
   const int threads = 128 * (block.warpgroups + (is_sweep ? 1 : 0));
-  KernelCall launched = kernel_call(skeleton, "run_" + skeleton, threads, block.resident, constants, arguments);
+  KernelCall launched =
+      kernel_call(skeleton, "run_" + skeleton, threads, block.resident, constants, arguments);
   launched.launch = {block.count, threads, 1, block.shared_bytes};
   return {.family = "linear attention",
           .bytes = bytes,
@@ -201,14 +212,16 @@ int ChunkedCall::key_columns() const { return static_cast<int>(round_up(key_size
 
 ChunkArrays chunk_kernel(ChunkKernel kernel, const ChunkedCall& call, const ChunkArrays& operands,
                          const std::vector<ChunkResult>& results) {
-  static constexpr std::array names{"pairs of tokens", "sweep", "sweep for the states", "sweep back", "gradients of the tokens"};
+  static constexpr std::array names{"pairs of tokens", "sweep", "sweep for the states",
+                                    "sweep back", "gradients of the tokens"};
   Ported ports;
   for (const auto& [name, operand] : operands)
     ports.emplace_back(Port{name, Port::Use::read, reader_for(name)}, operand);
   const NodePtr node = kernel_node({.name = names.at(static_cast<std::size_t>(kernel)),
                                     .noun = "linear attention",
                                     .ends_group = "linear attention fuses with nothing",
-                                    .can_write = can_store, .permutes_results = true},
+                                    .can_write = can_store,
+                                    .permutes_results = true},
                                    ChunkConfig{kernel, call, results}, float32, {}, ports);
   ChunkArrays made;
   for (int index = 1; const ChunkResult& result : results) {
@@ -222,10 +235,12 @@ bool chunk_kernels_take(const ChunkedCall& call, const Gpu& gpu) {
   if (call.key_size > most_key_columns) return false;
   using enum ChunkKernel;
   return std::max(call.length, call.value_size) < 1 << 30 &&
-         std::ranges::all_of(std::array{pairs, backward, gradients}, [&](ChunkKernel kernel) {
-           const ChunkBlock block = block_for(kernel, call, gpu);
-           return block.count < 1 << 30 && block.shared_bytes <= gpu.shared_bytes_per_block;
-         });
+         std::ranges::all_of(
+             std::array{pairs, backward, gradients},
+             [&](ChunkKernel kernel) {
+               const ChunkBlock block = block_for(kernel, call, gpu);
+               return block.count < 1 << 30 && block.shared_bytes <= gpu.shared_bytes_per_block;
+             });
 }
 
 std::vector<Choice> chunk_choices(const Task& task) {

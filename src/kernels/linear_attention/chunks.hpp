@@ -15,7 +15,7 @@ struct ChunkedCall {
   std::int64_t batch = 0, heads = 0, length = 0, sequences = 0;
   std::int64_t key_size = 0, value_size = 0;
   bool packed = false, decays = false, by_channel = false, delta = false;
-  double fixed_scale = 1;  // unless a kernel has the port "scale"
+  double fixed_scale = 1;   // unless a kernel has the port "scale"
   std::int64_t pieces = 1;  // of each sequence, which a sweep takes side by side
   bool operator==(const ChunkedCall&) const = default;
 

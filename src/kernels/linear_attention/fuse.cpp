@@ -36,7 +36,8 @@ std::int64_t count_pieces(const ChunkedCall& call, const Gpu& gpu) {
   const std::int64_t chunks = ceil_div(call.batch * call.length, call.sequences * chunk_length);
   const auto steps = [&](std::int64_t pieces) {
     const auto sweep = [&](std::int64_t blocks) {
-      return ceil_div(chunks, pieces) * ceil_div(call.sequences * call.heads * pieces * blocks, gpu.sm_count);
+      return ceil_div(chunks, pieces) *
+             ceil_div(call.sequences * call.heads * pieces * blocks, gpu.sm_count);
     };
     constexpr int for_product = 8;  // two launches
     return sweep(slabs) + (pieces > 1 ? sweep(wider) + for_product * (pieces + 1) : 0);
@@ -75,7 +76,8 @@ class ChunkedAttention {
   Nodes values() const {
     ChunkArrays swept = sweep(ChunkKernel::forward, pairs(), x_.v, x_.state);
     const std::int64_t heads = given_.v.shape()[1];
-    return {cut(swept["results"], x_.v).node(), slice(swept["last"], 1, 0, heads, call_.heads / heads)};
+    return {cut(swept["results"], x_.v).node(),
+            slice(swept["last"], 1, 0, heads, call_.heads / heads)};
   }
 
   Nodes gradients(const Expr& d_out, const Expr& d_last) const {
@@ -83,7 +85,8 @@ class ChunkedAttention {
     const ChunkArrays shared = pairs();
     ChunkArrays replay = sweep(ChunkKernel::replay, shared, x_.v, x_.state);
     const Expr flow = repeat_heads(d_last, call_.heads);
-    ChunkArrays back = sweep(ChunkKernel::backward, shared, d_out, copies > 1 ? flow / copies : flow);
+    ChunkArrays back =
+        sweep(ChunkKernel::backward, shared, d_out, copies > 1 ? flow / copies : flow);
 
     const std::int64_t panels = call_.key_columns() / 64;
     ChunkArrays operands = tokens_and_gates();
@@ -115,14 +118,16 @@ class ChunkedAttention {
     const auto for_keys = [&](const NodePtr& each, const Expr& of) {
       return sum_heads(cut(each, of), of.shape()[1]);
     };
-    return nodes_of({for_keys(found["dq"], x_.q), for_keys(found["dk"], x_.k), sum_heads(dv, value_heads),
-                     sum_heads(Expr(back["last"]), value_heads), d_log_decay, d_beta});
+    return nodes_of({for_keys(found["dq"], x_.q), for_keys(found["dk"], x_.k),
+                     sum_heads(dv, value_heads), sum_heads(Expr(back["last"]), value_heads),
+                     d_log_decay, d_beta});
   }
 
  private:
   /// Its rows are whole vectors, so it may have to be `cut`.
   ChunkResult tokens(std::string_view name, std::int64_t columns) const {
-    return {name, {{call_.batch, call_.heads, call_.length, round_up(columns, 8)}, call_.dtype}, true};
+    return {
+        name, {{call_.batch, call_.heads, call_.length, round_up(columns, 8)}, call_.dtype}, true};
   }
   static Expr cut(const NodePtr& rows, const Expr& like) {
     return Expr(slice(rows, 3, 0, like.shape()[3]));
@@ -149,11 +154,14 @@ class ChunkedAttention {
 
   /// What the sweeps read of the chunks.
   ChunkArrays pairs() const {
-    ChunkArrays made = chunk_kernel(
-        ChunkKernel::pairs, call_, tokens_and_gates(),
-        {matrices("scores", chunk_length, chunk_length), matrices("inverse", chunk_length, chunk_length),
-         {"factors", {{call_.chunks(), call_.factor_bytes() / 4}, float32}},
-         tokens("queries", call_.key_size), tokens("reads", call_.key_size), tokens("writes", call_.key_size)});
+    ChunkArrays made =
+        chunk_kernel(ChunkKernel::pairs, call_, tokens_and_gates(),
+                     {matrices("scores", chunk_length, chunk_length),
+                      matrices("inverse", chunk_length, chunk_length),
+                      {"factors", {{call_.chunks(), call_.factor_bytes() / 4}, float32}},
+                      tokens("queries", call_.key_size),
+                      tokens("reads", call_.key_size),
+                      tokens("writes", call_.key_size)});
     if (!call_.delta) made.erase("inverse");
     if (!call_.delta || !call_.by_channel) made.erase("reads");
     made["q"] = call_.by_channel ? made["queries"] : x_.q.node();
@@ -163,7 +171,8 @@ class ChunkedAttention {
   }
 
   /// One launch, from each piece's first state. Columns of that beyond the values' meet zeros.
-  ChunkArrays sweep_pieces(ChunkKernel kernel, ChunkArrays operands, const Expr& values, const Expr& first) const {
+  ChunkArrays sweep_pieces(ChunkKernel kernel, ChunkArrays operands, const Expr& values,
+                           const Expr& first) const {
     ChunkedCall call = call_;
     call.value_size = first.shape()[3];
     if (kernel == ChunkKernel::replay) operands.erase("q"), operands.erase("scores");
@@ -177,24 +186,30 @@ class ChunkedAttention {
   }
 
   /// A piece takes a state S to N + M S. From the state [0 I], a sweep ends with [N M].
-  ChunkArrays sweep(ChunkKernel kernel, const ChunkArrays& operands, const Expr& values, const Expr& first) const {
+  ChunkArrays sweep(ChunkKernel kernel, const ChunkArrays& operands, const Expr& values,
+                    const Expr& first) const {
     const std::int64_t pieces = call_.pieces, rows = call_.key_size, columns = call_.value_size;
     if (pieces == 1) return sweep_pieces(kernel, operands, values, first);
     const bool reverse = kernel == ChunkKernel::backward;
     const auto by_piece = [&](const NodePtr& x) {
       return reshape(Expr(x), {call_.sequences, pieces, call_.heads, rows, -1});
     };
-    const Expr basis = astype(expand_dims(arange(rows), 1) + columns == arange(columns + rows), float32);
+    const Expr basis =
+        astype(expand_dims(arange(rows), 1) + columns == arange(columns + rows), float32);
     const Shape batch{call_.sequences * pieces, call_.heads};
-    const Expr maps = by_piece(sweep_pieces(reverse ? kernel : ChunkKernel::replay, operands, values,
+    const Expr maps = by_piece(
+        sweep_pieces(reverse ? kernel : ChunkKernel::replay, operands, values,
                      broadcast_to(basis, with_matrix(batch, rows, columns + rows)))["last"]);
     Exprs firsts{first};
     while (std::ssize(firsts) < pieces) {
-      const Expr map = maps(Slice{}, reverse ? pieces - std::ssize(firsts) : std::ssize(firsts) - 1);
-      firsts.push_back(map(ellipsis, Slice{0, columns}) + matmul(map(ellipsis, Slice{columns}), firsts.back()));
+      const Expr map =
+          maps(Slice{}, reverse ? pieces - std::ssize(firsts) : std::ssize(firsts) - 1);
+      firsts.push_back(map(ellipsis, Slice{0, columns}) +
+                       matmul(map(ellipsis, Slice{columns}), firsts.back()));
     }
     if (reverse) std::ranges::reverse(firsts);
-    ChunkArrays swept = sweep_pieces(kernel, operands, values, reshape(stack(firsts, 1), with_matrix(batch, rows, columns)));
+    ChunkArrays swept = sweep_pieces(kernel, operands, values,
+                                     reshape(stack(firsts, 1), with_matrix(batch, rows, columns)));
     swept["last"] = by_piece(swept["last"])(Slice{}, reverse ? 0 : pieces - 1).node();
     return swept;
   }
@@ -215,6 +230,7 @@ Nodes fuse_linear_attention(const Nodes& outputs, const Signature&, const Gpu& g
 
 }  // namespace
 
-extern const Family linear_attention_family{.expand = fuse_linear_attention, .choices = chunk_choices};
+extern const Family linear_attention_family{.expand = fuse_linear_attention,
+                                            .choices = chunk_choices};
 
 }  // namespace warpfuse

@@ -243,7 +243,7 @@ KernelCall kernel(const Body& body, const Work& work, const Team& team, const Pa
 
   const int unroll =
       work.kept.bytes > 0
-          ? 1
+          ? 4  // its loads are from the chip, so this only saves the loop's instructions
           : choose_unroll(body, packing, bytes_in_flight / (max_threads * work.resident()));
   KernelCall call = source.finish("reduce", fmt::format("run_reduce<{}>", unroll), max_threads);
   call.launch = {team.groups(work) * team.blocks, static_cast<int>(team.threads),
