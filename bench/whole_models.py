@@ -53,6 +53,8 @@ def warm_steps(case: Case, backends: list[str], settings: Settings) -> dict[str,
 
 @roomy()
 def measure(case: Case, target: float, settings: Settings) -> Cells:
+    import transformers.models.llama.modeling_llama  # noqa: F401  Once, and not in each fork.
+
     backends = ["warpfuse", *(["inductor"] if "inductor" in settings.peers else [])]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
         for cache in ("WARPFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):

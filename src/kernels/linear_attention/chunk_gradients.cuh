@@ -18,19 +18,25 @@ struct ChunkGradients {
   using Square = SquareOf<Body>;
   using Operand = SquareOperand<Body>;
   using Decay = ChunkDecay<Body>;
-  static constexpr int threads = 128;
+  static constexpr int threads = 128, depth = Body::depth;
   static constexpr bool delta = Body::delta;
 
   struct Stage {
-    Square d_out, u, dx, state, flow;
+    Square squares[4 + delta];
+
+    WF_DEVICE Square& d_out() { return squares[0]; }
+    WF_DEVICE Square& state() { return squares[1]; }
+    WF_DEVICE Square& flow() { return squares[2]; }
+    WF_DEVICE Square& u() { return squares[3]; }
+    WF_DEVICE Square& dx() { return squares[3 + delta]; }
   };
   /// A term for each token and channel, or their sum for each token.
   using Terms = float[chunk_length][Decay::width];
   /// What takes the stages' place once the values have passed.
   struct Afterwards {
     union {
-      Square squares[5];  // operands
-      Terms later;        // Q dQ + R dR - K dK
+      Square squares[Body::by_channel ? 5 : 3];  // operands
+      Terms later;                               // Q dQ + R dR - K dK
     };
     alignas(16) Terms written;  // the part of K dK that is from the next state
     Decay decay;
@@ -38,7 +44,7 @@ struct ChunkGradients {
   struct Shared {
     Square queries, keys;
     union {
-      Stage stages[2];
+      Stage stages[depth];
       Afterwards then;
     };
     float carried[panel_width];                         // for each channel, the sum of S dS'
@@ -64,14 +70,14 @@ struct ChunkGradients {
 
   WF_DEVICE void load(Stage& stage, int first) const {
     if (first >= body.value_size) return commit_copies();
-    load_tokens<threads>(stage.d_out, body.d_out, matrix, span, first);
-    load_tokens<threads>(stage.u, body.u, matrix, span, first);
-    if constexpr (delta) load_tokens<threads>(stage.dx, body.dx, matrix, span, first);
+    load_tokens<threads>(stage.d_out(), body.d_out, matrix, span, first);
+    load_tokens<threads>(stage.u(), body.u, matrix, span, first);
+    if constexpr (delta) load_tokens<threads>(stage.dx(), body.dx, matrix, span, first);
     const auto load_state = [&](Square& to, const auto* from) {
       load_square<threads, Body::key_columns>(to, from, span.first_row(body.value_size) + first,
                                               first_channel, body.value_size - first);
     };
-    load_state(stage.state, body.states), load_state(stage.flow, body.flows);
+    load_state(stage.state(), body.states), load_state(stage.flow(), body.flows);
     commit_copies();
   }
 
@@ -92,28 +98,28 @@ struct ChunkGradients {
                              SquareSums& dk) const {
     RowVector<float> carried = {};
     WF_NO_UNROLL for (int first = 0; first < body.value_size; first += panel_width) {
-      Stage& stage = shared.stages[first / panel_width % 2];
-      wait_for_copy_groups<1>(), publish_tiles<Body>();
+      Stage& stage = shared.stages[first / panel_width % depth];
+      wait_for_copy_groups<depth - 1>(), publish_tiles<Body>();
       Mma::fence(da, dq, dk);
-      Mma::multiply_rows(da, stage.d_out.address(), warp, stage.u.address(), true);
-      multiply(dq, stage.d_out, stage.state, true);
-      multiply(dk, stage.u, stage.flow, true);
+      Mma::multiply_rows(da, stage.d_out().address(), warp, stage.u().address(), true);
+      multiply(dq, stage.d_out(), stage.state(), true);
+      multiply(dk, stage.u(), stage.flow(), true);
       if constexpr (delta) {
         Mma::fence(dl, dr);
-        Mma::multiply_rows(dl, stage.dx.address(), warp, stage.u.address(), true);
-        multiply(dr, stage.dx, stage.state, true);
+        Mma::multiply_rows(dl, stage.dx().address(), warp, stage.u().address(), true);
+        multiply(dr, stage.dx(), stage.state(), true);
       }
       Mma::commit();
       if constexpr (Body::writes_d_log_decay) {
-        const Operand state = MmaSync::load_rows(transposed(stage.state.address()), warp);
-        const Operand flow = MmaSync::load_rows(transposed(stage.flow.address()), warp);
+        const Operand state = MmaSync::load_rows(transposed(stage.state().address()), warp);
+        const Operand flow = MmaSync::load_rows(transposed(stage.flow().address()), warp);
         WF_UNROLL for (const auto cell : SquareSums::cells()) carried[cell.own_row()] =
             fmaf(state.get(cell), flow.get(cell), carried[cell.own_row()]);
       }
       Mma::wait(da, dq, dk);
       if constexpr (delta) fence_registers(dl), fence_registers(dr);
       sync_block();
-      load(stage, first + 2 * panel_width);
+      load(stage, first + depth * panel_width);
     }
     WF_UNROLL for (int r = 0; r < 2; ++r) {
       const float total = reduce_quad(carried[r], [](float a, float b) { return a + b; });
@@ -130,7 +136,7 @@ struct ChunkGradients {
   WF_DEVICE void pass_pairs_by_head(const Operand& da, const Operand& dl,
                                     const RowVector<float>& beta, SquareSums& dq, SquareSums& dr,
                                     SquareSums& dk) const {
-    auto& [of_queries, of_keys, of_reads, spare, other_spare] = shared.then.squares;
+    auto& [of_queries, of_keys, of_reads] = shared.then.squares;
     const SquareSums by = decay().between_tokens(warp, 1);
     store(of_queries, [&](auto cell) { return da.get(cell) * by[cell]; });
     if constexpr (delta) {
@@ -257,7 +263,7 @@ struct ChunkGradients {
     load_tokens<threads>(shared.queries, body.q, body.q_group.quotient(matrix), span,
                          first_channel);
     load_tokens<threads>(shared.keys, body.k, body.k_group.quotient(matrix), span, first_channel);
-    load(shared.stages[0], 0), load(shared.stages[1], panel_width);
+    WF_UNROLL for (int i = 0; i < depth; ++i) load(shared.stages[i], i * panel_width);
     RowVector<float> beta = {};
     read_beta(beta, body, span, warp);
     const float scale = scale_of(body);

@@ -103,8 +103,7 @@ struct ChunkSweep {
       auto& tile = shared.stages[slot].values();
       const Span span = span_at(step);
       CopyLoader<threads>::each_vector(tile, [&](int row, int column) {
-        if (step < 0 || span.first + row >= span.end || first_value + column >= body.value_size)
-          return;
+        if (span.first + row >= span.end || first_value + column >= body.value_size) return;
         auto* to = span.row(body.results, body.results_strides, row) + (first_value + column);
         write(reinterpret_cast<Pack<Element, 8>*>(to),
               read(tile.template at<Pack<Element, 8>>(row, column, 0)));
@@ -233,21 +232,27 @@ struct ChunkSweep {
     if constexpr (delta) fence_registers(erased);
   }
 
-  // ---- The loops. Both sides meet before each step, and a lone stage needs a meeting after it
-  // too.
+  // ---- The loops. The ring is of named barriers, which every GPU has. Each warpgroup waits on its
+  // own, so one's arithmetic can drift into the other's products.
 
-  static WF_DEVICE void meet() { sync_named(1, threads + 128 * Body::warpgroups); }
+  static constexpr int all_threads = threads + 128 * Body::warpgroups;
+  static WF_DEVICE int empty(int slot) { return 1 + slot; }
+  static WF_DEVICE int full(int slot, int warpgroup) { return 1 + (1 + warpgroup) * depth + slot; }
 
   WF_DEVICE void move() const {
-    constexpr int ahead = depth > 1 ? depth - 1 : 1;
-    WF_NO_UNROLL for (int step = 0; step < ahead; ++step) load(step, step);
-    Cursor<depth> finished{depth - 1};
-    WF_NO_UNROLL for (int step = depth > 1 ? -1 : 0; step < chunks; ++step, finished.advance()) {
-      wait_for_copy_groups<ahead - 1>();
-      if constexpr (Body::warp_specialized) fence_async_proxy();
-      meet();
-      if constexpr (depth == 1) meet();
-      recycle(finished.slot, step);
+    constexpr int lead = depth > 1 ? 1 : 0;  // of the step that is handed over
+    WF_NO_UNROLL for (int step = 0; step < depth; ++step) load(step, step);
+    Cursor<depth> filled, finished;
+    WF_NO_UNROLL for (int step = -lead; step < chunks; ++step, filled.advance()) {
+      if (step + lead < chunks) {
+        wait_for_copy_groups<depth - 1 - lead>();
+        if constexpr (Body::warp_specialized) fence_async_proxy();
+        WF_UNROLL for (int i = 0; i < Body::warpgroups; ++i)
+            arrive_named(full(filled.slot, i), 256);
+      }
+      if (step < 0) continue;
+      sync_named(empty(finished.slot), all_threads);
+      recycle(finished.slot, step), finished.advance();
     }
   }
 
@@ -259,15 +264,14 @@ struct ChunkSweep {
     }
     Cursor<depth> at;
     WF_NO_UNROLL for (int step = 0; step < chunks; ++step, at.advance()) {
-      meet();
+      sync_named(full(at.slot, warp / 4), 256);
       if constexpr (Body::reverse) {
         step_back(state, shared.stages[at.slot], shared.factors[at.slot], step);
       } else {
         step_forward(state, shared.stages[at.slot], shared.factors[at.slot], step);
       }
-      if constexpr (depth == 1) meet();
+      arrive_named(empty(at.slot), all_threads);
     }
-    if constexpr (depth > 1) meet();
     if constexpr (Body::writes_last) {
       each_in_memory(state, body.last, body.last_strides,
                      [](float element, float* to) { write(to, element); });

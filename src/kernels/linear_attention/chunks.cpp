@@ -55,7 +55,7 @@ struct ChunkBlock {
   int shared_bytes = 0;
   int resident = 1;  // on an SM, which sets a thread's registers
   int warpgroups = 1;
-  int depth = 1;  // of a sweep's ring
+  int depth = 1;  // of its ring of tiles
 };
 
 /// A sweep has a block for each head of each sequence, and for every 64 or 128 of its values. Few
@@ -83,10 +83,16 @@ ChunkBlock sweep_block(ChunkKernel kernel, const ChunkedCall& call, const Gpu& g
 
 ChunkBlock block_for(ChunkKernel kernel, const ChunkedCall& call, const Gpu& gpu) {
   const int panels = call.key_columns() / 64;
-  if (kernel == ChunkKernel::gradients)
-    return {call.chunks() * panels, 12 * square_bytes + 256 + 272, 2};
+  if (kernel == ChunkKernel::gradients) {
+    // With fewer sums there are registers for a third block, which is worth more than a second
+    // stage.
+    const bool is_light = !call.delta && !call.by_channel;
+    const int squares = is_light ? 6 : 12;
+    return {call.chunks() * panels, squares * square_bytes + 256 + 288, is_light ? 3 : 2, 1,
+            is_light ? 1 : 2};
+  }
   if (kernel != ChunkKernel::pairs) return sweep_block(kernel, call, gpu);
-  const int decay = call.by_channel ? 4 * (chunk_length + 1) * 72 + 16 : 272;
+  const int decay = call.by_channel ? 4 * (chunk_length + 1) * 72 + 16 : 288;
   return {call.chunks(), (2 * panels + 1) * square_bytes + decay, call.by_channel ? 2 : 4};
 }
 
@@ -163,6 +169,7 @@ Step chunk_step(const Task& task, const Node& node, const ChunkConfig& config) {
   constant("delta", call.delta);
   constant("key_columns", call.key_columns());
   constant("factor_bytes", call.factor_bytes());
+  constant("depth", block.depth);
   constant("shared_bytes", block.shared_bytes);
 
   KernelArguments arguments;
@@ -180,7 +187,6 @@ Step chunk_step(const Task& task, const Node& node, const ChunkConfig& config) {
     constant("has_first", operand_at(node, "first") != nullptr);
     constant("warpgroups", block.warpgroups);
     constant("resident", block.resident);
-    constant("depth", block.depth);
     arguments.divider("pieces", int32, call.pieces);
     arguments.divider("slabs", int32, ceil_div(call.value_size, 64 * block.warpgroups));
   } else {
