@@ -24,6 +24,16 @@ def test_a_costly_value_is_kept_from_one_pass_to_the_next(device, columns):
     torch.testing.assert_close(found.double(), exact, rtol=2**-7, atol=0)
 
 
+def test_a_kept_row_is_unrolled_only_if_its_body_is_short():
+    def costly(x):
+        return wf.nn.softmax(wf.nn.layer_norm(wf.erf(x) * wf.sin(x) + wf.tan(x)))
+
+    x = wf.spec((4096, 4099), wf.bfloat16)
+    (short,), (long,) = steps_of(wf.nn.softmax, x), steps_of(costly, x)
+    assert "run_reduce<4>" in short.source and "run_reduce<1>" in long.source
+    assert not long.spill_bytes
+
+
 @on(*KERNELS)
 @pytest.mark.parametrize(("offset", "folds"), [(8, True), (-3, True), (64, False)])
 def test_a_sigmoid_takes_in_the_scale_and_offset_of_its_scores(device, offset, folds):
