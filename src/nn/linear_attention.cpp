@@ -234,7 +234,8 @@ LinearAttended as_composite(const LinearOperands& x) {
           result_of(node, i, cotangent_type(operands[i].dtype()), operands[i].shape()));
     LinearOperands unscaled = x;
     unscaled.scale = ones({}, float32);
-    flows.push_back(sum(widened(cotangents[0]) * widened(results_for(unscaled)[0])));
+    flows.push_back(
+        sum(x.in_sequences(widened(cotangents[0]) * widened(results_for(unscaled)[0]))));
     return flows;
   };
   const Exprs operands = x.listed();
@@ -243,6 +244,10 @@ LinearAttended as_composite(const LinearOperands& x) {
 }
 
 }  // namespace
+
+Expr nn::LinearOperands::in_sequences(const Expr& x) const {
+  return ends ? where(expand_dims(arange(v.shape()[2]), 1) < (*ends)[-1], x, 0) : x;
+}
 
 Exprs nn::LinearOperands::listed() const {
   const Expr absent = zeros({0}, float32);

@@ -21,6 +21,8 @@ struct LinearOperands {
   Expr scale;
   std::optional<Expr> ends;  // int32
 
+  /// `x`, which has a row for each token, with zeros after the last packed sequence.
+  Expr in_sequences(const Expr& x) const;
   /// As a node's operands. One that is absent has no elements.
   Exprs listed() const;
   static LinearOperands of(const Node& node);

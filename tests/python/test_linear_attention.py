@@ -155,6 +155,18 @@ def test_a_nan_stays_in_its_sequence(device):
     assert torch.equal(spoilt[:, :, 7:], clean[:, :, 7:])
 
 
+@on(*EVERYWHERE)
+def test_nans_after_the_last_sequence_reach_no_gradient(device):
+    arrays = drawn(100, "head", True) | {"scale": torch.tensor(0.3)}
+    cotangent = torch.randn(1, 1, 100, 4)
+    for x in [cotangent, *(arrays[name] for name in ("q", "k", "v", "log_decay", "beta"))]:
+        x[:, :, 70:] = math.nan
+    arrays = {name: x.to(device, torch.bfloat16).requires_grad_() for name, x in arrays.items()}
+    values = wf.linear_attention(**arrays, ends=torch.tensor([70], device=device))
+    found = torch.autograd.grad(values, list(arrays.values()), cotangent.to(values))
+    assert all(x.isfinite().all() for x in found)
+
+
 def test_no_tokens_leave_the_state_alone():
     arrays = drawn(0, "head", True)
     values, state = wf.linear_attention(**arrays, return_state=True)

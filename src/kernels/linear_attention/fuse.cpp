@@ -112,8 +112,9 @@ class ChunkedAttention {
     }
     if (x_.beta) {
       const Expr of_values = sum(widened(dv) * widened(x_.v), -1, true);
-      d_beta = for_gate(in_sequences(of_values) + sum(Expr(found["d_beta"]), -1, true), *x_.beta);
-      dv = converted(in_sequences(converted(*x_.beta, float32)) * widened(dv), call_.dtype);
+      d_beta =
+          for_gate(x_.in_sequences(of_values) + sum(Expr(found["d_beta"]), -1, true), *x_.beta);
+      dv = converted(x_.in_sequences(converted(*x_.beta, float32)) * widened(dv), call_.dtype);
     }
     const auto for_keys = [&](const NodePtr& each, const Expr& of) {
       return sum_heads(cut(each, of), of.shape()[1]);
@@ -137,10 +138,6 @@ class ChunkedAttention {
   }
   ChunkResult matrices(std::string_view name, std::int64_t rows, std::int64_t columns) const {
     return {name, {{call_.chunks(), rows, columns}, call_.dtype}};
-  }
-  /// Zeros after the last packed sequence.
-  Expr in_sequences(const Expr& x) const {
-    return x_.ends ? where(expand_dims(arange(call_.length), 1) < (*x_.ends)[-1], x, 0) : x;
   }
 
   ChunkArrays tokens_and_gates() const {
