@@ -121,6 +121,7 @@ class AxisFollower {
     }
     if (is_opaque(node))
       refuse("scans, sorts, `iterate` and `checkpoint` do not take an array in chunks");
+    if (node.is<kind::Composite>()) refuse("{} needs all of it at once", name(node));
     refuse("{} of shape {} needs all of it at once", name(node), node.shape);
   }
 

@@ -328,6 +328,10 @@ def test_arrays_with_nothing_to_split(shape):
         (lambda x: x.T.reshape(-1), "merges it into an earlier axis"),
         (lambda x: wf.iterate(smooth, x, 50), "do not take an array in chunks"),
         (lambda x: wf.attention(*[x[None, None]] * 3), "attention .* needs all of it"),
+        (
+            lambda x: wf.linear_attention(*[x[None, None].astype(wf.bfloat16)] * 3),
+            "linear_attention needs all of it",
+        ),
     ],
 )
 def test_what_cannot_be_split_is_refused_with_the_reason(fn, reason):
