@@ -38,6 +38,16 @@ Nodes forward_order(Nodes order, const Nodes& outputs) {
   return order;
 }
 
+/// The Composite, if this is one of its results as that leaves its custom rule. To keep it from
+/// under the rule would keep the rule's other values too.
+const Node* composite_of(const Node& node) {
+  const auto* result = node.as<kind::Result>();
+  if (result == nullptr || !node.operands[0]->is<kind::Custom>()) return nullptr;
+  const Node& value = *CustomParts(*node.operands[0]).values[result->index];
+  const Node* maker = value.is<kind::Result>() ? value.operands[0].get() : &value;
+  return maker->is<kind::Composite>() ? maker : nullptr;
+}
+
 /// The values that cost no more to keep than to make again.
 NodeSet worth_keeping(const Nodes& order, const Nodes& outputs) {
   NodeSet worth;
@@ -52,8 +62,7 @@ NodeSet worth_keeping(const Nodes& order, const Nodes& outputs) {
     for (const NodePtr& operand : stored) worth.insert(origin_of(operand.get()));
     if (node->is<kind::Input, kind::Draw, kind::Matmul, kind::Attention, kind::Reduce,
                  kind::Scatter, kind::Materialize>() ||
-        is_opaque_result(*node) ||
-        (node->is<kind::Result>() && node->operands[0]->is<kind::Composite>())) {
+        is_opaque_result(*node) || composite_of(*node) != nullptr) {
       worth.insert(node.get());
     }
   }
@@ -177,8 +186,9 @@ bool Split::keep(const NodePtr& node) {
   saved.push_back(input != nullptr ? input->index
                                    : static_cast<int>(forward.inputs.size() + place));
   const Expr value = is_new ? packed_away(node) : Expr(node);
+  const Node* composite = composite_of(*node);
   kept.push_back({input != nullptr ? fmt::format("input {}", input->index)
-                  : is_new         ? std::string(name(*node))
+                  : is_new         ? std::string(name(composite != nullptr ? *composite : *node))
                                    : fmt::format("output {}", place),
                   {value.shape(), value.dtype()},
                   is_new ? value.size() * itemsize(value.dtype()) : 0});

@@ -323,6 +323,12 @@ def test_the_workspace_grows_as_the_length_does(function):
     assert long <= 4.2 * short
 
 
+def test_the_backward_pass_keeps_no_state():
+    x = torch.randn(1, 2, 100, 16, dtype=torch.bfloat16, requires_grad=True)
+    report = wf.jit(lambda x: wf.linear_attention(x, x, x) ** 2).explain(x, target="h200")
+    assert sorted(kept.name for kept in report.kept) == ["input 0", "linear_attention"]
+
+
 def test_one_token_is_one_kernel():
     def decode(*arrays):
         return wf.linear_attention(*arrays, return_state=True)
