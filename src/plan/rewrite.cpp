@@ -10,6 +10,7 @@
 #include "graph/kernel.hpp"
 #include "graph/pads.hpp"
 #include "graph/rounding.hpp"
+#include "graph/views.hpp"
 #include "math/promotion.hpp"
 #include "warpfuse/math.hpp"
 
@@ -136,6 +137,15 @@ NodePtr unstacked(const NodePtr& node) {
   return total ? converted(Expr(total), node->dtype).node() : node;
 }
 
+/// The argument, if the node only widens it and narrows it again, as gradients do to a cotangent.
+NodePtr before_round_trip(const Node& node) {
+  if (!is_conversion(node) || !is_narrow_float(node.dtype)) return nullptr;
+  const Node& wide = *node.operands[0];
+  if (!is_conversion(wide) || wide.dtype != float32) return nullptr;
+  const NodePtr& x = wide.operands[0];
+  return x->dtype == node.dtype && view_source(x.get())->is<kind::Input>() ? x : nullptr;
+}
+
 }  // namespace
 
 Nodes normalize(const Nodes& outputs, const Signature&, const Gpu&) {
@@ -163,6 +173,7 @@ Nodes simplify(const Nodes& outputs, const Signature& signature, const Gpu&) {
     if (node->is<kind::Draw>())
       return (first_draw + (std::ranges::find(draws, node) - draws.begin())).node();
     if (node->is<kind::Loop>()) return with_fewer_operands(*node);
+    if (NodePtr argument = before_round_trip(*node)) return argument;
     if (to_unroll.contains(&old)) return unrolled(node);
     const bool rounds = rounded.contains(&old) && !old.is<kind::Input, kind::View, kind::Reshape>();
     return *seen[rounds ? 1 : 0].insert(find_pad(find_sum_exp(node, old, rounded))).first;

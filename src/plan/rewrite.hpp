@@ -9,7 +9,8 @@ namespace warpfuse {
 /// Brings spellings to one form: commuting operands in one order, and a stack's sum as a chain.
 Nodes normalize(const Nodes& outputs, const Signature& signature, const Gpu& gpu);
 
-/// Merges equal nodes and all draws, finds sums of exponentials, and settles scatters.
+/// Merges equal nodes and all draws, drops casts that undo each other, finds sums of exponentials,
+/// and settles scatters.
 Nodes simplify(const Nodes& outputs, const Signature& signature, const Gpu& gpu);
 
 /// The same scatter, in terms of those that a kernel can do whatever the order of its threads:

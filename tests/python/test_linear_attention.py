@@ -329,6 +329,17 @@ def test_the_backward_pass_keeps_no_state():
     assert sorted(kept.name for kept in report.kept) == ["input 0", "linear_attention"]
 
 
+def test_a_cotangent_that_was_only_widened_is_not_copied():
+    def backward(x, skip):
+        def block(q):
+            return (wf.linear_attention(q, x, x) + skip).astype(x.dtype)
+
+        return wf.vjp(block, x)[1](x)
+
+    x = wf.spec((4, 16, 4096, 128), wf.bfloat16)
+    assert {step.family for step in steps_of(backward, x, wf.spec(x.shape))} == {"linear attention"}
+
+
 def test_one_token_is_one_kernel():
     def decode(*arrays):
         return wf.linear_attention(*arrays, return_state=True)
