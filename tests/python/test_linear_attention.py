@@ -155,6 +155,18 @@ def test_a_nan_stays_in_its_sequence(device):
     assert torch.equal(spoilt[:, :, 7:], clean[:, :, 7:])
 
 
+@on(*EVERYWHERE)
+def test_nans_after_the_last_sequence_reach_no_gradient(device):
+    arrays = drawn(100, "head", True) | {"scale": torch.tensor(0.3)}
+    cotangent = torch.randn(1, 1, 100, 4)
+    for x in [cotangent, *(arrays[name] for name in ("q", "k", "v", "log_decay", "beta"))]:
+        x[:, :, 70:] = math.nan
+    arrays = {name: x.to(device, torch.bfloat16).requires_grad_() for name, x in arrays.items()}
+    values = wf.linear_attention(**arrays, ends=torch.tensor([70], device=device))
+    found = torch.autograd.grad(values, list(arrays.values()), cotangent.to(values))
+    assert all(x.isfinite().all() for x in found)
+
+
 def test_no_tokens_leave_the_state_alone():
     arrays = drawn(0, "head", True)
     values, state = wf.linear_attention(**arrays, return_state=True)
@@ -309,6 +321,23 @@ def test_the_workspace_grows_as_the_length_does(function):
         for length in (4096, 16384)
     )
     assert long <= 4.2 * short
+
+
+def test_the_backward_pass_keeps_no_state():
+    x = torch.randn(1, 2, 100, 16, dtype=torch.bfloat16, requires_grad=True)
+    report = wf.jit(lambda x: wf.linear_attention(x, x, x) ** 2).explain(x, target="h200")
+    assert sorted(kept.name for kept in report.kept) == ["input 0", "linear_attention"]
+
+
+def test_a_cotangent_that_was_only_widened_is_not_copied():
+    def backward(x, skip):
+        def block(q):
+            return (wf.linear_attention(q, x, x) + skip).astype(x.dtype)
+
+        return wf.vjp(block, x)[1](x)
+
+    x = wf.spec((4, 16, 4096, 128), wf.bfloat16)
+    assert {step.family for step in steps_of(backward, x, wf.spec(x.shape))} == {"linear attention"}
 
 
 def test_one_token_is_one_kernel():
