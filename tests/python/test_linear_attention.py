@@ -297,7 +297,7 @@ def gradients(*arrays):
         (wf.linear_attention, "head", False, 2, 7.5),
         (wf.linear_attention, "head", True, 2, 8.5),
         (wf.linear_attention, "channel", True, 2, 14.5),
-        (gradients, "head", True, 7, 31.5),
+        (gradients, "head", True, 5, 27),
     ],
     ids=["no beta", "delta rule", "by channel", "gradients"],
 )

@@ -1,9 +1,10 @@
 // Linear attention's kernels work on *chunks* of 64 tokens. Rows are a chunk's tokens, and S is the
-// state that enters it. Q⁺ and K⁺ have the decay since the chunk's start, K⁻ that until its end,
-// and e is all of it. A and L are the lower triangles of Q Kᵀ and beta K Kᵀ, with the decay between
-// each pair of tokens, and L has no diagonal. With T = (I + L)⁻¹:
+// state that enters it. A token reads S by its key K, and writes by W = beta K. Q⁺ and K⁺ have the
+// decay since the chunk's start, W⁻ that until its end, and e is all of it. A and L are the lower
+// triangles of Q Wᵀ and K Wᵀ, with the decay between each pair of tokens, and L has no diagonal.
+// With T = (I + L)⁻¹:
 //
-//   U = T beta (V - K⁺ S)        O = Q⁺ S + A U        S' = e S + K⁻ᵀ U
+//   U = T (V - K⁺ S)        O = Q⁺ S + A U        S' = e S + W⁻ᵀ U
 //
 // Without beta, U is V. Only S needs the chunks in order, so there are three kernels:
 // chunk_pairs.cuh makes A and T, chunk_sweep.cuh carries S or its gradient along a sequence, and
@@ -28,10 +29,9 @@ using SquareSums = Accumulator<panel_width>;
 /// What a sweep multiplies a chunk's tokens by. A decay for each channel is in the tiles instead.
 template <class Body>
 struct alignas(16) Factors {
-  float query[chunk_length];  // scale Q⁺ / Q
-  float read[chunk_length];   // -beta K⁺ / K
-  float write[chunk_length];  // K⁻ / K
-  float beta[chunk_length];
+  float query[chunk_length];                              // scale Q⁺ / Q
+  float read[chunk_length];                               // -K⁺ / K
+  float write[chunk_length];                              // W⁻ / K
   float whole[Body::by_channel ? Body::key_columns : 4];  // e
 };
 

@@ -139,15 +139,11 @@ struct alignas(16) ChunkDecay {
   }
 };
 
-/// Of a thread's two rows.
 template <class Body>
-WF_DEVICE void read_beta(RowVector<float>& beta, const Body& body, const Span& span,
-                         unsigned warp) {
-  WF_UNROLL for (int r = 0; r < 2; ++r) {
-    const int row = row_of(warp, r);
-    if constexpr (Body::delta)
-      beta[r] = load_one(span.row(body.beta, body.beta_strides, row), row < span.loaded());
-  }
+WF_DEVICE float beta_at(const Body& body, const Span& span, int row) {
+  if constexpr (Body::delta)
+    return load_one(span.row(body.beta, body.beta_strides, row), row < span.loaded());
+  return 1;
 }
 
 template <class Body>

@@ -1,8 +1,8 @@
 // The gradients of a chunk's queries, keys and gates, from both sweeps' results (see chunk.cuh).
-// With R = beta K, and the decay left out:
+// With the decay left out, and dR for what the keys get by reading:
 //
-//   dA = tril(dO Uᵀ)            dL = -stril(dX Uᵀ)
-//   dQ = dO Sᵀ + dA K           dR = dL K - dX Sᵀ          dK = U dS'ᵀ + dAᵀ Q + dLᵀ R + beta dR
+//   dA = tril(dO Uᵀ)        dL = -stril(dV Uᵀ)
+//   dQ = dO Sᵀ + dA W       dR = dL W - dV Sᵀ       dW = U dS'ᵀ + dAᵀ Q + dLᵀ K
 //
 // None passes through the inversion. A block is one warpgroup, and takes one panel of a chunk's key
 // channels. The values stream past it, 64 at a time.
@@ -28,7 +28,7 @@ struct ChunkGradients {
     WF_DEVICE Square& state() { return squares[1]; }
     WF_DEVICE Square& flow() { return squares[2]; }
     WF_DEVICE Square& u() { return squares[3]; }
-    WF_DEVICE Square& dx() { return squares[3 + delta]; }
+    WF_DEVICE Square& dv() { return squares[3 + delta]; }
   };
   /// A term for each token and channel, or their sum for each token.
   using Terms = float[chunk_length][Decay::width];
@@ -36,9 +36,9 @@ struct ChunkGradients {
   struct Afterwards {
     union {
       Square squares[Body::by_channel ? 5 : 3];  // operands
-      Terms later;                               // Q dQ + R dR - K dK
+      Terms later;                               // Q dQ + K dR - W dW
     };
-    alignas(16) Terms written;  // the part of K dK that is from the next state
+    alignas(16) Terms written;  // the part of W dW that is from the next state
     Decay decay;
   };
   struct Shared {
@@ -72,7 +72,7 @@ struct ChunkGradients {
     if (first >= body.value_size) return commit_copies();
     load_tokens<threads>(stage.d_out(), body.d_out, matrix, span, first);
     load_tokens<threads>(stage.u(), body.u, matrix, span, first);
-    if constexpr (delta) load_tokens<threads>(stage.dx(), body.dx, matrix, span, first);
+    if constexpr (delta) load_tokens<threads>(stage.dv(), body.dv, matrix, span, first);
     const auto load_state = [&](Square& to, const auto* from) {
       load_square<threads, Body::key_columns>(to, from, span.first_row(body.value_size) + first,
                                               first_channel, body.value_size - first);
@@ -95,19 +95,19 @@ struct ChunkGradients {
 
   /// The products that sum over the values.
   WF_DEVICE void pass_values(SquareSums& da, SquareSums& dl, SquareSums& dq, SquareSums& dr,
-                             SquareSums& dk) const {
+                             SquareSums& dw) const {
     RowVector<float> carried = {};
     WF_NO_UNROLL for (int first = 0; first < body.value_size; first += panel_width) {
       Stage& stage = shared.stages[first / panel_width % depth];
       wait_for_copy_groups<depth - 1>(), publish_tiles<Body>();
-      Mma::fence(da, dq, dk);
+      Mma::fence(da, dq, dw);
       Mma::multiply_rows(da, stage.d_out().address(), warp, stage.u().address(), true);
       multiply(dq, stage.d_out(), stage.state(), true);
-      multiply(dk, stage.u(), stage.flow(), true);
+      multiply(dw, stage.u(), stage.flow(), true);
       if constexpr (delta) {
         Mma::fence(dl, dr);
-        Mma::multiply_rows(dl, stage.dx().address(), warp, stage.u().address(), true);
-        multiply(dr, stage.dx(), stage.state(), true);
+        Mma::multiply_rows(dl, stage.dv().address(), warp, stage.u().address(), true);
+        multiply(dr, stage.dv(), stage.state(), true);
       }
       Mma::commit();
       if constexpr (Body::writes_d_log_decay) {
@@ -116,7 +116,7 @@ struct ChunkGradients {
         WF_UNROLL for (const auto cell : SquareSums::cells()) carried[cell.own_row()] =
             fmaf(state.get(cell), flow.get(cell), carried[cell.own_row()]);
       }
-      Mma::wait(da, dq, dk);
+      Mma::wait(da, dq, dw);
       if constexpr (delta) fence_registers(dl), fence_registers(dr);
       sync_block();
       load(stage, first + depth * panel_width);
@@ -135,31 +135,32 @@ struct ChunkGradients {
 
   WF_DEVICE void pass_pairs_by_head(const Operand& da, const Operand& dl,
                                     const RowVector<float>& beta, SquareSums& dq, SquareSums& dr,
-                                    SquareSums& dk) const {
-    auto& [of_queries, of_keys, of_reads] = shared.then.squares;
+                                    SquareSums& dw) const {
+    auto& [of_queries, of_reads, writes] = shared.then.squares;
     const SquareSums by = decay().between_tokens(warp, 1);
     store(of_queries, [&](auto cell) { return da.get(cell) * by[cell]; });
     if constexpr (delta) {
       store(of_reads, [&](auto cell) { return dl.get(cell) * by[cell]; });
-      store(of_keys, [&](auto cell) { return dl.get(cell) * by[cell] * beta[cell.own_row()]; });
+      const Operand k = rows_of(shared.keys);
+      store(writes, [&](auto cell) { return k.get(cell) * beta[cell.own_row()]; });
     }
     publish_tiles<Body>();
-    Mma::fence(dq, dk);
-    multiply(dq, of_queries, shared.keys, true);
-    multiply<true>(dk, of_queries, shared.queries, true);
+    Mma::fence(dq, dw);
+    multiply(dq, of_queries, delta ? writes : shared.keys, true);
+    multiply<true>(dw, of_queries, shared.queries, true);
     if constexpr (delta) {
       Mma::fence(dr);
-      multiply(dr, of_reads, shared.keys, true);
-      multiply<true>(dk, of_keys, shared.keys, true);
+      multiply(dr, of_reads, writes, true);
+      multiply<true>(dw, of_reads, shared.keys, true);
     }
-    Mma::commit(), Mma::wait(dq, dk);
+    Mma::commit(), Mma::wait(dq, dw);
     if constexpr (delta) fence_registers(dr);
     sync_block();
   }
 
   WF_DEVICE void pass_pairs_by_channel(Operand da, Operand dl, const RowVector<float>& beta,
-                                       SquareSums& dq, SquareSums& dr, SquareSums& dk) const {
-    auto& [of_queries, of_reads, queries, keys, reads] = shared.then.squares;
+                                       SquareSums& dq, SquareSums& dr, SquareSums& dw) const {
+    auto& [of_queries, of_reads, queries, writes, reads] = shared.then.squares;
     WF_NO_UNROLL for (Level level = decay().base(); level.exists(); level = level.next()) {
       const auto store_level = [&](Square& to, Operand& pairs) {
         fence_registers(pairs);  // or they would be kept unpacked
@@ -172,10 +173,9 @@ struct ChunkGradients {
       if constexpr (delta) store_level(of_reads, dl);
       SquareSums by = decay().to_middle(level, warp);
       const Operand k = rows_of(shared.keys);
-      store(keys, [&](auto cell) { return k.get(cell) * by[cell]; });
+      store(writes, [&](auto cell) { return k.get(cell) * by[cell] * beta[cell.own_row()]; });
       Decay::swap_sides(by, level);
-      if constexpr (delta)
-        store(reads, [&](auto cell) { return k.get(cell) * by[cell] * beta[cell.own_row()]; });
+      if constexpr (delta) store(reads, [&](auto cell) { return k.get(cell) * by[cell]; });
       const Operand q = rows_of(shared.queries);
       store(queries, [&](auto cell) { return q.get(cell) * by[cell]; });
       publish_tiles<Body>();
@@ -186,10 +186,10 @@ struct ChunkGradients {
         WF_UNROLL for (const auto cell : to.cells()) to[cell] =
             fmaf(by[cell], product[cell], to[cell]);
       };
-      add(dq, [&](auto& sums) { multiply(sums, of_queries, keys, false); });
-      if constexpr (delta) add(dr, [&](auto& sums) { multiply(sums, of_reads, keys, false); });
+      add(dq, [&](auto& sums) { multiply(sums, of_queries, writes, false); });
+      if constexpr (delta) add(dr, [&](auto& sums) { multiply(sums, of_reads, writes, false); });
       Decay::swap_sides(by, level);
-      add(dk, [&](auto& sums) {
+      add(dw, [&](auto& sums) {
         multiply<true>(sums, of_queries, queries, false);
         if constexpr (delta) multiply<true>(sums, of_reads, reads, true);
       });
@@ -218,8 +218,8 @@ struct ChunkGradients {
   // A token's log decay is in the factors of every later token, and in all that the next state has.
 
   WF_DEVICE void store_decay_gradient(int row, int column, int place, float total) const {
-    const bool resets =
-        decay().log_over(row, row + 1, column) < Decay::reset + 1;  // the rest is rounding
+    // What a reset leaves is rounding.
+    const bool resets = decay().log_over(row, row + 1, column) < Decay::reset + 1;
     const auto& strides = body.d_log_decay_strides;
     if (span.first + row < span.end)
       write(span.row(body.d_log_decay, strides, row) + place * strides[3], resets ? 0 : total);
@@ -264,8 +264,8 @@ struct ChunkGradients {
                          first_channel);
     load_tokens<threads>(shared.keys, body.k, body.k_group.quotient(matrix), span, first_channel);
     WF_UNROLL for (int i = 0; i < depth; ++i) load(shared.stages[i], i * panel_width);
-    RowVector<float> beta = {};
-    read_beta(beta, body, span, warp);
+    const RowVector<float> beta = {beta_at(body, span, row_of(warp, 0)),
+                                   beta_at(body, span, row_of(warp, 1))};
     const float scale = scale_of(body);
     if constexpr (Body::by_channel) {
       Decay::prefetch(body, span, first_channel);
@@ -273,8 +273,8 @@ struct ChunkGradients {
       decay().add_up(body, span, warp, 0);
     }
 
-    SquareSums of_queries{}, of_keys{}, dq{}, dr{}, dk{};
-    pass_values(of_queries, of_keys, dq, dr, dk);
+    SquareSums of_queries{}, of_keys{}, dq{}, dr{}, dw{};
+    pass_values(of_queries, of_keys, dq, dr, dw);
     const auto da = tile_of<Operand>([&](auto cell) { return scale * of_queries[cell]; });
     const auto dl = tile_of<Operand>([&](auto cell) { return -of_keys[cell]; });
     RowVector<float> diagonal = {};
@@ -287,27 +287,35 @@ struct ChunkGradients {
     if constexpr (Body::by_channel) decay().add_up(body, span, warp, first_channel), sync_block();
     WF_UNROLL for (const auto cell : dq.cells()) {
       const float since = decay().since_start(cell, warp);
-      dq[cell] *= scale * since, dr[cell] *= -since, dk[cell] *= decay().until_end(cell, warp);
+      dq[cell] *= scale * since, dr[cell] *= -since, dw[cell] *= decay().until_end(cell, warp);
     }
     if constexpr (Body::writes_d_log_decay) {
       const Operand k = rows_of(shared.keys);
-      put(then.written, tile_of([&](auto cell) { return k.get(cell) * dk[cell]; }));
+      put(then.written,
+          tile_of([&](auto cell) { return k.get(cell) * beta[cell.own_row()] * dw[cell]; }));
     }
     if constexpr (Body::by_channel) {
-      pass_pairs_by_channel(da, dl, beta, dq, dr, dk);
+      pass_pairs_by_channel(da, dl, beta, dq, dr, dw);
     } else {
-      pass_pairs_by_head(da, dl, beta, dq, dr, dk);
+      pass_pairs_by_head(da, dl, beta, dq, dr, dw);
     }
 
     const Operand q = rows_of(shared.queries), k = rows_of(shared.keys);
     if constexpr (Body::writes_d_log_decay) {
       put(then.later, tile_of([&](auto cell) {
-            const float of_key = (delta ? beta[cell.own_row()] * dr[cell] : 0) - dk[cell];
+            const float of_key =
+                delta ? fmaf(-beta[cell.own_row()], dw[cell], dr[cell]) : -dw[cell];
             return fmaf(q.get(cell), dq[cell], k.get(cell) * of_key);
           }));
     }
+    // The diagonal has no decay. Its terms would cancel, and under a steep decay drown the others.
+    WF_UNROLL for (const auto cell : dw.cells()) {
+      const int r = cell.own_row();
+      dq[cell] = fmaf(diagonal[r] * beta[r], k.get(cell), dq[cell]);
+      dw[cell] = fmaf(diagonal[r], q.get(cell), dw[cell]);
+    }
     if constexpr (Body::writes_d_beta) {
-      const auto terms = tile_of([&](auto cell) { return k.get(cell) * dr[cell]; });
+      const auto terms = tile_of([&](auto cell) { return k.get(cell) * dw[cell]; });
       WF_UNROLL for (int r = 0; r < 2; ++r) {
         const float total = sum_row(terms, r);
         const int row = row_of(warp, r);
@@ -316,17 +324,15 @@ struct ChunkGradients {
                 total);
       }
     }
-    // The diagonal has no decay. Its terms would cancel, and under a steep decay drown the others.
-    WF_UNROLL for (const auto cell : dk.cells()) {
-      dq[cell] = fmaf(diagonal[cell.own_row()], k.get(cell), dq[cell]);
-      dk[cell] = fmaf(diagonal[cell.own_row()], q.get(cell), dk[cell]);
-      if constexpr (delta) dk[cell] = fmaf(beta[cell.own_row()], dr[cell], dk[cell]);
+    if constexpr (delta) {  // to dK
+      WF_UNROLL for (const auto cell : dw.cells()) dw[cell] =
+          fmaf(beta[cell.own_row()], dw[cell], dr[cell]);
     }
     if constexpr (Body::writes_dq)
       store_keys(body, narrowed<Body>(dq), shared.queries, warp, span, body.dq, body.dq_strides,
                  first_channel);
     if constexpr (Body::writes_dk)
-      store_keys(body, narrowed<Body>(dk), shared.keys, warp, span, body.dk, body.dk_strides,
+      store_keys(body, narrowed<Body>(dw), shared.keys, warp, span, body.dk, body.dk_strides,
                  first_channel);
     if constexpr (Body::writes_d_log_decay) {
       sync_block();

@@ -18,6 +18,7 @@ struct ChunkPairs {
     KeyRowsOf<Body> queries, keys;
     Square spare;
     ChunkDecay<Body> decay;
+    float beta[chunk_length];
   };
   static_assert(sizeof(Shared) <= Body::shared_bytes);
   static_assert(sizeof(Factors<Body>) == Body::factor_bytes);
@@ -46,7 +47,7 @@ struct ChunkPairs {
       write(factors.whole, fast_exp2(shared.decay.log_over(0, chunk_length)));
   }
 
-  /// Adds one panel of channels, and writes its part of Q⁺, K⁺, K⁻ and e.
+  /// Adds one panel of channels, and writes its part of Q⁺, K⁺, W⁻ / beta and e.
   WF_DEVICE void add_channels(SquareSums& scores, SquareSums& lower, int panel) const {
     const auto& decay = shared.decay;
     const int first = panel * panel_width;
@@ -149,8 +150,10 @@ struct ChunkPairs {
     const int matrix = span.batch * body.heads.divisor + span.head;
     load_tokens<threads>(shared.queries, body.q, body.q_group.quotient(matrix), span);
     load_tokens<threads>(shared.keys, body.k, body.k_group.quotient(matrix), span);
-    RowVector<float> beta = {};
-    read_beta(beta, body, span, warp);
+    // The last two warps take a token each, since the first may be adding up the decay.
+    const int token = thread_index() - chunk_length;
+    const float beta = token >= 0 ? beta_at(body, span, token) : 0;
+    if (Body::delta && token >= 0) write(shared.beta + token, beta);
     const float scale = scale_of(body);
 
     SquareSums scores{}, lower{};
@@ -160,23 +163,24 @@ struct ChunkPairs {
     } else {
       multiply_by_head(scores, lower);
     }
-    if constexpr (Body::writes_scores) {
-      store_square(body.scores, tile_of<Operand>([&](auto cell) { return scale * scores[cell]; }),
-                   shared.spare);
-    }
-    WF_UNROLL for (const auto cell : Accumulator<8>::pairs()) {
-      if (quad_lane() != 0) continue;
-      const int row = cell.row(warp);
-      const float since = Body::by_channel ? 1 : shared.decay.since_start({cell.index}, warp);
-      write(factors.query + row, scale * since);
-      write(factors.read + row, -beta[cell.own_row()] * since);
-      write(factors.write + row, Body::by_channel ? 1 : shared.decay.until_end({cell.index}, warp));
-      write(factors.beta + row, beta[cell.own_row()]);
+    const auto written = [&](const SquareSums& pairs, float factor) {
+      return tile_of<Operand>([&](auto cell) {
+        return pairs[cell] * (Body::delta ? factor * at_column(shared.beta, cell) : factor);
+      });
+    };
+    if constexpr (Body::writes_scores)
+      store_square(body.scores, written(scores, scale), shared.spare);
+    if (token >= 0) {
+      const auto over = [&](int first, int end) {
+        return Body::by_channel ? 1 : fast_exp2(shared.decay.log_over(first, end));
+      };
+      write(factors.query + token, scale * over(0, token + 1));
+      write(factors.read + token, -over(0, token + 1));
+      write(factors.write + token, beta * over(token + 1, chunk_length));
     }
     if constexpr (Body::delta) {
-      const auto n =
-          tile_of<Operand>([&](auto cell) { return -beta[cell.own_row()] * lower[cell]; });
-      store_square(body.inverse, narrowed<Body>(invert(n)), shared.queries.panel(0));
+      store_square(body.inverse, narrowed<Body>(invert(written(lower, -1))),
+                   shared.queries.panel(0));
     }
   }
 };

@@ -1,6 +1,6 @@
 // Carries a state along a sequence, a chunk at a time (see chunk.cuh), or its gradient back:
 //
-//   dX = Tᵀ (Aᵀ dO + K⁻ dS')        dS = e dS' + Q⁺ᵀ dO - (beta K⁺)ᵀ dX
+//   dV = Tᵀ (Aᵀ dO + W⁻ dS')        dS = e dS' + Q⁺ᵀ dO - K⁺ᵀ dV
 //
 // A warpgroup keeps 64 of the state's value columns in registers. It keeps them transposed, with a
 // value in each row, so each product's result is the next one's left operand and never passes
@@ -24,7 +24,7 @@ struct ChunkSweep {
   using NarrowState = RegisterOperand<Element, Body::key_columns>;
   static constexpr int threads = 128, depth = Body::depth;  // threads that move tiles
   static constexpr bool delta = Body::delta, has_queries = Body::has_queries;
-  /// A head's decay is in the factors, so one tile is both K⁺ and K⁻.
+  /// A head's decay is in the factors, so one tile is both K⁺ and W⁻.
   static constexpr bool has_reads = delta && Body::by_channel;
 
   /// The tiles of one chunk.
@@ -174,9 +174,8 @@ struct ChunkSweep {
     Mma::template wait<1>(sums);
 
     if constexpr (delta) {
-      u = tile_of<Operand>([&](auto cell) {
-        return fmaf(at_column(by.read, cell), sums[cell], at_column(by.beta, cell) * u.get(cell));
-      });
+      u = tile_of<Operand>(
+          [&](auto cell) { return fmaf(at_column(by.read, cell), sums[cell], u.get(cell)); });
       Mma::fence(u, sums);
       Mma::multiply(sums, u, by_rows(stage.inverse()));
     }
@@ -210,24 +209,24 @@ struct ChunkSweep {
     keep_state(flow, step), decay(flow, by);
     Mma::wait(narrow, d_out, sums, of_scores);
 
-    auto dx = tile_of<Operand>(
+    auto dv = tile_of<Operand>(
         [&](auto cell) { return fmaf(at_column(by.write, cell), sums[cell], of_scores[cell]); });
     d_out = by_columns(by.query, [&](auto cell) { return d_out.get(cell); });
-    Mma::fence(dx, d_out, sums, flow);
-    if constexpr (delta) Mma::multiply(sums, dx, transposed(stage.inverse().address()));
+    Mma::fence(dv, d_out, sums, flow);
+    if constexpr (delta) Mma::multiply(sums, dv, transposed(stage.inverse().address()));
     Mma::commit();
     Mma::multiply(flow, d_out, transposed(stage.queries().address()), true);
     Mma::commit();
     Operand erased;
     if constexpr (delta) {
-      Mma::template wait<1>(dx, sums);
+      Mma::template wait<1>(dv, sums);
       erased = by_columns(by.read, [&](auto cell) { return sums[cell]; });
       Mma::fence(erased);
       Mma::multiply(flow, erased, transposed(stage.reads().address()), true);
       Mma::commit();
-      dx.convert(sums);
+      dv.convert(sums);
     }
-    put_results(stage, dx);
+    put_results(stage, dv);
     Mma::wait(d_out, flow);
     if constexpr (delta) fence_registers(erased);
   }

@@ -25,7 +25,7 @@ struct ChunkedCall {
   /// The key size, in whole panels of 64.
   int key_columns() const;
   /// Of `Factors` in chunk.cuh.
-  int factor_bytes() const { return 4 * (4 * chunk_length + (by_channel ? key_columns() : 4)); }
+  int factor_bytes() const { return 4 * (3 * chunk_length + (by_channel ? key_columns() : 4)); }
 };
 
 enum class ChunkKernel : std::uint8_t {

@@ -92,7 +92,7 @@ class ChunkedAttention {
     ChunkArrays operands = tokens_and_gates();
     operands.insert({{"d_out", d_out.node()},
                      {"u", call_.delta ? replay["results"] : x_.v.node()},
-                     {"dx", call_.delta ? back["results"] : nullptr},
+                     {"dv", call_.delta ? back["results"] : nullptr},
                      {"states", replay["states"]},
                      {"flows", back["states"]}});
     ChunkArrays found = chunk_kernel(
@@ -100,28 +100,18 @@ class ChunkedAttention {
         {tokens("dq", call_.key_size), tokens("dk", call_.key_size), gates("d_beta", panels),
          gates("d_log_decay", call_.by_channel ? call_.key_size : panels)});
 
-    Expr dv = cut(back["results"], x_.v);
-    const Expr absent = zeros({0}, float32);
-    Expr d_log_decay = absent, d_beta = absent;
-    const auto for_gate = [&](const Expr& wide, const Expr& gate) {
-      return converted(sum_heads(wide, value_heads), cotangent_type(gate.dtype()));
+    const auto for_gate = [&](const std::optional<Expr>& gate, const NodePtr& parts) {
+      if (!gate) return zeros({0}, float32);
+      const Expr each = gate->shape()[3] > 1 ? Expr(parts) : sum(Expr(parts), -1, true);
+      return converted(sum_heads(each, value_heads), cotangent_type(gate->dtype()));
     };
-    if (x_.log_decay) {
-      const Expr parts(found["d_log_decay"]);
-      d_log_decay = for_gate(call_.by_channel ? parts : sum(parts, -1, true), *x_.log_decay);
-    }
-    if (x_.beta) {
-      const Expr of_values = sum(widened(dv) * widened(x_.v), -1, true);
-      d_beta =
-          for_gate(x_.in_sequences(of_values) + sum(Expr(found["d_beta"]), -1, true), *x_.beta);
-      dv = converted(x_.in_sequences(converted(*x_.beta, float32)) * widened(dv), call_.dtype);
-    }
-    const auto for_keys = [&](const NodePtr& each, const Expr& of) {
+    const auto for_tokens = [&](const Expr& of, const NodePtr& each) {
       return sum_heads(cut(each, of), of.shape()[1]);
     };
-    return nodes_of({for_keys(found["dq"], x_.q), for_keys(found["dk"], x_.k),
-                     sum_heads(dv, value_heads), sum_heads(Expr(back["last"]), value_heads),
-                     d_log_decay, d_beta});
+    return nodes_of(
+        {for_tokens(given_.q, found["dq"]), for_tokens(given_.k, found["dk"]),
+         for_tokens(given_.v, back["results"]), sum_heads(Expr(back["last"]), value_heads),
+         for_gate(x_.log_decay, found["d_log_decay"]), for_gate(x_.beta, found["d_beta"])});
   }
 
  private:
