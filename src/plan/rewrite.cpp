@@ -10,8 +10,8 @@
 #include "graph/kernel.hpp"
 #include "graph/pads.hpp"
 #include "graph/rounding.hpp"
-#include "graph/views.hpp"
 #include "math/promotion.hpp"
+#include "step/layout.hpp"
 #include "warpfuse/math.hpp"
 
 namespace warpfuse {
