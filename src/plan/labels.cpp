@@ -30,7 +30,8 @@ void label(const Group& group, Step& step) {
   };
   for (const Node* node : group.writes) {
     visit(visit, node);
-    step.written_specs.push_back({node->shape, node->dtype});
+    const bool has_only_results = node->is<kind::Kernel>() && node->shape.empty();
+    if (!has_only_results) step.written_specs.push_back({node->shape, node->dtype});
   }
   if (step.origins.empty()) step.origins = std::move(of_plumbing);
   if (names.empty()) names.emplace_back("copy");

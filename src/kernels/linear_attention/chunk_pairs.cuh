@@ -76,17 +76,17 @@ struct ChunkPairs {
       decay.swap_sides(by, level);
       Operand queries = times(q, by), keys = times(k, by);
       publish_tiles<Body>();
-      const auto others = SharedOperand<Square>::of(shared.spare.address());
-      SquareSums of_queries, of_keys;
-      Mma::fence(queries, keys, of_queries, of_keys);
-      Mma::multiply(of_queries, queries, others);
-      if constexpr (Body::delta) Mma::multiply(of_keys, keys, others);
-      Mma::commit(), Mma::wait(queries, keys, of_queries, of_keys);
-      WF_UNROLL for (const auto cell : scores.cells()) {
-        if (!level.has(cell.row(warp), cell.column())) continue;
-        scores[cell] += of_queries[cell];
-        if constexpr (Body::delta) lower[cell] += of_keys[cell];
-      }
+      const auto add = [&](SquareSums& to, Operand& rows) {
+        SquareSums product;
+        Mma::fence(rows, product);
+        Mma::multiply(product, rows, SharedOperand<Square>::of(shared.spare.address()));
+        Mma::commit(), Mma::wait(rows, product);
+        WF_UNROLL for (const auto cell : to.cells()) {
+          if (level.has(cell.row(warp), cell.column())) to[cell] += product[cell];
+        }
+      };
+      add(scores, queries);
+      if constexpr (Body::delta) add(lower, keys);
       sync_block();
     }
   }

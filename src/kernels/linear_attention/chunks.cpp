@@ -206,6 +206,7 @@ Step chunk_step(const Task& task, const Node& node, const ChunkConfig& config) {
   return {.family = "linear attention",
           .bytes = bytes,
           .flops = call.chunks() * flops_of(kernel, call),
+          .tiles = block.count,
           .call = std::move(launched)};
 }
 

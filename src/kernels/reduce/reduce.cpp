@@ -241,10 +241,13 @@ KernelCall kernel(const Body& body, const Work& work, const Team& team, const Pa
   if (walks) print_passes(source);
   print_finishes(source);
 
-  // A kept row's loads are from the chip, so only its registers and its code's length limit it.
-  const int in_flight =
-      work.kept.bytes > 0 ? bytes_in_flight : bytes_in_flight / (max_threads * work.resident());
-  const int unroll = choose_unroll(body, packing, in_flight);
+  // A kept row's loads are from the chip. It is unrolled only if its arithmetic is costly, to save
+  // the loop's instructions.
+  const int unroll =
+      work.kept.bytes == 0
+          ? choose_unroll(body, packing, bytes_in_flight / (max_threads * work.resident()))
+      : work.kept.kept_in.empty() ? 1
+                                  : choose_unroll(body, packing, bytes_in_flight);
   KernelCall call = source.finish("reduce", fmt::format("run_reduce<{}>", unroll), max_threads);
   call.launch = {team.groups(work) * team.blocks, static_cast<int>(team.threads),
                  static_cast<int>(team.cluster()), static_cast<int>(team.shared_bytes(work))};
