@@ -34,6 +34,13 @@ std::optional<Frame> reshaped(const Frame& frame, const Shape& shape) {
 
 }  // namespace
 
+Frame own_frame(const Shape& shape) {
+  Frame frame;
+  for (const std::int64_t length : shape)
+    frame.push_back(merged({{static_cast<int>(frame.size()), 1, length}}));
+  return frame;
+}
+
 Digits merged(const Digits& digits) {
   Digits result;
   for (AxisDigit digit : digits) {

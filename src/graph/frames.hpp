@@ -28,6 +28,8 @@ using Digits = std::vector<AxisDigit>;
 /// The digits of each of an array's axes.
 using Frame = std::vector<Digits>;
 
+/// In which each axis stands for itself.
+Frame own_frame(const Shape& shape);
 Digits merged(const Digits& digits);
 /// Those of one axis after another.
 Digits listed(const Frame& frame);

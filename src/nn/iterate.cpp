@@ -13,6 +13,7 @@
 #include "math/internal_math.hpp"
 #include "math/loops.hpp"
 #include "math/promotion.hpp"
+#include "nn/linear_loops.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -186,7 +187,8 @@ Stepped looped(std::string_view operation, const NumberedStep& step, const Exprs
     const Expr starts(evaluated_at(condition, whole, initials, constant(std::int64_t{0}, int64)));
     turns.limit = (converted(starts, int64) * turns.count).node();
   }
-  const Nodes results = whole.run(initials, {}, turns);
+  Nodes results = whole.run(initials, {}, turns);
+  if (auto attended = nn::as_linear_attention(results)) results = std::move(*attended);
 
   Stepped result;
   auto found = results.begin();
