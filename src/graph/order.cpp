@@ -45,7 +45,7 @@ Nodes in_their_turns(Nodes outputs) {
 
 }  // namespace
 
-Nodes running_order(const Nodes& outputs) {
+Nodes running_order(const Nodes& outputs, const NodeSet& urgent) {
   const Nodes roots = in_their_turns(outputs);
   Nodes depth_first = topological_order(roots);
   if (roots.size() == 1) return depth_first;
@@ -64,9 +64,10 @@ Nodes running_order(const Nodes& outputs) {
       --own.unbroken;
     }
     std::vector<std::size_t> needed;
-    bool gains = false;
+    bool gains = false, is_urgent = urgent.contains(root.get());
     bool may_move = !root->is<kind::Materialize>();
     for (std::size_t place = own.next; place < own.end; ++place) {
+      is_urgent &= depth_first[place]->is<kind::Map, kind::Reshape, kind::Constant>();
       // A scatter that runs last may update an argument in place.
       may_move &= !depth_first[place]->is<kind::Scatter>() && serial_of(*depth_first[place]) < 0;
       for (const NodePtr& operand : depth_first[place]->operands) {
@@ -79,7 +80,10 @@ Nodes running_order(const Nodes& outputs) {
     shares.push_back(own);
     if (!gains || !may_move) continue;
     shares.back().waits = static_cast<int>(needed.size());
-    for (const std::size_t place : needed) waiting[place].push_back(shares.size() - 1);
+    for (const std::size_t place : needed) {
+      std::vector<std::size_t>& queue = waiting[place];
+      queue.insert(is_urgent ? queue.begin() : queue.end(), shares.size() - 1);
+    }
   }
 
   Nodes order;

@@ -51,6 +51,15 @@ Nodes replaced(const Nodes& roots, const Replacements& replacements, const NodeS
   return images_of(roots);
 }
 
+std::unordered_map<const Node*, int> use_counts(const Nodes& order, const Nodes& outputs) {
+  std::unordered_map<const Node*, int> uses;
+  for (const NodePtr& output : outputs) ++uses[output.get()];
+  for (const NodePtr& node : order) {
+    for (const NodePtr& operand : node->operands) ++uses[operand.get()];
+  }
+  return uses;
+}
+
 Graph enclose(const Nodes& outputs, Nodes& inputs, const NodeSet& repeats) {
   NodeSet given;
   for (const NodePtr& input : inputs) given.insert(input.get());

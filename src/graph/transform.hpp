@@ -28,7 +28,11 @@ Nodes replaced(const Nodes& roots, const Replacements& replacements, const NodeS
 /// A topological order in which intermediates die early. Materialize nodes keep their turns, and an
 /// output is made as soon as the arrays that it shares with earlier ones are: a layer's weight
 /// gradient then follows its activations' gradient, instead of keeping that alive to the end.
-Nodes running_order(const Nodes& outputs);
+/// Of those that are ready at once, the `urgent` go first if they need only maps.
+Nodes running_order(const Nodes& outputs, const NodeSet& urgent = {});
+
+/// How often each node of `order` is an operand, or one of the `outputs`.
+std::unordered_map<const Node*, int> use_counts(const Nodes& order, const Nodes& outputs = {});
 
 /// The graph that computes `outputs` from `inputs`. What they need besides is appended to `inputs`,
 /// but for constants and the nodes that the graph `repeats` itself.

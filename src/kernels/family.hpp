@@ -79,6 +79,8 @@ struct Family {
   std::vector<Choice> (*choices)(const Task&) = nullptr;
   /// Gives several of a finished plan's steps one launch.
   std::vector<Step> (*merge)(std::vector<Step>, const Signature&, const Slots&) = nullptr;
+  /// Adds blocks to the launch of `host` that do the work of an independent step, if it can.
+  bool (*ride)(const Step& rider, Step& host) = nullptr;
 };
 
 Families all_families();

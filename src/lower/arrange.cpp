@@ -12,6 +12,7 @@ void drop_unused(Body& body) {
   std::vector<ValueId> wanted = body.all<value::Store, value::Advance>();
   for (const Window& window : body.windows) {
     if (window.fill != nullptr) wanted.push_back(window.fill_value);
+    if (window.row != nullptr) wanted.push_back(window.row_offset.value);
   }
   const auto used = body.needed_for(wanted, [](ValueId) { return false; });
   for (ValueId id = 0; id < static_cast<ValueId>(body.values.size()); ++id) {

@@ -59,6 +59,9 @@ struct Window {
   std::vector<Edge> edges;
   const Node* fill = nullptr;  // the one value of a `surround`
   ValueId fill_value = no_value;
+  /// If set, it is the row that this Gather picks by a number, and lies so much further on.
+  const Node* row = nullptr;
+  Affine::Term row_offset;
 };
 
 namespace value {

@@ -1,6 +1,7 @@
 #include "lower/lower.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <ranges>
 #include <utility>
 
@@ -43,6 +44,7 @@ class GroupLowering final : public Lowering {
       for (const Node* node : group.writes) write(*node);
     }
     for (Window& window : body().windows) {
+      if (window.row != nullptr) window.row_offset = row_offsets_.at(window.row);
       if (window.fill == nullptr) continue;
       window.fill_value = evaluate(*window.fill, {intern({})});
       if (is_narrow_float(window.dtype))
@@ -83,11 +85,36 @@ class GroupLowering final : public Lowering {
   std::optional<ValueId> tap(const Node& node, const std::vector<Affine>& within,
                              const Node* pad = nullptr) {
     const Node* source = view_source(&node);
-    if (!is_stencil() || !group_.reads.contains(source)) return {};
+    if (!is_stencil()) return {};
+    if (!group_.reads.contains(source)) return tap_in_row(node, within, pad);
     const auto buffer = view_buffer(&node, around_.buffer(source));
     return buffer
                ? tap_for({*buffer, node.shape, within, pad}, builder_, taps_ == Taps::of_any_array)
                : std::nullopt;
+  }
+
+  /// The same in a picked row. One that is out of range is all NaNs, as in any Gather.
+  std::optional<ValueId> tap_in_row(const Node& node, const std::vector<Affine>& within,
+                                    const Node* pad) {
+    const Node* gather = view_source(&node);
+    if (!gather->is<kind::Gather>() || group_.reads.contains(gather->operands[1].get())) return {};
+    const Node* rows = gather->operands[0].get();
+    if (!group_.reads.contains(view_source(rows))) return {};
+    const auto source = view_buffer(rows, around_.buffer(view_source(rows)));
+    const auto row = source ? PickedRow::of(*gather, *source) : std::nullopt;
+    const auto buffer = row ? view_buffer(&node, row->first) : std::nullopt;
+    if (!buffer || buffer->dtype != gather->dtype) return {};
+    const auto found =
+        tap_for({*buffer, node.shape, within, pad, gather}, builder_, taps_ == Taps::of_any_array);
+    if (!found) return {};
+    ValueId exists = no_value;
+    const ValueId number = builder_.position(
+        checked(evaluate(*row->number, {intern({})}), {row->count}, no_value, exists));
+    const ValueId zero = builder_.constant(std::int64_t{0}, int64);
+    row_offsets_[gather] = {builder_.apply(Op::maximum, int64, {number, zero}), row->stride};
+    if (exists == no_value) return found;
+    const DType dtype = builder_[*found].dtype;
+    return builder_.apply(Op::where, dtype, {exists, *found, builder_.constant(NAN, dtype)});
   }
 
   void write(const Node& node) {
@@ -97,11 +124,23 @@ class GroupLowering final : public Lowering {
     if (has_port_for(node, Port::Use::summed)) return sum_columns(node);
     const At at{node.size() == larger_size(group_.space) ? every_point_ : each_row_};
     const ValueId result = evaluate(node, at);
-    const Access to = access(node, at);
+    Access to = access(node, at);
+    if (const auto& row = around_.buffer(&node).row) to.index.terms.push_back(row_term(*row));
     const Access* from = builder_[result].access();
     const bool in_place = from != nullptr && around_.same_memory(from->array, to.array) &&
                           from->index == to.index && from->guard == no_value;
     if (!in_place) builder_.store(to, result);
+  }
+
+  /// It is clipped, since a profile runs the step alone, on whatever the counter's room holds.
+  Affine::Term row_term(const RecordRow& row) {
+    ValueId number =
+        builder_.load({{Slots::input(row.input)}, int64, vector_bytes, 1, builder_.fixed(0)});
+    for (const auto& [op, end] :
+         {std::pair(Op::maximum, std::int64_t{0}), {Op::minimum, row.count - 1}})
+      number = builder_.apply(op, int64, {number, builder_.constant(end, int64, &row)});
+    return {builder_.add(value::Apply{Op::convert}, int64, {number}, Interval{0, row.count - 1}),
+            row.stride};
   }
 
   void splice(const Node& kernel) {
@@ -135,6 +174,8 @@ class GroupLowering final : public Lowering {
 
   std::optional<ValueId> supplied(const Node& node, At at) override {
     if (group_.reads.contains(&node)) return read(node, at);
+    if (node.is<kind::Gather>() && is_stencil())
+      return tap_in_row(node, coordinates(node.shape, at.place), nullptr);
     if (node.is<kind::Pad>() && is_stencil()) return tapped_pad(node, *node.as<kind::Pad>(), at);
     if (const auto* reduce = node.as<kind::Reduce>()) return reduced(node, *reduce);
     // What the skeleton passes to a spliced function, such as attention's scores.
@@ -172,6 +213,7 @@ class GroupLowering final : public Lowering {
 
   const Group& group_;
   Taps taps_;
+  std::map<const Node*, Affine::Term> row_offsets_;
   const Place* every_point_ = nullptr;
   const Place* each_row_;
   const Place* within_row_;

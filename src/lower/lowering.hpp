@@ -49,6 +49,8 @@ class Lowering {
   /// From a place in `shape` to the place in operand 0 that `axes` names.
   At follow(const Node& node, const std::vector<AxisSource>& axes, OutOfRange out_of_range,
             const Shape& shape, At at);
+  /// An index from data as a coordinate. Narrows `guard` to where it is in range.
+  Affine checked(ValueId given, value::CheckedIndex check, ValueId live, ValueId& guard);
 
   const Surroundings& around_;
   const bool axes_are_fixed_;
@@ -67,8 +69,6 @@ class Lowering {
   ValueId compute(const Node&, const kind::Concat&, At);
   ValueId compute(const Node&, const kind::Pad&, At);
   ValueId number(const Node& node, const kind::Constant& constant, const void* origin);
-  /// An index from data as a coordinate. Narrows `guard` to where it is in range.
-  Affine checked(ValueId given, value::CheckedIndex check, ValueId live, ValueId& guard);
 
   std::optional<AxisSplit> split_;
   std::set<Place> places_;

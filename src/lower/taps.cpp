@@ -16,6 +16,7 @@ std::optional<std::pair<Window, Strides>> near_the_point(const NearRead& read, B
   const int bytes = itemsize(read.buffer.dtype), rank = builder.body().rank();
   if (!strides || read.buffer.alignment < bytes) return {};
   Window window{read.buffer.address, read.buffer.start(), read.buffer.dtype};
+  window.row = read.row;
   Strides offsets;
   for (std::size_t axis = 0; axis < read.shape.size(); ++axis) {
     const Affine& at = read.coordinates[axis];
@@ -50,7 +51,7 @@ std::optional<std::pair<Window, Strides>> near_the_point(const NearRead& read, B
 
 /// Gives `known` the edges of `wanted` too, if they are of one array and agree.
 bool merge_windows(Window& known, const Window& wanted) {
-  if (known.start != wanted.start || known.dtype != wanted.dtype ||
+  if (known.start != wanted.start || known.dtype != wanted.dtype || known.row != wanted.row ||
       known.lengths != wanted.lengths || known.strides != wanted.strides ||
       (known.fill != nullptr && wanted.fill != nullptr && !same_fill(*known.fill, *wanted.fill))) {
     return false;
@@ -64,6 +65,29 @@ bool merge_windows(Window& known, const Window& wanted) {
 }
 
 }  // namespace
+
+std::optional<PickedRow> PickedRow::of(const Node& gather, const Buffer& source) {
+  const auto& [axes, out_of_range] = *gather.as<kind::Gather>();
+  const Shape& shape = gather.operands[0]->shape;
+  const auto inner = source.layout.strides_for(shape);
+  if (gather.operands.size() != 2 || out_of_range != OutOfRange::raise || !inner ||
+      !is_float(gather.dtype) || std::ranges::count(axes, 1, &AxisSource::index) != 1) {
+    return {};
+  }
+  PickedRow row{source, uniform_source(gather.operands[1])};
+  Strides strides(gather.shape.size());
+  std::int64_t offset = source.layout.offset;
+  for (std::size_t axis = 0; axis < axes.size(); ++axis) {
+    const AxisSource& from = axes[axis];
+    if (from.index >= 0) std::tie(row.count, row.stride) = std::pair(shape[axis], (*inner)[axis]);
+    if (from.index < 0) offset += from.start * (*inner)[axis];
+    if (from.index < 0 && from.axis >= 0) strides[from.axis] += from.step * (*inner)[axis];
+  }
+  row.first.layout = Layout::of(gather.shape, strides, offset);
+  row.first.alignment =
+      static_cast<int>(std::gcd(source.alignment, row.stride * itemsize(source.dtype)));
+  return row.number ? std::optional(row) : std::nullopt;
+}
 
 std::optional<ValueId> tap_for(const NearRead& read, Builder& builder, bool may_open) {
   const auto found = near_the_point(read, builder);

@@ -12,6 +12,17 @@ struct NearRead {
   const Shape& shape;
   const std::vector<Affine>& coordinates;
   const Node* pad = nullptr;
+  const Node* row = nullptr;  // see Window
+};
+
+/// A row that a Gather picks by one number, as a loop's step does.
+struct PickedRow {
+  Buffer first;  // where row 0 lies
+  NodePtr number;
+  std::int64_t count = 0, stride = 0;
+
+  /// `source` is that of its first operand.
+  static std::optional<PickedRow> of(const Node& gather, const Buffer& source);
 };
 
 /// A Tap, if the element lies at one small distance from each point. It takes one of the body's

@@ -1,10 +1,12 @@
 // Unless a family takes a whole loop, its step is planned as a function of its own, whose launches
 // are then given the addresses of one pass after another.
 #include <algorithm>
-#include <cstring>
+#include <map>
+#include <ranges>
 
 #include "graph/views.hpp"
 #include "plan/group.hpp"
+#include "plan/passes.hpp"
 #include "plan/plan.hpp"
 #include "plan/rewrite.hpp"
 #include "support.hpp"
@@ -26,39 +28,65 @@ struct OuterPlan {
   std::vector<Strides> strides;            // of the operands, and then of the records
 };
 
-/// The step, with the arrays of records as more inputs, each of which it updates in place.
-Graph recording(const kind::Loop& loop) {
-  Graph graph = *loop.step;
-  for (NodePtr& record : std::span(graph.outputs).subspan(loop.states)) {
-    const Shape shape = stacked(record->shape, loop.count);
-    const kind::Input next{static_cast<int>(graph.inputs.size())};
-    graph.inputs.push_back({shape, record->dtype});
-    if (loop.is_checkpoint()) {
-      record = reshape(record, shape);
-      continue;
-    }
-    const Expr number(make_node(kind::Input{loop.states - 1}, int64, {}));
-    record = Expr(make_node(next, record->dtype, shape)).at(number).set(Expr(record)).node();
+/// What is planned for a pass. Its outputs are the next states, and the rows of the records.
+struct Pass {
+  Graph graph;
+  Signature signature;
+
+  Plan plan(const OuterPlan& outer, std::int64_t time_steps = 1, bool may_stop = false) const {
+    Signature own = signature;
+    own.deterministic = outer.task.deterministic;
+    if (graph.outputs.size() == 1) own.time_steps = static_cast<int>(time_steps);
+    Gpu gpu = outer.task.gpu;
+    gpu.avoids_libraries |= may_stop;
+    return make_plan(graph, own, gpu, outer.families);
   }
-  return graph;
+};
+
+Pass dense_pass(Graph graph, const OuterPlan& outer) {
+  graph.scalar_count = outer.slots.scalar_count;
+  return {graph, row_major_signature(graph)};
 }
 
-Plan plan_pass(const Graph& graph, int states, std::int64_t time_steps, const OuterPlan& outer,
-               bool may_stop = false) {
-  Signature signature = row_major_signature(graph);
-  signature.deterministic = outer.task.deterministic;
-  if (graph.outputs.size() == 1) signature.time_steps = static_cast<int>(time_steps);
-  for (int i = states; i < std::ssize(graph.inputs); ++i)
-    signature.inputs[i].strides = outer.strides[i];
-  const auto first_record = static_cast<int>(graph.inputs.size() - graph.outputs.size());
-  for (int i = states; i < std::ssize(graph.outputs); ++i) {
-    signature.overlaps.push_back({i, first_record + i, true});
-    signature.outputs[i].strides = outer.strides[first_record + i];
+Pass pass_of(const kind::Loop& loop, const OuterPlan& outer) {
+  Pass pass = dense_pass(*loop.step, outer);
+  auto& inputs = pass.signature.inputs;
+  for (std::size_t i = loop.states; i < inputs.size(); ++i) inputs[i].strides = outer.strides[i];
+  auto stack = outer.strides.begin() + std::ssize(inputs);
+  for (Placement& record : std::span(pass.signature.outputs).subspan(loop.states)) {
+    record.strides.assign(stack->begin() + 1, stack->end());
+    if (!loop.is_checkpoint()) record.row = {loop.states - 1, loop.count, stack->front()};
+    ++stack;
   }
-  for (int i = 0; i < states && may_stop; ++i) signature.overlaps.push_back({i, i, true});
-  Gpu gpu = outer.task.gpu;
-  gpu.avoids_libraries |= may_stop;
-  return make_plan(graph, signature, gpu, outer.families);
+  return pass;
+}
+
+/// The plan of copies of the first states: of those that are `wanted`, or else of all.
+Plan copy_of_states(const kind::Loop& loop, const OuterPlan& outer,
+                    const std::function<bool(int)>& wanted = {}) {
+  Graph same;
+  for (int i = 0; i < loop.states; ++i) {
+    const auto& [shape, dtype] = same.inputs.emplace_back(loop.step->inputs[i]);
+    same.outputs.push_back(
+        make_node(kind::Input{i}, dtype, !wanted || wanted(i) ? shape : Shape{0}));
+  }
+  return dense_pass(same, outer).plan(outer);
+}
+
+/// The states that a pass only scatters into, and those Scatters. They are updated where they lie.
+std::map<int, NodePtr> scattered_states(const kind::Loop& loop, const Nodes& order) {
+  auto uses = use_counts(order, loop.step->outputs);
+  std::map<int, NodePtr> found;
+  for (const NodePtr& node : order) {
+    const auto* input = node->is<kind::Scatter>() ? node->operands[0]->as<kind::Input>() : nullptr;
+    if (input == nullptr || input->index >= loop.states || uses[node->operands[0].get()] > 1)
+      continue;
+    const NodePtr& next = loop.step->outputs[input->index];
+    const bool is_passed_on = std::ranges::count(loop.step->outputs, node) > 0 ||
+                              (uses[node.get()] == 1 && next->is<kind::Scatter>());
+    if (next == node || (!next->is<kind::Input>() && !is_passed_on)) found[input->index] = node;
+  }
+  return found;
 }
 
 /// Which buffer holds each of the step's inputs, pass by pass. The first buffers are the loop's
@@ -68,13 +96,19 @@ class Rotation {
  public:
   using Homes = std::vector<int>;
 
-  Rotation(const kind::Loop& loop, std::int64_t passes) : owners_(loop.step->inputs.size(), -1) {
+  /// A state that `stays` is updated in place. If the counter `lingers`, a pass also leaves its
+  /// value in the pass before.
+  Rotation(const kind::Loop& loop, std::int64_t passes, const std::set<int>& stays, bool lingers)
+      : owners_(loop.step->inputs.size(), -1) {
     std::ranges::generate(homes_.emplace_back(owners_.size()), [i = 0]() mutable { return i++; });
     for (start_ = passes; std::ssize(homes_) <= passes;) {
       Homes next = homes_.back();
       for (int i = 0; i < loop.states; ++i) {
         const auto* same = loop.step->outputs[i]->as<kind::Input>();
-        next[i] = same != nullptr ? homes_.back()[same->index] : spare(i, homes_.back());
+        Homes in_use = homes_.back();
+        if (lingers && i == loop.states - 1 && homes_.size() > 1)
+          in_use.push_back(homes_[homes_.size() - 2][i]);
+        if (!stays.contains(i)) next[i] = same != nullptr ? in_use[same->index] : spare(i, in_use);
       }
       if (const auto seen = std::ranges::find(homes_, next); seen != homes_.end()) {
         start_ = seen - homes_.begin();
@@ -108,8 +142,8 @@ class Rotation {
 
 /// A buffer that the last pass does not read can be its state's result meanwhile.
 std::vector<Address> place_buffers(const Rotation& rotation, const Rotation::Homes& last,
-                                   const Graph& graph, const OuterPlan& outer) {
-  std::vector<Address> buffers = outer.operands;
+                                   std::vector<Address> buffers, const Graph& graph,
+                                   const OuterPlan& outer) {
   for (int buffer = std::ssize(buffers); buffer < std::ssize(rotation.owners()); ++buffer) {
     const int state = rotation.owners()[buffer];
     const Node& value = *graph.outputs[state];
@@ -121,50 +155,37 @@ std::vector<Address> place_buffers(const Rotation& rotation, const Rotation::Hom
   return buffers;
 }
 
-/// The step of another plan, whose slots lie at these addresses of this one.
-Step relocated(Step step, const std::vector<Address>& slots) {
-  const auto move = [&](Address& address) {
-    address = {slots[address.slot].slot, slots[address.slot].offset + address.offset};
-  };
-  const auto kernel = [&](KernelCall& call) {
-    for (Patch& patch : call.patches) {
-      Address address{patch.slot};
-      std::memcpy(&address.offset, &call.arguments[patch.position], sizeof(address.offset));
-      move(address);
-      std::memcpy(&call.arguments[patch.position], &address.offset, sizeof(address.offset));
-      patch.slot = address.slot;
-    }
-  };
-  const auto product = [&](MatmulCall& call) {
-    for (Address* each : {&call.a.address, &call.b.address, &call.c.address, &call.scratch})
-      move(*each);
-    if (call.bias) move(*call.bias);
-  };
-  const auto opaque = [&](OpaqueCall& call) {
-    for (OpaqueCall::Array& array : call.operands) move(array.address);
-    for (OpaqueCall::Array& array : call.results) move(array.address);
-    move(call.scratch);
-  };
-  const auto loop = [&](LoopCall& call) {
-    for (Step& each : call.steps) each = relocated(std::move(each), slots);
-    if (call.condition) move(*call.condition);
-  };
-  std::visit(Overloaded{kernel, product, opaque, loop}, step.call);
-  for (Read& read : step.reads) move((read = {read.array}).array);
-  std::ranges::for_each(step.writes, move);
-  if (step.gate) move(step.gate->address);
-  return step;
-}
-
 /// The launches of `plan`, which reads the `inputs` and writes the `outputs`.
-void add_steps(const Plan& plan, const Address& workspace, std::span<const Address> inputs,
-               std::span<const Address> outputs, const OuterPlan& outer, std::vector<Step>& steps) {
+std::vector<Step> steps_at(const Plan& plan, std::span<const Step> own, const Address& workspace,
+                           std::span<const Address> inputs, std::span<const Address> outputs,
+                           const OuterPlan& outer) {
   std::vector<Address> slots{{Slots::none}, {Slots::fault}, {Slots::random_state}};
-  slots.insert(slots.end(), inputs.begin(), inputs.end());
-  slots.insert(slots.end(), outputs.begin(), outputs.end());
+  slots.insert(slots.end(), inputs.begin(), inputs.begin() + plan.slots.input_count);
+  slots.insert(slots.end(), outputs.begin(), outputs.begin() + plan.slots.output_count);
   for (int i = 0; i < outer.slots.scalar_count; ++i) slots.push_back({outer.slots.scalar(i)});
   for (const Room& room : plan.rooms) slots.push_back({workspace.slot, room.offset});
-  for (const Step& step : plan.steps) steps.push_back(relocated(step, slots));
+  std::vector<Step> steps;
+  for (const Step& step : own) steps.push_back(relocated(step, slots));
+  return steps;
+}
+
+void add_steps(const Plan& plan, const Address& workspace, std::span<const Address> inputs,
+               std::span<const Address> outputs, const OuterPlan& outer, std::vector<Step>& steps) {
+  std::ranges::move(steps_at(plan, plan.steps, workspace, inputs, outputs, outer),
+                    std::back_inserter(steps));
+}
+
+/// The same for a pass that repeats, which is worth compiling kernels that share launches. Its
+/// steps follow the `late` ones of the pass before.
+void add_shared_steps(const Plan& plan, const Address& workspace, std::span<const Address> inputs,
+                      std::span<const Address> outputs, const OuterPlan& outer,
+                      std::vector<Step>& steps, std::vector<Step> late = {}) {
+  std::set<int> written{workspace.slot, Slots::random_state};
+  for (const Address& output : outputs) written.insert(output.slot);
+  written.erase(Slots::none);
+  add_steps(plan, workspace, inputs, outputs, outer, late);
+  share_launches(late, written, outer.families);
+  std::ranges::move(late, std::back_inserter(steps));
 }
 
 /// Makes the steps from `first` on run so many times.
@@ -184,108 +205,145 @@ Address shared_workspace(const Plan& a, const Plan& b, const OuterPlan& outer) {
 /// Rotating buffers list it several times, which nested loops would multiply.
 std::vector<Step> listed_once(const kind::Loop& loop, const Plan& pass, const OuterPlan& outer) {
   std::vector<Address> inputs = outer.operands;
-  inputs.insert(inputs.end(), outer.results.begin() + loop.states, outer.results.end());
   std::vector<Step> steps;
   if (loop.count == 1) {
     add_steps(pass, shared_workspace(pass, pass, outer), inputs, outer.results, outer, steps);
     return steps;
   }
-  Graph same{.scalar_count = outer.slots.scalar_count};
   for (int i = 0; i < loop.states; ++i) {
     const Node& x = *loop.step->outputs[i];
-    same.inputs.push_back({x.shape, x.dtype});
-    same.outputs.push_back(make_node(kind::Input{i}, x.dtype, x.shape));
     inputs[i] = outer.task.workspace.scratch(x.size() * itemsize(x.dtype));
   }
-  const Plan copy = plan_pass(same, loop.states, 1, outer);
+  const Plan copy = copy_of_states(loop, outer);
   const Address workspace = shared_workspace(pass, copy, outer);
-  const auto states = [&](const std::vector<Address>& all) {
-    return std::span(all).first(loop.states);
-  };
-  add_steps(copy, workspace, states(outer.operands), states(outer.results), outer, steps);
+  add_steps(copy, workspace, outer.operands, outer.results, outer, steps);
   const std::size_t first = steps.size();
-  add_steps(copy, workspace, states(outer.results), states(inputs), outer, steps);
-  add_steps(pass, workspace, inputs, outer.results, outer, steps);
+  add_steps(copy, workspace, outer.results, inputs, outer, steps);
+  add_shared_steps(pass, workspace, inputs, outer.results, outer, steps);
   repeat_from(first, loop.count, steps);
   return steps;
 }
 
 /// A loop that stops. Any pass may be its last, so each updates the results in place.
-std::vector<Step> until_stopped(const kind::Loop& loop, const Graph& whole,
-                                const OuterPlan& outer) {
-  Graph start = whole;
-  for (int i = 0; NodePtr& x : start.outputs) {
-    x = i < loop.states ? make_node(kind::Input{i}, x->dtype, x->shape)
-                        : constant(0.0, x->dtype, x->shape);
-    ++i;
+std::vector<Step> until_stopped(const kind::Loop& loop, Pass whole, const OuterPlan& outer) {
+  Pass start = whole;
+  for (int i = 0; i < std::ssize(start.graph.outputs); ++i) {
+    NodePtr& x = start.graph.outputs[i];
+    if (i < loop.states) {
+      x = make_node(kind::Input{i}, x->dtype, x->shape);
+      whole.signature.overlaps.push_back({i, i, true});
+      continue;
+    }
+    x = constant(0.0, x->dtype, stacked(x->shape, loop.count));
+    start.signature.outputs[i] = {outer.strides[outer.operands.size() + i - loop.states]};
   }
-  const Plan first = plan_pass(start, loop.states, 1, outer);
-  const Plan pass = plan_pass(whole, loop.states, 1, outer, true);
+  const Plan first = start.plan(outer), pass = whole.plan(outer, 1, true);
   const Address workspace = shared_workspace(first, pass, outer);
   std::vector<Address> inputs = outer.operands;
-  inputs.insert(inputs.end(), outer.results.begin() + loop.states, outer.results.end());
   std::vector<Step> steps;
   add_steps(first, workspace, inputs, outer.results, outer, steps);
   std::ranges::copy_n(outer.results.begin(), loop.states, inputs.begin());
   LoopCall passes{.condition = outer.results[0]};
-  add_steps(pass, workspace, inputs, outer.results, outer, passes.steps);
+  add_shared_steps(pass, workspace, inputs, outer.results, outer, passes.steps);
   steps.push_back({.call = std::move(passes)});
   return steps;
 }
 
+/// The plans of a loop whose buffers rotate.
+struct RotatingPasses {
+  Plan usual, last;
+  std::int64_t count = 0;  // before the last
+
+  RotatingPasses(const kind::Loop& loop, const Pass& whole, const std::optional<Plan>& nested,
+                 const OuterPlan& outer) {
+    // Before the last pass, a state that takes over a buffer is not written: its output is empty.
+    Pass changes = whole;
+    for (NodePtr& output : std::span(changes.graph.outputs).first(loop.states)) {
+      if (output->is<kind::Input>()) output = constant(0.0, float32, {0});
+    }
+    const bool writes_all = changes.graph.outputs == whole.graph.outputs;
+    // A stencil that can take so many steps at once may not be able to take just those left over.
+    for (std::int64_t most = std::min(loop.count, max_time_steps);; most = usual.time_steps - 1) {
+      usual = nested && writes_all ? *nested : changes.plan(outer, nested ? 1 : most);
+      count = (loop.count - 1) / usual.time_steps;
+      const std::int64_t rest = loop.count - count * usual.time_steps;
+      const bool is_alike = rest == usual.time_steps && writes_all;
+      last = nested ? *nested : is_alike ? usual : whole.plan(outer, rest);
+      if (last.time_steps == rest) break;
+    }
+  }
+};
+
 std::vector<Step> launches(const kind::Loop& loop, const OuterPlan& outer) {
-  Graph whole = recording(loop);
-  whole.scalar_count = outer.slots.scalar_count;
+  Pass whole = pass_of(loop, outer);
   if (loop.stops) return until_stopped(loop, whole, outer);
+  const Nodes order = topological_order(whole.graph.outputs);
   std::optional<Plan> nested;  // planned once, or the work would double at each level
-  if (std::ranges::any_of(topological_order(whole.outputs), &Node::is<kind::Loop>)) {
-    nested = plan_pass(whole, loop.states, 1, outer);
+  if (std::ranges::any_of(order, &Node::is<kind::Loop>)) {
+    nested = whole.plan(outer);
     if (loop.count == 1 || leaves_of(nested->steps).size() >= long_pass)
       return listed_once(loop, *nested, outer);
   }
-  // Before the last pass, a state that takes over a buffer is not written: its output is empty.
-  Graph changes = whole;
-  for (NodePtr& output : std::span(changes.outputs).first(loop.states)) {
-    if (output->is<kind::Input>()) output = constant(0.0, float32, {0});
-  }
-  Plan usual, last;
-  std::int64_t passes = 0;  // before the last
-  // A stencil that can take so many steps at once may not be able to take just those left over.
-  for (std::int64_t most = std::min(loop.count, max_time_steps);; most = usual.time_steps - 1) {
-    const bool is_planned = nested && changes.outputs == whole.outputs;
-    usual = is_planned ? *nested : plan_pass(changes, loop.states, nested ? 1 : most, outer);
-    passes = (loop.count - 1) / usual.time_steps;
-    const std::int64_t rest = loop.count - passes * usual.time_steps;
-    const bool is_alike = rest == usual.time_steps && changes.outputs == whole.outputs;
-    last = nested ? *nested : is_alike ? usual : plan_pass(whole, loop.states, rest, outer);
-    if (last.time_steps == rest) break;
+
+  // A scatter that is not its state's next value is one more output, which lies on that state.
+  std::map<int, NodePtr> scattered;
+  if (!nested && loop.count > 2) scattered = scattered_states(loop, order);
+  std::set<int> stays;
+  std::vector<Address> firsts = outer.operands;
+  for (const auto& [state, scatter] : scattered) {
+    firsts[state] = outer.results[state];
+    int output = state;
+    if (scatter == whole.graph.outputs[state]) {
+      stays.insert(state);
+    } else {
+      output = static_cast<int>(whole.graph.outputs.size());
+      whole.graph.outputs.push_back(scatter);
+      whole.signature.outputs.push_back(whole.signature.inputs[state]);
+    }
+    whole.signature.overlaps.push_back({output, state, true});
   }
 
-  const Rotation rotation(loop, passes);
+  auto [usual, last, passes] = RotatingPasses(loop, whole, nested, outer);
+  const std::vector<Step> late_records =
+      take_late_records(usual, usual.slots.output(loop.states),
+                        usual.slots.output(static_cast<int>(outer.results.size())));
+  const Rotation rotation(loop, passes, stays, !late_records.empty());
   const std::vector<Address> buffers =
-      place_buffers(rotation, rotation.before(passes), whole, outer);
+      place_buffers(rotation, rotation.before(passes), firsts, whole.graph, outer);
   const Address workspace = shared_workspace(usual, last, outer);
 
-  std::vector<Step> steps;
+  std::vector<Step> steps, late;
+  if (!scattered.empty()) {
+    const Plan copy = copy_of_states(loop, outer, [&](int i) { return scattered.contains(i); });
+    add_steps(copy, shared_workspace(copy, copy, outer), outer.operands, firsts, outer, steps);
+  }
   const auto add_pass = [&](std::int64_t pass) {
     std::vector<Address> inputs, outputs = outer.results;
     for (const int buffer : rotation.before(pass)) inputs.push_back(buffers[buffer]);
-    inputs.insert(inputs.end(), outer.results.begin() + loop.states, outer.results.end());
     for (int i = 0; i < loop.states && pass < passes; ++i) {
-      outputs[i] = buffers[rotation.before(pass + 1)[i]];
+      const bool is_written = !whole.graph.outputs[i]->is<kind::Input>();
+      outputs[i] = is_written ? buffers[rotation.before(pass + 1)[i]] : Address();
     }
-    add_steps(pass < passes ? usual : last, workspace, inputs, outputs, outer, steps);
+    for (const int state : scattered | std::views::keys) {
+      if (!stays.contains(state)) outputs.push_back(inputs[state]);
+    }
+    if (loop.is_checkpoint()) return add_steps(last, workspace, inputs, outputs, outer, steps);
+    add_shared_steps(pass < passes ? usual : last, workspace, inputs, outputs, outer, steps,
+                     std::move(late));
+    late = steps_at(usual, late_records, workspace, inputs, outputs, outer);
   };
 
-  const std::int64_t rounds = (passes - rotation.start()) / rotation.period();
+  // A pass with late records also has addresses of the pass before it.
+  const std::int64_t start = rotation.start() + (late_records.empty() ? 0 : 1);
+  const std::int64_t rounds = (passes - start) / rotation.period();
   const bool is_idle = leaves_of(usual.steps).empty();
   std::int64_t pass = 0;
   if (rounds > 1 && !is_idle) {
-    while (pass < rotation.start()) add_pass(pass++);
+    while (pass < start) add_pass(pass++);
     const std::size_t first = steps.size();
-    while (pass < rotation.start() + rotation.period()) add_pass(pass++);
+    while (pass < start + rotation.period()) add_pass(pass++);
     repeat_from(first, rounds, steps);
-    pass = rotation.start() + rounds * rotation.period();
+    pass = start + rounds * rotation.period();
   }
   for (pass = is_idle ? passes : pass; pass <= passes; ++pass) add_pass(pass);
   return steps;
@@ -300,8 +358,7 @@ std::vector<Step> fills(const Node& loop, const OuterPlan& outer) {
     constants.outputs.push_back(loop.operands[i]);
     places.push_back(outer.operands[i]);
   }
-  constants.scalar_count = outer.slots.scalar_count;
-  const Plan plan = plan_pass(constants, static_cast<int>(places.size()), 1, outer);
+  const Plan plan = dense_pass(constants, outer).plan(outer);
   std::vector<Step> steps;
   add_steps(plan, shared_workspace(plan, plan, outer), {}, places, outer, steps);
   return steps;

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "gradient/reverse.hpp"
+#include "math/promotion.hpp"
 #include "plan/group.hpp"
 #include "plan/rewrite.hpp"
 
@@ -40,13 +41,36 @@ NodeSet cheaper_than_reading(const Nodes& outputs, const NodeSet& gathered) {
   return cheap;
 }
 
+/// `x + zeros.at[i].add(v)` as `x.at[i].add(v)`, if `x` is a state. Gradients make such sums, and a
+/// loop scatters into its state in place.
+Nodes scattering_into(const Nodes& outputs, const NodeSet& states) {
+  const Nodes order = topological_order(outputs);
+  auto uses = use_counts(order, outputs);
+  return transform(outputs, order, [&](const Node& old, const NodePtr& node) {
+    for (int i = 0; i < 2 && is_map(old, Op::add) && itemsize(old.dtype) >= 4; ++i) {
+      const Node *state = old.operands[i].get(), *term = old.operands[1 - i].get();
+      const auto* how = term->as<kind::Scatter>();
+      if (!states.contains(state) || uses[state] > 1 || how == nullptr || uses[term] > 1 ||
+          how->update != Update::add || known_double(Expr(term->operands[0])) != 0) {
+        continue;
+      }
+      Nodes operands = node->operands[1 - i]->operands;
+      operands[0] = node->operands[i];
+      return with_operands(node->operands[1 - i], operands);
+    }
+    return node;
+  });
+}
+
 }  // namespace
 
 NodePtr with_fewer_operands(const Node& loop) {
   kind::Loop how = *loop.as<kind::Loop>();
   Nodes inputs = loop.operands;
   for (int i = 0; i < how.states; ++i) inputs[i] = variable(Expr(inputs[i])).node();
-  const auto outputs = applied({.outputs = without_marks(how.step->outputs)}, inputs);
+  Nodes outputs = applied({.outputs = without_marks(how.step->outputs)}, inputs);
+  if (!how.is_checkpoint() && !how.stops)
+    outputs = scattering_into(outputs, set_of(Exprs(inputs.begin(), inputs.begin() + how.states)));
   NodeSet cheap = cheaper_than_reading(outputs, gathered_operands(loop));
   if (how.is_checkpoint()) {  // all its work stays in it
     NodeSet ends;

@@ -17,7 +17,11 @@ NodePtr copy_of(const NodePtr& node) {
 }
 
 Buffer argument(const Node& node, int slot, const Placement& placement) {
-  return {{slot}, node.dtype, placement.alignment, Layout::of(node.shape, placement.strides)};
+  return {{slot},
+          node.dtype,
+          placement.alignment,
+          Layout::of(node.shape, placement.strides),
+          placement.row};
 }
 
 /// As an opaque node wants its arrays.
@@ -240,10 +244,7 @@ class TargetReads {
 std::unordered_map<const Node*, const Node*> running_totals(const Storage& storage) {
   std::unordered_map<const Node*, const Node*> earlier;
   if (std::ranges::none_of(storage.order, &Node::is<kind::Materialize>)) return earlier;
-  std::unordered_map<const Node*, int> uses;
-  for (const NodePtr& node : storage.order) {
-    for (const NodePtr& operand : node->operands) ++uses[operand.get()];
-  }
+  auto uses = use_counts(storage.order);
   const auto is_private = [&](const Node* node) {
     return uses[node] == 1 && !storage.arguments.contains(node);
   };
@@ -286,8 +287,12 @@ Storage assign_storage(const Nodes& outputs, const Signature& signature, const S
   NodeSet last;
   for (int i = 0; i < std::ssize(outputs); ++i) {
     if (outputs[i]->size() == 0) continue;
-    for (auto [node, buffer] : slabs_of(
-             outputs[i], argument(*outputs[i], slots.output(i), signature.outputs[i]), epilogues)) {
+    const Buffer whole = argument(*outputs[i], slots.output(i), signature.outputs[i]);
+    if (whole.row) {
+      placed[roots.emplace_back(copy_of(outputs[i])).get()] = whole;
+      continue;
+    }
+    for (auto [node, buffer] : slabs_of(outputs[i], whole, epilogues)) {
       while (node->is<kind::Reshape>() ||
              (is_stored_unpermuted(*node) && place_through(*node, buffer))) {
         node = node->operands[0];
@@ -364,7 +369,12 @@ Storage assign_storage(const Nodes& outputs, const Signature& signature, const S
     return node;
   });
 
-  storage.order = running_order(roots);
+  // A record must join the group that makes its value before a product ends that.
+  NodeSet records;
+  for (const NodePtr& root : roots) {
+    if (storage.planned(root.get()).row) records.insert(root.get());
+  }
+  storage.order = running_order(roots, records);
   choose_layouts(storage);
   const auto totals = running_totals(storage);
   for (const NodePtr& node : storage.order | std::views::reverse) {

@@ -37,6 +37,8 @@ struct Buffer {
   DType dtype{};  // the node's, or float32 for a narrow statistic
   int alignment = vector_bytes;
   Layout layout;
+  std::optional<RecordRow> row =
+      {};  // only a body's store writes such an array, and nothing reads it
 
   /// Where its first element lies.
   Address start() const { return {address.slot, address.offset + layout.offset * itemsize(dtype)}; }

@@ -21,6 +21,17 @@ std::string KernelCall::source() const {
                             parameter, statements);
 }
 
+void Step::count_too(const Step& other) {
+  bytes += other.bytes;
+  flops += other.flops;
+  demands.add(other.demands);
+  std::ranges::copy(other.reads, std::back_inserter(reads));
+  std::ranges::copy(other.writes, std::back_inserter(writes));
+  std::ranges::copy(other.read_specs, std::back_inserter(read_specs));
+  std::ranges::copy(other.written_specs, std::back_inserter(written_specs));
+  std::ranges::copy(other.origins, std::back_inserter(origins));
+}
+
 std::vector<Leaf> leaves_of(std::span<const Step> steps) {
   std::vector<Leaf> leaves;
   for (const Step& step : steps) {

@@ -21,10 +21,19 @@ constexpr int vector_bytes = 16;
 /// What an allocator must give the workspace.
 constexpr int workspace_alignment = 256;
 
+/// Where a loop's record goes: one of `count` rows, which an int64 input with no axes names.
+struct RecordRow {
+  int input = 0;
+  std::int64_t count = 1;
+  std::int64_t stride = 0;
+  bool operator==(const RecordRow&) const = default;
+};
+
 /// How an argument lies in memory.
 struct Placement {
   Strides strides;
-  int alignment = vector_bytes;  // of its first element: a power of two, at most vector_bytes
+  int alignment = vector_bytes;       // of its first element: a power of two, at most vector_bytes
+  std::optional<RecordRow> row = {};  // the planner's, for an output
   bool operator==(const Placement&) const = default;
 };
 
@@ -119,6 +128,8 @@ struct KernelCall {
   std::vector<std::byte> arguments;  // its one parameter, a struct
   std::vector<Patch> patches;
   std::vector<TensorMap> tensor_maps;
+  /// If not zero, so many threads could do its work in the launch of another kernel.
+  std::int64_t riding_threads = 0;
 
   std::string source() const;
 };
@@ -239,6 +250,8 @@ struct Step {
   NodePtr kernel;  // the Kernel that it runs, if its work depends on data
   std::variant<KernelCall, MatmulCall, OpaqueCall, LoopCall> call;
 
+  /// Adds the costs and arrays of a step that shares its launch.
+  void count_too(const Step& other);
   const kind::Collective* collective() const {
     const auto* opaque = std::get_if<OpaqueCall>(&call);
     return opaque != nullptr ? std::get_if<kind::Collective>(&opaque->kind) : nullptr;

@@ -31,7 +31,7 @@ Step batched_step(const std::vector<const Step*>& steps) {
   batch.entry.parameter = "Bodies";
   batch.arguments.assign(capacity * (body_bytes + sizeof(int)), {});
   batch.patches.clear();
-  batch.launch.blocks = 0;
+  batch.launch.blocks = batch.riding_threads = 0;
 
   Step merged{.family = "map",
               .operations = steps[0]->operations,
@@ -45,14 +45,7 @@ Step batched_step(const std::vector<const Step*>& steps) {
       batch.patches.push_back({position + patch.position, patch.slot});
     starts[i] = static_cast<int>(
         std::exchange(batch.launch.blocks, batch.launch.blocks + call.launch.blocks));
-    merged.bytes += steps[i]->bytes;
-    merged.flops += steps[i]->flops;
-    merged.demands.add(steps[i]->demands);
-    std::ranges::copy(steps[i]->reads, std::back_inserter(merged.reads));
-    std::ranges::copy(steps[i]->writes, std::back_inserter(merged.writes));
-    std::ranges::copy(steps[i]->read_specs, std::back_inserter(merged.read_specs));
-    std::ranges::copy(steps[i]->written_specs, std::back_inserter(merged.written_specs));
-    std::ranges::copy(steps[i]->origins, std::back_inserter(merged.origins));
+    merged.count_too(*steps[i]);
   }
   std::memcpy(batch.arguments.data() + capacity * body_bytes, starts.data(),
               capacity * sizeof(int));

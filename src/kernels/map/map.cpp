@@ -36,6 +36,10 @@ KernelCall flat_kernel(const Body& body, const Packing& packing) {
   if (const ValueId gate = gate_of(body); gate != no_value) source.result("is_needed", gate, bool_);
   KernelCall call = source.finish("map", fmt::format("run_map<{}, {}>", threads, unroll), threads);
   call.launch = {ceil_div(packs, threads * unroll), threads};
+  // More would take registers from the kernel that it rides with.
+  const bool is_light =
+      work_per_point(body) <= 32 && body.all<value::Load, value::Store>().size() <= 8;
+  if (is_light) call.riding_threads = packs;
   return call;
 }
 
@@ -89,6 +93,6 @@ std::vector<Choice> map_choices(const Task& task) {
 
 }  // namespace
 
-extern const Family map_family{.choices = map_choices, .merge = batch_maps};
+extern const Family map_family{.choices = map_choices, .merge = batch_maps, .ride = add_rider};
 
 }  // namespace warpfuse

@@ -22,7 +22,7 @@ bool can_repeat(const Body& body) {
   const std::vector<ValueId> stores = body.all<value::Store>();
   const Window& window = body.windows[0];
   if (body.windows.size() > 1 || stores.size() > 1 || window.start != Address{Slots::input(0)} ||
-      window.dtype != body.values[stores[0]].access()->dtype ||
+      window.row != nullptr || window.dtype != body.values[stores[0]].access()->dtype ||
       window.strides != row_major_strides(window.lengths) ||
       !std::ranges::equal(window.lengths, body.axes, {}, {}, &Body::Axis::length) ||
       std::ranges::count(window.edges, Edge::nearest) > 0 ||
@@ -65,6 +65,11 @@ void describe_windows(Source& source, const StencilTiling& tiling) {
         arguments.from_slot(fmt::format("window{}", w), "const Element*", window.start)};
     for (int axis = 0; axis < tiling.z.axis; ++axis) {
       fields[0] += fmt::format(" + at[{}] * {}", axis, stride(axis, int64));
+    }
+    if (window.row != nullptr) {
+      const auto [row, pitch] = window.row_offset;
+      code.load_for({row});
+      fields[0] += fmt::format(" + {} * {}", code.use(row), number("row_pitch", int64, pitch));
     }
     if (window.fill != nullptr) code.load_for({window.fill_value});
     const std::string fill = window.fill != nullptr ? fmt::format("convert<Value<Element>>({})",
