@@ -1,0 +1,321 @@
+// The gradients of a chunk's queries, keys and gates, from both sweeps' results (see chunk.cuh).
+// With R = beta K, and the decay left out:
+//
+//   dA = tril(dO Uᵀ)            dL = -stril(dX Uᵀ)
+//   dQ = dO Sᵀ + dA K           dR = dL K - dX Sᵀ          dK = U dS'ᵀ + dAᵀ Q + dLᵀ R + beta dR
+//
+// None passes through the inversion. A block is one warpgroup, and takes one panel of a chunk's key
+// channels. The values stream past it, 64 at a time.
+#pragma once
+
+#include "chunk_decay.cuh"
+
+namespace wf {
+
+template <class Body>
+struct ChunkGradients {
+  using Mma = MmaOf<Body>;
+  using Square = SquareOf<Body>;
+  using Operand = SquareOperand<Body>;
+  using Decay = ChunkDecay<Body>;
+  static constexpr int threads = 128;
+  static constexpr bool delta = Body::delta;
+
+  struct Stage {
+    Square d_out, u, dx, state, flow;
+  };
+  /// A term for each token and channel, or their sum for each token.
+  using Terms = float[chunk_length][Decay::width];
+  /// What takes the stages' place once the values have passed.
+  struct Afterwards {
+    union {
+      Square squares[5];  // operands
+      Terms later;        // Q dQ + R dR - K dK
+    };
+    alignas(16) Terms written;  // the part of K dK that is from the next state
+    Decay decay;
+  };
+  struct Shared {
+    Square queries, keys;
+    union {
+      Stage stages[2];
+      Afterwards then;
+    };
+    float carried[panel_width];  // for each channel, the sum of S dS'
+    Select<Body::by_channel, char, Decay> early_decay;  // a head's is small enough to find at once
+  };
+  static_assert(sizeof(Shared) <= Body::shared_bytes);
+
+  const Body& body;
+  const Span span;
+  const int panel;
+  const int first_channel = panel * panel_width;
+  const int matrix = span.batch * body.heads.divisor + span.head;
+  const unsigned warp = warp_index();
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+
+  WF_DEVICE Decay& decay() const {
+    if constexpr (Body::by_channel) {
+      return shared.then.decay;
+    } else {
+      return shared.early_decay;
+    }
+  }
+
+  WF_DEVICE void load(Stage& stage, int first) const {
+    if (first >= body.value_size) return commit_copies();
+    load_tokens<threads>(stage.d_out, body.d_out, matrix, span, first);
+    load_tokens<threads>(stage.u, body.u, matrix, span, first);
+    if constexpr (delta) load_tokens<threads>(stage.dx, body.dx, matrix, span, first);
+    const auto load_state = [&](Square& to, const auto* from) {
+      load_square<threads, Body::key_columns>(to, from, span.first_row(body.value_size) + first,
+                                              first_channel, body.value_size - first);
+    };
+    load_state(stage.state, body.states), load_state(stage.flow, body.flows);
+    commit_copies();
+  }
+
+  WF_DEVICE Operand rows_of(const Square& tile) const {
+    return MmaSync::load_rows(SharedOperand<Square>::of(tile.address()), warp);
+  }
+  /// Starts `sums = a b`, or `sums += a b`.
+  template <bool ATransposed = false>
+  WF_DEVICE void multiply(SquareSums& sums, const Square& a, const Square& b, bool accumulate) const {
+    const auto left = SharedOperand<Square, ATransposed>::of(a.address());
+    Mma::multiply(sums, left.template slice<64>(Mma::first_row(warp)), transposed(b.address()), accumulate);
+  }
+
+  /// The products that sum over the values.
+  WF_DEVICE void pass_values(SquareSums& da, SquareSums& dl, SquareSums& dq, SquareSums& dr,
+                             SquareSums& dk) const {
+    RowVector<float> carried = {};
+    WF_NO_UNROLL for (int first = 0; first < body.value_size; first += panel_width) {
+      Stage& stage = shared.stages[first / panel_width % 2];
+      wait_for_copy_groups<1>(), publish_tiles<Body>();
+      Mma::fence(da, dq, dk);
+      Mma::multiply_rows(da, stage.d_out.address(), warp, stage.u.address(), true);
+      multiply(dq, stage.d_out, stage.state, true);
+      multiply(dk, stage.u, stage.flow, true);
+      if constexpr (delta) {
+        Mma::fence(dl, dr);
+        Mma::multiply_rows(dl, stage.dx.address(), warp, stage.u.address(), true);
+        multiply(dr, stage.dx, stage.state, true);
+      }
+      Mma::commit();
+      if constexpr (Body::writes_d_log_decay) {
+        const Operand state = MmaSync::load_rows(transposed(stage.state.address()), warp);
+        const Operand flow = MmaSync::load_rows(transposed(stage.flow.address()), warp);
+        WF_UNROLL for (const auto cell : SquareSums::cells())
+            carried[cell.own_row()] = fmaf(state.get(cell), flow.get(cell), carried[cell.own_row()]);
+      }
+      Mma::wait(da, dq, dk);
+      if constexpr (delta) fence_registers(dl), fence_registers(dr);
+      sync_block();
+      load(stage, first + 2 * panel_width);
+    }
+    WF_UNROLL for (int r = 0; r < 2; ++r) {
+      const float total = reduce_quad(carried[r], [](float a, float b) { return a + b; });
+      if (quad_lane() == 0) write(shared.carried + row_of(warp, r), total);
+    }
+  }
+
+  // The products that sum over the chunk's tokens. They leave out the diagonal.
+
+  WF_DEVICE void store(Square& to, auto value) const {
+    store_operand<Body::warp_specialized>(to, warp, tile_of<Operand>(value));
+  }
+
+  WF_DEVICE void pass_pairs_by_head(const Operand& da, const Operand& dl, const RowVector<float>& beta,
+                                    SquareSums& dq, SquareSums& dr, SquareSums& dk) const {
+    auto& [of_queries, of_keys, of_reads, spare, other_spare] = shared.then.squares;
+    const SquareSums by = decay().between_tokens(warp, 1);
+    store(of_queries, [&](auto cell) { return da.get(cell) * by[cell]; });
+    if constexpr (delta) {
+      store(of_reads, [&](auto cell) { return dl.get(cell) * by[cell]; });
+      store(of_keys, [&](auto cell) { return dl.get(cell) * by[cell] * beta[cell.own_row()]; });
+    }
+    publish_tiles<Body>();
+    Mma::fence(dq, dk);
+    multiply(dq, of_queries, shared.keys, true);
+    multiply<true>(dk, of_queries, shared.queries, true);
+    if constexpr (delta) {
+      Mma::fence(dr);
+      multiply(dr, of_reads, shared.keys, true);
+      multiply<true>(dk, of_keys, shared.keys, true);
+    }
+    Mma::commit(), Mma::wait(dq, dk);
+    if constexpr (delta) fence_registers(dr);
+    sync_block();
+  }
+
+  WF_DEVICE void pass_pairs_by_channel(Operand da, Operand dl, const RowVector<float>& beta,
+                                       SquareSums& dq, SquareSums& dr, SquareSums& dk) const {
+    auto& [of_queries, of_reads, queries, keys, reads] = shared.then.squares;
+    WF_NO_UNROLL for (Level level = decay().base(); level.exists(); level = level.next()) {
+      const auto store_level = [&](Square& to, Operand& pairs) {
+        fence_registers(pairs);  // or they would be kept unpacked
+        store(to, [&](auto cell) {
+          const int i = cell.row(warp), j = cell.column();
+          return level.has(i, j) && i != j ? pairs.get(cell) : 0;
+        });
+      };
+      store_level(of_queries, da);
+      if constexpr (delta) store_level(of_reads, dl);
+      SquareSums by = decay().template to_middle<false>(level, warp);
+      const Operand k = rows_of(shared.keys);
+      store(keys, [&](auto cell) { return k.get(cell) * by[cell]; });
+      by = decay().template to_middle<true>(level, warp);
+      if constexpr (delta) store(reads, [&](auto cell) { return k.get(cell) * by[cell] * beta[cell.own_row()]; });
+      const Operand q = rows_of(shared.queries);
+      store(queries, [&](auto cell) { return q.get(cell) * by[cell]; });
+      publish_tiles<Body>();
+
+      const auto add = [&](SquareSums& to, auto start) {
+        SquareSums product;
+        Mma::fence(product), start(product), Mma::commit(), Mma::wait(product);
+        WF_UNROLL for (const auto cell : to.cells()) to[cell] = fmaf(by[cell], product[cell], to[cell]);
+      };
+      add(dq, [&](auto& sums) { multiply(sums, of_queries, keys, false); });
+      if constexpr (delta) add(dr, [&](auto& sums) { multiply(sums, of_reads, keys, false); });
+      add(dk, [&](auto& sums) {
+        multiply<true>(sums, of_queries, queries, false);
+        if constexpr (delta) multiply<true>(sums, of_reads, reads, true);
+        by = decay().template to_middle<false>(level, warp);
+      });
+      sync_block();
+    }
+  }
+
+  static WF_DEVICE float sum_row(const SquareSums& terms, int r) {
+    return terms.reduce_row(r, [](float a, float b) { return a + b; });
+  }
+
+  WF_DEVICE void put(Terms& to, const SquareSums& terms) const {
+    if constexpr (Body::by_channel) {
+      WF_UNROLL for (const auto pair : terms.pairs()) {
+        write(reinterpret_cast<Pack<float, 2>*>(&to[pair.row(warp)][pair.column()]),
+              pack<float, 2>({terms[pair], terms[pair.right()]}));
+      }
+    } else {
+      WF_UNROLL for (int r = 0; r < 2; ++r) {
+        const float total = sum_row(terms, r);
+        if (quad_lane() == 0) write(to[row_of(warp, r)], total);
+      }
+    }
+  }
+
+  // A token's log decay is in the factors of every later token, and in all that the next state has.
+
+  WF_DEVICE void store_decay_gradient(int row, int column, int place, float total) const {
+    const bool resets = decay().log_over(row, row + 1, column) < Decay::reset + 1;  // the rest is rounding
+    const auto& strides = body.d_log_decay_strides;
+    if (span.first + row < span.end)
+      write(span.row(body.d_log_decay, strides, row) + place * strides[3], resets ? 0 : total);
+  }
+
+  /// Two lanes take the two halves of a channel's tokens.
+  WF_DEVICE void sum_terms_by_channel() const {
+    constexpr int count = chunk_length / 2;
+    const int column = 16 * warp + lane_index() % 16, first = lane_index() / 16 * count;
+    float written = 0, later[count + 1] = {};
+    WF_UNROLL for (int i = count - 1; i >= 0; --i) {
+      written += read(&shared.then.written[first + i][column]);
+      later[i] = later[i + 1] + read(&shared.then.later[first + i][column]);
+    }
+    const float of_other = shuffled_xor(written + (first > 0 ? later[0] : 0), 16);
+    const float total = written + of_other + read(shared.carried + column) * fast_exp2(decay().log_over(0, chunk_length, column));
+    if (first_channel + column >= body.key_size) return;
+    WF_UNROLL for (int i = 0; i < count; ++i) store_decay_gradient(first + i, column, first_channel + column, total + later[i]);
+  }
+
+  /// One warp takes two tokens in each lane, from the last to the first.
+  WF_DEVICE void sum_terms_by_head() const {
+    if (warp != 0) return;
+    const int row = chunk_length - 2 - 2 * lane_index();
+    const auto both = [&](const float* terms) { return read(terms + row) + read(terms + row + 1); };
+    float total = both(shared.then.written[0]) + both(shared.carried) * fast_exp2(decay().log_over(0, chunk_length));
+    WF_UNROLL for (int distance = 1; distance < warp_size; distance *= 2) total += shuffled_xor(total, distance);
+    total += sum_of_lanes_below(both(shared.then.later[0]), 1);
+    WF_UNROLL for (int i = 1; i >= 0; --i) {
+      total += read(shared.then.later[row + i]);
+      store_decay_gradient(row + i, 0, panel, total);
+    }
+  }
+
+  WF_DEVICE void run() const {
+    load_tokens<threads>(shared.queries, body.q, body.q_group.quotient(matrix), span, first_channel);
+    load_tokens<threads>(shared.keys, body.k, body.k_group.quotient(matrix), span, first_channel);
+    load(shared.stages[0], 0), load(shared.stages[1], panel_width);
+    RowVector<float> beta = {};
+    read_beta(beta, body, span, warp);
+    const float scale = scale_of(body);
+    if constexpr (!Body::by_channel) decay().add_up(body, span, warp, 0);
+
+    SquareSums of_queries{}, of_keys{}, dq{}, dr{}, dk{};
+    pass_values(of_queries, of_keys, dq, dr, dk);
+    const auto da = tile_of<Operand>([&](auto cell) { return scale * of_queries[cell]; });
+    const auto dl = tile_of<Operand>([&](auto cell) { return -of_keys[cell]; });
+    RowVector<float> diagonal = {};
+    WF_UNROLL for (const auto cell : dq.cells()) {
+      if (cell.row(warp) == cell.column()) diagonal[cell.own_row()] = scale * of_queries[cell];
+    }
+    WF_UNROLL for (float& own : diagonal) own = reduce_quad(own, [](float a, float b) { return a + b; });
+    Afterwards& then = shared.then;
+    if constexpr (Body::by_channel) decay().add_up(body, span, warp, first_channel), sync_block();
+    WF_UNROLL for (const auto cell : dq.cells()) {
+      const float since = decay().since_start(cell, warp);
+      dq[cell] *= scale * since, dr[cell] *= -since, dk[cell] *= decay().until_end(cell, warp);
+    }
+    if constexpr (Body::writes_d_log_decay) {
+      const Operand k = rows_of(shared.keys);
+      put(then.written, tile_of([&](auto cell) { return k.get(cell) * dk[cell]; }));
+    }
+    if constexpr (Body::by_channel) {
+      pass_pairs_by_channel(da, dl, beta, dq, dr, dk);
+    } else {
+      pass_pairs_by_head(da, dl, beta, dq, dr, dk);
+    }
+
+    const Operand q = rows_of(shared.queries), k = rows_of(shared.keys);
+    if constexpr (Body::writes_d_log_decay) {
+      put(then.later, tile_of([&](auto cell) {
+        const float of_key = (delta ? beta[cell.own_row()] * dr[cell] : 0) - dk[cell];
+        return fmaf(q.get(cell), dq[cell], k.get(cell) * of_key);
+      }));
+    }
+    if constexpr (Body::writes_d_beta) {
+      const auto terms = tile_of([&](auto cell) { return k.get(cell) * dr[cell]; });
+      WF_UNROLL for (int r = 0; r < 2; ++r) {
+        const float total = sum_row(terms, r);
+        const int row = row_of(warp, r);
+        if (quad_lane() == 0 && span.first + row < span.end)
+          write(span.row(body.d_beta, body.d_beta_strides, row) + panel * body.d_beta_strides[3], total);
+      }
+    }
+    // The diagonal has no decay. Its terms would cancel, and under a steep decay drown the others.
+    WF_UNROLL for (const auto cell : dk.cells()) {
+      dq[cell] = fmaf(diagonal[cell.own_row()], k.get(cell), dq[cell]);
+      dk[cell] = fmaf(diagonal[cell.own_row()], q.get(cell), dk[cell]);
+      if constexpr (delta) dk[cell] = fmaf(beta[cell.own_row()], dr[cell], dk[cell]);
+    }
+    if constexpr (Body::writes_dq) store_keys(body, narrowed<Body>(dq), shared.queries, warp, span, body.dq, body.dq_strides, first_channel);
+    if constexpr (Body::writes_dk) store_keys(body, narrowed<Body>(dk), shared.keys, warp, span, body.dk, body.dk_strides, first_channel);
+    if constexpr (Body::writes_d_log_decay) {
+      sync_block();
+      if constexpr (Body::by_channel) {
+        sum_terms_by_channel();
+      } else {
+        sum_terms_by_head();
+      }
+    }
+  }
+};
+
+template <class Body>
+WF_DEVICE void run_chunk_gradients(const Body& body) {
+  constexpr int panels = KeyRowsOf<Body>::panels;
+  const Span span = chunk_at(body, block_index() / panels);
+  if (span.first < span.end) ChunkGradients<Body>{body, span, block_index() % panels}.run();
+}
+
+}  // namespace wf
