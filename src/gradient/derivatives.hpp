@@ -34,6 +34,6 @@ Expr opaque_gradient(const Node& node, const Expr& cotangent);
 /// And into each of a Loop's. `results` are the nodes that have those cotangents.
 std::vector<Gradient> loop_gradients(const NodePtr& loop, const std::map<int, NodePtr>& results,
                                      const ResultCotangents& cotangents,
-                                     const std::vector<bool>& wanted);
+                                     const std::vector<bool>& wanted, LoopTwins* twins);
 
 }  // namespace warpfuse

@@ -1,22 +1,11 @@
 #include "gradient/gates.hpp"
 
+#include <algorithm>
 #include <ranges>
 
-#include "graph/transform.hpp"
-#include "graph/views.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
-namespace {
-
-/// `without_marks` leaves just `x` of this.
-NodePtr gate(const NodePtr& x, const NodePtr& condition) {
-  const NodePtr stopped = make_node(kind::Map{Op::stop_gradient}, x->dtype, x->shape, {x});
-  return make_node(kind::Map{Op::where}, x->dtype, x->shape,
-                   {broadcast(condition, x->shape), x, stopped});
-}
-
-}  // namespace
 
 bool keeps_zeros(const Node& node) {
   if (const auto* map = node.as<kind::Map>()) {
@@ -46,17 +35,13 @@ Conditions flow_conditions(const Nodes& outputs, const Nodes& conditions, const 
   return found;
 }
 
-Nodes gated(const Nodes& outputs, const Nodes& order, const Conditions& conditions,
-            const NodeSet& active) {
-  return transform(outputs, order, [&](const Node& old, const NodePtr& node) {
-    const auto when = conditions.find(&old);
-    if (when == conditions.end() || !when->second || keeps_zeros(old)) return node;
-    Nodes operands = node->operands;
-    for (const NodePtr& operand : differentiable_operands(old)) {
-      NodePtr& own = operands[&operand - old.operands.data()];
-      if (active.contains(operand.get())) own = gate(own, when->second);
-    }
-    return with_operands(node, operands);
+bool meets_slopes(const Nodes& order, const Conditions& conditions, const NodeSet& active) {
+  return std::ranges::any_of(order, [&](const NodePtr& node) {
+    const auto when = conditions.find(node.get());
+    return when != conditions.end() && when->second && !keeps_zeros(*node) &&
+           std::ranges::any_of(differentiable_operands(*node), [&](const NodePtr& operand) {
+             return active.contains(operand.get());
+           });
   });
 }
 

@@ -20,8 +20,7 @@ bool keeps_zeros(const Node& node);
 /// Those of all nodes in `order`, from those of the `outputs`.
 Conditions flow_conditions(const Nodes& outputs, const Nodes& conditions, const Nodes& order);
 
-/// The same values, through which nothing flows back while a node's condition is false.
-Nodes gated(const Nodes& outputs, const Nodes& order, const Conditions& conditions,
-            const NodeSet& active);
+/// Whether a cotangent that has a condition meets a slope on its way to an `active` node.
+bool meets_slopes(const Nodes& order, const Conditions& conditions, const NodeSet& active);
 
 }  // namespace warpfuse

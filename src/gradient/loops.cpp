@@ -53,11 +53,24 @@ std::int64_t segment_length(std::int64_t count) {
 
 Turns reversed(const Turns& turns) { return {turns.count, !turns.reverse, turns.limit}; }
 
+/// The records of all segments, and those of the steps after them.
+NodePtr joined(const NodePtr& of_segments, const NodePtr& of_rest, bool reverse) {
+  Shape shape = of_rest->shape;
+  shape[0] = of_segments->shape[0] * of_segments->shape[1];
+  Nodes parts{reshape(of_segments, shape), of_rest};
+  if (reverse) std::ranges::reverse(parts);
+  return join(parts, 0);
+}
+
 class LoopGradient {
  public:
   LoopGradient(const NodePtr& loop, const ResultCotangents& cotangents,
-               const std::vector<bool>& wanted)
-      : how_(*loop->as<kind::Loop>()), turns_(turns_of(loop)), operands_(loop->operands) {
+               const std::vector<bool>& wanted, LoopTwins* twins = nullptr)
+      : loop_(loop),
+        twins_(twins),
+        how_(*loop->as<kind::Loop>()),
+        turns_(turns_of(loop)),
+        operands_(loop->operands) {
     variables_ = make_variables(operands_, wanted);
     open_ = opened(*loop, operands_, wanted);
     streams_ = open_.streams;
@@ -132,16 +145,16 @@ class LoopGradient {
   }
 
   /// `outputs` begin with the next values of `states`. For each of those that does not `always`
-  /// have a cotangent, the backward loop carries a flag that says whether it does.
-  Nodes with_gates(const Nodes& outputs, const Exprs& variables, const std::set<int>& states,
-                   const std::set<int>& always, const ResultCotangents& cotangents) {
+  /// have a cotangent, the backward loop carries a flag that says whether it does. Gives those, for
+  /// the sweep.
+  Nodes carry_flags(const Nodes& outputs, const Exprs& variables, const std::set<int>& states,
+                    const std::set<int>& always, const ResultCotangents& cotangents) {
     Nodes flags;
     for (const int i : states) flags.push_back(always.contains(i) ? nullptr : stand_in({}, bool_));
     flags.resize(outputs.size());
     const Nodes order = topological_order(outputs, is_operand_);
     const Conditions conditions = flow_conditions(outputs, flags, order);
-    Nodes result = gated(outputs, order, conditions, active_nodes(order, set_of(variables)));
-    if (result == outputs) return result;
+    if (!meets_slopes(order, conditions, active_nodes(order, set_of(variables)))) return {};
     for (auto flag = flags.begin(); const int i : states) {
       if (const NodePtr& own = *flag++) {
         const auto next = conditions.find(open_.step.states[i].get());
@@ -153,7 +166,7 @@ class LoopGradient {
                         constant(std::int64_t{cotangents.contains(i)}, bool_));
       }
     }
-    return result;
+    return flags;
   }
 
   void trace_backward(const ResultCotangents& cotangents) {
@@ -193,10 +206,10 @@ class LoopGradient {
       sources.push_back(open_.streams[i]);
     }
 
-    outputs = with_gates(with_active_chains_fused(outputs, set_of(variables)), variables, reached,
-                         always, cotangents);
+    outputs = with_active_chains_fused(outputs, set_of(variables));
+    const Nodes flags = carry_flags(outputs, variables, reached, always, cotangents);
     const std::vector<Gradient> flows =
-        warpfuse::gradients(Exprs(outputs.begin(), outputs.end()), seeds, variables);
+        warpfuse::gradients(Exprs(outputs.begin(), outputs.end()), seeds, variables, {flags});
     for (std::size_t i = 0; i < flows.size(); ++i) {
       if (i >= states && !flows[i]) continue;
       Expr flow = flows[i].value_or(zeros_like(variables[i]));
@@ -312,6 +325,9 @@ class LoopGradient {
     TracedStep there{stand_ins(initials_), row_stand_ins(segments)};
     there.outputs = forward_.run(there.states, there.rows, inner(there)) + there.states;
     Nodes checkpoints = there.run(initials_, segments, outer);
+    // Shorter segments would cost the forward pass a launch for each.
+    if (twins_ != nullptr && !how_.stops && how_.serial < 0 && length == segment_length(how_.count))
+      twins_->push_back(twin(checkpoints, segments, rests));
     Nodes of_rest = back_over(take(checkpoints, initials_.size()), rests, carried_,
                               turns_from(start_of_rest, rest));
 
@@ -321,16 +337,42 @@ class LoopGradient {
         back.run(take(of_rest, carried_.size()), checkpoints + segments, reversed(outer));
 
     Nodes made = take(of_segments, carried_.size());
-    for (std::size_t i = 0; i < of_rest.size(); ++i) {
-      Shape shape = of_rest[i]->shape;
-      shape[0] = count * length;
-      Nodes parts{reshape(of_segments[i], shape), of_rest[i]};
-      if (how_.reverse) std::ranges::reverse(parts);
-      made.push_back(join(parts, 0));
-    }
+    for (std::size_t i = 0; i < of_rest.size(); ++i)
+      made.push_back(joined(of_segments[i], of_rest[i], how_.reverse));
     return made;
   }
 
+  /// The whole loop in these segments, which also makes the `checkpoints`: the states after the
+  /// last segment, and those at the start of each.
+  LoopTwin twin(const Nodes& checkpoints, const Nodes& segments, const Nodes& rests) const {
+    TracedStep whole = open_.step;
+    whole.rows = backward_.rows;
+    const Nodes initials(operands_.begin(), operands_.begin() + how_.states);
+    const std::int64_t count = checkpoints.back()->shape[0], length = segment_length(how_.count);
+    std::vector<std::size_t> kept;
+    for (const NodePtr& state : forward_.states)
+      kept.push_back(std::ranges::find(whole.states, state) - whole.states.begin());
+
+    TracedStep there{stand_ins(initials), row_stand_ins(segments)};
+    there.outputs = whole.run(there.states, there.rows, {length, how_.reverse});
+    for (const std::size_t state : kept) there.outputs.push_back(there.states[state]);
+    Nodes made = there.run(initials, segments, {count, how_.reverse});
+    const Nodes states = take(made, initials.size());
+    const Nodes records = take(made, whole.outputs.size() - states.size());
+    LoopTwin found{loop_, whole.run(states, rests, {how_.count % length, how_.reverse})};
+    for (std::size_t i = 0; i < records.size(); ++i) {
+      NodePtr& rest = found.results[states.size() + i];
+      rest = joined(records[i], rest, how_.reverse);
+    }
+    for (std::size_t i = 0; i < kept.size(); ++i) {
+      found.checkpoints.emplace_back(checkpoints[i], states[kept[i]]);
+      found.checkpoints.emplace_back(checkpoints[kept.size() + i], made[i]);
+    }
+    return found;
+  }
+
+  NodePtr loop_;
+  LoopTwins* twins_;
   const kind::Loop& how_;
   Turns turns_;
   Nodes operands_;  // with variables for those that are wanted
@@ -366,11 +408,11 @@ NodePtr wide_if_plain(const std::map<int, NodePtr>& results, const ResultCotange
 
 std::vector<Gradient> loop_gradients(const NodePtr& loop, const std::map<int, NodePtr>& results,
                                      const ResultCotangents& cotangents,
-                                     const std::vector<bool>& wanted) {
+                                     const std::vector<bool>& wanted, LoopTwins* twins) {
   if (loop->as<kind::Loop>()->count == kind::Loop::unbounded && loop->as<kind::Loop>()->stops)
     fail("while_loop: a gradient needs max_count, which bounds the states that it keeps");
   const NodePtr wide = wide_if_plain(results, cotangents);
-  if (!wide) return LoopGradient(loop, cotangents, wanted).gradients(results);
+  if (!wide) return LoopGradient(loop, cotangents, wanted, twins).gradients(results);
   std::map<int, NodePtr> wide_results;
   ResultCotangents wide_cotangents;
   for (const auto& [index, cotangent] : cotangents) {

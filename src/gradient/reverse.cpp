@@ -50,7 +50,7 @@ class Cotangent {
 /// Visits each node after all that use it.
 class Sweep {
  public:
-  explicit Sweep(NodeSet active) : active_(std::move(active)) {}
+  Sweep(NodeSet active, LoopTwins* twins) : active_(std::move(active)), twins_(twins) {}
 
   /// Unless `when` holds, the values are zeros that stand for no cotangent at all.
   void send(const NodePtr& to, const Slab& slab, const NodePtr& when = nullptr) {
@@ -69,7 +69,8 @@ class Sweep {
     const OriginScope scope(node->origin);
     const Gradient cotangent = received(*node);
     const NodePtr when = conditions_[node.get()];
-    if (node->is<kind::Attention, kind::AttentionGradient, kind::Custom, kind::Composite>() || is_opaque(*node)) {
+    if (node->is<kind::Attention, kind::AttentionGradient, kind::Custom, kind::Composite>() ||
+        is_opaque(*node)) {
       if (cotangent) results_[node.get()][0].add(*cotangent);
       if (results_.contains(node.get())) visit_results(node, when);
     } else if (cotangent && node->is<kind::Result>()) {
@@ -102,10 +103,11 @@ class Sweep {
     for (const NodePtr& operand : operands) wanted.push_back(active_.contains(operand.get()));
     const std::vector<Gradient> flows =
         node->is<kind::Custom>() ? custom_gradients(*node, given, wanted)
-        : node->is<kind::Loop>() ? loop_gradients(node, result_nodes_[node.get()], given, wanted)
+        : node->is<kind::Loop>()
+            ? loop_gradients(node, result_nodes_[node.get()], given, wanted, twins_)
         : node->is<kind::Composite>() ? composite_gradients(*node, given, wanted)
-        : is_opaque(*node)       ? std::vector<Gradient>{opaque_gradient(*node, given.at(0))}
-                                 : attention_gradients(node, given, wanted);
+        : is_opaque(*node)            ? std::vector<Gradient>{opaque_gradient(*node, given.at(0))}
+                                      : attention_gradients(node, given, wanted);
     const auto* loop = node->as<kind::Loop>();
     for (int i = 0; i < std::ssize(flows); ++i) {
       if (!flows[i]) continue;
@@ -118,6 +120,7 @@ class Sweep {
   }
 
   NodeSet active_;
+  LoopTwins* twins_;
   Conditions conditions_;
   std::unordered_map<const Node*, Cotangent> cotangents_;
   std::unordered_map<const Node*, std::map<int, Cotangent>> results_;
@@ -182,13 +185,15 @@ NodeSet active_nodes(const Nodes& order, NodeSet variables) {
 }
 
 std::vector<Gradient> gradients(const Exprs& outputs, const Exprs& cotangents,
-                                const Exprs& variables) {
+                                const Exprs& variables, const SweepOptions& options) {
   const ScopedValue types_are_settled(autocast_type(), {});
   const NodeSet ends = set_of(variables);
   const Nodes order = sweeping_order(nodes_of(outputs), nodes_of(variables));
-  Sweep sweep(active_nodes(order, ends));
-  for (std::size_t i = 0; i < outputs.size(); ++i)
-    sweep.send(outputs[i].raw_node(), {cotangents[i]});
+  Sweep sweep(active_nodes(order, ends), options.twins);
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    sweep.send(outputs[i].raw_node(), {cotangents[i]},
+               i < options.conditions.size() ? options.conditions[i] : nullptr);
+  }
   for (const NodePtr& node : order | std::views::reverse) {
     if (!ends.contains(node.get())) sweep.visit(node);
   }
@@ -208,7 +213,7 @@ Nodes without_marks(const Nodes& outputs) {
     if (node->operands.empty()) return without_typing(node);
     const NodePtr& first = node->operands[0];
     if (is_mark(old)) return first;
-    // What is left of a gate (gates.hpp).
+    // What is left of `where(condition, x, stop_gradient(x))`.
     if (is_map(old, Op::where) && node->operands[1] == node->operands[2]) return node->operands[1];
     if (first->is<kind::Custom>()) return first->operands[old.as<kind::Result>()->index];
     // Views that a mark kept apart are now neighbours.

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "gradient/twins.hpp"
 #include "graph/node.hpp"
 #include "warpfuse/gradients.hpp"
 
@@ -51,10 +52,17 @@ std::span<const NodePtr> differentiable_operands(const Node& node);
 /// The nodes of `order` that a gradient could pass through on its way to one of `variables`.
 NodeSet active_nodes(const Nodes& order, NodeSet variables);
 
+struct SweepOptions {
+  /// For each output, null or a bool with no axes. Unless that holds, its cotangent is zeros that
+  /// stand for none at all.
+  Nodes conditions = {};
+  LoopTwins* twins = nullptr;  // collects them, if set
+};
+
 /// The sum of each output times its cotangent, differentiated with respect to each of `variables`.
 /// Nothing flows on past one of those.
 std::vector<Gradient> gradients(const Exprs& outputs, const Exprs& cotangents,
-                                const Exprs& variables);
+                                const Exprs& variables, const SweepOptions& options = {});
 
 /// Without what only differentiation reads: aliases, `stop_gradient` and custom rules.
 Nodes without_marks(const Nodes& outputs);

@@ -25,35 +25,56 @@ void require_matching(std::string_view operation, std::string_view what, const E
   }
 }
 
-}  // namespace
-
-Vjp checked_vjp(std::string_view operation, const std::function<Exprs(const Exprs&)>& function,
-                const Exprs& primals, Exprs& aux) {
-  Exprs variables;
-  for (const Expr& x : primals) {
-    if (!is_float(x.dtype())) {
-      fail("{}: only floats have gradients, not {}{}", operation, name(x.dtype()), x.shape());
+/// Gives each the node that `change` has for it.
+void change_nodes(std::initializer_list<Exprs*> lists,
+                  const std::function<Nodes(const Nodes&)>& change) {
+  Nodes nodes;
+  for (const Exprs* list : lists) std::ranges::copy(nodes_of(*list), std::back_inserter(nodes));
+  nodes = change(nodes);
+  for (auto next = nodes.begin(); Exprs* list : lists) {
+    for (Expr& x : *list) {
+      if (*next != x.raw_node()) x = Expr(*next);
+      ++next;
     }
-    variables.push_back(variable(x));
   }
-  Exprs values = function(variables);
-  Nodes results = nodes_of(values);
-  std::ranges::copy(nodes_of(aux), std::back_inserter(results));
-  results = with_active_chains_fused(results, set_of(variables));
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    Expr& result = i < values.size() ? values[i] : aux[i - values.size()];
-    if (results[i] != result.raw_node()) result = Expr(results[i]);
+}
+
+/// A function's values, as they are differentiated.
+struct TracedValues {
+  Exprs variables, values;
+
+  TracedValues(std::string_view operation, const std::function<Exprs(const Exprs&)>& function,
+               const Exprs& primals, Exprs& aux) {
+    for (const Expr& x : primals) {
+      if (!is_float(x.dtype())) {
+        fail("{}: only floats have gradients, not {}{}", operation, name(x.dtype()), x.shape());
+      }
+      variables.push_back(variable(x));
+    }
+    values = function(variables);
+    change_nodes({&values, &aux}, [&](const Nodes& all) {
+      return with_active_chains_fused(all, set_of(variables));
+    });
   }
-  const auto pullback = [values, variables](const Exprs& cotangents) {
+
+  Exprs pulled_back(const Exprs& cotangents, LoopTwins* twins = nullptr) const {
     require_matching("vjp", "cotangent", cotangents, values);
     Exprs found;
-    for (const Gradient& gradient : gradients(values, cotangents, variables)) {
+    for (const Gradient& gradient : gradients(values, cotangents, variables, {.twins = twins})) {
       const Expr& x = variables[found.size()];
       found.push_back(as_cotangent(x, gradient.value_or(zeros_like(x))));
     }
     return found;
-  };
-  return {std::move(values), pullback};
+  }
+};
+
+}  // namespace
+
+Vjp checked_vjp(std::string_view operation, const std::function<Exprs(const Exprs&)>& function,
+                const Exprs& primals, Exprs& aux) {
+  const TracedValues traced(operation, function, primals, aux);
+  return {traced.values,
+          [traced](const Exprs& cotangents) { return traced.pulled_back(cotangents); }};
 }
 
 Vjp vjp(const std::function<Exprs(const Exprs&)>& function, const Exprs& primals) {
@@ -69,14 +90,18 @@ std::pair<Expr, Exprs> detail::value_and_gradients(
 
 std::pair<Expr, Exprs> checked_gradients(const std::function<Expr(const Exprs&)>& function,
                                          const Exprs& primals, Exprs& aux) {
-  const auto [values, pullback] =
-      checked_vjp("grad", [&](const Exprs& x) { return Exprs{function(x)}; }, primals, aux);
-  const Expr& value = values[0];
+  TracedValues traced("grad", [&](const Exprs& x) { return Exprs{function(x)}; }, primals, aux);
+  const Expr& value = traced.values[0];
   if (value.ndim() != 0 || !is_float(value.dtype())) {
     fail("grad: the function must give one float with no axes, not {}{}", name(value.dtype()),
          value.shape());
   }
-  return {value, pullback({1.0})};
+  LoopTwins twins;
+  Exprs found = traced.pulled_back({1.0}, &twins);
+  change_nodes({&found, &traced.values, &aux}, [&](const Nodes& all) {
+    return with_twins(all, found.size(), twins, set_of(traced.variables));
+  });
+  return {traced.values[0], found};
 }
 
 std::function<Exprs(const Exprs&)> custom_vjp(std::function<CustomForward(const Exprs&)> forward,

@@ -364,7 +364,10 @@ std::vector<Step> fills(const Node& loop, const OuterPlan& outer) {
   return steps;
 }
 
-Step launched(const kind::Loop& loop, const Task& task) {
+Step launched(kind::Loop loop, const Task& task) {
+  Graph step = *loop.step;
+  if (!loop.is_checkpoint()) step.outputs = with_shifts_inside(step.outputs);
+  loop.step = std::make_shared<Graph>(std::move(step));
   const auto [operands, results] = task.opaque_arrays();
   OuterPlan outer{task, task.around.slots, task.families, operands, results};
   const auto add_strides = [&](const Shape& shape, const std::optional<Buffer>& buffer) {

@@ -1,11 +1,14 @@
 // What a loop's step makes for itself, and what is made once before the loop.
 #include <algorithm>
+#include <cmath>
 #include <unordered_map>
 
 #include "gradient/reverse.hpp"
+#include "graph/pads.hpp"
 #include "math/promotion.hpp"
 #include "plan/group.hpp"
 #include "plan/rewrite.hpp"
+#include "support.hpp"
 
 namespace warpfuse {
 namespace {
@@ -63,6 +66,32 @@ Nodes scattering_into(const Nodes& outputs, const NodeSet& states) {
 }
 
 }  // namespace
+
+Nodes with_shifts_inside(const Nodes& outputs) {
+  bool is_changed = false;
+  const auto is_stored_product = [](const Node& node) {
+    return is_map(node, Op::multiply) && is_among(node.dtype, {float32, float64}) &&
+           std::ranges::all_of(node.operands, &Node::is<kind::Input, kind::Scatter>);
+  };
+  const Nodes padded =
+      transform(outputs, topological_order(outputs), [](const Node&, const NodePtr& node) {
+        return node->is<kind::Concat>() ? find_pad(node) : node;
+      });
+  const Nodes found =
+      transform(padded, topological_order(padded), [&](const Node&, const NodePtr& node) {
+        if (!node->is<kind::Pad>() || !is_stored_product(*node->operands[0])) return node;
+        const auto fill = node->operands.size() > 1 ? known_double(Expr(node->operands[1])) : 0.0;
+        if (fill != 0 || std::signbit(*fill)) return node;
+        Nodes factors = node->operands[0]->operands, operands = node->operands;
+        for (NodePtr& factor : factors) {
+          operands[0] = factor;
+          factor = with_operands(node, operands);
+        }
+        is_changed = true;
+        return make_node(kind::Map{Op::multiply}, node->dtype, node->shape, factors);
+      });
+  return is_changed ? found : outputs;
+}
 
 NodePtr with_fewer_operands(const Node& loop) {
   kind::Loop how = *loop.as<kind::Loop>();

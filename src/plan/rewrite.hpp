@@ -20,6 +20,10 @@ NodePtr settle_scatter(const NodePtr& scatter, bool deterministic);
 /// and cheap maps of numbers, positions and smaller arrays.
 NodePtr with_fewer_operands(const Node& loop);
 
+/// In a loop's step, `roll(a * b)` as `roll(a) * roll(b)`, and so for `pad`. A stencil's gradient
+/// has those, and a stencil kernel shifts only what lies in memory.
+Nodes with_shifts_inside(const Nodes& outputs);
+
 /// The nodes that may take their operation's fast spelling. `order` is topological.
 NodeSet approximate_nodes(const Nodes& order, const NodeSet& outputs, const NodeSet& rounded);
 

@@ -62,6 +62,70 @@ def misfit(count):
     return loss
 
 
+def test_a_wave_s_gradient_moves_under_four_times_the_forward_bytes():
+    shapes, count = [(1024, 1024), (10_000,), (1024, 1024)], 10_000
+    forward = report_of(waves(count), *shapes)
+    whole = report_of(wf.value_and_grad(waves(count)), *shapes)
+    assert traffic(whole) < 4 * traffic(forward)
+    assert whole.workspace_bytes < 1.4e9
+    assert sum(step.runs for step in whole.steps) < 4.2 * count
+    heavy = [step for step in whole.steps if step.runs * step.bytes > traffic(forward) / 20]
+    assert all("run_patch" in step.source and not step.spill_bytes for step in heavy)
+
+
+def waves(count, xp=wf, iterate=wf.iterate):
+    def loss(speed, wavelet, source):
+        def step(state, number):
+            before, u = state
+            near = sum(xp.roll(u, shift, axis) for shift in (1, -1) for axis in (0, 1))
+            after = 2 * u - before + speed * (near - 4 * u) + source * wavelet[number]
+            return (u, after), after[0, xp.arange(8) ** 2 // 2]
+
+        still = xp.zeros_like(speed)
+        traces = iterate(step, (still, still), count, with_number=True, has_records=True)[1]
+        return xp.sum(traces**2)
+
+    return loss
+
+
+@on(*EVERYWHERE)
+@pytest.mark.parametrize("count", [49, 53])
+def test_the_forward_pass_writes_a_wave_s_checkpoints(device, count):
+    def iterate(step, state, count, **_):
+        records = []
+        for number in range(count):
+            state, record = step(state, number)
+            records.append(record)
+        return state, torch.stack(records)
+
+    inputs = [torch.rand(shape).double() / 4 for shape in [(48, 64), count, (48, 64)]]
+    value, found = wf.value_and_grad(waves(count), (0, 1))(*(x.to(device) for x in inputs))
+    expected = waves(count, torch, iterate)(*(x.requires_grad_() for x in inputs))
+    assert_near(value.cpu(), expected, 1e-12)
+    for ours, theirs in zip(found, torch.autograd.grad(expected, inputs[:2]), strict=True):
+        assert_near(ours.cpu(), theirs, 1e-12)
+
+
+@pytest.mark.parametrize(("count", "reverse"), [(36, False), (37, True), (47, False), (47, True)])
+def test_loops_that_write_their_checkpoints_give_the_same_values(count, reverse):
+    def twice(function):
+        def loss(u, rate, kicks):
+            u, first = function(u, rate, kicks)
+            u, second = function(u, rate, first)
+            return (u * u).sum() + (second * second).sum(), (u, first)
+
+        return loss
+
+    inputs = variables("cpu", 4000, 4000, count, dtype=torch.float64)
+    ours, theirs = map(twice, both(damped(True, reverse)))
+    differentiated = wf.value_and_grad(ours, (0, 1, 2), has_aux=True)
+    (value, aux), found = differentiated(*(x.detach() for x in inputs))
+    right, right_aux = theirs(*inputs)
+    expected = right, *right_aux, *torch.autograd.grad(right, inputs)
+    for pair in zip((value, *aux, *found), expected, strict=True):
+        assert_near(*pair, 1e-10)
+
+
 def test_memory_grows_as_the_root_of_the_count():
     def workspace(count):
         shapes = (1024, 1024), (count,), (1024, 1024)
