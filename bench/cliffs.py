@@ -11,6 +11,7 @@ import linear_attentions
 import precision
 import products
 import recurrences
+import simulation
 import warpfuse as wf
 from lattices import star
 from table import LEAST_OF_PEER, Cells, Row, Settings, verdict
@@ -118,5 +119,6 @@ ROWS = [
     ),
     Row("host time of a warm one-kernel `torch.compile` call", warm_call),
     *recurrences.ROWS,
+    simulation.WAVE_GRADIENT,
     *linear_attentions.ROWS,
 ]

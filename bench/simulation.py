@@ -107,6 +107,39 @@ def lattice(*shape: int) -> Workload:
     return Workload("D3Q19 with bounce-back", partial(step, wf), partial(step, torch), arrays)
 
 
+def seismic_misfit(speed: Any, wavelet: Any, source: Any) -> Any:
+    def step(state: Any, force: Any) -> Any:
+        before, u = state
+        near = sum(wf.roll(u, shift, axis) for shift in (1, -1) for axis in (0, 1))
+        after = 2 * u - before + speed * (near - 4 * u) + force * source
+        return (u, after), after[0, wf.arange(64) * len(u) // 64]
+
+    still = wf.zeros_like(speed)
+    return wf.sum(wf.scan(step, (still, still), wavelet)[1] ** 2)
+
+
+def wave_gradient(settings: Settings) -> Cells:
+    """Beside its own forward pass. No peer can keep so many steps."""
+    side, count = (32, 40) if settings.tiny else (1024, 10_000)
+    speed = 0.2 + torch.rand(side, side, device=settings.device) / 100
+    source = torch.zeros_like(speed)
+    source[side // 4, side // 2] = 1
+    inputs = speed, torch.randn(count, device=settings.device), source
+    forward, both = wf.jit(seismic_misfit), wf.jit(wf.value_and_grad(seismic_misfit))
+    torch.testing.assert_close(both(*inputs)[0], forward(*inputs), rtol=1e-3, atol=0)
+    contenders = {"forward": partial(forward, *inputs), "both": partial(both, *inputs)}
+    seconds = race(contenders, settings.timer)
+    ratio, report = seconds["both"] / seconds["forward"], both.explain(*inputs)
+    return {
+        "µs": f"{seconds['both'] * 1e6:.0f}",
+        "Unit": "× forward",
+        "Warpfuse": f"{ratio:.2f}, in {report.workspace_bytes / 1e9:.2f} GB",
+        "Target": "5, in 2 GB",
+        "Holds": verdict(ratio <= 5 and report.workspace_bytes < 2e9),
+    }
+
+
+WAVE_GRADIENT = Row("the gradient of 10,000 wave steps, float32, 1024×1024", wave_gradient)
 CUBE = (512, 512, 512)
 ROWS = [
     each.row()

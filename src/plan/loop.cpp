@@ -364,10 +364,22 @@ std::vector<Step> fills(const Node& loop, const OuterPlan& outer) {
   return steps;
 }
 
+/// Gives more first states their room, and stores their `first` values.
+void add_prefetched_states(const Graph& first, OuterPlan& outer, std::vector<Step>& steps) {
+  Pass pass = dense_pass(first, outer);
+  for (std::size_t i = 0; i < first.inputs.size(); ++i)
+    pass.signature.inputs[i].strides = outer.strides[i];
+  const Plan plan = pass.plan(outer);
+  const std::vector<Address> operands = outer.operands;
+  for (const NodePtr& x : first.outputs | std::views::reverse) {
+    for (std::vector<Address>* arrays : {&outer.operands, &outer.results})
+      arrays->insert(arrays->begin(), outer.task.workspace.scratch(x->size() * itemsize(x->dtype)));
+    outer.strides.insert(outer.strides.begin(), row_major_strides(x->shape));
+  }
+  add_steps(plan, shared_workspace(plan, plan, outer), operands, outer.operands, outer, steps);
+}
+
 Step launched(kind::Loop loop, const Task& task) {
-  Graph step = *loop.step;
-  if (!loop.is_checkpoint()) step.outputs = with_shifts_inside(step.outputs);
-  loop.step = std::make_shared<Graph>(std::move(step));
   const auto [operands, results] = task.opaque_arrays();
   OuterPlan outer{task, task.around.slots, task.families, operands, results};
   const auto add_strides = [&](const Shape& shape, const std::optional<Buffer>& buffer) {
@@ -381,6 +393,13 @@ Step launched(kind::Loop loop, const Task& task) {
   const std::vector<Spec> specs = result_specs(node);
   for (int i = loop.states; i < std::ssize(specs); ++i) add_strides(specs[i].shape, task.result(i));
   LoopCall whole{fills(node, outer)};
+  if (const auto prefetching = with_prefetches(node)) {
+    add_prefetched_states(prefetching->first, outer, whole.steps);
+    loop = prefetching->loop;
+  }
+  Graph step = *loop.step;
+  if (!loop.is_checkpoint()) step.outputs = with_shifts_inside(step.outputs);
+  loop.step = std::make_shared<Graph>(std::move(step));
   std::ranges::move(launches(loop, outer), std::back_inserter(whole.steps));
   leaves_of(whole.steps);  // refuses too many
   return {.call = std::move(whole)};

@@ -24,6 +24,14 @@ def read_twice(xp, w):
     return step
 
 
+def sliced(xp, w):
+    def step(h, x):
+        h = xp.tanh(h / 2 + x[0] @ w)
+        return h, h
+
+    return step
+
+
 def normalized(xp, w):
     def step(h, x):
         h = h + x[0]
@@ -69,6 +77,7 @@ def scattered(xp, w):
 STEPS = {
     recurrent: 1,
     read_twice: 2,
+    sliced: 1,
     normalized: 1,
     earlier_state: 1,
     probed: 1,
@@ -88,9 +97,9 @@ def test_a_step_launches_only_its_own_work(make, target):
     specs = (wf.spec(shape, dtype) for shape in [(256, 1024), (1024, 1024), (1000, 256, 1024)])
     steps = scanning(make).explain(*specs, target=target).steps
     own = STEPS[make]
-    if target == "a100" and make in (recurrent, read_twice, probed_product):
+    if target == "a100":  # cuBLASLt may take a product, whose epilogue is then a launch
         own += sum(step.runs for step in steps if step.family == "library") // 1000
-    assert sum(step.runs for step in steps) <= 1000 * own + 4
+    assert sum(step.runs for step in steps) <= 1000 * own + 5
     assert not any(step.spill_bytes for step in steps)
 
 
@@ -98,7 +107,7 @@ def test_a_step_launches_only_its_own_work(make, target):
 @pytest.mark.parametrize(("count", "axis", "reverse"), [(2, 0, False), (3, 1, True), (23, 0, True)])
 @pytest.mark.parametrize("make", STEPS)
 def test_counters_and_records_that_ride_are_right(device, make, count, axis, reverse):
-    has_product = make in (recurrent, read_twice, probed_product)
+    has_product = make in (recurrent, read_twice, sliced, probed_product)
     dtype = torch.float16 if has_product else torch.float32
     h, w, xs = torch.randn(136, 192), torch.randn(192, 192) / 32, torch.randn(count, 136, 192)
     arrays = [x.to(device, dtype) for x in (h, w, xs.movedim(0, axis))]

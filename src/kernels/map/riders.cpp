@@ -9,8 +9,8 @@
 namespace warpfuse {
 namespace {
 
-/// Each takes as much of an SM as a block of the host does, which may be all of it.
-constexpr std::int64_t most_riding_blocks = 128;
+/// Their blocks take as much of an SM as the host's do, so more would need several waves.
+constexpr std::int64_t most_riding_threads = 1 << 15;
 /// Half of what a launch may pass.
 constexpr std::size_t most_riding_bytes = 16 * 1024;
 
@@ -23,7 +23,7 @@ bool add_rider(const Step& rider, Step& host) {
   Launch& launch = call->launch;
   const std::int64_t blocks =
       round_up(ceil_div(own->riding_threads, launch.threads), launch.cluster);
-  if (blocks > most_riding_blocks || launch.blocks >= 1 << 30 ||
+  if (own->riding_threads > most_riding_threads || launch.blocks >= 1 << 30 ||
       call->arguments.size() + own->arguments.size() > most_riding_bytes) {
     return false;
   }
