@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "support.hpp"
 
@@ -95,8 +96,8 @@ void share_launches(std::vector<Step>& steps, const std::set<int>& written, Fami
     return false;
   };
   // The smallest go first, since a host can no longer ride.
-  std::vector<std::ptrdiff_t> riders;
-  for (std::ptrdiff_t i = 0; i < std::ssize(steps); ++i) riders.push_back(i);
+  std::vector<std::ptrdiff_t> riders(steps.size());
+  std::iota(riders.begin(), riders.end(), 0);
   std::ranges::stable_sort(riders, {}, [&](std::ptrdiff_t i) { return steps[i].bytes; });
   std::vector<bool> rides(steps.size());
   for (const std::ptrdiff_t i : riders) {

@@ -7,12 +7,12 @@
 
 namespace warpfuse {
 
-/// A loop that also carries the slices which its products read, as its first states.
+/// A Loop that also carries the slices which its products read, as its first states.
 struct Prefetching {
   kind::Loop loop;
   Graph first;  // their first values, from the operands of the loop as it was
 };
-std::optional<Prefetching> with_prefetches(const Node& loop);
+std::optional<Prefetching> with_prefetches(const Node& node);
 
 /// The step of another plan, whose slots lie at these addresses of this one.
 Step relocated(Step step, const std::vector<Address>& slots);

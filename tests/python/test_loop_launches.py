@@ -146,6 +146,6 @@ def test_a_stencil_of_a_row_that_is_out_of_range_is_reported(device):
     for at in 3, -1:
         expected = rows[at].roll(1, 0) + rows[at].roll(-1, 1) + rows[at]
         assert_near(smoothed(rows, torch.tensor(at, device=device)), expected, 1e-6)
-    with pytest.raises(wf.Error, match="out of range"):  # noqa: PT012
+    with pytest.raises(wf.Error, match="out of range"):
         smoothed(rows, torch.tensor(5, device=device))
         wf.synchronize()
