@@ -159,9 +159,11 @@ WF_DEVICE float fast_divide_by_shared(float a, float b) {
   return fmaf(a * scale, high, a * scale * (inverse * fmaxf(rest, 0x1p-26F)));
 }
 
-/// a / (1 + e^b). With both sides quartered, no reciprocal that matters is subnormal.
-WF_DEVICE float fast_logistic(float a, float b) {
-  return 0.25F * a * fast_reciprocal(0.25F + fast_exp2(fmaf(b, 1.44269504F, -2.0F)));
+/// a / (1 + e^(b slope + offset)). With both sides quartered, no reciprocal that matters is
+/// subnormal.
+WF_DEVICE float fast_logistic(float a, float b, float slope = 1, float offset = 0) {
+  const float exponent = fmaf(b, slope * 1.44269504F, fmaf(offset, 1.44269504F, -2.0F));
+  return 0.25F * a * fast_reciprocal(0.25F + fast_exp2(exponent));
 }
 
 /// first + x (second + x (...)), by Horner's rule.
@@ -224,12 +226,15 @@ struct RandomBlock {
 /// The fewest with which Philox passes BigCrush. Attention draws for every score, so they count.
 constexpr int dropout_rounds = 7;
 
-/// Philox 4x32.
+/// Philox 4x32. The compiler keeps its words in 64 bits, which adds an instruction to each product,
+/// unless they are `Opaque`. But then it cannot merge equal calls.
+template <bool Opaque = false>
 WF_DEVICE RandomBlock random_block(unsigned long long seed, unsigned long long counter,
                                    unsigned long long number, int rounds = 10) {
   unsigned x = number, y = number >> 32, z = counter, w = counter >> 32;
   unsigned key_low = seed, key_high = seed >> 32;
   WF_UNROLL for (int i = 0; i < rounds; ++i) {
+    if (Opaque && i > 0) x = opaque(x), z = opaque(z);
     const unsigned long long first = 0xD2511F53ULL * x, second = 0xCD9E8D57ULL * z;
     x = static_cast<unsigned>(second >> 32) ^ y ^ key_low;
     z = static_cast<unsigned>(first >> 32) ^ w ^ key_high;
