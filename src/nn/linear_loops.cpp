@@ -19,9 +19,8 @@ namespace {
 
 /// Fewer would not fill a chunk.
 constexpr std::int64_t fewest_tokens = 16;
-/// Up to so many keys, a thread of the recurrence family holds a column of the state, and what two
-/// steps load for it.
-constexpr std::int64_t keys_in_registers = 30, keys_in_registers_by_channel = 22;
+/// With fewer, the whole loop is one kernel with a short step, and products gain little.
+constexpr std::int64_t fewest_keys = 32;
 
 std::int64_t count_of(const Digits& digits) { return shape_of({digits})[0]; }
 
@@ -97,7 +96,7 @@ class TokenLoop {
 
   Nodes results() {
     const bool by_channel = step_.decay.spans(step_.keys);
-    need(count_of(step_.keys) > (by_channel ? keys_in_registers_by_channel : keys_in_registers));
+    need(count_of(step_.keys) >= fewest_keys);
     const Digits& heads = step_.heads;
     Digits key_heads = heads, query_heads = heads;
     while (!key_heads.empty() && !step_.k.spans({key_heads.back()}) &&

@@ -140,8 +140,10 @@ def spelled(seed, dtype, device="cpu", keys=32, length=20):
 
 
 def is_rewritten(function, *arguments):
-    """With `LONG` tokens. A loop whose state is too large for one kernel has a launch for each."""
-    return sum(step.runs for step in steps_of(function, *arguments)) < LONG
+    """With `LONG` tokens. The loop is one kernel with no products, or has a launch for each."""
+    steps = steps_of(function, *arguments)
+    has_products = any(step.family in ("linear attention", "matmul", "library") for step in steps)
+    return has_products and sum(step.runs for step in steps) < LONG
 
 
 def lengthened(arrays, length):
@@ -243,7 +245,7 @@ def test_a_state_that_is_rounded_in_each_step_stays_a_loop():
     assert not is_rewritten(delta_rule(state_type=wf.bfloat16), *token_specs(keys=32))
 
 
-@pytest.mark.parametrize(("keys", "by_channel"), [(16, False), (30, False), (22, True)])
+@pytest.mark.parametrize(("keys", "by_channel"), [(16, False), (31, False), (31, True)])
 def test_a_small_state_stays_one_kernel(keys, by_channel):
     (kernel,) = steps_of(delta_rule(), *token_specs(keys=keys, by_channel=by_channel))
     assert kernel.family == "recurrence"
