@@ -37,12 +37,10 @@ Expr narrow_product(const Expr& a, const Expr& b) {
 class ChunkDecay {
  public:
   ChunkDecay(const std::optional<Expr>& log_decay, const Expr& k)
-      : narrow_(k.dtype()), length_(rows_in(k)) {
+      : wide_(compute_type(k.dtype())), length_(rows_in(k)) {
     if (!log_decay) return;
     log_ = where(*log_decay < least_log_decay, least_log_decay, *log_decay);
     by_channel_ = log_->shape().back() > 1;
-    // A sum's terms have one sign, so rounding them moves a factor by less than 1's last place.
-    terms_ = by_channel_ ? converted(*log_, narrow_) : *log_;
   }
 
   /// Factors for each token's row.
@@ -50,8 +48,7 @@ class ChunkDecay {
   Expr until_end() const { return factors(j_ > i_); }
   /// A wide factor for the state's rows.
   Expr whole(const Expr& v) const {
-    return log_ ? exp(sum(*log_, -2, true)).mT()
-                : ones(with_matrix(batch_of(v), 1, 1), compute_type(narrow_));
+    return log_ ? exp(sum(*log_, -2, true)).mT() : ones(with_matrix(batch_of(v), 1, 1), wide_);
   }
 
   /// The lower triangles of `q @ kᵀ` and, without its diagonal, of `k @ kᵀ`, with the decay between
@@ -66,17 +63,17 @@ class ChunkDecay {
  private:
   /// For each token i, the sum of `terms` over the tokens j that `counts`.
   Expr sums(const Expr& terms, const Expr& counts) const {
-    return by_channel_ ? matmul(converted(counts, narrow_), terms)
+    return by_channel_ ? matmul(converted(counts, wide_), terms)
                        : sum(where(counts, terms.mT(), 0), -1, true);
   }
 
-  Expr factors(const Expr& counts) const { return log_ ? exp(sums(terms_, counts)) : 1; }
+  Expr factors(const Expr& counts) const { return log_ ? exp(sums(*log_, counts)) : 1; }
 
   /// The log decay from token j to a later token i, and else 0. Prefix sums would lose it after a
   /// steep decay, so their large part is made exact.
   Expr between() const {
-    const Expr coarse = stop_gradient(round(terms_ * (1 / exact_grain)) * exact_grain);
-    const Expr high = sums(coarse, j_ <= i_), low = sums(terms_ - coarse, j_ <= i_);
+    const Expr coarse = stop_gradient(round(*log_ * (1 / exact_grain)) * exact_grain);
+    const Expr high = sums(coarse, j_ <= i_), low = sums(*log_ - coarse, j_ <= i_);
     return where(j_ < i_, (high - high.mT()) + (low - low.mT()), 0);
   }
 
@@ -109,12 +106,11 @@ class ChunkDecay {
     return {of_queries, of_keys};
   }
 
-  DType narrow_;
+  DType wide_;
   std::int64_t length_;
   Expr i_ = square_places(length_).first, j_ = square_places(length_).second;
   std::optional<Expr> log_;
   bool by_channel_ = false;
-  Expr terms_ = 0;  // `log_`, as `sums` takes it
 };
 
 /// (I + lower)⁻¹ by forward substitution, row after row. The state has a column in each of its

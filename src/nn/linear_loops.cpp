@@ -47,11 +47,13 @@ bool is_flat_at_zero(const NodePtr& decay) {
   return std::ranges::all_of(order, keeps_ratio) || std::ranges::all_of(order, has_no_slope);
 }
 
-/// Of a factor that is known to lie between 0 and 1.
+/// Of an exponential, or of a factor that is known to lie between 0 and 1.
 Expr log_of_decay(const NodePtr& decay, DType wide) {
+  const Node* source = decay.get();
+  while (is_conversion(*source) && source->dtype == wide) source = source->operands[0].get();
+  if (is_map(*source, Op::exp)) return converted(Expr(source->operands[0]), wide);
   const ValueRange range = value_range(*decay);
   need(range.low >= 0 && range.high <= 1);
-  if (is_map(*decay, Op::exp)) return converted(Expr(decay->operands[0]), wide);
   const Expr factor = converted(Expr(decay), wide);
   constexpr double safely_positive = 0x1p-10;
   if (range.low >= safely_positive) return log(factor);

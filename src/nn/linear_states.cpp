@@ -9,7 +9,7 @@
 namespace warpfuse::nn {
 namespace {
 
-/// A step of a loop with products costs three launches of its own, which so many chunks share.
+/// A step of a loop with products costs launches of its own, which so many chunks share.
 constexpr std::int64_t most_chunks_in_step = 8;
 
 /// [..., chunks, rows, columns] as [steps, chunks of a step, ..., rows, columns].

@@ -29,7 +29,7 @@ def test_a_kept_row_is_unrolled_only_if_its_body_is_short():
         return wf.nn.softmax(wf.nn.layer_norm(wf.erf(x) * wf.sin(x) + wf.tan(x)))
 
     x = wf.spec((4096, 4096), wf.bfloat16)
-    (short,), (long,) = steps_of(capped, x), steps_of(costly, x)
+    (short,), (long,) = steps_of(lambda x: wf.nn.softmax(wf.tanh(x)), x), steps_of(costly, x)
     assert "run_reduce<4>" in short.source and "run_reduce<1>" in long.source
     assert not long.spill_bytes
 

@@ -264,6 +264,21 @@ def test_the_kernels_take_steep_decay_and_resets(device, decay):
     assert not gradients["log_decay"][arrays["log_decay"] == -math.inf].any()
 
 
+@pytest.mark.parametrize("decay", DECAYS[1:])
+@on(*EVERYWHERE)
+def test_the_state_may_grow_as_well_as_decay(device, decay):
+    arrays = drawn(150, decay, True, sizes=(16, 8))
+    # Channels that grow far apart make the delta rule itself amplify any rounding.
+    arrays["log_decay"] = torch.randn_like(arrays["log_decay"]) * (1 if decay == "head" else 0.2)
+    arrays["log_decay"][:, :, 70] = 30
+    arrays["log_decay"][:, :, 71] = -30
+    inputs = [x.to(device, torch.bfloat16 if n in "qkv" else None) for n, x in arrays.items()]
+    named = dict(zip(arrays, inputs, strict=True))
+    expected, _ = token_loop(**{name: x.double() for name, x in named.items()})
+    errors = (wf.linear_attention(**named) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.isfinite().all() and errors.quantile(0.9) < 2**-6
+
+
 @pytest.mark.both_paths
 @on(*KERNELS)
 def test_a_long_sequence_is_swept_in_pieces(device):

@@ -172,7 +172,7 @@ def test_the_kernels_agree(device, seed):
     assert_same_gradients(wf.jit(ours), theirs, arrays)
 
 
-def delta_rule(decay=lambda g: wf.exp(wf.minimum(g, 0)), record=None, state_type=wf.float32):
+def delta_rule(decay=wf.exp, record=None, state_type=wf.float32):
     def function(q, k, v, g, beta):
         def step(state, token):
             q, k, v, g, beta = (x.astype(state_type) for x in token)
@@ -201,7 +201,7 @@ def costs(function, *arguments):
 @pytest.mark.parametrize("by_channel", [False, True])
 def test_the_loop_costs_what_the_function_does_in_both_passes(by_channel):
     def direct(q, k, v, g, beta):
-        return wf.linear_attention(q, k, v, wf.minimum(g, 0), beta, scale=0.125)
+        return wf.linear_attention(q, k, v, g, beta, scale=0.125)
 
     def gradient(function):
         return wf.grad(lambda *xs: wf.sum(function(*xs[:5]) * xs[5]), argnums=(0, 1, 2, 3, 4))
@@ -226,14 +226,12 @@ def test_products_round_nothing_unless_tokens_and_records_are_bfloat16(dtype, re
 @pytest.mark.parametrize(
     "decay",
     [
-        wf.exp,
         lambda g: g,
         wf.tanh,
         lambda g: 2 * wf.nn.sigmoid(g),
-        lambda g: wf.exp(wf.minimum(g, 0.5)),
         lambda g: -wf.nn.sigmoid(g),
         lambda g: 1 / wf.nn.sigmoid(g),
-        lambda g: wf.exp(-wf.where(g * -1 > 0, g, 0)),
+        lambda g: 1 - wf.where(g * -1 > 0, g, 0),
         lambda g: wf.clip(g, 0, 1),  # it has a slope at 0
     ],
 )
