@@ -10,12 +10,13 @@ import warpfuse as wf
 from gradient_checks import KERNELS, on, steps_of
 
 
+def capped(x):
+    return wf.nn.softmax(30 * wf.tanh(x / 30))
+
+
 @on(*KERNELS)
 @pytest.mark.parametrize("columns", [96, 4096, 40000])
 def test_a_costly_value_is_kept_from_one_pass_to_the_next(device, columns):
-    def capped(x):
-        return wf.nn.softmax(30 * wf.tanh(x / 30))
-
     x = (10 * torch.randn(5, columns)).bfloat16()
     (step,) = steps_of(capped, x)
     assert step.source.count("fast_tanh") == 1
@@ -29,8 +30,8 @@ def test_a_kept_row_is_unrolled_only_if_its_body_is_short():
         return wf.nn.softmax(wf.nn.layer_norm(wf.erf(x) * wf.sin(x) + wf.tan(x)))
 
     x = wf.spec((4096, 4096), wf.bfloat16)
-    (short,), (long,) = steps_of(lambda x: wf.nn.softmax(wf.tanh(x)), x), steps_of(costly, x)
-    assert "run_reduce<4>" in short.source and "run_reduce<1>" in long.source
+    (short,), (long,) = steps_of(capped, x), steps_of(costly, x)
+    assert "run_reduce<2>" in short.source and "run_reduce<1>" in long.source
     assert not long.spill_bytes
 
 

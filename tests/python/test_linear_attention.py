@@ -267,9 +267,9 @@ def test_the_kernels_take_steep_decay_and_resets(device, decay):
 @pytest.mark.parametrize("decay", DECAYS[1:])
 @on(*EVERYWHERE)
 def test_the_state_may_grow_as_well_as_decay(device, decay):
-    arrays = drawn(150, decay, True, sizes=(16, 8))
-    # Channels that grow far apart make the delta rule itself amplify any rounding.
-    arrays["log_decay"] = torch.randn_like(arrays["log_decay"]) * (1 if decay == "head" else 0.2)
+    """Channels that grow apart would make the delta rule itself amplify any rounding."""
+    arrays = drawn(150, decay, decay == "head", sizes=(16, 8))
+    arrays["log_decay"] = torch.randn_like(arrays["log_decay"])
     arrays["log_decay"][:, :, 70] = 30
     arrays["log_decay"][:, :, 71] = -30
     inputs = [x.to(device, torch.bfloat16 if n in "qkv" else None) for n, x in arrays.items()]
