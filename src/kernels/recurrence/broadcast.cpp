@@ -39,21 +39,6 @@ std::vector<ValueId> common_values(const Body& body) {
   return found;
 }
 
-/// One prefetch for each sector of those loads whose places need no data.
-void print_prefetch(Source& source, std::string_view name, const std::vector<ValueId>& values) {
-  Code code(source);
-  std::set<std::tuple<Address, Strides, std::int64_t>> sectors;
-  for (const ValueId id : values) {
-    const Value& value = source.body.values[id];
-    if (!value.is<value::Load>() || !value.operands.empty() || source.body.per_row(id)) continue;
-    const Access& access = *value.access();
-    const std::int64_t sector = access.index.offset * itemsize(access.dtype) / 32;
-    if (sectors.emplace(access.array, access.index.strides, sector).second)
-      code.line(fmt::format("prefetch_to_l2({});", code.address(id)));
-  }
-  source.function(fmt::format("void {}(const At& at)", name), code);
-}
-
 Step broadcast_step(const LoopThread& thread, int threads, int depth) {
   const Body& body = thread.body;
   const auto vectors = static_cast<int>(ceil_div(std::ssize(thread.common), 4));

@@ -13,6 +13,8 @@ constexpr int block_threads = 128;
 constexpr int max_states = 4;
 /// Fewer steps take about as long as a launch does.
 constexpr int min_count = 512;
+/// About so many are on an SM at once.
+constexpr int resident_tiles = 6;
 
 /// A step without the terms that hold no state, in float64.
 struct LinearPart {
@@ -48,6 +50,10 @@ std::optional<LinearPart> linear_part(LoopThread& thread) {
     const auto as_factor = [&](int i) {
       operands[i] = add(value::Apply{Op::convert}, {value.operands[i]});
     };
+    if (apply->op == Op::add && std::ranges::count(operands, zero) == 1) {
+      parts[id] = operands[operands[0] == zero ? 1 : 0];
+      continue;
+    }
     switch (apply->op) {
       case Op::negative:
       case Op::add:
@@ -92,10 +98,13 @@ struct Tiling {
   int lanes = 1;                       // the packs of a block
   std::int64_t groups = 0, tiles = 0;  // across the packs, and along time
   bool looks_back = false;
+  int sector_steps = 0;   // of one pack, in the array that has the fewest
+  std::int64_t lead = 1;  // the tiles of a sequence that are under way at once
 
   Tiling(const LoopThread& thread, const Gpu& gpu) {
     depth = power_of_two_within(
         std::clamp(48 / std::max(thread.registers_for(thread.loads, 1), 1), 1, 16));
+    sector_steps = depth;
     // Where packs lie side by side in memory, neighbouring threads share a sector.
     const Body& body = thread.body;
     const std::int64_t packs = thread.blocks_of_state();
@@ -103,11 +112,15 @@ struct Tiling {
       const Access& access = *body.values[id].access();
       if (std::abs(access.index.strides[body.inner]) < std::abs(access.index.strides.back()))
         lanes = std::max(lanes, 32 / itemsize(access.dtype));
+      const std::int64_t step_bytes =
+          std::abs(access.index.strides.back()) * itemsize(access.dtype);
+      if (step_bytes * sector_steps > 32) sector_steps = static_cast<int>(ceil_div(32, step_bytes));
     }
     while (lanes >= 2 * packs) lanes /= 2;
     groups = ceil_div(packs, lanes);
     tiles = ceil_div(thread.count(), batches() * depth);
-    looks_back = groups < 2 * gpu.sm_count && tiles > 4;
+    looks_back = groups < 4 * gpu.sm_count && tiles > 4;
+    if (looks_back) lead = std::min(ceil_div(resident_tiles * gpu.sm_count, groups), tiles - 1);
   }
 
   int batches() const { return block_threads / lanes; }
@@ -132,6 +145,9 @@ std::vector<Step> scan_steps(const LoopThread& thread, const LinearPart& linear,
   source.flag("keeps_nan", linear.keeps_nan);
   source.constant("states", states);
   source.constant("lanes", tiling.lanes);
+  source.constant("sector_steps", tiling.sector_steps);
+  source.arguments.number("lead", int32, tiling.lead);
+  print_prefetch(source, "prefetch_own", thread.loads);
   print_linear(source, thread, linear);
   const auto step_for = [&](Source printed, std::string_view run, std::int64_t blocks) {
     KernelCall call = printed.finish("parallel_scan", run, block_threads);
@@ -165,15 +181,15 @@ std::optional<Choice> parallel_scan_choice(LoopThread thread, const Task& task) 
   if (!linear) return {};
   const Tiling tiling(thread, task.gpu);
   // A block's scan composes ten maps, one after another. Work in float64 counts twice.
-  const int composing = (tiling.looks_back ? 20 : 10) * (states + 1) * (3 * states * states + 10);
-  const double instructions =
-      thread.work + 2 * (states + 2) * thread.serial_work + 2.0 * composing / tiling.depth;
+  const int composing = (tiling.looks_back ? 20 : 10) * (states + 1) * (3 * states * states + 2);
+  const double instructions = thread.work + 2 * states * (states + 2) +
+                              (states + 1) * thread.serial_work + 2.0 * composing / tiling.depth;
   const double tile_clocks = 1000 + 2 * instructions * tiling.depth;
-  // An SM holds about six tiles, and looking back doubles the time for which it holds each.
-  const std::int64_t turns = tiling.looks_back
-                                 ? 2 * ceil_div(tiling.groups * tiling.tiles, 6 * task.gpu.sm_count)
-                                 : tiling.tiles;
-  const double clocks = thread.throughput_clocks(instructions, task.gpu) +
+  // Looking back doubles the time for which an SM holds a tile.
+  const std::int64_t turns = tiling.looks_back ? 2 * ceil_div(tiling.groups * tiling.tiles,
+                                                              resident_tiles * task.gpu.sm_count)
+                                               : tiling.tiles;
+  const double clocks = thread.throughput_clocks(instructions, task.gpu, tiling.lanes == 1) +
                         static_cast<double>(turns) * tile_clocks +
                         (tiling.looks_back ? launch_clocks : 0);
   return Choice{clocks, [thread = std::move(thread), linear = *linear, tiling, &task] {

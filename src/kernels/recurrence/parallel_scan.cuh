@@ -32,11 +32,12 @@ struct AffineMap {
 
   /// `M x + y`, or NaN if so much cancels that float64's spare bits may not cover it.
   WF_DEVICE Vector times(const Vector& x, Vector y = {}) const {
-    double terms = 0, size = 0;
+    double terms = -0.0, size = -0.0;  // the zero that takes no addition
     WF_UNROLL for (int i = 0; i < Size; ++i) {
       WF_UNROLL for (int j = 0; j < Size; ++j) {
+        // Two terms cancel only if they are alike.
+        terms += fabs(Size == 1 ? y[i] : columns[j][i] * x[j]);
         y[i] = fma(columns[j][i], x[j], y[i]);
-        terms += fabs(columns[j][i] * x[j]);
       }
       size += fabs(x[i]) + fabs(y[i]);
     }
@@ -47,7 +48,11 @@ struct AffineMap {
 
   WF_DEVICE AffineMap after(const AffineMap& earlier) const {
     AffineMap both;
-    WF_UNROLL for (int j = 0; j < Size; ++j) both.columns[j] = times(earlier.columns[j]);
+    if constexpr (Size == 1) {
+      both.columns[0][0] = columns[0][0] * earlier.columns[0][0];
+    } else {
+      WF_UNROLL for (int j = 0; j < Size; ++j) both.columns[j] = times(earlier.columns[j]);
+    }
     both.shift = (*this)(earlier.shift);
     return both;
   }
@@ -80,11 +85,13 @@ struct AffineMap {
 
 /// `linear` gives a step's M times a vector. If the body `keeps_nan`, states that are all NaN stay
 /// so. Neighbouring threads have `lanes` different packs, and then the next batch of the same ones.
+/// A sector holds `sector_steps` of a pack's, and `prefetch_own` runs `lead` tiles ahead.
 /// To look back, it also has `radix_bits`, `groups`, `tiles`, and `words` of `maps`, with `nodes`
 /// for each pack.
 template <class Body>
 concept ScanBody = RecurrenceBody<Body> && requires(const Body& body) {
-  needs(&Body::linear, body.states, body.keeps_nan, body.lanes);
+  needs(&Body::linear, body.states, body.keeps_nan, body.lanes, body.sector_steps, body.lead,
+        &Body::prefetch_own);
 };
 
 template <ScanBody Body>
@@ -114,43 +121,43 @@ struct ParallelScan {
     return states;
   }
 
-  /// Calls `use(length)`, with a constant for the usual one, so that whole batches have no tests.
-  WF_DEVICE void with_length(Index first, auto use) const {
-    if (const int length = steps.length(first); length == depth) {
-      use(typename Steps<Body>::Whole{});
-    } else if (length > 0) {
-      use(length);
+  /// Sends a later tile to L2, which keeps the bus busy while blocks compute and wait.
+  WF_DEVICE void prefetch(Index first) const {
+    const Index distance = Index{body.lead} * tile;
+    if (body.count - first - depth < distance) return;
+    WF_UNROLL for (int i = 0; i < depth; i += lanes * Body::sector_steps) {
+      const int step = i + lane * Body::sector_steps;
+      if (step < depth) body.prefetch_own(steps.in_turn(first + distance, step, false));
     }
   }
 
-  /// Loads the batch too.
-  WF_DEVICE Map map_of_batch(Index first, auto& batch) const {
+  WF_DEVICE Map map_of_batch(Index first, const auto& batch) const {
     Map map = Map::identity();
-    with_length(first, [&](auto length) {
-      batch = steps.load(first, entry, length);
-      steps.take(first, batch, entry, length, [&](const auto& at, const auto& loaded, auto&...) {
-        WF_UNROLL for (Vector& column : map.columns) column =
-            body.linear(at, loaded, entry, column);
-        map.shift = body.linear(at, loaded, entry, map.shift);
-        Row from_zero = entry;
-        body.advance(at, loaded, row_of({}), from_zero);
-        WF_UNROLL for (int i = 0; i < Body::states; ++i) map.shift[i] += states_of(from_zero)[i];
-      });
-    });
+    const auto compose = [&](const auto& at, const auto& loaded, auto&...) {
+      WF_UNROLL for (int i = 0; i < Body::states; ++i) map.columns[i] =
+          body.linear(at, loaded, entry, map.columns[i]);
+      map.shift = body.linear(at, loaded, entry, map.shift);
+      Row from_zero = entry;
+      body.advance(at, loaded, row_of({}), from_zero);
+      WF_UNROLL for (int i = 0; i < Body::states; ++i) map.shift[i] += states_of(from_zero)[i];
+    };
+    steps.take(first, batch, entry, typename Steps<Body>::Whole{}, compose);
     return map;
   }
 
   struct Scanned {
     Map earlier, all;
   };
-  /// Over the block's threads that have this pack.
-  WF_DEVICE Scanned scan(Map own) const {
-    WF_UNROLL for (int distance = lanes; distance < warp_size; distance *= 2) {
-      const Map lower = own.of_lower_lane(distance);
-      if (lane_index() >= distance) own = own.after(lower);
+  /// Over the block's threads that have this pack. From the place `used` on, maps are the identity.
+  WF_DEVICE Scanned scan(Map own, int used = batches) const {
+    const int own_warp = warp_index();  // a shuffle, which all lanes must join
+    if (used == batches || own_warp * (warp_size / lanes) < used) {
+      WF_UNROLL for (int distance = lanes; distance < warp_size; distance *= 2) {
+        const Map lower = own.of_lower_lane(distance);
+        if (lane_index() >= distance) own = own.after(lower);
+      }
     }
     Map* of_warps = reinterpret_cast<Map*>(shared_memory()) + lane;
-    const int own_warp = warp_index();  // a shuffle, which all lanes must join
     sync_block();
     if (lane_index() >= warp_size - lanes) write(of_warps + own_warp * lanes, own);
     sync_block();
@@ -209,7 +216,7 @@ struct ParallelScan {
         back -= digits & last;
       own = Map::awaited(node(level, (to >> level * bits) - back)).after(own);
     }
-    return scan(own).all;
+    return scan(own, count).all;
   }
 
   /// Publishes all the nodes that end with this tile, before it waits for any other.
@@ -247,14 +254,17 @@ struct ParallelScan {
   /// `before(map)` gives the states at which the tile starts. Returns the tile's map.
   WF_DEVICE Map take_tile(Index start, auto before) const {
     const Index first = start + place * depth;
-    typename Steps<Body>::Batch batch;
-    const Scanned maps = scan(map_of_batch(first, batch));
-    const Row row = row_of(across(maps.earlier, before(maps.all), start, first));
-    with_length(first, [&](auto length) {
-      if (!steps.exists) return;
-      const Row last = steps.apply(first, batch, row, length);
-      if (first + length == body.count) body.leave(steps.at, last);
-    });
+    prefetch(first);
+    // No step follows a batch that is not whole, so any map will do for it. With no branch here,
+    // the real steps reuse what the map has computed.
+    const Index whole = minimum(first, (body.count / depth - 1) * depth);
+    const auto batch = steps.load(whole, entry);
+    const Scanned maps = scan(map_of_batch(whole, batch));
+    const Vector states = before(maps.all);
+    if (!steps.exists || first >= body.count) return maps.all;
+    Row row = row_of(across(maps.earlier, states, start, first));
+    if (first == whole) row = steps.apply(whole, batch, row);
+    if (body.count - first <= depth) steps.finish(first == whole ? body.count : first, row);
     return maps.all;
   }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <ranges>
+#include <set>
 
 #include "support.hpp"
 
@@ -102,10 +103,16 @@ int LoopThread::registers_for(const std::vector<ValueId>& values, int pack_size)
   return total;
 }
 
-double LoopThread::throughput_clocks(double instructions, const Gpu& gpu) const {
+double LoopThread::throughput_clocks(double instructions, const Gpu& gpu, bool along_time) const {
+  const Strides& strides = body.values[body.main].access()->index.strides;
+  const bool steps_are_closer =
+      body.axes[body.inner].length == 1 ||
+      (strides.back() != 0 && std::abs(strides.back()) < std::abs(strides[body.inner]));
+  // Across the grain, a warp moves lone sectors, which reach 0.6 of the bus's speed.
+  const double bytes =
+      static_cast<double>(body.bytes()) / (steps_are_closer == along_time ? 1 : 0.6);
   const auto points = static_cast<double>(body.points(body.all_axes()));
-  return launch_clocks + memory_clocks(static_cast<double>(body.bytes())) +
-         arithmetic_clocks(instructions * points, gpu);
+  return launch_clocks + memory_clocks(bytes) + arithmetic_clocks(instructions * points, gpu);
 }
 
 Source LoopThread::source(int pack_size, int depth, int threads) const {
@@ -145,6 +152,20 @@ void print_visitor(Source& source, std::string_view name, const std::vector<Valu
     each.line_for(id,
                   fmt::format("visit(row.v{}{});", id, source.body.varies(id) ? "[element]" : ""));
   source.function(fmt::format("void {}(Row& row, auto visit)", name), each);
+}
+
+void print_prefetch(Source& source, std::string_view name, const std::vector<ValueId>& values) {
+  Code code(source);
+  std::set<std::tuple<Address, Strides, std::int64_t>> sectors;
+  for (const ValueId id : values) {
+    const Value& value = source.body.values[id];
+    if (!value.is<value::Load>() || !value.operands.empty() || source.body.per_row(id)) continue;
+    const Access& access = *value.access();
+    const std::int64_t sector = access.index.offset * itemsize(access.dtype) / 32;
+    if (sectors.emplace(access.array, access.index.strides, sector).second)
+      code.line(fmt::format("prefetch_to_l2({});", code.address(id)));
+  }
+  source.function(fmt::format("void {}(const At& at)", name), code);
 }
 
 Code LoopThread::step_code(Source& source) const {

@@ -26,7 +26,8 @@ struct LoopThread {
   std::int64_t blocks_of_state() const { return body.points(~body.reduced_axes()); }
   int registers_for(const std::vector<ValueId>& values, int pack_size) const;
   /// The clocks that the whole GPU needs for its bytes, and for so many instructions a step.
-  double throughput_clocks(double instructions, const Gpu& gpu) const;
+  /// A warp's threads lie along the packs, or else `along_time`.
+  double throughput_clocks(double instructions, const Gpu& gpu, bool along_time = false) const;
 
   /// All that `RecurrenceBody` in steps.cuh asks for.
   Source source(int pack_size, int depth, int threads) const;
@@ -36,6 +37,8 @@ struct LoopThread {
 
 /// A function of this name that visits these values of a `Row`, one by one.
 void print_visitor(Source& source, std::string_view name, const std::vector<ValueId>& values);
+/// And one that prefetches each sector of those loads whose places need no data.
+void print_prefetch(Source& source, std::string_view name, const std::vector<ValueId>& values);
 
 /// None unless a row of packs has many values in common. See broadcast.cuh.
 std::optional<Choice> broadcast_choice(const LoopThread& plain, const Gpu& gpu);
