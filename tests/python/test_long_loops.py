@@ -188,3 +188,24 @@ def test_one_long_sequence_is_read_once_and_nothing_spills(target, step, states)
     assert sum(step.bytes for step in report.steps) // 2**26 == 3
     assert report.workspace_bytes < 2**20
     assert not any(step.spill_bytes for step in report.steps)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "expected"),
+    [
+        ((8, 4096, 2560), 1, ["run_relay"]),
+        ((8, 2560, 4096), 2, ["run_parallel_scan"]),
+        ((1, 65536, 512), 1, LOOK_BACK),
+    ],
+)
+def test_with_many_sequences_a_warp_lies_along_memory(shape, axis, expected):
+    def program(x, g):
+        def step(h, row):
+            h = wf.exp(wf.astype(row[1], wf.float32)) * h + row[0]
+            return h, wf.astype(h, x.dtype)
+
+        start = wf.zeros(shape[:axis] + shape[axis + 1 :], dtype=wf.float32)
+        return wf.scan(step, start, (x, g), axis)[1]
+
+    steps = wf.jit(program).explain(*[wf.spec(shape, wf.bfloat16)] * 2, target="h200").steps
+    assert [re.search(r"wf::(\w+)\(arguments\)", step.source)[1] for step in steps] == expected
