@@ -39,17 +39,7 @@ def shapes_of(step, batch, count, channels, size):
     return [(channels, size), (batch, channels, size)], [wide, second, narrow, narrow]
 
 
-@on(*KERNELS)
-@pytest.mark.parametrize(
-    ("step", "sizes", "dtype", "reverse"),
-    [
-        (selective, (48, 141, 256, 16), torch.bfloat16, False),
-        (selective, (110, 64, 150, 8), torch.float16, True),
-        (selective, (9, 3, 60, 5), torch.float32, False),
-        (matrix_state, (2, 70, 64, 48), torch.bfloat16, True),
-    ],
-)
-def test_against_the_plain_loop(device, step, sizes, dtype, reverse):
+def check(device, step, sizes, dtype, reverse):
     fixed, streams = shapes_of(step, *sizes)
     a, h = -torch.rand(fixed[0]), torch.randn(fixed[1])
     xs = [torch.randn(shape).to(dtype) for shape in streams]
@@ -67,6 +57,29 @@ def test_against_the_plain_loop(device, step, sizes, dtype, reverse):
     )
     assert_near(last.cpu(), right_last, 2e-6)
     assert_near(ys.cpu(), right, max(torch.finfo(dtype).eps, 2e-6))
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize(
+    ("step", "sizes", "dtype", "reverse"),
+    [
+        (selective, (48, 141, 256, 16), torch.bfloat16, False),
+        (selective, (110, 64, 150, 8), torch.float16, True),
+        (selective, (9, 3, 60, 5), torch.float32, False),
+        (matrix_state, (2, 70, 64, 48), torch.bfloat16, True),
+    ],
+)
+def test_against_the_plain_loop(device, step, sizes, dtype, reverse):
+    check(device, step, sizes, dtype, reverse)
+
+
+@on(*KERNELS)
+@pytest.mark.parametrize(("count", "reverse"), [(256, False), (263, True), (514, False)])
+def test_with_few_blocks_two_warps_take_turns(device, count, reverse):
+    sizes = (2, count, 256, 16)
+    (kernel,) = steps_of(scanner(selective, wf.bfloat16), *specs_of(selective, *sizes))
+    assert "legs = 2" in kernel.source
+    check(device, selective, sizes, torch.bfloat16, reverse)
 
 
 def specs_of(step, *sizes, dtype=wf.bfloat16):

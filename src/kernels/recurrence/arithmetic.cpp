@@ -11,10 +11,6 @@ namespace {
 
 constexpr int single_bits = std::numeric_limits<float>::digits;
 
-bool applies(const Value& value, Op op) {
-  return value.is<value::Apply>() && value.as<value::Apply>()->op == op && value.dtype == float32;
-}
-
 /// At most so many of a value's bits are significant.
 int significant_bits(const Body& body, ValueId id, int depth = 2) {
   const Value& value = body.values[id];
@@ -60,6 +56,10 @@ std::vector<ValueId> decays(const Body& body) {
 }
 
 }  // namespace
+
+bool applies(const Value& value, Op op) {
+  return value.is<value::Apply>() && value.as<value::Apply>()->op == op && value.dtype == float32;
+}
 
 std::vector<bool> needs_state(const Body& body) {
   std::vector<bool> found;

@@ -4,6 +4,9 @@
 
 namespace warpfuse {
 
+/// Whether it is this operation, in float32.
+bool applies(const Value& value, Op op);
+
 /// For each value, whether it comes of a state.
 std::vector<bool> needs_state(const Body& body);
 

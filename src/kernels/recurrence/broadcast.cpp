@@ -15,6 +15,8 @@ constexpr int max_common_bytes = 64 * 1024;
 constexpr int batch_work = 1536;
 /// Steps by which L2 is ahead, at least.
 constexpr int min_lead = 32;
+/// With fewer exponentials in a step, a relay gains less than its baton costs.
+constexpr int min_early = 8;
 
 /// The values that come of loads, need no state and do not vary along a row of packs, if something
 /// else than such a value reads them.
@@ -39,14 +41,42 @@ std::vector<ValueId> common_values(const Body& body) {
   return found;
 }
 
-Step broadcast_step(const LoopThread& thread, int threads, int depth) {
+/// The exponentials that need neither a state nor a common value.
+std::vector<ValueId> early_values(const LoopThread& thread) {
+  const Body& body = thread.body;
+  std::vector<bool> is_late = needs_state(body);
+  for (ValueId id = 0; id < std::ssize(is_late); ++id) {
+    is_late[id] =
+        is_late[id] || std::ranges::binary_search(thread.common, id) ||
+        std::ranges::any_of(body.values[id].operands, [&](ValueId x) { return is_late[x]; });
+  }
+  std::vector<ValueId> found = body.needed_for(thread.next, [&](ValueId id) {
+    return body.per_row(id) || std::ranges::binary_search(thread.common, id);
+  });
+  std::erase_if(found, [&](ValueId id) {
+    return is_late[id] || body.per_row(id) || !applies(body.values[id], Op::exp);
+  });
+  return found;
+}
+
+struct BroadcastSchedule {
+  int packs = 128;  // of a block: four warps have a scheduler each, and stage a long tile
+  int depth = 1;
+  std::vector<ValueId> early;  // none unless it is a relay
+
+  int legs() const { return early.empty() ? 1 : 2; }
+};
+
+Step broadcast_step(const LoopThread& thread, const BroadcastSchedule& schedule) {
+  const int packs = schedule.packs, depth = schedule.depth, threads = packs * schedule.legs();
   const Body& body = thread.body;
   const auto vectors = static_cast<int>(ceil_div(std::ssize(thread.common), 4));
   const std::int64_t row_packs = body.axes[body.inner].length;
-  const std::int64_t row_blocks = ceil_div(row_packs, threads);
+  const std::int64_t row_blocks = ceil_div(row_packs, packs);
   Source source = thread.source(1, depth, threads);
   source.resident_blocks = 1;
   source.constant("common_vectors", vectors);
+  source.constant("legs", schedule.legs());
   source.constant("lead", std::max(min_lead, 3 * depth));
   source.arguments.number("row_packs", source.packing.index, row_packs);
   source.arguments.divider("row_blocks", int32, row_blocks);
@@ -54,9 +84,18 @@ Step broadcast_step(const LoopThread& thread, int threads, int depth) {
   print_prefetch(source, "prefetch_common",
                  body.needed_for(thread.common, [](ValueId) { return false; }));
   print_prefetch(source, "prefetch_own", thread.loads);
+  Code early = thread.step_code(source);
+  early.load_for(schedule.early);
+  for (const ValueId id : schedule.early)
+    early.line_for(id, fmt::format("visit({});", early.use(id)));
+  source.function("void each_early(const At& at, const Loaded0& in, const Row& row, auto visit)",
+                  early);
+
+  const int baton_bytes =
+      schedule.legs() > 1 ? packs * 4 * thread.registers_for(thread.states, 1) : 0;
   KernelCall call = source.finish("broadcast", "run_broadcast", threads);
   call.launch = {thread.blocks_of_state() / row_packs * row_blocks, threads, 1,
-                 threads * vectors * vector_bytes};
+                 threads * vectors * vector_bytes + baton_bytes};
   Step step = step_of(body, "recurrence");
   step.call = std::move(call);
   return step;
@@ -74,19 +113,32 @@ std::optional<Choice> broadcast_choice(const LoopThread& plain, const Gpu& gpu) 
   const int loaded = thread.registers_for(thread.loads, 1);
   if (held + 2 * loaded > register_budget) return {};
 
-  // Four warps have a scheduler each, and stage a long tile, which is a rare wait.
-  int threads = 128;
-  const auto padded = [&] { return round_up(row_packs, threads); };
-  while (threads > 32 && (threads * step_bytes > max_common_bytes || 4 * padded() > 5 * row_packs))
-    threads /= 2;
-  const int depth = power_of_two_within(
-      std::clamp(std::min(batch_work / thread.work, (register_budget - held) / (2 * loaded + 1)), 1,
-                 static_cast<int>(std::min<std::int64_t>(thread.count(), 16))));
+  BroadcastSchedule schedule;
+  int& packs = schedule.packs;
+  const auto padded = [&] { return round_up(row_packs, packs); };
+  while (packs > 32 && (packs * step_bytes > max_common_bytes || 4 * padded() > 5 * row_packs))
+    packs /= 2;
+  const auto fitting = [&](int step_registers, std::int64_t count) {
+    return power_of_two_within(
+        std::clamp(std::min(batch_work / thread.work, (register_budget - held) / step_registers), 1,
+                   static_cast<int>(std::min<std::int64_t>(count, 16))));
+  };
+  schedule.depth = fitting(2 * loaded + 1, thread.count());
+
+  std::vector<ValueId> early = early_values(thread);
+  const int early_registers = thread.registers_for(early, 1);
+  const bool is_one_warp_each = packs == 128 && thread.blocks_of_state() <= packs * gpu.sm_count;
+  if (is_one_warp_each && padded() == row_packs && early_registers >= min_early &&
+      thread.count() >= 2 * packs && packs * (2 * step_bytes + 4 * held) <= max_common_bytes) {
+    if (const int depth = fitting(2 * loaded + early_registers, thread.count()); depth >= 4)
+      schedule = {packs, depth, std::move(early)};
+  }
   const double waste = static_cast<double>(padded()) / static_cast<double>(row_packs);
-  const double clocks = thread.throughput_clocks(waste * (thread.work + 1), gpu) +
-                        static_cast<double>(thread.count()) * (2 * thread.work + 2);
-  return Choice{clocks, [thread = std::move(thread), threads, depth] {
-                  return std::vector{broadcast_step(thread, threads, depth)};
+  const double clocks =
+      thread.throughput_clocks(waste * (thread.work + 1), gpu) +
+      static_cast<double>(thread.count()) * (2 * thread.work + 2) / schedule.legs();
+  return Choice{clocks, [thread = std::move(thread), schedule] {
+                  return std::vector{broadcast_step(thread, schedule)};
                 }};
 }
 

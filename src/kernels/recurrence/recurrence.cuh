@@ -38,11 +38,7 @@ WF_DEVICE void run_relay(const Body& body) {
   auto row = body.enter(steps.at);
 
   const auto with_baton = [&](auto& row, auto move) {
-    char* place = shared_memory();
-    body.each_state(row, [&]<class T>(T& state) {
-      move(state, reinterpret_cast<T*>(place) + lane_index());
-      place += warp_size * sizeof(T);
-    });
+    steps.with_baton(row, shared_memory(), warp_size, lane_index(), move);
   };
   // A barrier's number must be a constant, or the block would reserve all sixteen.
   const auto for_own_leg = [&](auto use) {

@@ -113,6 +113,14 @@ struct Steps {
     return take(first, batch, row, length, [&](auto&&... all) { body.advance(all...); });
   }
 
+  /// Visits each state with its word of a relay's *baton*, which `width` packs share.
+  WF_DEVICE void with_baton(Row& row, char* baton, int width, int own, auto move) const {
+    body.each_state(row, [&]<class T>(T& state) {
+      move(state, reinterpret_cast<T*>(baton) + own);
+      baton += width * sizeof(T);
+    });
+  }
+
   /// Takes the steps that fill no batch, and stores the last states.
   WF_DEVICE void finish(Index first, Row row) const {
     if (!exists) return;
