@@ -48,14 +48,17 @@ def check(device, step, sizes, dtype, reverse):
     arguments = [x.to(device) for x in (a, h, *xs)]
     assert skeletons(ours, *arguments) == ["run_broadcast"]
     last, ys = ours(*arguments)
-    right_last, right = plain_scan(
-        lambda h, row: step(torch, a.double(), h, row),
-        h.double(),
-        [x.double() for x in xs],
-        1,
-        reverse,
-    )
-    assert_near(last.cpu(), right_last, 2e-6)
+
+    def plain(*to):
+        rates, first, *rows = (x.to(*to) for x in (a, h, *xs))
+        return plain_scan(lambda h, row: step(torch, rates, h, row), first, rows, 1, reverse)
+
+    right_last, right = plain(torch.float64)
+    # A GPU's exponential is biased, which adds up over a slow decay in any float32 loop.
+    usual = (
+        plain(device, torch.float32)[0].cpu() - right_last
+    ).abs().max() / right_last.abs().max()
+    assert_near(last.cpu(), right_last, max(2e-6, 1.5 * usual.item()))
     assert_near(ys.cpu(), right, max(torch.finfo(dtype).eps, 2e-6))
 
 

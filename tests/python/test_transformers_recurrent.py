@@ -28,6 +28,7 @@ MODELS = {
     },
     "mamba2": {"num_heads": 4, "head_dim": 8, "n_groups": 2, "state_size": 4, "chunk_size": 8},
 }
+CACHES = ("cache", "cache_params", "past_key_values")  # by the model and the release
 each_model = pytest.mark.parametrize("name", MODELS)
 
 
@@ -67,10 +68,10 @@ def test_prefill_and_cached_decoding(name, device, monkeypatch):
     model, ids = tiny(name, device).eval(), torch.randint(50, (2, 27), device=device)
 
     def run():
-        cache, logits = None, []
+        cache, logits = {}, []
         for part in ids.split([20, 1, 1, 5], 1):
-            result = model(part, cache=cache, use_cache=True)
-            cache = result.cache
+            result = model(part, **cache, use_cache=True)
+            cache = {key: result[key] for key in CACHES if key in result}
             logits.append(result.logits)
         assert_near(torch.cat(logits, 1), model(ids).logits, 1e-4)
         return logits

@@ -120,29 +120,30 @@ WF_DEVICE void publish_tiles() {
   sync_block();
 }
 
-/// Writes a warp's rows in whole lines, by way of the same rows of a tile. `row_at` gives each
-/// one's address, and only the first so many rows and columns exist, in whole vectors.
-template <class Body>
-WF_DEVICE void store_rows(const SquareOperand<Body>& from, SquareOf<Body>& through, unsigned warp,
-                          auto row_at, int rows = chunk_length, int columns = panel_width) {
-  using Vector = Pack<typename Body::Element, 8>;
-  sync_warp(), store_operand<Body::warp_specialized>(through, warp, from), sync_warp();
+/// Writes the rows that a warp has put in a tile, in whole lines. `row_at` gives each one's
+/// address, and only the first so many rows and columns exist, in whole vectors.
+template <class Square>
+WF_DEVICE void store_rows(Square& from, unsigned warp, auto row_at, int rows = chunk_length,
+                          int columns = panel_width) {
+  using Vector = Pack<typename Square::Element, 8>;
+  sync_warp();
   WF_UNROLL for (int i = 0; i < 4; ++i) {
     const int row = 16 * warp + 4 * i + lane_index() / 8, column = lane_index() % 8 * 8;
-    const Vector vector = read(through.template at<Vector>(row, 0, column));
+    const Vector vector = read(from.template at<Vector>(row, 0, column));
     if (row < rows && column < columns)
       write(reinterpret_cast<Vector*>(row_at(row) + column), vector);
   }
 }
 
-/// The same for a panel of key channels, in an array of tokens.
+/// A panel of key channels to an array of tokens, by way of a tile.
 template <class Body>
 WF_DEVICE void store_keys(const Body& body, const SquareOperand<Body>& from,
                           SquareOf<Body>& through, unsigned warp, const Span& span, auto* array,
                           const long long* strides, int first) {
   auto* start = span.row(array, strides, 0) + first;
-  store_rows<Body>(
-      from, through, warp, [&](int row) { return start + row * strides[2]; }, span.end - span.first,
+  sync_warp(), store_operand<Body::warp_specialized>(through, warp, from);
+  store_rows(
+      through, warp, [&](int row) { return start + row * strides[2]; }, span.end - span.first,
       body.key_size - first);
 }
 

@@ -16,7 +16,7 @@ struct ChunkPairs {
 
   struct Shared {
     KeyRowsOf<Body> queries, keys;
-    Square spare;
+    Square scores, spare;
     ChunkDecay<Body> decay;
     float beta[chunk_length];
   };
@@ -43,8 +43,6 @@ struct ChunkPairs {
     Mma::commit(), Mma::wait(scores, lower);
     const SquareSums by = shared.decay.between_tokens(warp, 0);
     WF_UNROLL for (const auto cell : by.cells()) scores[cell] *= by[cell], lower[cell] *= by[cell];
-    if (thread_index() == 0)
-      write(factors.whole, fast_exp2(shared.decay.log_over(0, chunk_length)));
   }
 
   /// Adds one panel of channels, and writes its part of Q⁺, K⁺, W⁻ / beta and e.
@@ -141,9 +139,9 @@ struct ChunkPairs {
     return inverse;
   }
 
-  WF_DEVICE void store_square(auto* squares, const Operand& from, Square& through) const {
+  WF_DEVICE void store_square(auto* squares, Square& from) const {
     auto* first = squares + span.first_row(chunk_length) * chunk_length;
-    store_rows<Body>(from, through, warp, [&](int row) { return first + row * chunk_length; });
+    store_rows(from, warp, [&](int row) { return first + row * chunk_length; });
   }
 
   WF_DEVICE void run() const {
@@ -168,8 +166,13 @@ struct ChunkPairs {
         return pairs[cell] * (Body::delta ? factor * at_column(shared.beta, cell) : factor);
       });
     };
-    if constexpr (Body::writes_scores)
-      store_square(body.scores, written(scores, scale), shared.spare);
+    // Global stores come last, since the fence before a product would wait for them.
+    store(shared.scores, written(scores, scale));
+    if constexpr (Body::delta) {
+      store(shared.queries.panel(0), narrowed<Body>(invert(written(lower, -1))));
+      store_square(body.inverse, shared.queries.panel(0));
+    }
+    if constexpr (Body::writes_scores) store_square(body.scores, shared.scores);
     if (token >= 0) {
       const auto over = [&](int first, int end) {
         return Body::by_channel ? 1 : fast_exp2(shared.decay.log_over(first, end));
@@ -177,10 +180,7 @@ struct ChunkPairs {
       write(factors.query + token, scale * over(0, token + 1));
       write(factors.read + token, -over(0, token + 1));
       write(factors.write + token, beta * over(token + 1, chunk_length));
-    }
-    if constexpr (Body::delta) {
-      store_square(body.inverse, narrowed<Body>(invert(written(lower, -1))),
-                   shared.queries.panel(0));
+      if (!Body::by_channel && token == 0) write(factors.whole, over(0, chunk_length));
     }
   }
 };

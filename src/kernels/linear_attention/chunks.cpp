@@ -93,7 +93,7 @@ ChunkBlock block_for(ChunkKernel kernel, const ChunkedCall& call, const Gpu& gpu
   }
   if (kernel != ChunkKernel::pairs) return sweep_block(kernel, call, gpu);
   const int decay = call.by_channel ? 4 * (chunk_length + 1) * 72 + 16 : 288;
-  return {call.chunks(), (2 * panels + 1) * square_bytes + decay + 4 * chunk_length,
+  return {call.chunks(), (2 * panels + 2) * square_bytes + decay + 4 * chunk_length,
           call.by_channel ? 2 : 4};
 }
 

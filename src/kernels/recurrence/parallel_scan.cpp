@@ -98,13 +98,10 @@ struct Tiling {
   int lanes = 1;                       // the packs of a block
   std::int64_t groups = 0, tiles = 0;  // across the packs, and along time
   bool looks_back = false;
-  int sector_steps = 0;   // of one pack, in the array that has the fewest
-  std::int64_t lead = 1;  // the tiles of a sequence that are under way at once
 
   Tiling(const LoopThread& thread, const Gpu& gpu) {
     depth = power_of_two_within(
         std::clamp(48 / std::max(thread.registers_for(thread.loads, 1), 1), 1, 16));
-    sector_steps = depth;
     // Where packs lie side by side in memory, neighbouring threads share a sector.
     const Body& body = thread.body;
     const std::int64_t packs = thread.blocks_of_state();
@@ -112,15 +109,11 @@ struct Tiling {
       const Access& access = *body.values[id].access();
       if (std::abs(access.index.strides[body.inner]) < std::abs(access.index.strides.back()))
         lanes = std::max(lanes, 32 / itemsize(access.dtype));
-      const std::int64_t step_bytes =
-          std::abs(access.index.strides.back()) * itemsize(access.dtype);
-      if (step_bytes * sector_steps > 32) sector_steps = static_cast<int>(ceil_div(32, step_bytes));
     }
     while (lanes >= 2 * packs) lanes /= 2;
     groups = ceil_div(packs, lanes);
     tiles = ceil_div(thread.count(), batches() * depth);
-    looks_back = groups < 4 * gpu.sm_count && tiles > 4;
-    if (looks_back) lead = std::min(ceil_div(resident_tiles * gpu.sm_count, groups), tiles - 1);
+    looks_back = groups < 3 * gpu.sm_count && tiles > 4;
   }
 
   int batches() const { return block_threads / lanes; }
@@ -145,9 +138,6 @@ std::vector<Step> scan_steps(const LoopThread& thread, const LinearPart& linear,
   source.flag("keeps_nan", linear.keeps_nan);
   source.constant("states", states);
   source.constant("lanes", tiling.lanes);
-  source.constant("sector_steps", tiling.sector_steps);
-  source.arguments.number("lead", int32, tiling.lead);
-  print_prefetch(source, "prefetch_own", thread.loads);
   print_linear(source, thread, linear);
   const auto step_for = [&](Source printed, std::string_view run, std::int64_t blocks) {
     KernelCall call = printed.finish("parallel_scan", run, block_threads);

@@ -85,13 +85,11 @@ struct AffineMap {
 
 /// `linear` gives a step's M times a vector. If the body `keeps_nan`, states that are all NaN stay
 /// so. Neighbouring threads have `lanes` different packs, and then the next batch of the same ones.
-/// A sector holds `sector_steps` of a pack's, and `prefetch_own` runs `lead` tiles ahead.
 /// To look back, it also has `radix_bits`, `groups`, `tiles`, and `words` of `maps`, with `nodes`
 /// for each pack.
 template <class Body>
 concept ScanBody = RecurrenceBody<Body> && requires(const Body& body) {
-  needs(&Body::linear, body.states, body.keeps_nan, body.lanes, body.sector_steps, body.lead,
-        &Body::prefetch_own);
+  needs(&Body::linear, body.states, body.keeps_nan, body.lanes);
 };
 
 template <ScanBody Body>
@@ -119,16 +117,6 @@ struct ParallelScan {
     Vector states;
     body.each_state(row, [&, i = 0](auto& state) mutable { states[i++] = state; });
     return states;
-  }
-
-  /// Sends a later tile to L2, which keeps the bus busy while blocks compute and wait.
-  WF_DEVICE void prefetch(Index first) const {
-    const Index distance = Index{body.lead} * tile;
-    if (body.count - first - depth < distance) return;
-    WF_UNROLL for (int i = 0; i < depth; i += lanes * Body::sector_steps) {
-      const int step = i + lane * Body::sector_steps;
-      if (step < depth) body.prefetch_own(steps.in_turn(first + distance, step, false));
-    }
   }
 
   WF_DEVICE Map map_of_batch(Index first, const auto& batch) const {
@@ -254,7 +242,6 @@ struct ParallelScan {
   /// `before(map)` gives the states at which the tile starts. Returns the tile's map.
   WF_DEVICE Map take_tile(Index start, auto before) const {
     const Index first = start + place * depth;
-    prefetch(first);
     // No step follows a batch that is not whole, so any map will do for it. With no branch here,
     // the real steps reuse what the map has computed.
     const Index whole = minimum(first, (body.count / depth - 1) * depth);
