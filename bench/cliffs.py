@@ -7,11 +7,8 @@ import torch
 from torch.nn import functional
 
 import formulas as f
-import linear_attentions
 import precision
 import products
-import recurrences
-import simulation
 import warpfuse as wf
 from lattices import star
 from table import LEAST_OF_PEER, Cells, Row, Settings, verdict
@@ -118,7 +115,4 @@ ROWS = [
         partial(chunked_loss, 16384, 151936, 4096),
     ),
     Row("host time of a warm one-kernel `torch.compile` call", warm_call),
-    *recurrences.ROWS,
-    simulation.WAVE_GRADIENT,
-    *linear_attentions.ROWS,
 ]

@@ -14,7 +14,7 @@ from table import Cells, Row, Settings, verdict
 from timing import Contender, race
 from training import by_time
 
-# Of a backward pass that the peer may refuse, in times of our forward pass.
+# Of a backward pass that the peer refuses or takes minutes to tune, in times of our forward pass.
 MOST_BACKWARD = 3.5
 
 
@@ -95,17 +95,16 @@ def backward(layer: Layer, target: float | None, settings: Settings) -> Cells:
     inputs = layer.inputs(settings)
     cotangent = torch.randn_like(inputs[2])
     contenders = {"warpfuse": backward_pass(wf.linear_attention, inputs, cotangent)}
-    if "FLA" in settings.libraries:
+    if "FLA" in settings.libraries and target is not None:
         *theirs, flow = peer_layout([*inputs, cotangent])
         contenders["FLA"] = backward_pass(kernel_libraries.linear_attention, theirs, flow)
     layer.check(inputs, contenders["warpfuse"](), cotangent)
-    contenders = kernel_libraries.that_work(contenders)
     if target is not None:
-        return by_time(race(contenders, settings.timer), target)
+        return by_time(race(kernel_libraries.that_work(contenders), settings.timer), target)
     seconds = race(contenders | {"forward": partial(wf.linear_attention, *inputs)}, settings.timer)
     ratio = seconds["warpfuse"] / seconds.pop("forward")
     return by_time(seconds, 0) | {
-        "Target": f"{MOST_BACKWARD} × forward; it takes {ratio:.1f}",
+        "Target": f"{MOST_BACKWARD} × forward; it takes {ratio:.2f}",
         "Holds": verdict(ratio <= MOST_BACKWARD),
     }
 

@@ -18,11 +18,13 @@ import decoding
 import host_arrays
 import irregular
 import kernel_libraries
+import linear_attentions
 import matmul
 import memory_bound
 import overheads
 import portable
 import precision
+import recurrences
 import ring
 import runner
 import simulation
@@ -45,6 +47,7 @@ TABLES = {
     "portable": portable.ROWS,
     "models": whole_models.ROWS,
     "cliffs": cliffs.ROWS,
+    "loops": [*recurrences.ROWS, simulation.WAVE_GRADIENT, *linear_attentions.ROWS],
     "decoding": decoding.ROWS,
     "stencils": simulation.ROWS,
     "data": [*irregular.ROWS, *host_arrays.ROWS, *convolution.ROWS],

@@ -153,3 +153,13 @@ def test_an_embedding_of_few_rows_needs_no_atomics(device, rows):
     with wf.torch.record("h100") as recording:
         assert_agrees(lambda table: F.embedding(index, table, 1), *leaves((rows, 8), device=device))
     assert any("scatter" in step.operations for step in recording.plans[-1].steps) == (rows > 2)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("shape", [(4180, 4), (2, 4, 22, 95)])
+def test_a_mean_loss_divides_by_the_count_itself(device, shape, weighted):
+    """bfloat16 would make 4192 of it, and so 15.75 of the mean."""
+    x = torch.full(shape, -15.8125, dtype=torch.bfloat16, device=device)
+    target = torch.ones_like(x[:, 0], dtype=torch.long)
+    weight = x.new_ones(4) if weighted else None
+    assert compiled(F.nll_loss)(x, target, weight).item() == 15.8125

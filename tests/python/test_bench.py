@@ -218,8 +218,9 @@ def test_linear_attention_without_its_decay_fails_the_check():
 
 
 def test_cliffs_are_checked_and_reach_the_page(tmp_path):
-    text = tiny_page(tmp_path, "--tables", "cliffs", "--rows", "vector|ELU|loop|host|iterate|scan")
-    assert text.count("tiny shapes.") == 1
+    rows = "vector|ELU|loop|host|iterate|scan"
+    text = tiny_page(tmp_path, "--tables", "cliffs", "loops", "--rows", rows)
+    assert text.count("tiny shapes.") == 2
 
 
 def test_portable_rows_are_checked_and_reach_the_page(tmp_path):

@@ -40,6 +40,22 @@ FOR_EACH = "abs add addcdiv addcmul div lerp maximum mul neg norm pow reciprocal
 VIEWS = "detach.default permute.default select.int slice.Tensor split.Tensor unbind.int"
 
 
+def with_exact_count(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch's rule for a mean loss rounds the count to 16 bits first. Its kernels do not."""
+
+    def apply(x: Any, target: Any, weight: Any, reduction: int, ignore_index: int) -> Any:
+        if reduction != 1 or x.dtype.itemsize > 2:
+            losses, total = rule(x, target, weight, reduction, ignore_index)
+            return losses.contiguous(), total
+        losses, _ = rule(x, target, weight, 0, ignore_index)
+        counts = target.flatten() != ignore_index
+        shares = counts if weight is None else weight[target.flatten() * counts] * counts
+        total = shares.sum(dtype=torch.float32)
+        return (losses.sum(dtype=torch.float32) / total).to(x.dtype), total.to(x.dtype)
+
+    return apply
+
+
 def nll_loss_backward(
     cotangent: Any,
     x: Any,
@@ -180,6 +196,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     for name, overload in (view.split(".") for view in VIEWS.split()):
         rules[getattr(getattr(aten, f"{name}_copy"), overload)] = copy_of(getattr(aten, name))
     rules[aten.view_copy.default] = copy_of(aten.reshape)
+    for op in aten.nll_loss_forward.default, aten.nll_loss2d_forward.default:
+        rules[op] = with_exact_count(rules[op])
     rules[aten.logit.default] = with_rounded_bounds(rules[aten.logit.default])
     rules[aten.native_group_norm.default] = native_group_norm
     rules[aten.native_group_norm_backward.default] = native_group_norm_backward
