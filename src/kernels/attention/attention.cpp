@@ -228,7 +228,7 @@ Step attention_step(const Task& task, const Body& rules) {
   source.flag("warp_specialized", specialized);
   source.constant("slabs", tiles.slabs);
   source.declare(fmt::format("\n  using Element = {};\n", device_type(q.dtype)));
-  // FP8 widens to float16 in the fewest instructions, but a weight times a factor may pass its range.
+  // FP8 widens to float16 in the fewest instructions, but a factor may pass its range.
   const bool widens = buffers.narrow_bytes > 0;
   const bool halves = widens && operand_at(node, "weight")->is<kind::Parameter>();
   for (const auto& [name, dtype] : {std::pair("Weight", halves ? float16 : q.dtype),
