@@ -6,6 +6,7 @@
 #include "kernels/tiled.hpp"
 #include "lower/source.hpp"
 #include "support.hpp"
+#include "warpfuse/math.hpp"
 
 namespace warpfuse {
 namespace {
