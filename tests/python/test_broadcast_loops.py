@@ -85,6 +85,27 @@ def test_with_few_blocks_two_warps_take_turns(device, count, reverse):
     check(device, selective, sizes, torch.bfloat16, reverse)
 
 
+@on(*KERNELS)
+@pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
+def test_a_step_gathers_by_an_index_that_a_row_has_in_common(device, index_type):
+    def program(xp, scan, table, a, h, *xs):
+        def step(h, row):
+            token, *others = row
+            return selective(xp, a, h, [table[token], *others])
+
+        return scan(step, h, xs, 1)
+
+    fixed, streams = shapes_of(selective, 9, 21, 60, 8)
+    arrays = [torch.randn(7, 60), -torch.rand(fixed[0]), torch.randn(fixed[1])]
+    arrays += [torch.randint(7, (9, 21), dtype=index_type), *map(torch.rand, streams[1:])]
+    ours = wf.jit(lambda *xs: program(wf, wf.scan, *xs))
+    arguments = [x.to(device) for x in arrays]
+    assert skeletons(ours, *arguments) == ["run_broadcast"]
+    wide = [x.double() if x.is_floating_point() else x for x in arrays]
+    for found, right in zip(ours(*arguments), program(torch, plain_scan, *wide), strict=True):
+        assert_near(found.cpu(), right, 2e-6)
+
+
 def specs_of(step, *sizes, dtype=wf.bfloat16):
     fixed, streams = shapes_of(step, *sizes)
     return [*map(wf.spec, fixed), *(wf.spec(shape, dtype) for shape in streams)]

@@ -19,7 +19,8 @@ constexpr int min_lead = 32;
 constexpr int min_early = 8;
 
 /// The values that come of loads, need no state and do not vary along a row of packs, if something
-/// else than such a value reads them.
+/// else than such a value reads them. None is part of another load's address or guard, since a
+/// thread makes its own loads ahead of their step.
 std::vector<ValueId> common_values(const Body& body) {
   const std::vector<bool> stateful = needs_state(body);
   std::vector<bool> needs_load(body.values.size());
@@ -30,13 +31,20 @@ std::vector<ValueId> common_values(const Body& body) {
         (value.is<value::Load>() ||
          std::ranges::any_of(value.operands, [&](ValueId x) { return needs_load[x]; }));
   }
+  std::vector<ValueId> ahead;
   const auto is_common = [&](ValueId id) {
     return needs_load[id] && !stateful[id] && !body.varies(id) &&
-           itemsize(body.values[id].dtype) == 4 && !body.values[id].is<value::Store>();
+           itemsize(body.values[id].dtype) == 4 && !body.values[id].is<value::Store>() &&
+           !std::ranges::binary_search(ahead, id);
   };
-  std::vector<ValueId> found = body.needed_for(body.results_of(0), [&](ValueId id) {
+  const auto is_known = [&](ValueId id) {
     return is_common(id) || body.per_row(id) || body.values[id].is<value::State>();
-  });
+  };
+  std::vector<ValueId> own_loads = body.needed_for(body.results_of(0), is_known);
+  std::erase_if(own_loads,
+                [&](ValueId id) { return is_known(id) || !body.values[id].is<value::Load>(); });
+  ahead = body.needed_for(own_loads, [](ValueId) { return false; });
+  std::vector<ValueId> found = body.needed_for(body.results_of(0), is_known);
   std::erase_if(found, std::not_fn(is_common));
   return found;
 }
