@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <utility>
 
 #include "graph/views.hpp"
 
@@ -65,8 +66,18 @@ Graph enclose(const Nodes& outputs, Nodes& inputs, const NodeSet& repeats) {
   for (const NodePtr& input : inputs) given.insert(input.get());
   NodeSet inside = given;
   const auto is_inside = [&](const NodePtr& node) { return inside.contains(node.get()); };
-  for (const NodePtr& node : topological_order(outputs)) {
-    if (std::ranges::any_of(node->operands, is_inside)) inside.insert(node.get());
+  const Nodes all = topological_order(outputs);
+  for (bool has_grown = true; std::exchange(has_grown, false);) {
+    for (const NodePtr& node : all) {
+      if (std::ranges::none_of(node->operands, is_inside)) continue;
+      inside.insert(node.get());
+      // A rule's stand-ins for cotangents stay with it, even that of a value which is outside.
+      const auto* rule = node->as<kind::Custom>();
+      for (int i = 0; rule != nullptr && i < rule->values; ++i) {
+        const int first = rule->values + rule->residuals + rule->arguments;
+        has_grown |= inside.insert(node->operands[first + i].get()).second;
+      }
+    }
   }
   const auto is_input = [&](const Node& node) {
     return given.contains(&node) ||

@@ -352,3 +352,23 @@ def test_layers(layer):
     for x in arrays[: 3 if layer is projections_and_resets else None]:
         x.requires_grad_()
     assert_same_gradients(wf.jit(ours), theirs, arrays, 1e-12)
+
+
+def test_one_chunk_in_an_outer_loop_may_start_from_a_state_that_never_changes():
+    def function(m):
+        def run(first, q, k, v, rates):
+            def layer(v, rate):
+                def step(state, token):
+                    q, k, v = token
+                    state = m.sigmoid(rate[0]) * state + k[:, None] * v
+                    return state, (state * q[:, None]).sum(0)
+
+                return (m.scan(step, first, (q, k, v))[1] / 16,) * 2
+
+            return m.scan(layer, v, (rates,))
+
+        return run
+
+    shapes = [(32, 8), (16, 32), (16, 32), (16, 8), (3,)]
+    arrays = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    assert_same_gradients(wf.jit(function(OURS)), function(THEIRS), arrays, 1e-12)
