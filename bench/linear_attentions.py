@@ -98,9 +98,10 @@ def backward(layer: Layer, target: float | None, settings: Settings) -> Cells:
     if "FLA" in settings.libraries and target is not None:
         *theirs, flow = peer_layout([*inputs, cotangent])
         contenders["FLA"] = backward_pass(kernel_libraries.linear_attention, theirs, flow)
+    contenders = kernel_libraries.that_work(contenders)  # first, since FLA takes long to tune
     layer.check(inputs, contenders["warpfuse"](), cotangent)
     if target is not None:
-        return by_time(race(kernel_libraries.that_work(contenders), settings.timer), target)
+        return by_time(race(contenders, settings.timer), target)
     seconds = race(contenders | {"forward": partial(wf.linear_attention, *inputs)}, settings.timer)
     ratio = seconds["warpfuse"] / seconds.pop("forward")
     return by_time(seconds, 0) | {
