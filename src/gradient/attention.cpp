@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "gradient/attention_definition.hpp"
+#include "gradient/composite.hpp"
 #include "graph/transform.hpp"
 #include "math/promotion.hpp"
 
@@ -10,17 +11,11 @@ namespace warpfuse {
 namespace {
 
 /// For what has no kernel to go back through: a paged cache, or a gradient's own gradient.
-std::vector<Gradient> through_definition(const Node& node, const ResultCotangents& cotangents,
-                                         const std::vector<bool>& wanted) {
-  Node copy = node;
-  const Exprs variables = make_variables(copy.operands, wanted);
-  const std::vector<Gradient> results = results_by_definition(copy, {.differentiable = true});
-  Exprs outputs, flows;
-  for (const auto& [index, cotangent] : cotangents) {
-    outputs.push_back(*results[index]);
-    flows.push_back(cotangent);
-  }
-  return gradients(outputs, flows, variables);
+Nodes differentiable_results(const Node& node) {
+  Nodes results;
+  for (const Gradient& result : results_by_definition(node, {.differentiable = true}))
+    results.push_back(result ? result->node() : nullptr);
+  return results;
 }
 
 }  // namespace
@@ -29,7 +24,7 @@ std::vector<Gradient> attention_gradients(const NodePtr& node, const ResultCotan
                                           const std::vector<bool>& wanted) {
   const auto* attention = node->as<kind::Attention>();
   if (attention == nullptr || attention->rules->paged) {
-    return through_definition(*node, cotangents, wanted);
+    return gradients_by_definition(*node, cotangents, wanted, differentiable_results);
   }
   const Expr out(node);
   const Expr d_out = cotangents.contains(0) ? cotangents.at(0) : zeros_like(out);

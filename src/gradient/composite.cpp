@@ -7,11 +7,12 @@
 
 namespace warpfuse {
 
-std::vector<Gradient> composite_gradients(const Node& node, const ResultCotangents& cotangents,
-                                          const std::vector<bool>& wanted) {
+std::vector<Gradient> gradients_by_definition(const Node& node, const ResultCotangents& cotangents,
+                                              const std::vector<bool>& wanted,
+                                              Nodes (*define)(const Node&)) {
   Node copy = node;
   const Exprs variables = make_variables(copy.operands, wanted);
-  const Nodes results = by_definition(copy);
+  const Nodes results = define(copy);
   Exprs outputs, flows;
   for (const auto& [index, cotangent] : cotangents) {
     outputs.emplace_back(results[index]);

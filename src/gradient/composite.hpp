@@ -6,10 +6,12 @@
 
 namespace warpfuse {
 
-std::vector<Gradient> composite_gradients(const Node& node, const ResultCotangents& cotangents,
-                                          const std::vector<bool>& wanted);
-
 inline Nodes by_definition(const Node& node) { return node.as<kind::Composite>()->define(node); }
+
+/// Those of the node's operands, through the array math that `define` makes its results of.
+std::vector<Gradient> gradients_by_definition(const Node& node, const ResultCotangents& cotangents,
+                                              const std::vector<bool>& wanted,
+                                              Nodes (*define)(const Node&) = by_definition);
 
 /// The graph without marks, and with what `results_of` gives in place of each Composite's Results.
 Nodes expand_composites(const Nodes& outputs,

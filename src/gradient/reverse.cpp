@@ -105,7 +105,7 @@ class Sweep {
         node->is<kind::Custom>() ? custom_gradients(*node, given, wanted)
         : node->is<kind::Loop>()
             ? loop_gradients(node, result_nodes_[node.get()], given, wanted, twins_)
-        : node->is<kind::Composite>() ? composite_gradients(*node, given, wanted)
+        : node->is<kind::Composite>() ? gradients_by_definition(*node, given, wanted)
         : is_opaque(*node)            ? std::vector<Gradient>{opaque_gradient(*node, given.at(0))}
                                       : attention_gradients(node, given, wanted);
     const auto* loop = node->as<kind::Loop>();

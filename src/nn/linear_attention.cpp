@@ -200,8 +200,8 @@ Nodes define_gradients(const Node& node) {
                      {node.operands.begin(), cotangents}};
   std::vector<bool> wanted(differentiated_operands, true);
   wanted.resize(forward.operands.size());
-  const std::vector<Gradient> flows =
-      composite_gradients(forward, {{0, Expr(cotangents[0])}, {1, Expr(cotangents[1])}}, wanted);
+  const std::vector<Gradient> flows = gradients_by_definition(
+      forward, {{0, Expr(cotangents[0])}, {1, Expr(cotangents[1])}}, wanted);
   Nodes results;
   for (int i = 0; i < differentiated_operands; ++i) {
     const Node& of = *node.operands[i];
