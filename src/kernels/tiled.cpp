@@ -51,6 +51,13 @@ std::optional<TiledArray> as_tiled(const Buffer& buffer, const Shape& shape) {
   return std::nullopt;
 }
 
+bool has_vector_rows(const Buffer& buffer, const Shape& shape) {
+  const auto strides = buffer.layout.strides_for(shape);
+  return strides && buffer.alignment == vector_bytes && strides->back() == 1 &&
+         std::all_of(strides->begin(), strides->end() - 1,
+                     [](std::int64_t stride) { return stride % 8 == 0; });
+}
+
 static Layout padded_layout(const Shape& shape, DType dtype) {
   Shape padded = shape;
   padded.back() =

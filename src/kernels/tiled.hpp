@@ -18,6 +18,9 @@ struct TiledArray {
 /// read it.
 std::optional<TiledArray> as_tiled(const Buffer& buffer, const Shape& shape);
 
+/// Whether a skeleton can store each row of `shape` there in vectors of eight 16-bit elements.
+bool has_vector_rows(const Buffer& buffer, const Shape& shape);
+
 /// TMA, with either axis contiguous, or only the last. Copies have rows of whole cache lines.
 extern const Reader tma_reader, tma_row_reader;
 

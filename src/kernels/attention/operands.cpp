@@ -31,12 +31,9 @@ NodePtr with_scale_fused(const Node& /*old*/, const NodePtr& score) {
 }
 
 bool can_write(const Node& node, const Buffer& buffer) {
-  const auto strides = buffer.layout.strides_for(node.shape);
-  if (!strides || buffer.layout.offset != 0) return false;
+  if (!buffer.layout.strides_for(node.shape) || buffer.layout.offset != 0) return false;
   if (node.shape.size() == 4) return buffer.alignment >= itemsize(node.dtype);  // one for each row
-  return buffer.alignment == vector_bytes && strides->back() == 1 &&
-         std::all_of(strides->begin(), strides->end() - 1,
-                     [](std::int64_t stride) { return stride % 8 == 0; });
+  return has_vector_rows(buffer, node.shape);
 }
 
 std::string_view name_of(Pass pass) {

@@ -34,10 +34,7 @@ bool is_strided(const Buffer& buffer, const Shape& shape) {
 /// Floats move one by one, and 16-bit tokens in vectors.
 bool can_store(const Node& node, const Buffer& buffer) {
   if (!is_strided(buffer, node.shape) || buffer.layout.offset != 0) return false;
-  const Strides strides = *buffer.layout.strides_for(node.shape);
-  return node.dtype == float32 ||
-         (buffer.alignment == vector_bytes && strides.back() == 1 &&
-          std::all_of(strides.begin(), strides.end() - 1, [](auto step) { return step % 8 == 0; }));
+  return node.dtype == float32 || has_vector_rows(buffer, node.shape);
 }
 
 const Reader* reader_for(std::string_view port) {

@@ -15,11 +15,6 @@ namespace {
 
 NodePtr node_if_any(const std::optional<Expr>& x) { return x ? x->node() : nullptr; }
 
-std::optional<double> constant_value(const Expr& x) {
-  const auto* constant = view_source(x.node().get())->as<kind::Constant>();
-  return constant != nullptr ? std::optional(std::get<double>(constant->value)) : std::nullopt;
-}
-
 /// Each head so many times in a row, and the gradient of that.
 Expr repeat_heads(const Expr& x, std::int64_t heads) {
   return x.shape()[1] == heads ? x : repeat(x, heads / x.shape()[1], 1);
@@ -67,7 +62,7 @@ class ChunkedAttention {
              .decays = x_.log_decay.has_value(),
              .by_channel = x_.log_decay && x_.log_decay->shape()[3] > 1,
              .delta = x_.beta.has_value(),
-             .fixed_scale = constant_value(x_.scale).value_or(1)};
+             .fixed_scale = known_double(x_.scale).value_or(1)};
     call_.pieces = count_pieces(call_, gpu);
   }
 
@@ -135,7 +130,7 @@ class ChunkedAttention {
             {"k", x_.k.node()},
             {"log_decay", node_if_any(x_.log_decay)},
             {"beta", node_if_any(x_.beta)},
-            {"scale", constant_value(x_.scale) ? nullptr : x_.scale.node()},
+            {"scale", known_double(x_.scale) ? nullptr : x_.scale.node()},
             {"ends", node_if_any(x_.ends)}};
   }
 
@@ -164,7 +159,7 @@ class ChunkedAttention {
     call.value_size = first.shape()[3];
     if (kernel == ChunkKernel::replay) operands.erase("q"), operands.erase("scores");
     operands.insert({{"values", values.node()},
-                     {"first", constant_value(first) == 0.0 ? nullptr : first.node()},
+                     {"first", known_double(first) == 0.0 ? nullptr : first.node()},
                      {"ends", node_if_any(x_.ends)}});
     return chunk_kernel(kernel, call, operands,
                         {tokens("results", call.value_size),
