@@ -1,11 +1,14 @@
 """The peers beyond PyTorch's own, each of which counts where it is installed."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib.metadata import distributions
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from runner import CORES
 from timing import Contender
 
 PACKAGES = {"FA4": "flash-attn-4", "QuACK": "quack-kernels", "FLA": "fla-core"}
@@ -28,6 +31,25 @@ def that_work(contenders: dict[str, Contender]) -> dict[str, Contender]:
             print(f"{name} is left out of a row: {error!r:.300}", flush=True)
             del contenders[name]
     return contenders
+
+
+@cache
+def tune_in_parallel() -> None:
+    """Has Triton compile a kernel's candidates side by side. In turn, FLA's take three minutes."""
+    import triton
+
+    prune = triton.runtime.Autotuner.prune_configs
+
+    def prune_and_compile(tuner: Any, options: dict[str, Any]) -> Any:
+        candidates = prune(tuner, options)
+        with ThreadPoolExecutor(CORES) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+            for each in candidates:
+                tuner.fn.run(
+                    *tuner.nargs.values(), **options | each.all_kwargs() | {"warmup": True}
+                )
+        return candidates
+
+    triton.runtime.Autotuner.prune_configs = prune_and_compile
 
 
 # Each imports its library when it is called, since that may start CUDA.
@@ -89,4 +111,5 @@ def linear_attention(*arrays: Any) -> Any:
     else:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule as function
 
+    tune_in_parallel()
     return function(*(x.transpose(1, 2) for x in arrays))[0].transpose(1, 2)

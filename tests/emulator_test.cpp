@@ -181,7 +181,7 @@ TEST(Emulator, KnowsEveryFloatOperation) {
 TEST(Emulator, CatchesBadAddresses) {
   expect_failure("write(out + i + 1, 0);",
                  "thread 63 of block 0 writes 4 bytes at 0x.*byte 256 of output 0 .*out of range"
-                 ".*at [0-9a-f]+.cpp:14");
+                 ".*at [0-9a-f]+.cpp:20");
   expect_failure("read(in + i - 1);", "thread 0 .* byte -4 of input 0 .*out of range");
   expect_failure("write(const_cast<int*>(in), 0);", "input 0 .*read-only");
   expect_failure("read(reinterpret_cast<const long long*>(in + 1));", "not aligned to 8");
@@ -313,7 +313,7 @@ std::function<void()> softmax_with(std::int64_t width, const std::string& macro)
                       .outputs = {nn::softmax(Trace().input(spec(shape))).node()}};
     Plan plan = make_plan(graph, {{dense}, {dense}}, instance().gpu());
     std::get<KernelCall>(plan.steps.at(0).call)
-        .body.insert(0, "#include \"hardware.cuh\"\n#define " + macro + "\n");
+        .includes.insert(0, "#include \"hardware.cuh\"\n#define " + macro + "\n");
     std::vector<float> in(width), out(width);
     LoadedPlan(plan, instance())
         .launch({.inputs = std::array{ArrayView{in.data(), float32, shape}},

@@ -207,23 +207,17 @@ KernelCall kernel_call(std::string_view name, std::string_view run, int max_thre
                        std::string_view words) {
   KernelCall call;
   arguments.fill(call);
-  call.body =
-      fmt::format(R"(#include "{}.cuh"
-
-namespace wf {{
-
-struct Body {{
+  call.includes = fmt::format("#include \"{}.cuh\"\n", name);
+  call.definition =
+      fmt::format(R"(struct Body {{
 {}
 {}{}}};
 static_assert(sizeof(Body) == {});
-
-}}  // namespace wf
-
 )",
-                  name, constants, arguments.declarations(), members, call.arguments.size());
+                  constants, arguments.declarations(), members, call.arguments.size());
   // The hash tells apart kernels that do the same in other types, layouts or tiles.
   const std::string hash =
-      stable_hash(fmt::format("{}{} {} {}", call.body, run, max_threads, resident_blocks));
+      stable_hash(fmt::format("{}{} {} {}", call.definition, run, max_threads, resident_blocks));
   call.entry = {fmt::format("warpfuse_{}{}_{}", name, words, hash.substr(hash.size() - 4)),
                 fmt::format("wf::{}(arguments);", run), max_threads, resident_blocks};
   return call;

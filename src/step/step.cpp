@@ -15,10 +15,10 @@ Signature row_major_signature(const Graph& graph) {
 
 std::string KernelCall::source() const {
   const auto& [name, statements, threads, resident_blocks, parameter] = entry;
-  return body + fmt::format("{}({}, {}{}, {}) {{ {} }}\n",
-                            resident_blocks > 0 ? "WF_RESIDENT_KERNEL" : "WF_KERNEL", name, threads,
-                            resident_blocks > 0 ? fmt::format(", {}", resident_blocks) : "",
-                            parameter, statements);
+  return fmt::format(
+      "{}\nnamespace wf {{\n\n{}\n}}  // namespace wf\n\n{}{}({}, {}{}, {}) {{ {} }}\n", includes,
+      definition, body, resident_blocks > 0 ? "WF_RESIDENT_KERNEL" : "WF_KERNEL", name, threads,
+      resident_blocks > 0 ? fmt::format(", {}", resident_blocks) : "", parameter, statements);
 }
 
 void Step::count_too(const Step& other) {

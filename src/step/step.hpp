@@ -122,7 +122,9 @@ struct Entry {
 };
 
 struct KernelCall {
-  std::string body;  // all the source before the entry; it includes only device_headers()
+  std::string includes;    // only of device_headers()
+  std::string definition;  // of its struct `Body`, which goes in the namespace `wf`
+  std::string body;        // any other source before the entry
   Entry entry;
   Launch launch;
   std::vector<std::byte> arguments;  // its one parameter, a struct

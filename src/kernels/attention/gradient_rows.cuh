@@ -235,8 +235,7 @@ struct GradientRows {
       if constexpr (Body::warp_specialized) {
         atomic_add_pair(to, left, right);
       } else {
-        const auto traded =
-            bit_cast<float>(shuffle_xor(bit_cast<unsigned>(odd ? +left : +right), 4));
+        const float traded = shuffle_xor(odd ? +left : +right, 4);
         atomic_add(to, odd ? +traded : +left), atomic_add(to + 8, odd ? +right : +traded);
       }
     }

@@ -19,7 +19,7 @@ WF_DEVICE int row_of(unsigned warp, int r) { return warp * 16 + lane_index() / 4
 
 WF_DEVICE float reduce_quad(float value, auto combine) {
   WF_UNROLL for (int distance = 1; distance < 4; distance *= 2) {
-    value = combine(value, bit_cast<float>(shuffle_xor(bit_cast<unsigned>(value), distance)));
+    value = combine(value, shuffle_xor(value, distance));
   }
   return value;
 }

@@ -15,9 +15,7 @@ struct Strided {
 };
 
 WF_DEVICE const char* from_lane(const char* address, unsigned lane) {
-  auto words = bit_cast<Pack<unsigned, 2>>(address);
-  WF_UNROLL for (unsigned& word : words.words) word = shuffle_xor(word, lane ^ lane_index());
-  return bit_cast<const char*>(words);
+  return shuffle_xor(address, lane ^ lane_index());
 }
 
 /// Eight neighbouring threads take a row of a panel. A load is there once each thread has waited

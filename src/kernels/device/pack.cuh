@@ -47,6 +47,23 @@ struct PerElement {
   WF_DEVICE T operator[](int element) const { return values[element]; }
 };
 
+template <class T>
+using Words = PerElement<unsigned, sizeof(T) / 4>;
+
+/// The shuffles, for anything that is made of whole words.
+template <class T>
+WF_DEVICE T shuffle_xor(const T& value, int distance) {
+  auto words = bit_cast<Words<T>>(value);
+  WF_UNROLL for (unsigned& word : words.values) word = shuffle_xor(word, distance);
+  return bit_cast<T>(words);
+}
+template <class T>
+WF_DEVICE T shuffle_up(const T& value, int distance) {
+  auto words = bit_cast<Words<T>>(value);
+  WF_UNROLL for (unsigned& word : words.values) word = shuffle_up(word, distance);
+  return bit_cast<T>(words);
+}
+
 template <class T, int Size>
 WF_DEVICE Pack<T, Size> pack(const PerElement<Value<T>, Size>& values) {
   Pack<T, Size> packed{};

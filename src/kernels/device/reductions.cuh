@@ -193,15 +193,11 @@ WF_DEVICE void accumulate(Welford<T> (&totals)[Size], const Welford<T> (&terms)[
 
 /// A base for the states of several reductions, which travel together as 32-bit words.
 struct alignas(4) WholeWords {};
-template <class Totals>
-using Words = PerElement<unsigned, sizeof(Totals) / 4>;
 
 /// Merges the totals of two lanes `distance` apart. Both get the result.
 template <class Totals>
 WF_DEVICE void merge_lanes(Totals& totals, int distance) {
-  auto words = bit_cast<Words<Totals>>(totals);
-  WF_UNROLL for (unsigned& word : words.values) word = shuffle_xor(word, distance);
-  totals.merge(bit_cast<Totals>(words));
+  totals.merge(shuffle_xor(totals, distance));
 }
 
 /// Merges the totals of the lanes `first`, 2 `first`, ... apart, up to `end`. All get the result.

@@ -5,14 +5,10 @@
 
 namespace wf {
 
-WF_DEVICE float shuffled_xor(float value, int distance) {
-  return bit_cast<float>(shuffle_xor(bit_cast<unsigned>(value), distance));
-}
-
 /// Of those that lie a multiple of `apart` below this one.
 WF_DEVICE float sum_of_lanes_below(float value, int apart) {
   const auto below = [](float own, int distance) {
-    const auto other = bit_cast<float>(shuffle_up(bit_cast<unsigned>(own), distance));
+    const float other = shuffle_up(own, distance);
     return lane_index() >= distance ? other : 0;
   };
   float sum = below(value, apart);

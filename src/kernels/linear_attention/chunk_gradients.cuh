@@ -234,7 +234,7 @@ struct ChunkGradients {
       written += read(&shared.then.written[first + i][column]);
       later[i] = later[i + 1] + read(&shared.then.later[first + i][column]);
     }
-    const float of_other = shuffled_xor(written + (first > 0 ? later[0] : 0), 16);
+    const float of_other = shuffle_xor(written + (first > 0 ? later[0] : 0), 16);
     const float total =
         written + of_other +
         read(shared.carried + column) * fast_exp2(decay().log_over(0, chunk_length, column));
@@ -251,7 +251,7 @@ struct ChunkGradients {
     float total = both(shared.then.written[0]) +
                   both(shared.carried) * fast_exp2(decay().log_over(0, chunk_length));
     WF_UNROLL for (int distance = 1; distance < warp_size; distance *= 2) total +=
-        shuffled_xor(total, distance);
+        shuffle_xor(total, distance);
     total += sum_of_lanes_below(both(shared.then.later[0]), 1);
     WF_UNROLL for (int i = 1; i >= 0; --i) {
       total += read(shared.then.later[row + i]);

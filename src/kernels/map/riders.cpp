@@ -42,12 +42,12 @@ bool add_rider(const Step& rider, Step& host) {
   call->riding_threads = 0;
 
   Entry& entry = call->entry;
-  const std::string name = "rider_" + stable_hash(call->body + own->body).substr(8);
-  constexpr std::string_view opening = "namespace wf {";
-  call->body += std::string(own->body).replace(own->body.find(opening), opening.size(),
-                                               fmt::format("namespace wf::{} {{", name));
-  call->body += fmt::format(R"(namespace wf::{0} {{
+  const std::string name = "rider_" + stable_hash(call->source() + own->definition).substr(8);
+  call->includes += own->includes;
+  call->body +=
+      fmt::format(R"(namespace wf::{0} {{
 
+{4}
 struct Both {{
   {1} host;
   Body rider;
@@ -65,7 +65,7 @@ WF_DEVICE void run(const Both& both) {{
 }}  // namespace wf::{0}
 
 )",
-                            name, entry.parameter, call->arguments.size(), entry.statements);
+                  name, entry.parameter, call->arguments.size(), entry.statements, own->definition);
   entry.name += "_" + name;
   entry.parameter = fmt::format("wf::{}::Both", name);
   entry.statements = fmt::format("wf::{}::run(arguments);", name);

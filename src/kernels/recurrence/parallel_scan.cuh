@@ -57,12 +57,6 @@ struct AffineMap {
     return both;
   }
 
-  WF_DEVICE AffineMap of_lower_lane(int distance) const {
-    auto words = bit_cast<Words<AffineMap>>(*this);
-    WF_UNROLL for (unsigned& word : words.values) word = shuffle_up(word, distance);
-    return bit_cast<AffineMap>(words);
-  }
-
   /// Each word is its own flag, so no fence is needed: it is flipped, and then never zero.
   using Published = PerElement<unsigned long long, Size*(Size + 1)>;
   WF_DEVICE void publish_at(Published* place) const {
@@ -141,7 +135,7 @@ struct ParallelScan {
     const int own_warp = warp_index();  // a shuffle, which all lanes must join
     if (used == batches || own_warp * (warp_size / lanes) < used) {
       WF_UNROLL for (int distance = lanes; distance < warp_size; distance *= 2) {
-        const Map lower = own.of_lower_lane(distance);
+        const Map lower = shuffle_up(own, distance);
         if (lane_index() >= distance) own = own.after(lower);
       }
     }
@@ -154,7 +148,7 @@ struct ParallelScan {
       if (warp == own_warp) found.earlier = found.all;
       found.all = read(of_warps + warp * lanes).after(found.all);
     }
-    const Map lower = own.of_lower_lane(lanes % warp_size);
+    const Map lower = shuffle_up(own, lanes % warp_size);
     if (lane_index() >= lanes) found.earlier = lower.after(found.earlier);
     return found;
   }
