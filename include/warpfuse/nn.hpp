@@ -34,41 +34,69 @@ Expr layer_norm(const Expr& x, const std::optional<Expr>& weight = std::nullopt,
 /// `x @ weight.mT + bias`.
 Expr linear(const Expr& x, const Expr& weight, const std::optional<Expr>& bias = std::nullopt);
 
-/// A number for each axis of an image, or one for both.
-struct HeightWidth {
-  std::int64_t height, width;
+/// A number for each axis of an image, or one for all.
+struct PerAxis {
+  Shape values;
 
-  HeightWidth(std::int64_t both) : height(both), width(both) {}
-  HeightWidth(std::int64_t down, std::int64_t across) : height(down), width(across) {}
+  PerAxis(std::int64_t all) : values{all} {}
+  PerAxis(std::int64_t down, std::int64_t across) : values{down, across} {}
+  PerAxis(std::int64_t deep, std::int64_t down, std::int64_t across) : values{deep, down, across} {}
+  explicit PerAxis(Shape each) : values(std::move(each)) {}
 };
+using HeightWidth = PerAxis;
 
 /// How many zeros go on each side of an image, or else "same" or "valid".
-struct ConvPadding {
-  HeightWidth zeros = 0;
+struct ConvPadding : PerAxis {
   std::optional<std::string_view> name;
 
-  ConvPadding(std::int64_t both) : zeros(both) {}
-  ConvPadding(std::int64_t down, std::int64_t across) : zeros(down, across) {}
+  using PerAxis::PerAxis;
   template <std::convertible_to<std::string_view> Text>
-  ConvPadding(const Text& text) : name(text) {}
+  ConvPadding(const Text& text) : PerAxis(0), name(text) {}
 };
 
-struct Conv2dOptions {
-  HeightWidth stride = 1;
+struct ConvOptions {
+  PerAxis stride = 1;
   ConvPadding padding = 0;
-  HeightWidth dilation = 1;
+  PerAxis dilation = 1;
   std::int64_t groups = 1;
-  /// The input and the result are then [batch, height, width, channels]. The weight is unchanged.
+  /// The input and the result are then [batch, pixels..., channels]. The weight is unchanged.
   bool channels_last = false;
-  /// The pixels whose patches exist at once. By default, as many as take 256 MiB with their
-  /// results.
+  /// Where patches are stored, the pixels whose patches exist at once. By default, as many as take
+  /// 256 MiB with their results.
+  std::optional<std::int64_t> chunk_size = std::nullopt;
+};
+using Conv2dOptions = ConvOptions;
+
+/// `input` is [batch, channels, pixels...], with or without the batch, and `weight` is
+/// [outputs, channels / groups, taps...]. Neither it nor its gradient holds all the patches.
+Expr conv1d(const Expr& input, const Expr& weight, const std::optional<Expr>& bias = std::nullopt,
+            const ConvOptions& options = {});
+Expr conv2d(const Expr& input, const Expr& weight, const std::optional<Expr>& bias = std::nullopt,
+            const ConvOptions& options = {});
+Expr conv3d(const Expr& input, const Expr& weight, const std::optional<Expr>& bias = std::nullopt,
+            const ConvOptions& options = {});
+
+struct ConvTransposeOptions {
+  PerAxis stride = 1;
+  PerAxis padding = 0;
+  /// More pixels at the end of the result: fewer than the stride, or than the dilation.
+  PerAxis output_padding = 0;
+  std::int64_t groups = 1;
+  PerAxis dilation = 1;
+  bool channels_last = false;
   std::optional<std::int64_t> chunk_size = std::nullopt;
 };
 
-/// `input` is [batch, channels, height, width], with or without the batch, and `weight` is
-/// [outputs, channels / groups, height, width]. Neither it nor its gradient holds all the patches.
-Expr conv2d(const Expr& input, const Expr& weight, const std::optional<Expr>& bias = std::nullopt,
-            const Conv2dOptions& options = {});
+/// The gradient of a convolution's input. `weight` is [channels, outputs / groups, taps...].
+Expr conv_transpose1d(const Expr& input, const Expr& weight,
+                      const std::optional<Expr>& bias = std::nullopt,
+                      const ConvTransposeOptions& options = {});
+Expr conv_transpose2d(const Expr& input, const Expr& weight,
+                      const std::optional<Expr>& bias = std::nullopt,
+                      const ConvTransposeOptions& options = {});
+Expr conv_transpose3d(const Expr& input, const Expr& weight,
+                      const std::optional<Expr>& bias = std::nullopt,
+                      const ConvTransposeOptions& options = {});
 
 /// `logits` is [classes] or [batch, classes, ...], and `target` holds a class for each of the other
 /// positions. `reduction` is "mean" (over the targets not ignored), "sum" or "none".

@@ -90,18 +90,27 @@ T from_python(nb::handle object) {
     if (!change.is_none())
       options.logits = to_rule(change, "change of the logits", "linear_cross_entropy");
     return options;
-  } else if constexpr (std::same_as<T, nn::HeightWidth> || std::same_as<T, nn::ConvPadding>) {
+  } else if constexpr (std::derived_from<T, nn::PerAxis>) {
     if constexpr (std::same_as<T, nn::ConvPadding>) {
       if (PyUnicode_Check(object.ptr())) return from_python<std::string_view>(object);
     }
-    return std::make_from_tuple<T>(from_python<std::pair<std::int64_t, std::int64_t>>(object));
-  } else if constexpr (std::same_as<T, nn::Conv2dOptions>) {
-    return {from_python<nn::HeightWidth>(object[0]),
+    return T(to_shape(object));
+  } else if constexpr (std::same_as<T, nn::ConvOptions>) {
+    return {from_python<nn::PerAxis>(object[0]),
             from_python<nn::ConvPadding>(object[1]),
-            from_python<nn::HeightWidth>(object[2]),
+            from_python<nn::PerAxis>(object[2]),
             from_python<std::int64_t>(object[3]),
             from_python<bool>(object[4]),
             from_python<std::optional<std::int64_t>>(object[5])};
+  } else if constexpr (std::same_as<T, nn::ConvTransposeOptions>) {
+    const auto each = [&](int field) { return from_python<nn::PerAxis>(object[field]); };
+    return {each(0),
+            each(1),
+            each(2),
+            from_python<std::int64_t>(object[3]),
+            each(4),
+            from_python<bool>(object[5]),
+            from_python<std::optional<std::int64_t>>(object[6])};
   } else if constexpr (std::same_as<T, nn::MoeOptions>) {
     const nb::object activation = object[1];
     return {from_python<bool>(object[0]), to_rule(activation, "activation", "moe")};
@@ -221,7 +230,9 @@ void bind_operations(nb::module_& module) {
   using namespace nn;
   BIND(relu), BIND(sigmoid), BIND(silu), BIND(gelu), BIND(softplus);
   BIND(softmax), BIND(log_softmax), BIND(logsumexp), BIND(rms_norm), BIND(layer_norm);
-  BIND(linear), BIND(conv2d), BIND(cross_entropy), BIND(dropout), BIND(rope);
+  BIND(conv1d), BIND(conv2d), BIND(conv3d);
+  BIND(conv_transpose1d), BIND(conv_transpose2d), BIND(conv_transpose3d);
+  BIND(linear), BIND(cross_entropy), BIND(dropout), BIND(rope);
   BIND(linear_cross_entropy), BIND(linear_cross_entropy_with_lse);
   using namespace random;
   BIND(uniform), BIND(normal);

@@ -12,7 +12,8 @@ from ._jit import Array, constant_operation, operation
 from ._manipulation import Axes
 
 __all__ = [
-    "conv2d", "cross_entropy", "dropout", "gelu", "layer_norm", "linear", "linear_cross_entropy",
+    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
+    "cross_entropy", "dropout", "gelu", "layer_norm", "linear", "linear_cross_entropy",
     "log_softmax", "logsumexp", "moe", "relu", "rms_norm", "rope", "sigmoid", "silu", "softmax",
     "softplus",
 ]  # fmt: skip
@@ -78,6 +79,24 @@ def linear(x: Array, weight: Array, bias: Array = None) -> Array:
 
 
 @operation
+def conv1d(
+    input: Array,
+    weight: Array,
+    bias: Array = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | Literal["same", "valid"] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    *,
+    channels_last: bool = False,
+    chunk_size: int | None = None,
+) -> Array:
+    """As `conv2d`, for an `input` of [batch, channels, length]."""
+    options = stride, padding, dilation, groups, channels_last, chunk_size
+    return ops.conv1d(input, weight, bias, options)
+
+
+@operation
 def conv2d(
     input: Array,
     weight: Array,
@@ -93,10 +112,86 @@ def conv2d(
     """`input` is [batch, channels, height, width], with or without the batch.
 
     With `channels_last`, it and the result are [batch, height, width, channels]. `weight` is always
-    [outputs, channels / groups, height, width]. The patches of `chunk_size` pixels exist at once.
+    [outputs, channels / groups, height, width]. Where patches are stored, those of `chunk_size`
+    pixels exist at once.
     """
     options = stride, padding, dilation, groups, channels_last, chunk_size
     return ops.conv2d(input, weight, bias, options)
+
+
+@operation
+def conv3d(
+    input: Array,
+    weight: Array,
+    bias: Array = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | Literal["same", "valid"] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    *,
+    channels_last: bool = False,
+    chunk_size: int | None = None,
+) -> Array:
+    """As `conv2d`, for an `input` of [batch, channels, depth, height, width]."""
+    options = stride, padding, dilation, groups, channels_last, chunk_size
+    return ops.conv3d(input, weight, bias, options)
+
+
+@operation
+def conv_transpose1d(
+    input: Array,
+    weight: Array,
+    bias: Array = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    output_padding: int | Sequence[int] = 0,
+    groups: int = 1,
+    dilation: int | Sequence[int] = 1,
+    *,
+    channels_last: bool = False,
+    chunk_size: int | None = None,
+) -> Array:
+    """The transpose of `conv1d`. `weight` is [channels, outputs / groups, length]."""
+    options = stride, padding, output_padding, groups, dilation, channels_last, chunk_size
+    return ops.conv_transpose1d(input, weight, bias, options)
+
+
+@operation
+def conv_transpose2d(
+    input: Array,
+    weight: Array,
+    bias: Array = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    output_padding: int | Sequence[int] = 0,
+    groups: int = 1,
+    dilation: int | Sequence[int] = 1,
+    *,
+    channels_last: bool = False,
+    chunk_size: int | None = None,
+) -> Array:
+    """The transpose of `conv2d`. `weight` is [channels, outputs / groups, height, width]."""
+    options = stride, padding, output_padding, groups, dilation, channels_last, chunk_size
+    return ops.conv_transpose2d(input, weight, bias, options)
+
+
+@operation
+def conv_transpose3d(
+    input: Array,
+    weight: Array,
+    bias: Array = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    output_padding: int | Sequence[int] = 0,
+    groups: int = 1,
+    dilation: int | Sequence[int] = 1,
+    *,
+    channels_last: bool = False,
+    chunk_size: int | None = None,
+) -> Array:
+    """The transpose of `conv3d`. `weight` is [channels, outputs / groups, depth, height, width]."""
+    options = stride, padding, output_padding, groups, dilation, channels_last, chunk_size
+    return ops.conv_transpose3d(input, weight, bias, options)
 
 
 @operation

@@ -25,23 +25,53 @@ namespace {
 constexpr int max_gpus = 64;
 constexpr int shared_bytes_without_opt_in = 48 << 10;
 
-void encode(const TensorMap& map, std::byte* arguments) {
-  void* address = nullptr;
-  std::memcpy(static_cast<void*>(&address), arguments + map.position, sizeof(address));
+CUtensorMapDataType element_type(const TensorMap& map) {
+  return map.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+}
+
+CUtensorMapL2promotion l2_promotion(const TensorMap& map) {
+  return map.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+}
+
+CUresult encode_tiled(CUtensorMap& encoded, const TensorMap& map, void* address) {
   const auto lengths = std::bit_cast<std::array<cuuint64_t, 4>>(map.lengths);
   const auto strides = std::bit_cast<std::array<cuuint64_t, 3>>(map.strides);
   const std::array<cuuint32_t, 4> box{cuuint32_t(map.box_width()), cuuint32_t(map.box_rows), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
+  return driver().cuTensorMapEncodeTiled(&encoded, element_type(map), 4, address, lengths.data(),
+                                         strides.data(), box.data(), steps.data(),
+                                         CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                         l2_promotion(map), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+/// Its axes are the channels, those of the pixels, and the images.
+CUresult encode_im2col(CUtensorMap& encoded, const TensorMap& map, void* address) {
+  std::array<cuuint64_t, 5> lengths{cuuint64_t(map.lengths[0]), cuuint64_t(map.lengths[1])};
+  std::array<cuuint64_t, 4> strides{cuuint64_t(map.strides[0])};
+  std::array<cuuint32_t, 5> steps{1, 1, 1, 1, 1};
+  std::array<int, 3> lower{}, upper{};
+  for (std::size_t i = 0; i < map.im2col.size(); ++i) {
+    const TensorMap::PixelAxis& axis = map.im2col[i];
+    lengths[i + 2] = lengths[i + 1] / axis.length;
+    lengths[i + 1] = axis.length;
+    strides[i + 1] = strides[i] * axis.length;
+    steps[i + 1] = axis.stride;
+    lower[i] = axis.lower;
+    upper[i] = axis.upper;
+  }
+  return driver().cuTensorMapEncodeIm2col(
+      &encoded, element_type(map), map.im2col.size() + 2, address, lengths.data(), strides.data(),
+      lower.data(), upper.data(), map.box_width(), map.box_rows, steps.data(),
+      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, l2_promotion(map),
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+void encode(const TensorMap& map, std::byte* arguments) {
+  void* address = nullptr;
+  std::memcpy(static_cast<void*>(&address), arguments + map.position, sizeof(address));
   alignas(TensorMap::bytes) CUtensorMap encoded;
-  check(
-      driver().cuTensorMapEncodeTiled(
-          &encoded,
-          map.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-          4, address, lengths.data(), strides.data(), box.data(), steps.data(),
-          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-          map.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "describing an array for tensor copies");
+  check((map.im2col.empty() ? encode_tiled : encode_im2col)(encoded, map, address),
+        "describing an array for tensor copies");
   std::memcpy(arguments + map.position, &encoded, TensorMap::bytes);
 }
 

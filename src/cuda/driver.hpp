@@ -76,6 +76,7 @@ struct Driver {
   WARPFUSE_IMPORT(cuStreamUpdateCaptureDependencies);
   WARPFUSE_IMPORT(cuStreamWaitEvent);
   WARPFUSE_IMPORT(cuStreamWriteValue64);
+  WARPFUSE_IMPORT(cuTensorMapEncodeIm2col);
   WARPFUSE_IMPORT(cuTensorMapEncodeTiled);
   WARPFUSE_IMPORT(cuThreadExchangeStreamCaptureMode);
   WARPFUSE_IMPORT(cuUserObjectCreate);

@@ -62,7 +62,8 @@ NodeSet worth_keeping(const Nodes& order, const Nodes& outputs) {
     for (const NodePtr& operand : stored) worth.insert(origin_of(operand.get()));
     if (node->is<kind::Input, kind::Draw, kind::Matmul, kind::Attention, kind::Reduce,
                  kind::Scatter, kind::Materialize>() ||
-        is_opaque_result(*node) || composite_of(*node) != nullptr) {
+        is_opaque_result(*node) || composite_of(*node) != nullptr ||
+        (node->is<kind::Composite>() && !node->shape.empty())) {
       worth.insert(node.get());
     }
   }

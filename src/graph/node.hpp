@@ -190,11 +190,12 @@ struct AttentionGradient {
   bool operator==(const AttentionGradient&) const = default;
 };
 
-/// An operation that a family may have kernels for. It has only Results, which `define` makes from
-/// its operands in array math. See gradient/composite.hpp.
+/// An operation that a family may have kernels for. `define` makes its Results from its operands in
+/// array math. One that has axes is its own only result. See gradient/composite.hpp.
 struct Composite {
   std::string_view name;
   Nodes (*define)(const Node&) = nullptr;
+  std::shared_ptr<const void> settings = {};  // of a type that goes with the name
   bool operator==(const Composite&) const = default;
 };
 

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cstring>
+#include <ranges>
 
 #include "support.hpp"
 
@@ -96,27 +97,58 @@ std::string KernelArguments::band_order(std::string name, std::int64_t down, std
   return name;
 }
 
-std::string KernelArguments::tiled(std::string name, Address address, TensorMap map,
-                                   std::int64_t inner_batch, bool for_tma) {
-  const std::int64_t row_bytes = map.lengths[0] * map.element_bytes;
-  const bool ragged = row_bytes % vector_bytes != 0;
-  if (!declare(for_tma ? "TmaTiled" : fmt::format("Tiled<Strided<{}>>", ragged), name)) return name;
-  const int alignment = for_tma ? TensorMap::bytes : 8;
-  map.position = static_cast<int>(round_up(std::ssize(bytes_), alignment));
+void KernelArguments::align(bool for_tma) {
+  bytes_.resize(round_up(std::ssize(bytes_), for_tma ? TensorMap::bytes : 8));
+}
+
+void KernelArguments::append_map(Address address, TensorMap map, bool for_tma) {
+  align(for_tma);
+  map.position = static_cast<int>(bytes_.size());
   patches_.push_back({map.position, address.slot});
-  bytes_.resize(map.position);
   append(address.offset);
   if (for_tma) {
-    tensor_maps_.push_back(map);
-    bytes_.resize(map.position + TensorMap::bytes);
-  } else {
-    for (const std::int64_t stride : map.strides) append(stride);
-    for (const std::int64_t length : {map.lengths[1], row_bytes})
-      append(static_cast<std::uint32_t>(length));
+    tensor_maps_.push_back(std::move(map));
+    return align(for_tma);
   }
+  for (const std::int64_t stride : map.strides) append(stride);
+  for (const std::int64_t length : {map.lengths[1], map.lengths[0] * map.element_bytes})
+    append(static_cast<std::uint32_t>(length));
+}
+
+std::string KernelArguments::tiled(std::string name, Address address, const TensorMap& map,
+                                   std::int64_t inner_batch, bool for_tma) {
+  const bool ragged = map.lengths[0] * map.element_bytes % vector_bytes != 0;
+  if (!declare(for_tma ? "TmaTiled" : fmt::format("Tiled<Strided<{}>>", ragged), name)) return name;
+  append_map(address, map, for_tma);
   append_divider(int32, inner_batch);
   for (const int axis : {2, 3}) append(static_cast<std::int32_t>(map.lengths[axis] - 1));
-  bytes_.resize(round_up(std::ssize(bytes_), alignment));
+  align(for_tma);
+  return name;
+}
+
+std::string KernelArguments::im2col(std::string name, Address address, TensorMap map,
+                                    const std::vector<Slide>& slides, std::int64_t tap_columns,
+                                    bool for_tma) {
+  const std::string_view type = for_tma ? "TensorMap" : "Strided<false>";
+  if (!declare(fmt::format("Im2col<{}, {}>", type, slides.size()), name)) return name;
+  std::int64_t columns = tap_columns, images = map.lengths[1];
+  for (const Slide& slide : slides | std::views::reverse) {
+    map.im2col.push_back({static_cast<int>(slide.inputs), static_cast<int>(-slide.before),
+                          static_cast<int>(slide.overhang()), static_cast<int>(slide.stride)});
+    columns *= slide.taps;
+    images /= slide.inputs;
+  }
+  const std::int64_t past_channels = round_up(map.lengths[0], map.box_width());
+  append_map(address, std::move(map), for_tma);
+  append_divider(int32, tap_columns);
+  for (const std::int64_t number : {columns, past_channels, images})
+    append(static_cast<std::int32_t>(number));
+  for (const Slide& slide : slides | std::views::reverse) {
+    for (const std::int64_t divisor : {slide.outputs, slide.taps}) append_divider(int32, divisor);
+    for (const std::int64_t number : {slide.inputs, slide.stride, slide.dilation, slide.before})
+      append(static_cast<std::int32_t>(number));
+  }
+  align(for_tma);
   return name;
 }
 

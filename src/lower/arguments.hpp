@@ -3,6 +3,7 @@
 #include <set>
 #include <string>
 
+#include "graph/slide.hpp"
 #include "step/step.hpp"
 
 namespace warpfuse {
@@ -25,8 +26,12 @@ class KernelArguments {
   std::string band_order(std::string name, std::int64_t down, std::int64_t height,
                          std::int64_t across);
   /// A `Tiled`, as device/tiles.cuh declares it: for TMA, or else for device/copy_loader.cuh.
-  std::string tiled(std::string name, Address address, TensorMap map, std::int64_t inner_batch,
+  std::string tiled(std::string name, Address address, const TensorMap& map, std::int64_t inner_batch,
                     bool for_tma);
+  /// An `Im2col`, as device/im2col.cuh declares it. The map's rows are the pixels of whole images,
+  /// and each tap takes `tap_columns` of a patch.
+  std::string im2col(std::string name, Address address, TensorMap map,
+                     const std::vector<Slide>& slides, std::int64_t tap_columns, bool for_tma);
 
   const std::string& declarations() const { return declarations_; }
   void fill(KernelCall& call) const;
@@ -36,6 +41,8 @@ class KernelArguments {
   template <class T>
   void append(T value);
   void append_divider(DType dtype, std::int64_t divisor);
+  void append_map(Address address, TensorMap map, bool for_tma);
+  void align(bool for_tma);
 
   std::set<std::string> names_;
   std::string declarations_;

@@ -109,6 +109,15 @@ struct TensorMap {
   bool reads_ahead = false;
   int element_bytes = 2;
 
+  /// The pixels that a box visits along one axis of an image: from `lower`, by `stride`, up to
+  /// `length - 1 + upper`.
+  struct PixelAxis {
+    int length = 1, lower = 0, upper = 0, stride = 1;
+  };
+  /// If there are any, the innermost first, it is an im2col map. Its rows are then the pixels of
+  /// whole images, and it has no third or fourth axis.
+  std::vector<PixelAxis> im2col = {};
+
   int box_width() const { return 128 / element_bytes; }
 };
 

@@ -28,6 +28,8 @@ std::string dump(const KernelCall& call) {
   for (const TensorMap& map : call.tensor_maps) {
     text += fmt::format("tensor map {}: {} {} {} {} {}\n", map.position, map.lengths, map.strides,
                         map.box_rows, map.reads_ahead, map.element_bytes);
+    for (const auto [length, lower, upper, stride] : map.im2col)
+      text += fmt::format("im2col {} {} {} {}\n", length, lower, upper, stride);
   }
   return text + call.source();
 }

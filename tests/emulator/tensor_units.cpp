@@ -91,39 +91,96 @@ void add_to(const auto& lanes, int row, int column, double term, DType operands,
   }
 }
 
+/// How many values a corner or an offset can take.
+int im2col_range(const TensorMap& map) {
+  return map.im2col.size() == 1 ? 1 << 16 : map.im2col.size() == 2 ? 1 << 8 : 1 << 5;
+}
+
+bool is_valid_im2col(const TensorMap& map) {
+  const int half = im2col_range(map) / 2;
+  std::int64_t pixels = 1;
+  for (const auto [length, lower, upper, stride] : map.im2col) {
+    if (length < 1 || std::min(lower, upper) < -half || std::max(lower, upper) >= half ||
+        length + upper <= lower || stride < 1 || stride > 8) {
+      return false;
+    }
+    pixels *= length;
+  }
+  return map.im2col.size() <= 3 && map.lengths[1] % pixels == 0 &&
+         pixels * map.strides[0] >> 40 == 0;
+}
+
 }  // namespace
 
 void EncodedMap::encode(const TensorMap& map, std::byte* arguments) {
   static_assert(sizeof(EncodedMap) <= TensorMap::bytes);
-  EncodedMap encoded{nullptr, map};
+  EncodedMap encoded{nullptr, &map};
   std::memcpy(static_cast<void*>(&encoded.array), arguments + map.position, sizeof(char*));
   const auto bad_length = [](std::int64_t length) { return length < 1 || length > 1LL << 32; };
   const auto bad_stride = [](std::int64_t bytes) { return bytes % 16 != 0 || bytes >> 40 != 0; };
   if (reinterpret_cast<std::uintptr_t>(encoded.array) % 16 != 0 || map.position % 64 != 0 ||
       map.box_rows < 1 || map.box_rows > 256 || std::ranges::any_of(map.lengths, bad_length) ||
-      std::ranges::any_of(map.strides, bad_stride)) {
+      std::ranges::any_of(map.strides, bad_stride) || !is_valid_im2col(map)) {
     fail("the tensor map at byte {} of the arguments breaks the driver's limits", map.position);
   }
   std::memcpy(arguments + map.position, &encoded, sizeof encoded);
 }
 
-std::vector<char> EncodedMap::read_box(const int* corner, int offset,
+std::vector<const char*> EncodedMap::tiled_rows(const int* corner) const {
+  std::vector<const char*> rows(map->box_rows);
+  const auto inside = [&](int axis, std::int64_t at) { return at >= 0 && at < map->lengths[axis]; };
+  for (int row = 0; row < map->box_rows && inside(2, corner[2]) && inside(3, corner[3]); ++row) {
+    if (!inside(1, corner[1] + row)) continue;
+    rows[row] = array + (corner[1] + row) * map->strides[0] + corner[2] * map->strides[1] +
+                corner[3] * map->strides[2];
+  }
+  return rows;
+}
+
+std::vector<const char*> EncodedMap::im2col_rows(const int* corner) const {
+  const auto& axes = map->im2col;
+  const int rank = static_cast<int>(axes.size());
+  std::vector<std::int64_t> at(corner + 1, corner + rank + 2);  // the last is the image
+  const int* offsets = corner + rank + 2;
+  for (int i = 0; i < rank; ++i) {
+    if (at[i] < axes[i].lower || at[i] >= axes[i].length + axes[i].upper)
+      violate("starts an im2col box at pixel {}, outside its map's corners", at[i]);
+    if (offsets[i] < 0 || offsets[i] >= im2col_range(*map))
+      violate("gives an im2col box the offset {}, which is out of range", offsets[i]);
+  }
+  std::vector<const char*> rows(map->box_rows);
+  for (const char*& row : rows) {
+    std::int64_t pixel = at[rank];
+    bool inside = pixel >= 0;
+    for (int i = rank - 1; i >= 0; --i) {
+      inside &= at[i] + offsets[i] >= 0 && at[i] + offsets[i] < axes[i].length;
+      pixel = pixel * axes[i].length + at[i] + offsets[i];
+    }
+    if (inside && pixel < map->lengths[1]) row = array + pixel * map->strides[0];
+    int i = 0;
+    for (; i < rank && (at[i] += axes[i].stride) >= axes[i].length + axes[i].upper; ++i)
+      at[i] = axes[i].lower;
+    if (i == rank) ++at[rank];
+  }
+  return rows;
+}
+
+std::vector<char> EncodedMap::read_box(const int* corner, int pixel_axes, int offset,
                                        const GlobalMemory& global) const {
-  const int size = map.element_bytes;
+  if (pixel_axes != std::ssize(map->im2col)) violate("copies by a tensor map of another kind");
+  const int size = map->element_bytes;
   const int chunk_elements = 16 / size;
   if (corner[0] % chunk_elements != 0)
     violate("starts a box at element {}, which is not aligned", corner[0]);
   std::vector<char> box(box_bytes());
-  const auto inside = [&](int axis, std::int64_t at) { return at >= 0 && at < map.lengths[axis]; };
-  for (int row = 0; row < map.box_rows && inside(2, corner[2]) && inside(3, corner[3]); ++row) {
-    if (!inside(1, corner[1] + row)) continue;
-    const char* line = array + (corner[1] + row) * map.strides[0] + corner[2] * map.strides[1] +
-                       corner[3] * map.strides[2];
-    for (int column = 0; column < map.box_width(); column += chunk_elements) {
+  const auto rows = pixel_axes > 0 ? im2col_rows(corner) : tiled_rows(corner);
+  for (int row = 0; row < map->box_rows; ++row) {
+    for (int column = 0; rows[row] != nullptr && column < map->box_width();
+         column += chunk_elements) {
       const std::int64_t first = corner[0] + column;
-      if (!inside(0, first)) continue;
-      const Touch chunk{Access::read, line + size * first,
-                        size * std::min<std::int64_t>(chunk_elements, map.lengths[0] - first), 16};
+      if (first < 0 || first >= map->lengths[0]) continue;
+      const Touch chunk{Access::read, rows[row] + size * first,
+                        size * std::min<std::int64_t>(chunk_elements, map->lengths[0] - first), 16};
       global.check(chunk);
       std::memcpy(&box[swizzled(offset + row * row_bytes + size * column) - offset], chunk.address,
                   chunk.bytes);

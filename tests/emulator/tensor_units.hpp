@@ -13,14 +13,19 @@ namespace warpfuse::emulator {
 /// What stands in a kernel's arguments for a tensor map.
 struct EncodedMap {
   const char* array;
-  TensorMap map;
+  const TensorMap* map;  // which outlives the launch
 
   /// Replaces the address in the arguments. Throws for what the driver would refuse.
   static void encode(const TensorMap& map, std::byte* arguments);
 
-  int box_bytes() const { return map.box_rows * 128; }
+  int box_bytes() const { return map->box_rows * 128; }
   /// A box's bytes, swizzled for this offset in shared memory, with zeros past the array's edges.
-  std::vector<char> read_box(const int* corner, int offset, const GlobalMemory& global) const;
+  std::vector<char> read_box(const int* corner, int pixel_axes, int offset, const GlobalMemory& global) const;
+
+ private:
+  /// Where each row of a box starts; null for one that lies outside the array.
+  std::vector<const char*> tiled_rows(const int* corner) const;
+  std::vector<const char*> im2col_rows(const int* corner) const;
 };
 
 /// One warp's share of a wgmma: 16 rows.

@@ -23,34 +23,55 @@ def no_compiling():
         yield
 
 
-def laid_out(shape, last):
-    return (*shape[:-3], *shape[-2:], shape[-3]) if last else shape
+def laid_out(shape, last, rank=2):
+    return (*shape[: -rank - 1], *shape[-rank:], shape[-rank - 1]) if last else shape
 
 
-def reference(x, *operands, channels_last=False, chunk_size=None, **options):
-    y = functional.conv2d(x.movedim(-1, -3) if channels_last else x, *operands, **options)
-    return y.movedim(-3, -1) if channels_last else y
+def name_of(rank, options):
+    return f"conv{'_transpose' * ('output_padding' in options)}{rank}d"
+
+
+def reference(x, weight, *bias, channels_last=False, chunk_size=None, **options):
+    axis = 1 - weight.ndim
+    conv = getattr(functional, name_of(weight.ndim - 2, options))
+    y = conv(x.movedim(-1, axis) if channels_last else x, weight, *bias, **options)
+    return y.movedim(axis, -1) if channels_last else y
 
 
 def check(device, dtype, last, x, weight, tolerance=None, **options):
-    inputs = variables(device, laid_out(x, last), weight, weight[:1], dtype=dtype)
-    ours, theirs = (partial(f, channels_last=last, **options) for f in (wf.nn.conv2d, reference))
+    """With an `output_padding`, it is a transposed convolution."""
+    rank = len(weight) - 2
+    outputs = weight[1] * options.get("groups", 1) if "output_padding" in options else weight[0]
+    inputs = variables(device, laid_out(x, last, rank), weight, (outputs,), dtype=dtype)
+    conv = getattr(wf.nn, name_of(rank, options))
+    ours, theirs = (partial(f, channels_last=last, **options) for f in (conv, reference))
     assert_same_gradients(ours, theirs, inputs, tolerance)
 
 
-def random_layer(draw):
-    groups, inputs, outputs = draw.choice([1, 1, 2, 3]), draw.choice([1, 2, 8]), draw.randint(1, 3)
-    taps, stride, dilation = ([draw.randint(1, most) for _ in "hw"] for most in (4, 4, 3))
-    padding = draw.choice(["same", "valid", 1, (draw.randint(0, 6), draw.randint(0, 6))])
-    size = [(k - 1) * d + draw.randint(1, 7) for k, d in zip(taps, dilation, strict=True)]
-    return {
+def random_layer(draw, channels):
+    rank, groups = draw.choice([1, 2, 2, 3]), draw.choice([1, 1, 2, 3])
+    inputs, outputs = draw.choice(channels), draw.choice(channels)
+
+    def each(least, most):
+        return [draw.randint(least, most) for _ in range(rank)]
+
+    most = 3 if rank == 3 else 4
+    taps, stride, dilation = each(1, most), each(1, most), each(1, 3)
+    padding = draw.choice(["same", "valid", 1, each(0, 6)])
+    spans = [(k - 1) * d + 1 for k, d in zip(taps, dilation, strict=True)]
+    size = [span + draw.randint(0, 6) for span in spans]
+    layer = {"weight": (groups * outputs, inputs, *taps)}
+    if draw.random() < 0.3:
+        size, padding = each(1, 5), [draw.randint(0, (span - 1) // 2) for span in spans]
+        more = [draw.randrange(max(pair)) for pair in zip(stride, dilation, strict=True)]
+        layer = {"weight": (groups * inputs, outputs, *taps), "output_padding": more}
+    return layer | {
         "x": (*draw.choice([(), (1,), (3,)]), groups * inputs, *size),
-        "weight": (groups * outputs, inputs, *taps),
         "stride": 1 if padding == "same" else stride,
         "padding": padding,
         "dilation": dilation,
         "groups": groups,
-        "chunk_size": draw.choice([None, 3, 20, 100]),
+        "chunk_size": draw.choice([None, 3 * rank**2, 20 * rank, 100]),
     }
 
 
@@ -58,7 +79,7 @@ def random_layer(draw):
 def test_random_layers(last, no_compiling):
     torch.manual_seed(0)
     for seed in range(50):
-        layer = random_layer(random.Random(seed))
+        layer = random_layer(random.Random(seed), [1, 2, 8])
         print(layer)
         check("cpu", torch.float64, last, tolerance=1e-13, **layer)
 

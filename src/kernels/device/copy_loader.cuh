@@ -81,8 +81,8 @@ struct CopyLoader {
   }
 
   /// As `TmaLoader::load_box`.
-  template <int Rows, class Tile>
-  static WF_DEVICE void load_box(Tile& tile, int first, const auto& from, Corner at, auto...) {
+  template <int Rows, class Tile, class Map>
+  static WF_DEVICE void load_box(Tile& tile, int first, const Tiled<Map>& from, Corner at, auto...) {
     const unsigned byte = at.x * sizeof(typename Tile::Element) + first_byte();
     const char* source = address(from.map, {0, at.y + first_row(), at.z, at.w}, byte);
     load_rows<Rows, 1>(tile, first, from.map, source, byte, at.y, 0);
@@ -113,6 +113,21 @@ struct CopyLoader {
       const char* start = from_lane(found, 4 * i + lane_index() / 8);
       load_row<Tile::panels>(tile, row, from.map, start + first_byte(), first_byte(),
                              (start != nullptr) & !has_bit(hidden, i));
+    });
+  }
+
+  /// As `TmaLoader::load_box`, for patches. Their rows too may lie anywhere.
+  template <int Rows, class Tile, class Map, int Rank>
+  static WF_DEVICE void load_box(Tile& tile, int first, const Im2col<Map, Rank>& from, Corner at,
+                                 auto...) {
+    static_assert(Rows <= 8 * rows_at_once && Rows % rows_at_once == 0);
+    const PatchCorner<Rank> own = from.locate({at.x, at.y + row_to_find(), at.z, 0});
+    const int found = from.pixel_at(own);
+    const unsigned byte = own.channel * sizeof(typename Tile::Element) + first_byte();
+    each_row<Rows>([&](int row, int i) {
+      const int pixel = shuffle_xor(found, (4 * i + lane_index() / 8) ^ lane_index());
+      const char* source = from.map.data + (pixel * from.map.strides[0] + byte);
+      load_row<1>(tile, first + row, from.map, source, byte, pixel >= 0);
     });
   }
 

@@ -318,6 +318,43 @@ WF_DEVICE void tma_load_multicast(void* to, const TensorMap& map, Corner at, Bar
       "h"(static_cast<unsigned short>(3)) : "memory");
 }
 
+/// Where an im2col box starts: its first pixel's place, and its tap's offsets from that.
+template <int Rank>
+struct PatchCorner {
+  int channel;
+  int pixel[Rank];  // the innermost axis first
+  int image;
+  int offsets[Rank];
+};
+
+#define WF_IM2COL(axes, suffix, corner, offsets)                                                 \
+  WF_HOPPER_ASM(                                                                                 \
+      "cp.async.bulk.tensor." axes ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes" \
+      suffix " [%0], [%1, {%3, " corner ", %4}], [%2], " offsets ";" ::"r"(shared_address(to)),  \
+      "l"(&map), "r"(shared_address(landed)), "r"(at.channel), "r"(at.image), "r"(at.pixel[0]),  \
+      "r"(at.pixel[1 % Rank]), "r"(at.pixel[2 % Rank]), "h"(offset(0)), "h"(offset(1)),          \
+      "h"(offset(2)), "h"(static_cast<unsigned short>(3)) : "memory")
+
+/// As `tma_load`, by an im2col map. The box's rows are pixels: they follow each other by the map's
+/// strides within its corners, along a row, then to the next row, and then to the next image. Each
+/// is read at the offsets from its place, and is zero if that is outside its image.
+template <bool Multicast, int Rank>
+WF_DEVICE void tma_load_im2col(void* to, const TensorMap& map, const PatchCorner<Rank>& at,
+                               Barrier* landed) {
+  const auto offset = [&](int axis) { return static_cast<unsigned short>(at.offsets[axis % Rank]); };
+  if constexpr (Multicast) {
+    if constexpr (Rank == 1) WF_IM2COL("3d", ".multicast::cluster", "%5", "{%8}, %11");
+    if constexpr (Rank == 2) WF_IM2COL("4d", ".multicast::cluster", "%5, %6", "{%8, %9}, %11");
+    if constexpr (Rank == 3)
+      WF_IM2COL("5d", ".multicast::cluster", "%5, %6, %7", "{%8, %9, %10}, %11");
+  } else {
+    if constexpr (Rank == 1) WF_IM2COL("3d", "", "%5", "{%8}");
+    if constexpr (Rank == 2) WF_IM2COL("4d", "", "%5, %6", "{%8, %9}");
+    if constexpr (Rank == 3) WF_IM2COL("5d", "", "%5, %6, %7", "{%8, %9, %10}");
+  }
+}
+#undef WF_IM2COL
+
 // ---- Tensor cores (wgmma). A warpgroup is four warps, and all of them make each of these calls.
 
 template <int Count>

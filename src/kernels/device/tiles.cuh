@@ -3,6 +3,7 @@
 #pragma once
 
 #include "accumulator.cuh"
+#include "im2col.cuh"
 
 namespace wf {
 
@@ -236,6 +237,17 @@ struct TmaLoader {
   static WF_DEVICE void multicast(auto& tile, int row, const TmaTiled& from, Corner at,
                                   Barrier* landed) {
     tma_load_multicast(tile.bytes + row * panel_row_bytes, from.map, at, landed);
+  }
+  /// The same two for patches, which are never read only once.
+  template <int Rows, int Rank>
+  static WF_DEVICE void load_box(auto& tile, int row, const Im2col<TensorMap, Rank>& from, Corner at,
+                                 Barrier* landed, bool) {
+    tma_load_im2col<false>(tile.bytes + row * panel_row_bytes, from.map, from.locate(at), landed);
+  }
+  template <int Rank>
+  static WF_DEVICE void multicast(auto& tile, int row, const Im2col<TensorMap, Rank>& from,
+                                  Corner at, Barrier* landed) {
+    tma_load_im2col<true>(tile.bytes + row * panel_row_bytes, from.map, from.locate(at), landed);
   }
   /// A box for each panel, from row `y` of a matrix to row `row` of the tile.
   template <class Tile>

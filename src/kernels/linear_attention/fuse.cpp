@@ -202,6 +202,7 @@ class ChunkedAttention {
 
 Nodes fuse_linear_attention(const Nodes& outputs, const Signature&, const Gpu& gpu) {
   return expand_composites(outputs, [&](const Node& node) {
+    if (name(node) != nn::linear_name && name(node) != nn::linear_gradient_name) return Nodes{};
     const ScopedValue cast(autocast_type(), {});
     const ChunkedAttention attention(nn::LinearOperands::of(node), gpu);
     if (!chunk_kernels_take(attention.call(), gpu)) return by_definition(node);

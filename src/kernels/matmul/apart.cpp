@@ -42,7 +42,7 @@ std::vector<Step> steps_apart(const Task& task) {
     return cheapest_steps(part);
   };
   std::vector<Step> steps = steps_for(first);
-  steps.back().operations = {"matmul"};
+  steps.back().operations = {std::string(name(*product))};
   steps.back().reason = "its epilogue is faster as a kernel of its own";
   std::ranges::move(steps_for(rest), std::back_inserter(steps));
   return steps;

@@ -73,6 +73,7 @@ bool can_pair(const Group& group, const Node& product, const Broadcast& space,
   if (!has_matmul_kernel(first) || !has_matmul_kernel(product)) return false;
   if (MatmulShape(first).widens()) return false;  // its 16-bit tile is fetched as one box
   const bool same_left = first.operands[0] == product.operands[0];
+  if (MatmulShape(first).implicit && !same_left) return false;
   if (first.shape != product.shape || same_left == (first.operands[1] == product.operands[1]) ||
       !are_twins(first, product, same_left ? 'b' : 'a')) {
     return false;

@@ -26,6 +26,8 @@ std::vector<Tile> menu_for(const MatmulShape& shape, const Gpu& gpu) {
   if (shape.promotes && (shape.a_panels > 1 || shape.groups_rows())) return {{128, 128}};
   if (shape.promotes) return {{256, 128}, {128, 128}};
   if (shape.groups_rows()) return {{group_tile_rows, 192}, {group_tile_rows, 128}};
+  // A convolution often has few filters and many pixels.
+  if (shape.implicit) return {{128, 192}, {192, 128}, {256, 64}, {128, 128}, {64, 128}};
   return {{128, 192}, {128, 128}, {64, 128}};
 }
 
@@ -74,7 +76,7 @@ double clocks(const MatmulShape& shape, const EpilogueNeeds& needs, const Tile& 
       !overlaps ? waves * (loop + epilogue / 2)
                 : waves * std::max(loop, (loop + epilogue) / 2 + turn_clocks) + epilogue;
   const double operands = 128.0 / shape.step_k * shape.batch * shape.k *
-                          (shape.m * shape.a_panels + shape.n * shape.b_panels * needs.products);
+                          (shape.m * shape.a_panels + shape.n * shape.b_panels * needs.products) - 2 * shape.unstored;
   return std::max(computing, memory_clocks(operands + needs.bytes) + computing / 16);
 }
 
@@ -119,6 +121,7 @@ bool is_clear_gain(const Node& node, const MatmulShape& shape, const Gpu& gpu) {
 }
 
 bool fits_skeleton(const Node& node, const Gpu& gpu) {
+  if (config_of<MatmulConfig>(node)->patches) return true;  // see `suits_implicit_product`
   if (!takes_operands(node, gpu)) return false;
   const MatmulShape shape(node);
   if (!gpu.warp_specializes() && !gpu.portable && !is_clear_gain(node, shape, gpu)) return false;
@@ -145,7 +148,7 @@ NodePtr matmul_node(const MatmulConfig& config, DType dtype, const Shape& shape,
                {{"a_scales"}, scales[0]},
                {{"b_scales"}, scales[1]},
                {{"control"}, control}};
-  KernelInfo info{.name = "matmul", .noun = "a product"};
+  KernelInfo info{.name = config.patches ? "convolution" : "matmul", .noun = "a product"};
   const NodePtr draft = kernel_node(info, config, dtype, shape, ports);
   info.takes_epilogue = fits_skeleton(*draft, gpu);
   if (config.splits > 1) info.ends_group = "k is cut into parts, to fill the GPU";
@@ -198,6 +201,11 @@ MatmulShape::MatmulShape(const Node& product)
   a_panels = config.pieces;
   b_panels = a_bytes != b_bytes ? 2 : config.pieces;
   if (widens()) fixed_columns = a_bytes ? Body::Side::columns : Body::Side::rows;
+  if (config.patches) {
+    implicit = true;
+    k = product.operands[1]->shape.end()[-2];
+    unstored = std::max(1.0 * batch * m * k - product.operands[0]->size(), 0.0);
+  }
   if (control == kind::Matmul::Control::groups_k) k = ceil_div(k, batch);
   if (groups_rows()) {
     groups = product.operands[1]->shape[0];
@@ -217,6 +225,9 @@ std::int64_t MatmulShape::k_steps() const { return ceil_div(ceil_div(k, step_k),
 std::optional<bool> reads_transposed(const Node& product, int operand) {
   using enum kind::Matmul::Control;
   const auto control = config_of<MatmulConfig>(product)->how.control;
+  // A cotangent is read as images are, so that both gradients share one copy of it.
+  if (const auto& patches = config_of<MatmulConfig>(product)->patches)
+    return operand == 0 || patches->transposed ? std::optional(false) : std::nullopt;
   // Tensor cores transpose only 16-bit tiles, and a copy starts anywhere only across its rows.
   if (is_byte(product.operands[0]) || is_byte(product.operands[1])) return operand == 1;
   if (control == groups_k) return operand == 0;
@@ -290,7 +301,8 @@ int choose_splits(MatmulShape shape, const Gpu& gpu) {
   if (shape.fixed_columns == Body::Side::rows) std::swap(shape.m, shape.n);
   std::pair best{1, best_clocks(shape, gpu)};
   const std::int64_t steps = shape.k_steps();
-  const std::int64_t tiles = shape.batch * ceil_div(shape.m, 128) * ceil_div(shape.n, 192);
+  std::int64_t tiles = shape.batch * ceil_div(shape.m, 128) * ceil_div(shape.n, 192);
+  if (shape.implicit) tiles = shape.batch * ceil_div(shape.m, 256) * ceil_div(shape.n, 192);
   for (shape.splits = 2; shape.splits <= std::min(steps / 4, gpu.sm_count / tiles);
        ++shape.splits) {
     const double partial_bytes = 8.0 * shape.splits * shape.batch * shape.m * shape.n;

@@ -3,10 +3,22 @@
 
 #include <optional>
 
+#include "graph/slide.hpp"
 #include "kernels/family.hpp"
 #include "math/products.hpp"
 
 namespace warpfuse {
+
+/// In an implicit product, operand `a` is images, as [pixels, groups * channels]. It stands for
+/// their patches, [groups, pixels, taps * columns], which are never stored.
+struct ImplicitPatches {
+  std::vector<Slide> slides;
+  std::int64_t channels = 0;  // of a tap, without the zeros that fill its last step
+  bool transposed = false;    // k is the pixels
+  bool operator==(const ImplicitPatches&) const = default;
+
+  std::int64_t columns() const { return (channels + 63) / 64 * 64; }
+};
 
 struct MatmulConfig {
   kind::Matmul how;
@@ -16,6 +28,7 @@ struct MatmulConfig {
   /// bfloat16 splitting. With 3, k holds 64 values rounded to bfloat16, then 64 of what that left
   /// of them, then 64 of what the second rounding left, and then the next 64 values.
   int pieces = 1;
+  std::optional<ImplicitPatches> patches = {};
   bool operator==(const MatmulConfig&) const = default;
 };
 
@@ -55,6 +68,8 @@ struct MatmulShape {
   int a_panels = 1, b_panels = 1;  // in a step, with the kernel's sides
   /// The side that must be the kernel's columns, if there is no choice.
   std::optional<Body::Side> fixed_columns;
+  bool implicit = false;
+  double unstored = 0;  // by how many elements an implicit product's patches exceed its images
 
   explicit MatmulShape(const Node& product);
 
@@ -64,7 +79,7 @@ struct MatmulShape {
   std::int64_t k_steps() const;
   bool groups_rows() const { return control == kind::Matmul::Control::groups_rows; }
   /// Even with padded rows, an odd length gets a library kernel of a sixth of the speed.
-  bool suits_cublas() const { return k % 8 == 0 && n % 8 == 0; }
+  bool suits_cublas() const { return k % 8 == 0 && n % 8 == 0 && !implicit; }
   /// Whether cuBLASLt is an option, for a product that our kernels take too.
   bool may_use_cublas(const Gpu& gpu) const { return suits_cublas() && !gpu.avoids_libraries; }
   bool widens() const { return a_panels < b_panels; }

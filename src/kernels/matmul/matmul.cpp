@@ -135,7 +135,7 @@ std::int64_t describe_order(KernelArguments& arguments, const MatmulShape& shape
 
 /// For reports.
 std::string precision_of(const Node& product) {
-  const auto& [how, gated, splits, pieces] = *config_of<MatmulConfig>(product);
+  const auto& [how, gated, splits, pieces, patches] = *config_of<MatmulConfig>(product);
   const DType a = product.operands[0]->dtype, b = product.operands[1]->dtype;
   if (how.method != kind::Matmul::Method::emulated) {
     return a == b ? std::string(name(a)) : fmt::format("{} by {}", name(a), name(b));
@@ -227,8 +227,10 @@ std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& t
   std::vector<Step> steps(1);
   steps[0] = step_of(body, "matmul");
   steps[0].bytes += operands.bytes;
-  steps[0].flops +=
-      2 * shape.batch * shape.m * shape.n * (shape.k / shape.a_panels) * needs.products;
+  std::int64_t terms = shape.batch * shape.m * shape.n * (shape.k / shape.a_panels);
+  if (const auto& patches = config_of<MatmulConfig>(*task.group.kernels[0])->patches)
+    terms = terms / patches->columns() * patches->channels;
+  steps[0].flops += 2 * terms * needs.products;
   steps[0].tiles = shape.splits * shape.batch * grid.down * grid.across * tile.cluster;
   steps[0].precision = precision_of(*task.group.kernels[0]);
   steps[0].demands.tensor_cost = 64.0 * shape.a_panels * shape.panel_matmuls() / shape.step_k;
@@ -292,7 +294,7 @@ std::optional<MatmulCall> as_library_call(const Task& task) {
   const MatmulConfig& config = *config_of<MatmulConfig>(product);
   const MatmulOperands operands = MatmulOperands::of(product);
   if (task.group.writes.size() > 1 || !is_bare || operands.are_quantized(product.dtype) ||
-      (operands.control && !config.gated) || config.splits > 1) {
+      (operands.control && !config.gated) || config.splits > 1 || config.patches) {
     return {};
   }
   const auto a = as_matrix(task.viewed(operands.values[0]), operands.values[0]->shape);

@@ -34,6 +34,10 @@ TiledOperand operand_of(const Node& product, int side, const Task& task) {
   const NodePtr read = turned ? Expr(product.operands[side]).mT().node() : product.operands[side];
   TiledOperand operand{*as_tiled(task.viewed(read), read->shape), read->dtype};
   operand.row_major ^= turned;
+  if (const auto& patches = config_of<MatmulConfig>(product)->patches; patches && side == 0) {
+    operand.patches = &*patches;
+    operand.row_major = !patches->transposed;
+  }
   if (MatmulOperands::of(product).scales[side]) operand.scales = scales_of(product, side, task);
   return operand;
 }
@@ -77,10 +81,14 @@ void TiledOperands::describe(Source& source, const MatmulShape& shape, const Til
                              const Gpu& gpu) const {
   using enum kind::Matmul::Control;
   KernelArguments& arguments = source.arguments;
-  const auto add = [&](std::string name, TiledArray array, bool transposed, int box_rows) {
+  const auto add = [&](std::string name, TiledOperand array, bool transposed, int box_rows) {
     TensorMap& map = array.map;
     map.reads_ahead = true;
     map.box_rows = transposed ? map.box_width() : box_rows;
+    if (array.patches != nullptr) {
+      return arguments.im2col(std::move(name), array.address, map, array.patches->slides,
+                              array.patches->columns(), gpu.warp_specializes());
+    }
     if (shape.control == groups_k) {  // a "matrix" starts at each row
       array.inner_batch = map.lengths[2] = map.lengths[1];
       map.strides[1] = map.strides[0];

@@ -17,6 +17,7 @@ struct ScaleArray {
 struct TiledOperand : TiledArray {
   DType dtype{};
   std::optional<ScaleArray> scales;
+  const ImplicitPatches* patches = nullptr;
 };
 
 /// One side at most has two.

@@ -46,7 +46,7 @@ Expr restated(const Expr& traced, const Signature& signature, const Gpu& gpu) {
 }  // namespace
 
 Nodes expand_matmuls(const Nodes& traced, const Signature& signature, const Gpu& gpu) {
-  Nodes outputs = join_summed_products(traced);
+  Nodes outputs = join_summed_products(expand_convolutions(traced, gpu));
   Nodes order = topological_order(outputs);
   if (std::ranges::none_of(order, &Node::is<kind::Matmul>)) return outputs;
   // An emulation has Materialize nodes. The others are numbered anew, so that all keep their turns.

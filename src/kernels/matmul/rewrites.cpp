@@ -21,6 +21,10 @@ const Node* under_reshape(const NodePtr& node) {
   return node->is<kind::Reshape>() ? node->operands[0].get() : node.get();
 }
 
+bool is_implicit(const Node& kernel) {
+  return has_matmul_kernel(kernel) && MatmulShape(kernel).implicit;
+}
+
 /// Whether a view takes half of a product's columns, as when two weights are stored as one.
 bool halves_a_matmul(const Node& node) {
   const auto* view = node.as<kind::View>();
@@ -62,7 +66,7 @@ NodePtr split_k(const Node& product, int splits, const Gpu& gpu) {
 /// lie.
 bool is_better_summed(const Node& product, const Gpu& gpu) {
   const MatmulShape shape(product);
-  return std::min(shape.m, shape.n) == 1 && !shape.may_use_cublas(gpu) &&
+  return std::min(shape.m, shape.n) == 1 && !shape.may_use_cublas(gpu) && !shape.implicit &&
          product.operands.size() == 2 && is_narrow_float(product.dtype) &&
          !MatmulOperands::of(product).are_quantized(product.dtype);
 }
@@ -78,6 +82,32 @@ NodePtr under_permutation(const Node& map, const Node& permuted) {
   Nodes operands = map.operands;
   for (NodePtr& operand : operands) operand = view(operand, shape, inverse);
   return view(make_node(map.kind, map.dtype, shape, operands), map.shape, axes);
+}
+
+/// Whether the node is a reshape of a permuted implicit product, as a grouped convolution's result
+/// is.
+bool merges_groups(const Node& node, const Epilogues& epilogues) {
+  return node.is<kind::Reshape>() && epilogues.permutes_one(*node.operands[0]) &&
+         is_implicit(*epilogues.kernel_of(node.operands[0]->operands[0]));
+}
+
+/// A map of a permuted product as the permutation of a map; or null.
+NodePtr moved_to_product(const Node& map, const Epilogues& epilogues) {
+  const auto merged = std::ranges::find_if(
+      map.operands, [&](const NodePtr& operand) { return merges_groups(*operand, epilogues); });
+  if (merged != map.operands.end()) {
+    Node split{map.kind, map.dtype, (*merged)->operands[0]->shape, map.operands};
+    for (NodePtr& operand : split.operands) operand = reshape(operand, split.shape);
+    const NodePtr moved = moved_to_product(split, epilogues);
+    return moved ? reshape(moved, map.shape) : nullptr;
+  }
+  const auto permuted = std::ranges::find_if(
+      map.operands, [&](const NodePtr& operand) { return epilogues.permutes_one(*operand); });
+  if (permuted == map.operands.end()) return nullptr;
+  const auto in_step = [&](const NodePtr& operand) {
+    return !epilogues.depends_on_one(operand) || operand->kind == (*permuted)->kind;
+  };
+  return std::ranges::all_of(map.operands, in_step) ? under_permutation(map, **permuted) : nullptr;
 }
 
 /// The pick as a sum along the row, of zeros and that element.
@@ -158,14 +188,7 @@ Nodes rewrite_for_epilogues(const Nodes& outputs, const Signature&, const Gpu& g
     } else if (halves_a_matmul(*node)) {
       if (!needed_whole.contains(under_reshape(old.operands[0]))) return matmul_of_half(*node, gpu);
     } else if (node->is<kind::Map>()) {
-      const auto permuted = std::ranges::find_if(
-          node->operands, [&](const NodePtr& operand) { return epilogues.permutes_one(*operand); });
-      const auto in_step = [&](const NodePtr& operand) {
-        return !epilogues.depends_on_one(operand) || operand->kind == (*permuted)->kind;
-      };
-      if (permuted != node->operands.end() && std::ranges::all_of(node->operands, in_step)) {
-        return under_permutation(*node, **permuted);
-      }
+      if (NodePtr moved = moved_to_product(*node, epilogues)) return moved;
     } else if (const auto* gather = node->as<kind::Gather>()) {
       const NodePtr indices = picks(*node);
       const NodePtr found =
@@ -176,7 +199,12 @@ Nodes rewrite_for_epilogues(const Nodes& outputs, const Signature&, const Gpu& g
   };
   return transform(outputs, order, [&](const Node& old, const NodePtr& node) {
     NodePtr result = rule(old, node);
-    if (result != node && !result->operands.empty()) epilogues.add(*result->operands[0]);
+    if (result != node && !result->operands.empty()) {
+      const Node& below = *result->operands[0];
+      if (node->is<kind::Map>() && result->is<kind::Reshape>() && is_permutation(below))
+        epilogues.add(*below.operands[0]);
+      epilogues.add(below);
+    }
     epilogues.add(*result);
     return result;
   });

@@ -10,6 +10,8 @@
 namespace warpfuse {
 
 Nodes expand_matmuls(const Nodes& traced, const Signature& signature, const Gpu& gpu);
+/// Makes implicit products of the convolutions' Composites.
+Nodes expand_convolutions(const Nodes& outputs, const Gpu& gpu);
 /// Makes one product of several short ones that are added up.
 Nodes join_summed_products(const Nodes& outputs);
 /// A plain product, as a sum of its terms.

@@ -185,10 +185,24 @@ struct Corner {
 };
 
 WF_DEVICE void tma_load(void* to, const TensorMap& map, Corner at, Barrier* landed, bool = false) {
-  machine->tma_load(to, &map, &at.x, landed, 1 << machine->block_rank);
+  machine->tma_load(to, &map, &at.x, 0, landed, 1 << machine->block_rank);
 }
 WF_DEVICE void tma_load_multicast(void* to, const TensorMap& map, Corner at, Barrier* landed) {
-  machine->tma_load(to, &map, &at.x, landed, 3);
+  machine->tma_load(to, &map, &at.x, 0, landed, 3);
+}
+
+template <int Rank>
+struct PatchCorner {
+  int channel;
+  int pixel[Rank];
+  int image;
+  int offsets[Rank];
+};
+
+template <bool Multicast, int Rank>
+WF_DEVICE void tma_load_im2col(void* to, const TensorMap& map, const PatchCorner<Rank>& at,
+                               Barrier* landed) {
+  machine->tma_load(to, &map, &at.channel, Rank, landed, Multicast ? 3 : 1 << machine->block_rank);
 }
 
 WF_DEVICE void tma_add(float* to, const float* from, int bytes) {

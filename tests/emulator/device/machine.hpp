@@ -64,8 +64,9 @@ class Machine {
   virtual void arrive(void* barrier, int rank, int bytes) = 0;
   virtual void wait_for_phase(void* barrier, int parity) = 0;
 
-  /// Into the same place in each block whose bit is set in `ranks`.
-  virtual void tma_load(void* to, const void* map, const int* corner, void* barrier, int ranks) = 0;
+  /// Into the same place in each block whose bit is set in `ranks`. With `pixel_axes`, it is an
+  /// im2col copy, whose offsets follow its corner.
+  virtual void tma_load(void* to, const void* map, const int* corner, int pixel_axes, void* barrier, int ranks) = 0;
   virtual void wgmma_fence() = 0;
   virtual void multiply(const Product& product) = 0;
   virtual void wgmma_commit() = 0;
