@@ -127,7 +127,7 @@ std::string KernelArguments::tiled(std::string name, Address address, const Tens
 }
 
 std::string KernelArguments::im2col(std::string name, Address address, TensorMap map,
-                                    const std::vector<Slide>& slides, std::int64_t tap_columns,
+                                    const std::vector<Slide>& slides, std::int64_t tap_columns, bool flipped,
                                     bool for_tma) {
   const std::string_view type = for_tma ? "TensorMap" : "Strided<false>";
   if (!declare(fmt::format("Im2col<{}, {}>", type, slides.size()), name)) return name;
@@ -141,6 +141,8 @@ std::string KernelArguments::im2col(std::string name, Address address, TensorMap
   const std::int64_t past_channels = round_up(map.lengths[0], map.box_width());
   append_map(address, std::move(map), for_tma);
   append_divider(int32, tap_columns);
+ append<std::int32_t>(flipped ? columns / tap_columns - 1 : 0);
+ append<std::int32_t>(flipped ? -1 : 1);
   for (const std::int64_t number : {columns, past_channels, images})
     append(static_cast<std::int32_t>(number));
   for (const Slide& slide : slides | std::views::reverse) {

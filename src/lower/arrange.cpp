@@ -98,7 +98,7 @@ void sort_axes(Body& body, Key key, bool merge) {
     const auto continues = [&](const Affine* index) {
       return index->strides[sources.back()] == index->strides[axis] * next.length;
     };
-    if (!merge || axes.empty() || axes.back().reduced != next.reduced ||
+    if (!merge || axes.empty() || axes.back().reduced != next.reduced || axes.back().side != next.side ||
         !std::ranges::all_of(indices, continues)) {
       axes.push_back({1, next.reduced, next.side});
       sources.emplace_back();
@@ -193,14 +193,14 @@ void arrange_recurrence(Body& body) {
   body.inner = body.kept_rank - 1;
 }
 
-bool arrange_epilogue(Body& body, std::optional<bool> swap) {
+bool arrange_epilogue(Body& body, std::optional<bool> swap, bool merge) {
   using enum Body::Side;
   prune(body);
   if (!swap) swap = distance(body, last_row_axis(body)) < distance(body, body.rank() - 1);
   for (Body::Axis& axis : body.axes) {
     if (*swap && axis.side != batch) axis.side = axis.side == rows ? columns : rows;
   }
-  sort_axes(body, [&](int axis) { return body.axes[axis].side; }, false);
+  sort_axes(body, [&](int axis) { return body.axes[axis].side; }, merge);
   // Any aligned stride serves a single row, and lets its kernel be the one for several.
   for (const ValueId id : body.all<value::Store>()) {
     const int axis = last_row_axis(body);

@@ -54,15 +54,15 @@ Expr conv_weight_gradient(const Convolution& conv, const Expr& x, const Expr& co
 struct PhaseRun {
   std::int64_t count = 1;
   Slide slide;  // over the cotangent. If it has no taps, these phases are zero
-  /// The first phase's taps are `last_tap`, and those before it by `tap_step`.
-  std::int64_t last_tap = 0, tap_step = 1;
+  /// Of the forward taps, the first phase has `first_tap`, and those after it by `tap_step`.
+  std::int64_t first_tap = 0, tap_step = 1;
 
   /// Turns an axis of forward taps into [phases, taps].
   Expr weights(const Expr& weight, int axis) const {
     if (count == 1)
-      return expand_dims(Expr(slice(weight.node(), axis, last_tap, slide.taps, -tap_step)), axis);
+      return expand_dims(Expr(slice(weight.node(), axis, first_tap, slide.taps, tap_step)), axis);
     std::vector<Index> entries(axis, Slice{});
-    entries.emplace_back(expand_dims(arange(count), 1) + last_tap - arange(slide.taps) * tap_step);
+    entries.emplace_back(expand_dims(arange(count), 1) + first_tap + arange(slide.taps) * tap_step);
     return weight.at(entries).get(IndexMode::fill, 0);
   }
 };
@@ -85,10 +85,10 @@ std::vector<PhaseRun> phase_runs(const Slide& forward) {
     const std::int64_t last = first + (slide.taps - 1) * tap_step;
     slide.before = last * dilation / stride - before / stride;
     if (!runs.empty() && runs.back().slide == slide &&
-        runs.back().last_tap + runs.back().count == last) {
+        runs.back().first_tap + runs.back().count == first) {
       ++runs.back().count;
     } else {
-      runs.push_back({1, slide, last, tap_step});
+      runs.push_back({1, slide, first, tap_step});
     }
   }
   if (next < stride) runs.push_back({stride - next, unreached});
@@ -150,6 +150,7 @@ class BackwardPhases {
     shape.insert(shape.begin() + static_cast<int>(axes_.find(phases_)), counts.begin(), counts.end());
     if (std::ranges::count(back.slides, 0, &Slide::taps) > 0) return zeros(shape, weight_.dtype());
 
+    back.flipped = true;
     back.inputs = conv_.outputs;
     back.outputs = element_count(counts) * conv_.inputs;
     // It may have many more pixels, which must not refuse a forward pass that is within the limit.

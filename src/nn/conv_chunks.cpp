@@ -225,8 +225,9 @@ Shape chunk_counts(const Convolution& conv, DType dtype) {
 
 Expr convolved_in_chunks(const Convolution& conv, const Expr& x, const Expr& weight,
                          const std::optional<Expr>& bias) {
-  return StoredPatches{conv}.forward(reshape(x, conv.shape_of(conv.image('c'), &Slide::inputs)),
-                                     reshape(weight, conv.shape_of("goc" + conv.taps())), bias);
+  Expr taps = reshape(weight, conv.shape_of("goc" + conv.taps()));
+  for (int axis = 3; conv.flipped && axis < taps.ndim(); ++axis) taps = flip(taps, axis);
+  return StoredPatches{conv}.forward(reshape(x, conv.shape_of(conv.image('c'), &Slide::inputs)), taps, bias);
 }
 
 Expr weight_gradient_in_chunks(const Convolution& conv, const Expr& x, const Expr& cotangent) {

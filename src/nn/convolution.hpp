@@ -22,6 +22,8 @@ struct Convolution {
   /// Each sum is then too short for a product, and is a reduction whose patches are never stored.
   bool depthwise = false;
   std::optional<std::int64_t> chunk_size;
+  /// The weight holds its taps in reverse order, as on the way back to an input.
+  bool flipped = false;
 
   int rank() const { return static_cast<int>(slides.size()); }
   std::string pixels() const { return std::string("dhw").substr(3 - rank()); }

@@ -11,6 +11,7 @@ template <class Map, int Rank>
 struct Im2col {
   Map map;  // of the images, with a row for each pixel
   Divider<int> tap_columns;
+  int first_tap, tap_step;  // backwards, for an input's gradient
   int columns;
   int past_channels;  // where a box finds only zeros
   int images;
@@ -27,7 +28,7 @@ struct Im2col {
     PatchCorner<Rank> found;
     const bool exists = at.x < columns;
     found.channel = exists ? at.z * tap_columns.divisor + tap_columns.remainder(at.x) : past_channels;
-    int tap = exists ? tap_columns.quotient(at.x) : 0;
+    int tap = exists ? first_tap + tap_step * tap_columns.quotient(at.x) : 0;
     found.image = at.y;
     WF_UNROLL for (int i = 0; i < Rank; ++i) {
       const Slide& slide = slides[i];

@@ -20,7 +20,7 @@ Expr with_last_axis_padded(const Expr& x, std::int64_t length) {
 class ImplicitProduct {
  public:
   ImplicitProduct(const nn::Convolution& conv, const Gpu& gpu)
-      : conv_(conv), gpu_(gpu), patches_{conv.slides, conv.inputs} {
+      : conv_(conv), gpu_(gpu), patches_{conv.slides, conv.inputs, conv.flipped} {
     if (!nn::folds_taps(conv)) return;
     Slide& last = patches_.slides.back();
     patches_.channels *= last.taps;
@@ -70,7 +70,8 @@ class ImplicitProduct {
     if (nn::folds_taps(conv_)) {
       const Slide& last = conv_.slides.back();
       const Expr rows = reshape(split, {-1, last.inputs, conv_.groups, conv_.inputs});
-      const Expr taps = rows.at(Slice{}, nn::sources_of(last)).get(IndexMode::fill, 0);
+      const Expr sources = nn::sources_of(last);
+ const Expr taps = rows.at(Slice{}, conv_.flipped ? flip(sources, 1) : sources).get(IndexMode::fill, 0);
       split = reshape(moveaxis(taps, 2, 3), {-1, conv_.groups, patches_.channels});
     }
     const std::int64_t width = conv_.groups > 1 ? patches_.columns() : round_up(patches_.channels, 8);

@@ -27,7 +27,7 @@ std::vector<Tile> menu_for(const MatmulShape& shape, const Gpu& gpu) {
   if (shape.promotes) return {{256, 128}, {128, 128}};
   if (shape.groups_rows()) return {{group_tile_rows, 192}, {group_tile_rows, 128}};
   // A convolution often has few filters and many pixels.
-  if (shape.implicit) return {{128, 192}, {192, 128}, {256, 64}, {128, 128}, {64, 128}};
+  if (shape.implicit) return {{192, 128}, {128, 192}, {256, 64}, {128, 128}, {64, 128}};
   return {{128, 192}, {128, 128}, {64, 128}};
 }
 

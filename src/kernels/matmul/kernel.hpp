@@ -14,7 +14,8 @@ namespace warpfuse {
 struct ImplicitPatches {
   std::vector<Slide> slides;
   std::int64_t channels = 0;  // of a tap, without the zeros that fill its last step
-  bool transposed = false;    // k is the pixels
+  bool flipped = false;  // the last tap comes first
+ bool transposed = false; // k is the pixels
   bool operator==(const ImplicitPatches&) const = default;
 
   std::int64_t columns() const { return (channels + 63) / 64 * 64; }

@@ -1,5 +1,6 @@
 // The matmul family: one or two GEMMs on tensor cores with their epilogue, or cuBLASLt.
 #include <algorithm>
+#include <numeric>
 
 #include "kernels/matmul/cublas.hpp"
 #include "kernels/matmul/operands.hpp"
@@ -43,6 +44,9 @@ Packing epilogue_packing(const Body& body, const MatmulShape& shape) {
                   .index = index_type(body)};
   if (reduces)
     packing.pack_size = std::max(packing.pack_size, 4);  // fewer elements need more totals
+  // Channels-first images of 14 by 14 pixels, say, are made of whole shorter packs.
+  if (shape.implicit && !reduces && first_axis(body, body.axes[body.inner].side) != body.inner)
+    packing.pack_size = std::gcd(packing.pack_size, body.axes[body.inner].length);
   const Access& main = *body.values[body.main].access();
   const bool partial = body.axes[body.inner].length % packing.pack_size != 0;
 
@@ -104,8 +108,11 @@ EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOper
       needs.registers +=
           (body.streams(id) || packing.ragged ? 4 : 2) * itemsize(body.values[id].access()->dtype);
   }
-  for (const auto* side : {&operands.left, &operands.right})
-    needs.splits_sectors |= (*side)[0].map.strides[0] % 32 != 0;
+  for (const auto* side : {&operands.left, &operands.right}) {
+    const TiledOperand& first = (*side)[0];
+    const bool has_short_rows = first.patches != nullptr && first.patches->channels < 64;
+    needs.splits_sectors |= first.map.strides[0] % 32 != 0 && !has_short_rows;
+  }
   // Long arithmetic, or a second input, has more values alive while the next ones arrive.
   if (streamed_inputs(body).size() > (needs.work > 12 ? 0 : 1)) needs.registers += 20;
   if (body.reduced_axes() != 0) {
@@ -152,7 +159,8 @@ void orient(Body& body, MatmulShape& shape, TiledOperands& operands) {
   for (const Body::Axis& axis : body.axes) {
     if (axis.reduced) swap = axis.side == Body::Side::rows;
   }
-  if (!arrange_epilogue(body, swap)) return;
+  // Views of images split their pixels into rows, which are often too short for whole packs.
+  if (!arrange_epilogue(body, swap, shape.implicit)) return;
   std::swap(shape.m, shape.n);
   operands.transpose();
 }
