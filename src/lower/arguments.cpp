@@ -138,12 +138,9 @@ std::string KernelArguments::im2col(std::string name, Address address, TensorMap
     columns *= slide.taps;
     images /= slide.inputs;
   }
-  const std::int64_t past_channels = round_up(map.lengths[0], map.box_width());
   append_map(address, std::move(map), for_tma);
   append_divider(int32, tap_columns);
- append<std::int32_t>(flipped ? columns / tap_columns - 1 : 0);
- append<std::int32_t>(flipped ? -1 : 1);
-  for (const std::int64_t number : {columns, past_channels, images})
+ for (const std::int64_t number : {flipped ? columns / tap_columns - 1 : 0, columns, images})
     append(static_cast<std::int32_t>(number));
   for (const Slide& slide : slides | std::views::reverse) {
     for (const std::int64_t divisor : {slide.outputs, slide.taps}) append_divider(int32, divisor);

@@ -11,9 +11,8 @@ template <class Map, int Rank>
 struct Im2col {
   Map map;  // of the images, with a row for each pixel
   Divider<int> tap_columns;
-  int first_tap, tap_step;  // backwards, for an input's gradient
+  int first_tap;  // or the last, if they go backwards
   int columns;
-  int past_channels;  // where a box finds only zeros
   int images;
   struct Slide {
     Divider<int> outputs, taps;
@@ -26,9 +25,10 @@ struct Im2col {
   /// Past the last row, that is past the last image.
   WF_DEVICE PatchCorner<Rank> locate(Corner at) const {
     PatchCorner<Rank> found;
-    const bool exists = at.x < columns;
-    found.channel = exists ? at.z * tap_columns.divisor + tap_columns.remainder(at.x) : past_channels;
-    int tap = exists ? first_tap + tap_step * tap_columns.quotient(at.x) : 0;
+    const int column = minimum(at.x, columns - 1), number = tap_columns.quotient(column);
+    found.channel = at.x - (number - at.z) * tap_columns.divisor;
+    if (at.x >= columns) found.channel = 1 << 29;  // where there are only zeros
+    int tap = maximum(number - first_tap, first_tap - number);
     found.image = at.y;
     WF_UNROLL for (int i = 0; i < Rank; ++i) {
       const Slide& slide = slides[i];

@@ -65,17 +65,23 @@ class ImplicitProduct {
   /// [pixels, groups * channels], in whole vectors. A group's last step must not reach the next
   /// group's channels, whose NaNs would spread.
   Expr images(const Expr& x) const {
-    Expr split = reshape(moveaxis(x, conv_.channel_axis(), -1),
-                         conv_.shape_of('n' + conv_.pixels() + "gc", &Slide::inputs));
-    if (nn::folds_taps(conv_)) {
-      const Slide& last = conv_.slides.back();
-      const Expr rows = reshape(split, {-1, last.inputs, conv_.groups, conv_.inputs});
-      const Expr sources = nn::sources_of(last);
- const Expr taps = rows.at(Slice{}, conv_.flipped ? flip(sources, 1) : sources).get(IndexMode::fill, 0);
-      split = reshape(moveaxis(taps, 2, 3), {-1, conv_.groups, patches_.channels});
-    }
     const std::int64_t width = conv_.groups > 1 ? patches_.columns() : round_up(patches_.channels, 8);
-    return reshape(with_last_axis_padded(split, width), {-1, conv_.groups * width});
+    const Expr last = moveaxis(x, conv_.channel_axis(), -1);
+    const Shape split = conv_.shape_of('n' + conv_.pixels() + "gc", &Slide::inputs);
+    const Expr padded = nn::folds_taps(conv_) ? folded(last, width)
+                                              : with_last_axis_padded(reshape(last, split), width);
+    return reshape(padded, {-1, conv_.groups * width});
+  }
+
+  /// The last axis' taps side by side, as [..., outputs, groups, width].
+  Expr folded(const Expr& x, std::int64_t width) const {
+    const Slide& slide = conv_.slides.back();
+    const Expr column = arange(width), number = floor_divide(column, conv_.inputs);
+    const Expr tap = conv_.flipped ? slide.taps - 1 - number : number;
+    const Expr pixel = expand_dims(arange(slide.outputs) * slide.stride - slide.before, {1, 2}) +
+                       tap * slide.dilation;
+    const Expr channel = expand_dims(arange(conv_.groups) * conv_.inputs, 1) + column % conv_.inputs;
+    return x.at(ellipsis, where(number < slide.taps, pixel, -1), channel).get(IndexMode::fill, 0);
   }
 
   Expr product(const Expr& x, const Expr& b, bool transposed) const {

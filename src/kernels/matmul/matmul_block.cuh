@@ -84,6 +84,11 @@ struct MatmulBlock {
   /// Whether memory says how many steps a tile takes, which may be none.
   static constexpr bool controlled = Body::groups_rows || Body::groups_k || Body::gated;
 
+  /// Finding a step's patches takes one thread about as long as the tensor cores need for them. So
+  /// a thread of each producer warp then fills some of the buffers.
+  static constexpr bool shares_producing =
+      requires(const Body& body) { body.a.slides; } || requires(const Body& body) { body.b0.slides; };
+
   /// 128 bytes of k, for so many lines.
   template <class T, int Lines, bool Transposed>
   using Panel = Select<Transposed, SharedTile<T, panel_width, Lines>,
@@ -199,17 +204,21 @@ struct MatmulBlock {
     }
   }
 
-  WF_DEVICE void produce() const {
+  WF_DEVICE void produce(int warp) const {
     Cursor<depth> next;
+    const auto is_own = [&] { return !shares_producing || next.slot % 4 == warp; };
     WF_NO_UNROLL for (int number = first_tile; number < body.tiles; number += body.clusters) {
       const Job tile = job(number);
       WF_NO_UNROLL for (int step = 0; step < tile.steps; ++step, next.advance()) {
+        if (!is_own()) continue;
         Barrier* landed = shared.ring.begin_filling(next, body.step_bytes);
         fetch(next.slot, landed, tile, tile.first_k + step * Body::step_k);
       }
     }
     // The other block's releases must still find this one here.
-    WF_NO_UNROLL for (int i = 0; i < depth; ++i, next.advance()) shared.ring.wait_until_free(next);
+    WF_NO_UNROLL for (int i = 0; i < depth; ++i, next.advance()) {
+ if (is_own()) shared.ring.wait_until_free(next);
+ }
   }
 
   /// Calls `consume(warpgroup, ring)`. `warps` of each block read each buffer.
@@ -231,10 +240,10 @@ struct MatmulBlock {
     });
     if (body.cluster > 1) cluster_arrive(), cluster_wait();
 
-    const int warpgroup = warp_index() / 4;
+    const int own_warp = warp_index(), warpgroup = own_warp / 4;
     if (warpgroup == 0) {
       give_up_registers<24>();
-      if (thread_index() == 0) produce();
+      if ((shares_producing ? lane_index() : thread_index()) == 0) produce(own_warp);
     } else {
       take_registers<240>();
       consume(warpgroup - 1, shared.ring);
