@@ -240,7 +240,8 @@ struct MatmulBlock {
     });
     if (body.cluster > 1) cluster_arrive(), cluster_wait();
 
-    const int own_warp = warp_index(), warpgroup = own_warp / 4;
+    const unsigned own_warp = warp_index();
+    const int warpgroup = own_warp / 4;
     if (warpgroup == 0) {
       give_up_registers<24>();
       if ((shares_producing ? lane_index() : thread_index()) == 0) produce(own_warp);
