@@ -1,93 +1,107 @@
-"""Typical convolutional layers in bfloat16, beside cuDNN. They have no target."""
+"""Typical convolutional layers in bfloat16, beside cuDNN."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.nn import functional
 
 import warpfuse as wf
 from backward_passes import check_close
-from table import Cells, Row, Settings
+from table import Cells, Row, Settings, verdict
 from timing import race
 from workload import Array
 
-conv2d = wf.jit(wf.nn.conv2d)
+Work = Literal["", "input gradient", "weight gradient", "with bias and SiLU"]
+PASSES: tuple[Work, ...] = ("", "input gradient", "weight gradient")
 
 
 @dataclass(frozen=True)
 class Layer:
-    """Square images and kernels, with no bias, and as many channels out as in."""
+    """Square images and kernels, with as many channels out as in."""
 
     images: int
     channels: int
     side: int
     taps: int
     channels_last: bool
+    work: Work = ""
+    target: float | None = None
     depthwise: bool = False
-    backward: bool = False
 
     @property
     def name(self) -> str:
-        kind = (
-            f"{self.taps}×{self.taps}{' depthwise' * self.depthwise}{' backward' * self.backward}"
-        )
+        kind = f"{self.taps}×{self.taps}{' depthwise' * self.depthwise} {self.work}".strip()
         shape = f"{self.images}×{self.channels}×{self.side}×{self.side}"
         return f"conv2d {kind}, {shape}, channels {'last' if self.channels_last else 'first'}"
 
+    @property
+    def groups(self) -> int:
+        return self.channels if self.depthwise else 1
+
     def inputs(self, settings: Settings) -> list[torch.Tensor]:
-        """The input, the weight and a cotangent: PyTorch's shapes, in the layer's memory format."""
+        """The input, the weight, and a bias or a cotangent, in the layer's memory format."""
         torch.manual_seed(0)
         image = Array([self.images, self.channels, self.side, self.side])
-        weight = Array([self.channels, 1 if self.depthwise else self.channels, *[self.taps] * 2])
+        weight = Array([self.channels, self.channels // self.groups, self.taps, self.taps])
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        return [x.make(settings).contiguous(memory_format=layout) for x in (image, weight, image)]
+        x, w, g = (
+            a.make(settings).contiguous(memory_format=layout) for a in (image, weight, image)
+        )
+        return [x, w, g if "gradient" in self.work else Array([self.channels]).make(settings)]
+
+    def ours(self, x: Any, weight: Any, other: Any) -> Any:
+        """It takes and gives PyTorch's shapes."""
+        groups = x.shape[1] // weight.shape[1]
+        conv = partial(wf.nn.conv2d, padding=self.taps // 2, groups=groups)
+        if "gradient" in self.work:
+            return wf.vjp(conv, x, weight)[1](other)[self.work == "weight gradient"]
+        return wf.nn.silu(conv(x, weight, other)) if self.work else conv(x, weight)
+
+    def theirs(self, x: torch.Tensor, weight: torch.Tensor, other: torch.Tensor) -> Any:
+        groups, padding = x.shape[1] // weight.shape[1], [self.taps // 2] * 2
+        if "gradient" in self.work:
+            wanted = [self.work == "input gradient", self.work == "weight gradient", False]
+            return torch.ops.aten.convolution_backward(
+                other, x, weight, None, [1, 1], padding, [1, 1], False, [0, 0], groups, wanted
+            )[wanted.index(True)]
+        conv = partial(functional.conv2d, x, weight, padding=padding, groups=groups)
+        return functional.silu(conv(other)) if self.work else conv()
 
 
 def measure(layer: Layer, settings: Settings) -> Cells:
-    x, weight, cotangent = layer.inputs(settings)
-    theirs = partial(
-        functional.conv2d, padding=layer.taps // 2, groups=len(weight) // weight.shape[1]
-    )
-    options = {**theirs.keywords, "channels_last": layer.channels_last}
-    axis = -1 if layer.channels_last else 1
+    inputs = layer.inputs(settings)
+    expected = layer.theirs(*(x.double() for x in inputs))
+    out = torch.empty_like(inputs[layer.work == "weight gradient"])
+    jitted = wf.jit(layer.ours)
+    contenders: dict[str, Callable[[], Any]] = {"ours": partial(jitted, *inputs, out=out)}
+    contenders["ours"]()
+    check_close("the result", out, expected)
 
-    def contender(
-        forward: Callable[[], Any], operands: list[torch.Tensor], flow: torch.Tensor
-    ) -> Callable[[], Any]:
-        if not layer.backward:
-            return lambda: (forward(),)
-        return partial(torch.autograd.grad, forward(), operands, flow, retain_graph=True)
-
-    own, peers, wide = (
-        [each.detach().requires_grad_(layer.backward) for each in operands]
-        for operands in ((x.movedim(1, axis), weight), (x, weight), (x.double(), weight.double()))
-    )
-    ours = contender(partial(conv2d, *own, **options), own, cotangent.movedim(1, axis))
-    peer = contender(partial(theirs, *peers), peers, cotangent)
-    images, *rest = ours()
-    expected = contender(partial(theirs, *wide), wide, cotangent.double())()
-    for i, pair in enumerate(zip([images.movedim(axis, 1), *rest], expected, strict=True)):
-        check_close(f"result {i}", *pair)
-
-    contenders = {"ours": ours, "cuDNN": peer} if x.is_cuda and settings.peers else {"ours": ours}
+    peer = "inductor" if layer.work == "with bias and SiLU" else "cuDNN"
+    if out.is_cuda and settings.peers:
+        theirs = torch.compile(layer.theirs) if peer == "inductor" else layer.theirs
+        contenders[peer] = partial(theirs, *inputs)
     seconds = race(contenders, settings.timer)
-    flops = 2 * x.numel() * weight[0].numel() * (2 if layer.backward else 1)
-    report = conv2d.explain(*own, **options, target=None if x.is_cuda else "h100")
-    workspace = (report.backward or report).workspace_bytes
+    flops = 2 * inputs[0].numel() * inputs[1][0].numel()
+    report = jitted.explain(*inputs, out=out, target=None if out.is_cuda else "h100")
     rates = ", ".join(f"{name} {flops / time / 1e12:.3g}" for name, time in seconds.items())
     cells = {"µs": f"{seconds['ours'] * 1e6:.0f}"}
-    if "cuDNN" in seconds:
-        cells["× peer"] = f"{seconds['cuDNN'] / seconds['ours']:.3f}"
-    return cells | {"Detail": f"TFLOP/s: {rates}; {workspace / 2**20:.0f} MiB of workspace"}
+    if peer in seconds:
+        of_peer = seconds[peer] / seconds["ours"]
+        cells["× peer"] = f"{of_peer:.3f}"
+        if layer.target is not None:
+            cells |= {"Target": f"{layer.target:.2f}", "Holds": verdict(of_peer >= layer.target)}
+    workspace = report.workspace_bytes / 2**20
+    return cells | {"Detail": f"TFLOP/s: {rates}; {workspace:.0f} MiB of workspace"}
 
 
+DENSE = [(256, 128, 28), (64, 512, 14)]
 LAYERS = [
-    Layer(32, 256, 28, 3, channels_last=False),
-    Layer(64, 512, 14, 3, channels_last=True),
-    Layer(64, 512, 14, 3, channels_last=True, backward=True),
+    *(Layer(*shape, 3, True, work, target=0.9) for shape in DENSE for work in PASSES),
+    *(Layer(*shape, 3, False, "with bias and SiLU", target=1.3) for shape in DENSE),
     Layer(64, 256, 28, 3, channels_last=True, depthwise=True),
 ]
 ROWS = [Row(layer.name, partial(measure, layer)) for layer in LAYERS]

@@ -403,6 +403,24 @@ TEST_P(TensorUnits, BoxesAreSwizzledAndFilledWithZeros) {
   }
 }
 
+TEST_P(TensorUnits, Im2colBoxesCrossRowsAndImages) {
+  for (const char* copy :
+       {"if (t == 0) tma_load_im2col<false, 2>", "if (i == 0) tma_load_im2col<true, 2>"}) {
+    expect(fmt::format(R"({} {}(box, arguments.halves, {{24, {{1, 0}}, 0, {{1, 2}}}}, barrier);
+                          wait_for_phase(barrier, 0);
+                          write(out + i, read((int*)box + 128 * (i / 256) + t));
+                          cluster_arrive(); cluster_wait();)",
+                       expect_a_box, copy),
+           [](int i) {
+             const int row = i / 256 * 4 + i % 256 / 32, place = 1 + row;
+             const int x = place % 3 * 2, y = place / 3 % 2 + 2, image = place / 6;
+             const int column = 24 + 2 * (i % 32 ^ row % 8 * 4);
+             return x < 4 && y < 3 ? half(12 * image + 4 * y + x, column) : 0;
+           },
+           {.blocks = 2, .threads = 256, .cluster = 2, .shared_bytes = 9216});
+  }
+}
+
 TEST_P(TensorUnits, MatmulsOfTilesEitherWayRound) {
   for (const bool turned : {false, true}) {
     // Small integers are float16's subnormals, so every sum is exact.

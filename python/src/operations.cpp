@@ -96,12 +96,10 @@ T from_python(nb::handle object) {
     }
     return T(to_shape(object));
   } else if constexpr (std::same_as<T, nn::ConvOptions>) {
-    return {from_python<nn::PerAxis>(object[0]),
-            from_python<nn::ConvPadding>(object[1]),
-            from_python<nn::PerAxis>(object[2]),
-            from_python<std::int64_t>(object[3]),
-            from_python<bool>(object[4]),
-            from_python<std::optional<std::int64_t>>(object[5])};
+    return {
+        from_python<nn::PerAxis>(object[0]), from_python<nn::ConvPadding>(object[1]),
+        from_python<nn::PerAxis>(object[2]), from_python<std::int64_t>(object[3]),
+        from_python<bool>(object[4]),        from_python<std::optional<std::int64_t>>(object[5])};
   } else if constexpr (std::same_as<T, nn::ConvTransposeOptions>) {
     const auto each = [&](int field) { return from_python<nn::PerAxis>(object[field]); };
     return {each(0),

@@ -6,9 +6,9 @@
 #include <optional>
 
 #include "gradient/composite.hpp"
-#include "nn/convolution.hpp"
 #include "graph/views.hpp"
 #include "math/checks.hpp"
+#include "nn/convolution.hpp"
 #include "support.hpp"
 
 namespace warpfuse::chunks {

@@ -59,11 +59,11 @@ CUresult encode_im2col(CUtensorMap& encoded, const TensorMap& map, void* address
     lower[i] = axis.lower;
     upper[i] = axis.upper;
   }
-  return driver().cuTensorMapEncodeIm2col(
-      &encoded, element_type(map), map.im2col.size() + 2, address, lengths.data(), strides.data(),
-      lower.data(), upper.data(), map.box_width(), map.box_rows, steps.data(),
-      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, l2_promotion(map),
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return driver().cuTensorMapEncodeIm2col(&encoded, element_type(map), map.im2col.size() + 2,
+                                          address, lengths.data(), strides.data(), lower.data(),
+                                          upper.data(), map.box_width(), map.box_rows, steps.data(),
+                                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                          l2_promotion(map), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 void encode(const TensorMap& map, std::byte* arguments) {

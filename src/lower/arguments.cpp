@@ -127,8 +127,8 @@ std::string KernelArguments::tiled(std::string name, Address address, const Tens
 }
 
 std::string KernelArguments::im2col(std::string name, Address address, TensorMap map,
-                                    const std::vector<Slide>& slides, std::int64_t tap_columns, bool flipped,
-                                    bool for_tma) {
+                                    const std::vector<Slide>& slides, std::int64_t tap_columns,
+                                    bool flipped, bool for_tma) {
   const std::string_view type = for_tma ? "TensorMap" : "Strided<false>";
   if (!declare(fmt::format("Im2col<{}, {}>", type, slides.size()), name)) return name;
   std::int64_t columns = tap_columns, images = map.lengths[1];
@@ -140,7 +140,7 @@ std::string KernelArguments::im2col(std::string name, Address address, TensorMap
   }
   append_map(address, std::move(map), for_tma);
   append_divider(int32, tap_columns);
- for (const std::int64_t number : {flipped ? columns / tap_columns - 1 : 0, columns, images})
+  for (const std::int64_t number : {flipped ? columns / tap_columns - 1 : 0, columns, images})
     append(static_cast<std::int32_t>(number));
   for (const Slide& slide : slides | std::views::reverse) {
     for (const std::int64_t divisor : {slide.outputs, slide.taps}) append_divider(int32, divisor);

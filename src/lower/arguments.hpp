@@ -26,12 +26,13 @@ class KernelArguments {
   std::string band_order(std::string name, std::int64_t down, std::int64_t height,
                          std::int64_t across);
   /// A `Tiled`, as device/tiles.cuh declares it: for TMA, or else for device/copy_loader.cuh.
-  std::string tiled(std::string name, Address address, const TensorMap& map, std::int64_t inner_batch,
-                    bool for_tma);
+  std::string tiled(std::string name, Address address, const TensorMap& map,
+                    std::int64_t inner_batch, bool for_tma);
   /// An `Im2col`, as device/im2col.cuh declares it. The map's rows are the pixels of whole images,
   /// and each tap takes `tap_columns` of a patch, with the last first if they are `flipped`.
   std::string im2col(std::string name, Address address, TensorMap map,
-                     const std::vector<Slide>& slides, std::int64_t tap_columns, bool flipped, bool for_tma);
+                     const std::vector<Slide>& slides, std::int64_t tap_columns, bool flipped,
+                     bool for_tma);
 
   const std::string& declarations() const { return declarations_; }
   void fill(KernelCall& call) const;

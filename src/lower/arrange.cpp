@@ -98,8 +98,8 @@ void sort_axes(Body& body, Key key, bool merge) {
     const auto continues = [&](const Affine* index) {
       return index->strides[sources.back()] == index->strides[axis] * next.length;
     };
-    if (!merge || axes.empty() || axes.back().reduced != next.reduced || axes.back().side != next.side ||
-        !std::ranges::all_of(indices, continues)) {
+    if (!merge || axes.empty() || axes.back().reduced != next.reduced ||
+        axes.back().side != next.side || !std::ranges::all_of(indices, continues)) {
       axes.push_back({1, next.reduced, next.side});
       sources.emplace_back();
     }

@@ -136,7 +136,8 @@ class BackwardPhases {
       runs.back() = run;
       parts.push_back(joined(runs));
     }
-    return parts.size() == 1 ? parts[0] : concat(parts, static_cast<int>(axes_.find(phases_[axis])));
+    return parts.size() == 1 ? parts[0]
+                             : concat(parts, static_cast<int>(axes_.find(phases_[axis])));
   }
 
   Expr part(const std::vector<PhaseRun>& runs) const {
@@ -147,7 +148,8 @@ class BackwardPhases {
       counts.push_back(runs[i].count);
     }
     Shape shape = back.shape_of(back.image('c'));
-    shape.insert(shape.begin() + static_cast<int>(axes_.find(phases_)), counts.begin(), counts.end());
+    shape.insert(shape.begin() + static_cast<int>(axes_.find(phases_)), counts.begin(),
+                 counts.end());
     if (std::ranges::count(back.slides, 0, &Slide::taps) > 0) return zeros(shape, weight_.dtype());
 
     back.flipped = true;
@@ -172,8 +174,8 @@ class BackwardPhases {
 };
 
 /// If it is `transposed`, `x` is a cotangent of `conv`.
-Expr conv_with_gradients(const Convolution& conv, bool transposed, const Expr& x, const Expr& weight,
-                         const std::optional<Expr>& bias) {
+Expr conv_with_gradients(const Convolution& conv, bool transposed, const Expr& x,
+                         const Expr& weight, const std::optional<Expr>& bias) {
   const auto back = [&](const Expr& cotangent) {
     return BackwardPhases(conv, cotangent, weight).interleaved();
   };
@@ -219,7 +221,8 @@ struct ConvCall {
 
   /// `length` is the input's, along that axis of pixels.
   Slide checked_slide(int axis, std::int64_t length, std::int64_t taps) const {
-    const char* side = rank == 1 ? "length" : std::array{"depth", "height", "width"}[3 - rank + axis];
+    const char* side =
+        rank == 1 ? "length" : std::array{"depth", "height", "width"}[3 - rank + axis];
     Slide slide{length, length, taps, setting("stride", options.stride, axis, 1),
                 setting("dilation", options.dilation, axis, 1)};
     std::int64_t padding = 2 * setting("padding", options.padding, axis, 0);
@@ -234,7 +237,8 @@ struct ConvCall {
     if (output_padding) {
       const std::int64_t more = setting("output padding", *output_padding, axis, 0);
       if (more >= std::max(slide.stride, slide.dilation)) {
-        fail("{}: the output padding {} must be less than the stride or the dilation", name(), more);
+        fail("{}: the output padding {} must be less than the stride or the dilation", name(),
+             more);
       }
       check_shape(name(), {length, slide.stride});
       slide.inputs = (length - 1) * slide.stride + slide.span() + more - padding;
@@ -336,17 +340,17 @@ Expr conv3d(const Expr& input, const Expr& weight, const std::optional<Expr>& bi
 }
 
 Expr conv_transpose1d(const Expr& input, const Expr& weight, const std::optional<Expr>& bias,
-            const ConvTransposeOptions& options) {
+                      const ConvTransposeOptions& options) {
   return transposed_call(1, options)(input, weight, bias);
 }
 
 Expr conv_transpose2d(const Expr& input, const Expr& weight, const std::optional<Expr>& bias,
-            const ConvTransposeOptions& options) {
+                      const ConvTransposeOptions& options) {
   return transposed_call(2, options)(input, weight, bias);
 }
 
 Expr conv_transpose3d(const Expr& input, const Expr& weight, const std::optional<Expr>& bias,
-            const ConvTransposeOptions& options) {
+                      const ConvTransposeOptions& options) {
   return transposed_call(3, options)(input, weight, bias);
 }
 

@@ -180,8 +180,9 @@ struct StoredPatches : Convolution {
     const Shape lengths = shape_of('n' + pixels());
     const Shape counts = chunk_counts(*this, dtype);
     if (element_count(counts) > max_chunks) {
-      fail("{}: with a chunk_size of {} there are {} chunks, and the limit is {}; pass a larger one",
-           name, chunk_pixels(*this, dtype), element_count(counts), max_chunks);
+      fail(
+          "{}: with a chunk_size of {} there are {} chunks, and the limit is {}; pass a larger one",
+          name, chunk_pixels(*this, dtype), element_count(counts), max_chunks);
     }
     std::vector<PixelChunk> all;
     for (const Slice& n : even_parts(images, counts[0])) {
@@ -227,14 +228,15 @@ Expr convolved_in_chunks(const Convolution& conv, const Expr& x, const Expr& wei
                          const std::optional<Expr>& bias) {
   Expr taps = reshape(weight, conv.shape_of("goc" + conv.taps()));
   for (int axis = 3; conv.flipped && axis < taps.ndim(); ++axis) taps = flip(taps, axis);
-  return StoredPatches{conv}.forward(reshape(x, conv.shape_of(conv.image('c'), &Slide::inputs)), taps, bias);
+  return StoredPatches{conv}.forward(reshape(x, conv.shape_of(conv.image('c'), &Slide::inputs)),
+                                     taps, bias);
 }
 
 Expr weight_gradient_in_chunks(const Convolution& conv, const Expr& x, const Expr& cotangent) {
-  return reshape(
-      StoredPatches{conv}.weight_gradient(reshape(x, conv.shape_of(conv.image('c'), &Slide::inputs)),
-                                          reshape(cotangent, conv.shape_of(conv.image('o')))),
-      conv.weight_shape());
+  return reshape(StoredPatches{conv}.weight_gradient(
+                     reshape(x, conv.shape_of(conv.image('c'), &Slide::inputs)),
+                     reshape(cotangent, conv.shape_of(conv.image('o')))),
+                 conv.weight_shape());
 }
 
 }  // namespace warpfuse::nn

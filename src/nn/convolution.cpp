@@ -45,7 +45,9 @@ Shape Convolution::input_shape() const {
 
 Shape Convolution::result_shape() const { return with_groups_merged(*this, shape_of(image('o'))); }
 
-Shape Convolution::weight_shape() const { return stacked(shape_of('c' + taps()), groups * outputs); }
+Shape Convolution::weight_shape() const {
+  return stacked(shape_of('c' + taps()), groups * outputs);
+}
 
 bool Convolution::is_pointwise() const { return std::ranges::all_of(slides, &Slide::is_identity); }
 
@@ -84,8 +86,8 @@ bool suits_implicit_product(const Convolution& conv) {
   }
   // Zeros fill the rest of a step. With groups they are stored, and else only multiplied.
   const std::int64_t channels = conv.inputs * (folds ? conv.slides.back().taps : 1);
-  const std::int64_t steps =
-      element_count(conv.shape_of('c' + conv.taps())) / channels * ceil_div(channels, step_channels);
+  const std::int64_t steps = element_count(conv.shape_of('c' + conv.taps())) / channels *
+                             ceil_div(channels, step_channels);
   if (conv.groups > 1 ? conv.inputs < 16 : channels < 8 && steps > 9) return false;
   // Coordinates and tile numbers are 32-bit.
   double pixels = static_cast<double>(conv.images);

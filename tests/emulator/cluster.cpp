@@ -243,7 +243,8 @@ class Cluster final : public Machine {
 
   // ---- Tensor copies and products
 
-  void tma_load(void* to, const void* map, const int* corner, int pixel_axes, void* barrier, int ranks) override {
+  void tma_load(void* to, const void* map, const int* corner, int pixel_axes, void* barrier,
+                int ranks) override {
     const auto& encoded = *static_cast<const EncodedMap*>(map);
     const int offset = static_cast<int>(shared_address(to));
     const std::vector<char> box = encoded.read_box(corner, pixel_axes, offset, global_);

@@ -20,7 +20,8 @@ struct EncodedMap {
 
   int box_bytes() const { return map->box_rows * 128; }
   /// A box's bytes, swizzled for this offset in shared memory, with zeros past the array's edges.
-  std::vector<char> read_box(const int* corner, int pixel_axes, int offset, const GlobalMemory& global) const;
+  std::vector<char> read_box(const int* corner, int pixel_axes, int offset,
+                             const GlobalMemory& global) const;
 
  private:
   /// Where each row of a box starts; null for one that lies outside the array.

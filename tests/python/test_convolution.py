@@ -1,5 +1,6 @@
-"""nn.conv2d against PyTorch in float64, and its plans."""
+"""The convolutions and their transposes against PyTorch in float64, and their plans."""
 
+import math
 import random
 import re
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 from torch.nn import functional
+from torch.testing._internal.common_methods_invocations import op_db
 
 import warpfuse as wf
 from emulator import uncompiled
@@ -14,6 +16,7 @@ from gradient_checks import EVERYWHERE, KERNELS, assert_near, assert_same_gradie
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 both_layouts = pytest.mark.parametrize("last", [False, True], ids=["first", "last"])
+emulate_as = pytest.mark.emulate_as
 CHUNK_BYTES = 256 << 20
 
 
@@ -84,21 +87,119 @@ def test_random_layers(last, no_compiling):
         check("cpu", torch.float64, last, tolerance=1e-13, **layer)
 
 
+@pytest.mark.both_paths
+@emulate_as("rtx3090", seeds=range(6, 9))
+@pytest.mark.parametrize("seeds", [range(6), range(6, 9)], ids=["some", "more"])
+@on(*KERNELS)
+def test_random_layers_in_16_bits(device, seeds):
+    for seed in seeds:
+        draw = random.Random(seed)
+        layer = random_layer(draw, [3, 8, 20, 64, 72])
+        print(layer)
+        check(device, draw.choice([torch.bfloat16, torch.float16]), seed % 2 == 0, **layer)
+
+
+CONVOLUTIONS = [op for op in op_db if re.fullmatch(r"nn.functional.conv(_transpose)?\dd", op.name)]
+
+
+@pytest.mark.parametrize("op", CONVOLUTIONS, ids=lambda op: op.name)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16], ids=str)
+def test_pytorchs_samples(op, dtype, device, no_compiling):
+    torch.manual_seed(0)
+    for sample in op.sample_inputs(device, dtype, requires_grad=True):
+        given = [x for x in (sample.input, *sample.args) if x is not None]
+        functions = getattr(wf.nn, op.name.rpartition(".")[2]), op.op
+        assert_same_gradients(*(partial(f, **sample.kwargs) for f in functions), given)
+
+
 LAYERS = {
-    "3x3": ((2, 16, 6, 8), (24, 16, 3, 3), {"padding": 1}),
+    "3x3": ((2, 72, 6, 8), (24, 72, 3, 3), {"padding": 1}),
     "1x1": ((2, 16, 8, 8), (16, 16, 1, 1), {}),
     "stem": ((2, 3, 13, 16), (8, 3, 5, 5), {"stride": 2, "padding": 2}),
     "depthwise": ((2, 8, 9, 16), (8, 1, 3, 3), {"padding": 1, "stride": (2, 1), "groups": 8}),
     "chunks": ((1, 16, 8, 8), (16, 8, 2, 3), {"dilation": 2, "groups": 2, "chunk_size": 12}),
+    "many tiles": ((8, 40, 14, 14), (136, 40, 2, 2), {"padding": "same"}),
 }
 
 
 @both_layouts
+@pytest.mark.both_paths
+@emulate_as("a100", layer="many tiles")
 @pytest.mark.parametrize("layer", LAYERS)
 @on(*KERNELS)
 def test_kernels(device, layer, last):
     x, weight, options = LAYERS[layer]
     check(device, torch.bfloat16, last, x, weight, **options)
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "options"),
+    [
+        ((1, 40, 1, 300), (16, 40, 1, 2), {"dilation": (1, 255), "padding": (0, 128)}),
+        ((1, 40, 1, 300), (16, 40, 1, 2), {"dilation": (1, 256), "padding": (0, 129)}),
+        ((1, 40, 2, 2, 40), (16, 40, 1, 2, 2), {"dilation": (1, 1, 31), "padding": (0, 15, 16)}),
+        ((1, 40, 40), (16, 40, 2), {"stride": 8}),
+        ((1, 40, 40), (16, 40, 2), {"stride": 9}),
+    ],
+)
+@on(*KERNELS)
+def test_on_either_side_of_a_tensor_maps_limits(device, x, weight, options):
+    check(device, torch.bfloat16, True, x, weight, **options)
+
+
+@pytest.mark.both_paths
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@on(*EVERYWHERE)
+def test_a_nan_reaches_only_what_it_does_in_pytorch(device, dtype):
+    def passes(conv, x, weight, cotangent):
+        y = conv(x, weight, stride=(2, 3), padding=1, dilation=(1, 2), groups=2)
+        return y, *torch.autograd.grad(y, (x, weight), cotangent)
+
+    x, weight, cotangent = variables(
+        device, (2, 80, 9, 13), (48, 40, 3, 2), (2, 48, 5, 5), dtype=dtype
+    )
+    x.data[1, 40, 0, 1] = cotangent.data[0, 24, 2, 2] = torch.nan
+    wide = (t.detach().cpu().double().requires_grad_() for t in (x, weight, cotangent))
+    expected = passes(functional.conv2d, *wide)
+    for found, right in zip(passes(wf.nn.conv2d, x, weight, cotangent), expected, strict=True):
+        assert right.isnan().any()
+        assert torch.equal(found.isnan().cpu(), right.isnan())
+
+
+def block(lib, x, first, second, bias, **options):
+    hidden = lib.silu(lib.conv2d(x, first, bias, **options))
+    return lib.relu(lib.conv2d(hidden, second, bias, **options) + x)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@on(*KERNELS)
+def test_a_residual_block_with_channels_first(device, groups):
+    weight = (64, 64 // groups, 3, 3)
+    x, *weights, bias = variables(device, (3, 64, 6, 6), weight, weight, (64,), dtype=torch.float16)
+    inputs = [t.detach() for t in (x, *(w / 16 for w in weights), bias)]
+    found = wf.jit(partial(block, wf.nn, padding=1, groups=groups))(*inputs)
+    expected = block(functional, *(t.double() for t in inputs), padding=1, groups=groups)
+    assert_near(found, expected, 2**-9)
+
+
+@pytest.mark.parametrize("axis", [-1, (0, 1, 2)], ids=["each pixel", "each channel"])
+@on(*KERNELS)
+def test_statistics_join_the_product(device, axis):
+    @wf.jit
+    def squares(x, weight):
+        return wf.sum(wf.nn.conv2d(x, weight, padding=1, channels_last=True) ** 2, axis)
+
+    inputs = [
+        t.detach() for t in variables(device, (9, 7, 7, 40), (72, 40, 3, 3), dtype=torch.half)
+    ]
+    inputs[1] /= 16
+    y = reference(*(t.double() for t in inputs), padding=1, channels_last=True)
+    assert_near(squares(*inputs), (y**2).sum(axis), 2**-9)
+    specs = wf.spec((256, 28, 28, 128), wf.bfloat16), wf.spec((128, 128, 3, 3), wf.bfloat16)
+    _, product, merge = squares.explain(*specs, target="h200").steps
+    assert {"convolution", "sum"} <= set(product.operations)
+    assert merge.operations == ["merge partial totals"]
+    assert not product.spill_bytes
 
 
 @both_layouts
@@ -115,6 +216,17 @@ def test_second_derivatives(options, no_compiling):
     inputs = variables("cpu", (1, 2, 5, 4), weight, (2,), dtype=torch.float64)
     conv = partial(wf.nn.conv2d, stride=(2, 1), padding=1, **options)
     assert torch.autograd.gradgradcheck(conv, inputs, fast_mode=True)
+
+
+@on("cpu", "cuda")
+def test_second_derivatives_in_16_bits(device):
+    def penalty(conv, x, weight):
+        y = conv(x, weight, stride=2, padding=1)
+        return torch.autograd.grad((y * y).sum() / 64, (x, weight), create_graph=True)
+
+    inputs = variables(device, (2, 8, 6, 6), (8, 8, 3, 3), dtype=torch.float16)
+    ours, theirs = (partial(penalty, conv) for conv in (wf.nn.conv2d, functional.conv2d))
+    assert_same_gradients(ours, theirs, inputs, 2**-8)
 
 
 @on(*EVERYWHERE)
@@ -145,9 +257,9 @@ def test_an_empty_batch_has_zero_gradients(no_compiling):
     assert not any(g.any() for g in torch.autograd.grad(y.sum(), inputs))
 
 
-def plan(function, last, x, weight):
-    specs = (wf.spec(shape, wf.bfloat16) for shape in (laid_out(x, last), weight, weight[:1]))
-    report = wf.jit(function).explain(*specs, target="h100")
+def plan(function, last, x, weight, dtype=wf.bfloat16, target="h100"):
+    shapes = laid_out(x, last, len(weight) - 2), weight, weight[:1]
+    report = wf.jit(function).explain(*(wf.spec(shape, dtype) for shape in shapes), target=target)
     assert not any(step.spill_bytes for step in report.steps)
     return report
 
@@ -155,8 +267,9 @@ def plan(function, last, x, weight):
 @pytest.mark.parametrize(
     ("weight", "last", "families"),
     [
-        ((128, 64, 3, 3), True, ["map", "map", "matmul"]),  # the patches and the weights
-        ((128, 64, 3, 3), False, ["map", "map", "map", "matmul"]),  # and the input, transposed
+        ((128, 64, 3, 3), True, ["map", "matmul"]),  # the weights
+        ((128, 64, 3, 3), False, ["map", "map", "matmul"]),  # and the input, transposed
+        ((128, 32, 3, 3), True, ["map", "map", "matmul"]),  # or its groups, padded
         ((128, 64, 1, 1), True, ["matmul"]),
         ((128, 64, 1, 1), False, ["matmul"]),
         ((64, 1, 7, 7), True, ["map", "reduce"]),  # the weights
@@ -179,25 +292,95 @@ def test_depthwise_lanes_follow_the_rows_of_channels_first_images():
     assert re.search(r"store_pack\(.*Aligned", report.steps[0].source)
 
 
+def both_passes(conv, *operands):
+    y, pull_back = wf.vjp(conv, *operands)
+    return y, pull_back(y)
+
+
+@pytest.mark.parametrize(
+    ("x", "target"),
+    [
+        ((256, 128, 28, 28), "h200"),
+        ((64, 512, 14, 14), "h200"),
+        ((4, 64, 32, 32, 32), "h200"),
+        ((16, 256, 3000), "h200"),
+        ((256, 128, 28, 28), "a100"),
+        ((4, 64, 32, 32, 32), "rtx5090"),
+    ],
+)
+def test_no_pass_stores_patches_in_16_bits(x, target):
+    weight = (x[1], x[1], *[3] * (len(x) - 2))
+    conv = partial(getattr(wf.nn, name_of(len(x) - 2, {})), padding=1, channels_last=True)
+    report = plan(partial(both_passes, conv), True, x, weight, target=target)
+    products = [step for step in report.steps if step.family == "matmul"]
+    assert len(products) == 3
+    assert all(step.flops >= 2 * math.prod(x) * math.prod(weight[1:]) for step in products)
+    assert report.workspace_bytes < 20 << 20  # copies of the weights, and split-K's partial sums
+
+
+def test_weights_with_their_channels_last_are_read_where_they_lie():
+    def layer(x, weight):
+        return wf.nn.conv2d(x, wf.moveaxis(weight, -1, 1), padding=1, channels_last=True)
+
+    specs = (wf.spec(shape, wf.bfloat16) for shape in ((64, 14, 14, 512), (512, 3, 3, 512)))
+    (step,) = wf.jit(layer).explain(*specs, target="h200").steps
+    assert step.bytes == 2 * 512 * (2 * 64 * 14 * 14 + 9 * 512)
+
+
+@pytest.mark.parametrize(("side", "pack"), [(28, 8), (14, 4)])
+def test_channels_first_layers_transpose_only_the_first_input(side, pack):
+    def layers(x, weight, bias):
+        return block(wf.nn, x, weight, weight, bias, padding=1)
+
+    report = plan(layers, False, (256, 128, side, side), (128, 128, 3, 3))
+    assert [step.family for step in report.steps] == ["map", "map", "matmul", "matmul"]
+    assert f"pack_size = {pack};" in report.steps[-1].source
+
+
+@pytest.mark.parametrize(("taps", "products"), [(2, 1), (3, 4), (4, 1)])
+def test_phases_with_the_same_taps_share_a_product(taps, products):
+    conv = partial(wf.nn.conv_transpose2d, stride=2, channels_last=True)
+    report = plan(conv, True, (64, 128, 32, 32), (128, 128, taps, taps))
+    assert sum(step.family != "map" for step in report.steps) == products
+
+
 @both_layouts
-@pytest.mark.parametrize("x", [(256, 64, 56, 56), (1, 64, 1024, 1024), (1, 64, 3, 300_000)])
-def test_no_pass_holds_all_the_patches(x, last):
-    """They would take 0.9 GiB or more."""
-    conv = partial(wf.nn.conv2d, padding=1, channels_last=last)
-
-    def both_passes(*operands):
-        y, pull_back = wf.vjp(conv, *operands)
-        return y, pull_back(y)
-
-    forward, both = (plan(f, last, x, (64, 64, 3, 3)) for f in (conv, both_passes))
+@pytest.mark.parametrize(
+    "x", [(256, 64, 56, 56), (1, 64, 1024, 1024), (1, 64, 3, 300_000), (1, 64, 3_000_000)]
+)
+def test_no_pass_holds_all_the_stored_patches(x, last):
+    """They would take 0.9 GiB or more. No implicit product takes such narrow groups."""
+    rank = len(x) - 2
+    conv = partial(getattr(wf.nn, name_of(rank, {})), padding=1, groups=8, channels_last=last)
+    weight = (64, 8, *[3] * rank)
+    forward, both = (plan(f, last, x, weight) for f in (conv, partial(both_passes, conv)))
     assert max(forward.workspace_bytes, both.workspace_bytes) < 1.3 * CHUNK_BYTES
     assert len(forward.steps) <= 2 + 4 * 6
 
 
-def test_the_backward_pass_keeps_only_the_operands():
-    inputs = variables("cpu", (2, 16, 8, 8), (16, 16, 3, 3))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_backward_pass_keeps_only_the_operands(dtype):
+    inputs = variables("cpu", (2, 16, 8, 8), (16, 16, 3, 3), dtype=dtype)
     kept = wf.nn.conv2d.explain(*inputs, target="h100").kept
     assert [value.name for value in sorted(kept, key=lambda x: x.name)] == ["input 0", "input 1"]
+
+
+@pytest.mark.parametrize(
+    "conv", [wf.nn.conv2d, wf.nn.conv_transpose2d], ids=["plain", "transposed"]
+)
+def test_the_backward_pass_repeats_no_convolution(conv):
+    inputs = variables("cpu", (2, 64, 8, 8), (64, 64, 3, 3), (64,), dtype=torch.bfloat16)
+    report = wf.jit(lambda *x: wf.nn.silu(conv(*x))).explain(*inputs, target="h100")
+    assert [step.family for step in report.backward.steps].count("matmul") == 2
+
+
+def test_16_bits_in_chunks_of_the_batch(no_compiling):
+    torch.manual_seed(0)
+    x, weight = (
+        t.detach() for t in variables("cpu", (60, 8, 5, 5), (4, 8, 3, 3), dtype=torch.half)
+    )
+    found = wf.chunked(lambda x, w: wf.nn.conv2d(x, w, padding=1), memory_cap=1 << 16)(x, weight)
+    assert_near(found, functional.conv2d(x.double(), weight.double(), padding=1), 2**-9)
 
 
 @pytest.mark.parametrize(
@@ -224,3 +407,21 @@ def test_bad_arguments_are_named(change, message):
     arguments = {"input": torch.ones(2, 4, 5, 5), "weight": torch.ones(6, 4, 3, 3)} | change
     with pytest.raises(wf.Error, match=f"conv2d: .*{message}"):
         wf.nn.conv2d(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"input": torch.ones(5)}, "2 or 3 axes"),
+        ({"weight": torch.ones(6, 4, 3)}, "cannot take the 4 channels"),
+        ({"bias": torch.ones(4)}, "does not match 6 output channels"),
+        ({"groups": 3}, "4 input channels cannot be split into 3 groups"),
+        ({"stride": (1, 1)}, "must be one integer, not"),
+        ({"stride": 2, "output_padding": 2}, "less than the stride or the dilation"),
+        ({"padding": 4}, "the result's length would be -1"),
+    ],
+)
+def test_bad_arguments_of_a_transpose_are_named(change, message):
+    arguments = {"input": torch.ones(2, 4, 5), "weight": torch.ones(4, 6, 3)} | change
+    with pytest.raises(wf.Error, match=f"conv_transpose1d: .*{message}"):
+        wf.nn.conv_transpose1d(**arguments)

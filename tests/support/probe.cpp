@@ -45,6 +45,9 @@ KernelCall probe_kernel(const std::string& statements) {
                   .arguments = std::vector<std::byte>(2 * TensorMap::bytes)};
   if (statements.find("arguments.halves") != std::string::npos) {
     call.tensor_maps = {{TensorMap::bytes, {80, 24, 1, 1}, {160, 16, 16}, 64}};
+    // Two images of 3 by 4 pixels, which are visited at x = -1, 1, 3 and y = 0, 1.
+    if (statements.find("tma_load_im2col") != std::string::npos)
+      call.tensor_maps[0].im2col = {{4, -1, 0, 2}, {3, 0, -1, 1}};
   }
   return call;
 }

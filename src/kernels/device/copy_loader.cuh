@@ -82,7 +82,8 @@ struct CopyLoader {
 
   /// As `TmaLoader::load_box`.
   template <int Rows, class Tile, class Map>
-  static WF_DEVICE void load_box(Tile& tile, int first, const Tiled<Map>& from, Corner at, auto...) {
+  static WF_DEVICE void load_box(Tile& tile, int first, const Tiled<Map>& from, Corner at,
+                                 auto...) {
     const unsigned byte = at.x * sizeof(typename Tile::Element) + first_byte();
     const char* source = address(from.map, {0, at.y + first_row(), at.z, at.w}, byte);
     load_rows<Rows, 1>(tile, first, from.map, source, byte, at.y, 0);

@@ -327,13 +327,14 @@ struct PatchCorner {
   int offsets[Rank];
 };
 
-#define WF_IM2COL(axes, suffix, corner, offsets)                                                 \
-  WF_HOPPER_ASM(                                                                                 \
-      "cp.async.bulk.tensor." axes ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes" \
-      suffix " [%0], [%1, {%3, " corner ", %4}], [%2], " offsets ";" ::"r"(shared_address(to)),  \
-      "l"(&map), "r"(shared_address(landed)), "r"(at.channel), "r"(at.image), "r"(at.pixel[0]),  \
-      "r"(at.pixel[1 % Rank]), "r"(at.pixel[2 % Rank]), "h"(offset(0)), "h"(offset(1)),          \
-      "h"(offset(2)), "h"(static_cast<unsigned short>(3)) : "memory")
+#define WF_IM2COL(axes, suffix, corner, offsets)                                                   \
+  WF_HOPPER_ASM("cp.async.bulk.tensor." axes                                                       \
+                ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes" suffix               \
+                " [%0], [%1, {%3, " corner ", %4}], [%2], " offsets ";" ::"r"(shared_address(to)), \
+                "l"(&map), "r"(shared_address(landed)), "r"(at.channel), "r"(at.image),            \
+                "r"(at.pixel[0]), "r"(at.pixel[1 % Rank]), "r"(at.pixel[2 % Rank]),                \
+                "h"(offset(0)), "h"(offset(1)), "h"(offset(2)),                                    \
+                "h"(static_cast<unsigned short>(3)) : "memory")
 
 /// As `tma_load`, by an im2col map. The box's rows are pixels: they follow each other by the map's
 /// strides within its corners, along a row, then to the next row, and then to the next image. Each
@@ -341,7 +342,9 @@ struct PatchCorner {
 template <bool Multicast, int Rank>
 WF_DEVICE void tma_load_im2col(void* to, const TensorMap& map, const PatchCorner<Rank>& at,
                                Barrier* landed) {
-  const auto offset = [&](int axis) { return static_cast<unsigned short>(at.offsets[axis % Rank]); };
+  const auto offset = [&](int axis) {
+    return static_cast<unsigned short>(at.offsets[axis % Rank]);
+  };
   if constexpr (Multicast) {
     if constexpr (Rank == 1) WF_IM2COL("3d", ".multicast::cluster", "%5", "{%8}, %11");
     if constexpr (Rank == 2) WF_IM2COL("4d", ".multicast::cluster", "%5, %6", "{%8, %9}, %11");

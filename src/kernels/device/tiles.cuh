@@ -240,8 +240,8 @@ struct TmaLoader {
   }
   /// The same two for patches, which are never read only once.
   template <int Rows, int Rank>
-  static WF_DEVICE void load_box(auto& tile, int row, const Im2col<TensorMap, Rank>& from, Corner at,
-                                 Barrier* landed, bool) {
+  static WF_DEVICE void load_box(auto& tile, int row, const Im2col<TensorMap, Rank>& from,
+                                 Corner at, Barrier* landed, bool) {
     tma_load_im2col<false>(tile.bytes + row * panel_row_bytes, from.map, from.locate(at), landed);
   }
   template <int Rank>

@@ -1,5 +1,5 @@
-// A convolution, and its weight's gradient, as implicit products. nn/convolution.hpp has the letters
-// that name the axes.
+// A convolution, and its weight's gradient, as implicit products. nn/convolution.hpp has the
+// letters that name the axes.
 #include "gradient/composite.hpp"
 #include "graph/views.hpp"
 #include "kernels/matmul/kernel.hpp"
@@ -28,8 +28,8 @@ class ImplicitProduct {
   }
 
   Expr forward(const Expr& x, const Expr& weight) const {
-    const Expr filters = nn::reordered(reshape(weight, conv_.shape_of(weight_axes())), weight_axes(),
-                                       "go" + conv_.taps() + 'c');
+    const Expr filters = nn::reordered(reshape(weight, conv_.shape_of(weight_axes())),
+                                       weight_axes(), "go" + conv_.taps() + 'c');
     const Expr padded = with_last_axis_padded(
         reshape(filters, {conv_.groups, conv_.outputs, -1, patches_.channels}), patches_.columns());
     const Expr y = product(x, reshape(padded, matrices(conv_.outputs, k())).mT(), false);
@@ -41,8 +41,8 @@ class ImplicitProduct {
     const Expr rows = reshape(moveaxis(cotangent, conv_.channel_axis(), -1), {pixels(), -1});
     const Expr b =
         conv_.groups == 1 ? rows : moveaxis(reshape(rows, {pixels(), conv_.groups, -1}), 1, 0);
-    const Expr padded =
-        reshape(widened(product(x, b, true)), {conv_.groups, -1, patches_.columns(), conv_.outputs});
+    const Expr padded = reshape(widened(product(x, b, true)),
+                                {conv_.groups, -1, patches_.columns(), conv_.outputs});
     const std::string axes = 'g' + conv_.taps() + "co";
     const Expr sums(slice(padded.node(), 2, 0, patches_.channels));
     return merged(reshape(sums, conv_.shape_of(axes)), axes, weight_axes(), conv_.weight_shape());
@@ -52,20 +52,23 @@ class ImplicitProduct {
   std::string weight_axes() const { return "goc" + conv_.taps(); }
   std::int64_t pixels() const { return element_count(conv_.shape_of('n' + conv_.pixels())); }
   std::int64_t k() const {
-    return element_count(conv_.shape_of('c' + conv_.taps())) / patches_.channels * patches_.columns();
+    return element_count(conv_.shape_of('c' + conv_.taps())) / patches_.channels *
+           patches_.columns();
   }
   Shape matrices(std::int64_t rows, std::int64_t columns) const {
     return conv_.groups == 1 ? Shape{rows, columns} : Shape{conv_.groups, rows, columns};
   }
 
-  static Expr merged(const Expr& x, std::string_view from, std::string_view to, const Shape& shape) {
+  static Expr merged(const Expr& x, std::string_view from, std::string_view to,
+                     const Shape& shape) {
     return reshape(nn::reordered(x, from, to), shape);
   }
 
   /// [pixels, groups * channels], in whole vectors. A group's last step must not reach the next
   /// group's channels, whose NaNs would spread.
   Expr images(const Expr& x) const {
-    const std::int64_t width = conv_.groups > 1 ? patches_.columns() : round_up(patches_.channels, 8);
+    const std::int64_t width =
+        conv_.groups > 1 ? patches_.columns() : round_up(patches_.channels, 8);
     const Expr last = moveaxis(x, conv_.channel_axis(), -1);
     const Shape split = conv_.shape_of('n' + conv_.pixels() + "gc", &Slide::inputs);
     const Expr padded = nn::folds_taps(conv_) ? folded(last, width)
@@ -80,7 +83,8 @@ class ImplicitProduct {
     const Expr tap = conv_.flipped ? slide.taps - 1 - number : number;
     const Expr pixel = expand_dims(arange(slide.outputs) * slide.stride - slide.before, {1, 2}) +
                        tap * slide.dilation;
-    const Expr channel = expand_dims(arange(conv_.groups) * conv_.inputs, 1) + column % conv_.inputs;
+    const Expr channel =
+        expand_dims(arange(conv_.groups) * conv_.inputs, 1) + column % conv_.inputs;
     return x.at(ellipsis, where(number < slide.taps, pixel, -1), channel).get(IndexMode::fill, 0);
   }
 

@@ -75,8 +75,10 @@ double clocks(const MatmulShape& shape, const EpilogueNeeds& needs, const Tile& 
   const double computing =
       !overlaps ? waves * (loop + epilogue / 2)
                 : waves * std::max(loop, (loop + epilogue) / 2 + turn_clocks) + epilogue;
-  const double operands = 128.0 / shape.step_k * shape.batch * shape.k *
-                          (shape.m * shape.a_panels + shape.n * shape.b_panels * needs.products) - 2 * shape.unstored;
+  const double operands =
+      128.0 / shape.step_k * shape.batch * shape.k *
+          (shape.m * shape.a_panels + shape.n * shape.b_panels * needs.products) -
+      2 * shape.unstored;
   return std::max(computing, memory_clocks(operands + needs.bytes) + computing / 16);
 }
 
@@ -262,7 +264,9 @@ std::vector<std::pair<Tile, double>> tiles_for(const MatmulShape& shape, const E
     const bool shares_tile = shape.promotes || !gpu.warp_specializes();
     const int sums = tile.rows * tile.columns / (shares_tile ? 32 * tile.warps : 128);
     if (needs.whole_panels && tile.columns / needs.products % 64 != 0) continue;
-    if (sums > 64 && sums + needs.registers > (gpu.warp_specializes() ? 216 : 184))
+    // Of three slabs, two keep their registers while the first one's epilogue runs.
+    const int waiting = tile.rows != 192 ? 0 : needs.streams > 1 ? 32 : 16;
+    if (sums > 64 && sums + waiting + needs.registers > (gpu.warp_specializes() ? 216 : 184))
       continue;  // it would spill
     if (ring_for(shape, tile, gpu).depth < 2 || !has_subtiles(tile)) continue;
     const int max_cluster = gpu.warp_specializes() ? std::min(2, gpu.max_cluster()) : 1;

@@ -14,8 +14,8 @@ namespace warpfuse {
 struct ImplicitPatches {
   std::vector<Slide> slides;
   std::int64_t channels = 0;  // of a tap, without the zeros that fill its last step
-  bool flipped = false;  // the last tap comes first
- bool transposed = false; // k is the pixels
+  bool flipped = false;       // the last tap comes first
+  bool transposed = false;    // k is the pixels
   bool operator==(const ImplicitPatches&) const = default;
 
   std::int64_t columns() const { return (channels + 63) / 64 * 64; }
@@ -122,6 +122,7 @@ struct EpilogueNeeds {
   int work = 0;                 // instructions for each element
   int registers = 0;            // beyond those of the simplest epilogue
   double bytes = 0;             // that it reads and writes
+  int streams = 0;              // arrays of those that are as large as the product
   bool splits_sectors = false;  // an operand's rows start in the middle of one, which slows TMA
 };
 

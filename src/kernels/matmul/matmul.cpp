@@ -90,6 +90,7 @@ void print_realigned(Source& source) {
 
 EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOperands& operands) {
   const int products = static_cast<int>(operands.right.size());
+  const bool implicit = operands.left[0].patches != nullptr || operands.right[0].patches != nullptr;
   EpilogueNeeds needs{.products = products,
                       .whole_panels = products > 1 && operands.right[0].row_major,
                       .work = work_per_point(body) + (packing.pack_size == 1 ? 12 : 0) +
@@ -100,6 +101,7 @@ EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOper
   // An array that lies across the packs takes a sector for each element: the time of so many
   // instructions.
   for (const ValueId id : body.all<value::Load, value::Store>()) {
+    needs.streams += body.streams(id) ? 1 : 0;
     if (body.streams(id) && std::abs(body.values[id].index()->strides[body.inner]) > 2)
       needs.work += body.values[id].is<value::Store>() ? 192 : 96;
   }
@@ -112,6 +114,14 @@ EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOper
     const TiledOperand& first = (*side)[0];
     const bool has_short_rows = first.patches != nullptr && first.patches->channels < 64;
     needs.splits_sectors |= first.map.strides[0] % 32 != 0 && !has_short_rows;
+  }
+  if (implicit && packing.pack_size > 1) {
+    // With channels first, a thread holds each channel's values for as many rows as it has packs.
+    const auto of_rows = std::ranges::count_if(body.all<value::Load>(), [&](ValueId id) {
+      return !body.varies(id) && body.values[id].axes != 0;
+    });
+    needs.registers += static_cast<int>(of_rows) * 80 / packing.pack_size;
+    if (needs.streams > 1 && packing.pack_size < 8) needs.registers += 20;
   }
   // Long arithmetic, or a second input, has more values alive while the next ones arrive.
   if (streamed_inputs(body).size() > (needs.work > 12 ? 0 : 1)) needs.registers += 20;

@@ -86,8 +86,8 @@ struct MatmulBlock {
 
   /// Finding a step's patches takes one thread about as long as the tensor cores need for them. So
   /// a thread of each producer warp then fills some of the buffers.
-  static constexpr bool shares_producing =
-      requires(const Body& body) { body.a.slides; } || requires(const Body& body) { body.b0.slides; };
+  static constexpr bool shares_producing = requires(const Body& body) { body.a.slides; } ||
+                                           requires(const Body& body) { body.b0.slides; };
 
   /// 128 bytes of k, for so many lines.
   template <class T, int Lines, bool Transposed>
@@ -217,8 +217,8 @@ struct MatmulBlock {
     }
     // The other block's releases must still find this one here.
     WF_NO_UNROLL for (int i = 0; i < depth; ++i, next.advance()) {
- if (is_own()) shared.ring.wait_until_free(next);
- }
+      if (is_own()) shared.ring.wait_until_free(next);
+    }
   }
 
   /// Calls `consume(warpgroup, ring)`. `warps` of each block read each buffer.

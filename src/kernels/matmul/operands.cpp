@@ -87,7 +87,8 @@ void TiledOperands::describe(Source& source, const MatmulShape& shape, const Til
     map.box_rows = transposed ? map.box_width() : box_rows;
     if (array.patches != nullptr) {
       return arguments.im2col(std::move(name), array.address, map, array.patches->slides,
-                              array.patches->columns(), array.patches->flipped, gpu.warp_specializes());
+                              array.patches->columns(), array.patches->flipped,
+                              gpu.warp_specializes());
     }
     if (shape.control == groups_k) {  // a "matrix" starts at each row
       array.inner_batch = map.lengths[2] = map.lengths[1];

@@ -66,7 +66,8 @@ class Machine {
 
   /// Into the same place in each block whose bit is set in `ranks`. With `pixel_axes`, it is an
   /// im2col copy, whose offsets follow its corner.
-  virtual void tma_load(void* to, const void* map, const int* corner, int pixel_axes, void* barrier, int ranks) = 0;
+  virtual void tma_load(void* to, const void* map, const int* corner, int pixel_axes, void* barrier,
+                        int ranks) = 0;
   virtual void wgmma_fence() = 0;
   virtual void multiply(const Product& product) = 0;
   virtual void wgmma_commit() = 0;
