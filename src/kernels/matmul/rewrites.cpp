@@ -104,8 +104,11 @@ NodePtr moved_to_product(const Node& map, const Epilogues& epilogues) {
   const auto permuted = std::ranges::find_if(
       map.operands, [&](const NodePtr& operand) { return epilogues.permutes_one(*operand); });
   if (permuted == map.operands.end()) return nullptr;
+  // A convolution's permutation is not the user's, and should not keep a residual out.
+  const bool convolves = is_implicit(*epilogues.kernel_of((*permuted)->operands[0]));
   const auto in_step = [&](const NodePtr& operand) {
-    return !epilogues.depends_on_one(operand) || operand->kind == (*permuted)->kind;
+    return !epilogues.depends_on_one(operand) || operand->kind == (*permuted)->kind ||
+           (convolves && view_source(operand.get())->size() == map.size());
   };
   return std::ranges::all_of(map.operands, in_step) ? under_permutation(map, **permuted) : nullptr;
 }
