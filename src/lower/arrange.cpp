@@ -193,20 +193,22 @@ void arrange_recurrence(Body& body) {
   body.inner = body.kept_rank - 1;
 }
 
-bool arrange_epilogue(Body& body, std::optional<bool> swap, bool merge) {
+bool arrange_epilogue(Body& body, std::optional<bool> swap, bool of_images) {
   using enum Body::Side;
   prune(body);
   if (!swap) swap = distance(body, last_row_axis(body)) < distance(body, body.rank() - 1);
   for (Body::Axis& axis : body.axes) {
     if (*swap && axis.side != batch) axis.side = axis.side == rows ? columns : rows;
   }
-  sort_axes(body, [&](int axis) { return body.axes[axis].side; }, merge);
+  sort_axes(body, [&](int axis) { return body.axes[axis].side; }, of_images);
   // Any aligned stride serves a single row, and lets its kernel be the one for several.
   for (const ValueId id : body.all<value::Store>()) {
     const int axis = last_row_axis(body);
     if (body.axes[axis].length == 1) body.values[id].index()->strides[axis] = vector_bytes;
   }
-  settle(body, body.axes.back().reduced ? -1 : last_row_axis(body));
+  tag_axes(body);
+  const bool may_lie_down = !body.axes.back().reduced || (of_images && body.streams(body.main));
+  settle(body, may_lie_down ? last_row_axis(body) : -1);
   return *swap;
 }
 

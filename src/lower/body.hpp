@@ -281,7 +281,8 @@ void arrange_recurrence(Body& body);
 /// The same for the epilogue of a product, whose axes stay as they are, but that rows and columns
 /// may change sides. Unless `swap` says, they do if that puts the main access along the columns.
 /// Returns whether they did.
-/// With `merge`, neighbouring axes of one side become one where they can.
-bool arrange_epilogue(Body& body, std::optional<bool> swap, bool merge);
+/// In one `of_images`, neighbouring axes of one side become one where they can, and a reduction's
+/// packs may lie down the columns too.
+bool arrange_epilogue(Body& body, std::optional<bool> swap, bool of_images);
 
 }  // namespace warpfuse

@@ -90,6 +90,7 @@ def test_random_layers(last, no_compiling):
 @pytest.mark.both_paths
 @emulate_as("rtx3090", seeds=range(6, 9))
 @pytest.mark.parametrize("seeds", [range(6), range(6, 9)], ids=["some", "more"])
+@pytest.mark.usefixtures("no_compiling")
 @on(*KERNELS)
 def test_random_layers_in_16_bits(device, seeds):
     for seed in seeds:
@@ -118,6 +119,7 @@ LAYERS = {
     "stem": ((2, 3, 13, 16), (8, 3, 5, 5), {"stride": 2, "padding": 2}),
     "depthwise": ((2, 8, 9, 16), (8, 1, 3, 3), {"padding": 1, "stride": (2, 1), "groups": 8}),
     "chunks": ((1, 16, 8, 8), (16, 8, 2, 3), {"dilation": 2, "groups": 2, "chunk_size": 12}),
+    "few filters": ((7, 64, 16, 12), (1, 64, 3, 2), {}),
     "many tiles": ((8, 40, 14, 14), (136, 40, 2, 2), {"padding": "same"}),
 }
 
@@ -142,6 +144,7 @@ def test_kernels(device, layer, last):
         ((1, 40, 40), (16, 40, 2), {"stride": 9}),
     ],
 )
+@pytest.mark.usefixtures("no_compiling")
 @on(*KERNELS)
 def test_on_either_side_of_a_tensor_maps_limits(device, x, weight, options):
     check(device, torch.bfloat16, True, x, weight, **options)
@@ -149,6 +152,7 @@ def test_on_either_side_of_a_tensor_maps_limits(device, x, weight, options):
 
 @pytest.mark.both_paths
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.usefixtures("no_compiling")
 @on(*EVERYWHERE)
 def test_a_nan_reaches_only_what_it_does_in_pytorch(device, dtype):
     def passes(conv, x, weight, cotangent):
@@ -172,6 +176,7 @@ def block(lib, x, first, second, bias, **options):
 
 
 @pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.usefixtures("no_compiling")
 @on(*KERNELS)
 def test_a_residual_block_with_channels_first(device, groups):
     weight = (64, 64 // groups, 3, 3)
@@ -183,6 +188,7 @@ def test_a_residual_block_with_channels_first(device, groups):
 
 
 @pytest.mark.parametrize("axis", [-1, (0, 1, 2)], ids=["each pixel", "each channel"])
+@pytest.mark.usefixtures("no_compiling")
 @on(*KERNELS)
 def test_statistics_join_the_product(device, axis):
     @wf.jit
@@ -202,6 +208,27 @@ def test_statistics_join_the_product(device, axis):
     assert not product.spill_bytes
 
 
+def normalized(x, weight, bias, channels_last):
+    """A batch norm in training."""
+    y = wf.nn.conv2d(x, weight, bias, padding=1, channels_last=channels_last)
+    axes = (0, 1, 2) if channels_last else (0, 2, 3)
+    return (y - wf.mean(y, axes, keepdims=True)) / wf.sqrt(wf.var(y, axes, keepdims=True))
+
+
+@pytest.mark.usefixtures("no_compiling")
+@both_layouts
+@pytest.mark.both_paths
+@emulate_as("a100", last=True)
+@on(*KERNELS)
+def test_a_batch_norm_of_the_result(device, last):
+    shapes = laid_out((13, 24, 17, 17), last), (72, 24, 1, 3), (72,)
+    inputs = [t.detach() for t in variables(device, *shapes, dtype=torch.half)]
+    y = reference(*(t.double() for t in inputs), padding=1, channels_last=last)
+    axes = (0, 1, 2) if last else (0, 2, 3)
+    expected = (y - y.mean(axes, True)) / y.std(axes, correction=0, keepdim=True)
+    assert_near(wf.jit(partial(normalized, channels_last=last))(*inputs), expected, 2**-9)
+
+
 @both_layouts
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @on("cuda")
@@ -218,6 +245,7 @@ def test_second_derivatives(options, no_compiling):
     assert torch.autograd.gradgradcheck(conv, inputs, fast_mode=True)
 
 
+@pytest.mark.usefixtures("no_compiling")
 @on("cpu", "cuda")
 def test_second_derivatives_in_16_bits(device):
     def penalty(conv, x, weight):
@@ -335,6 +363,16 @@ def test_channels_first_layers_transpose_only_the_first_input(side, pack):
     report = plan(layers, False, (256, 128, side, side), (128, 128, 3, 3))
     assert [step.family for step in report.steps] == ["map", "map", "matmul", "matmul"]
     assert f"pack_size = {pack};" in report.steps[-1].source
+
+
+@both_layouts
+@pytest.mark.parametrize("x", [(256, 128, 28, 28), (64, 512, 14, 14)])
+def test_a_batch_norms_statistics_take_no_pass(x, last):
+    report = plan(partial(normalized, channels_last=last), last, x, (x[1], x[1], 3, 3))
+    product, merge, norm = report.steps[-3:]
+    assert {"convolution", "sum", "squared_deviations"} <= set(product.operations)
+    assert merge.operations == ["merge partial totals"]
+    assert norm.family == "map"
 
 
 @pytest.mark.parametrize(("taps", "products"), [(2, 1), (3, 4), (4, 1)])

@@ -5,6 +5,7 @@
 // body, with 16-byte accesses to any array.
 //
 // A reduction runs along the columns, and leaves each tile's totals for a later launch to merge.
+// Where packs lie down the columns, each of their elements has a total of its own.
 #pragma once
 
 #include "reductions.cuh"
@@ -197,7 +198,11 @@ struct Strip {
         if (unrolled && i + 1 >= first_ahead && i + 1 < subtiles)
           next = gather(results, subtile, i + 1, 0);
         WF_UNROLL for (int n = 0; n < group; ++n) {
-          body.apply(Pass<0>{}, in.at[n], in.loaded[n], rows[n], totals[n], in.products[n],
+          if constexpr (reduces && down) {  // all packs lie in the same rows, and ignore masks
+            if (Body::ragged && in.at[n].mask == 0) continue;
+          }
+          const int own = reduces && down ? 0 : n;
+          body.apply(Pass<0>{}, in.at[n], in.loaded[n], rows[own], totals[own], in.products[n],
                      realigners[n]);
         }
       }
@@ -213,7 +218,22 @@ struct Strip {
   }
 
   /// Leaves the totals in the array for tile column `number`.
-  WF_DEVICE void leave(int number) {
+  WF_DEVICE void leave(int number)
+    requires(down)
+  {
+    WF_UNROLL for (int distance = line; distance < warp_size; distance *= 2) {
+      merge_lanes(totals[0], distance);
+    }
+    const int row = corner.row + row_of(0);
+    auto* to = reinterpret_cast<typename Body::Totals0::One*>(body.partials) +
+               (static_cast<long long>(number) * body.batch.divisor + corner.matrix) * body.m + row;
+    WF_UNROLL for (int i = 0; i < pack_size; ++i) {
+      if (column_of(0) == 0 && row + i < corner.end_row) write(to + i, totals[0].of(i));
+    }
+  }
+  WF_DEVICE void leave(int number)
+    requires(!down)
+  {
     using Totals = typename Body::Totals0;
     const long long first =
         (static_cast<long long>(number) * body.batch.divisor + corner.matrix) * body.m;

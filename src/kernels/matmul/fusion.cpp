@@ -38,18 +38,22 @@ std::string_view epilogue_refusal(const Group& group, const Joiner& root, const 
   const Broadcast& space = root.space;
   const Node& product = *group.kernels[0];
   const auto reduced = MatmulShape(product).reduced_side(space);
+  // A batch norm's statistics would take a pass of their own, since no block holds a channel.
+  const bool sums_pixels =
+      MatmulShape(product).implicit && reduced == Body::Side::rows && product.shape.back() % 8 == 0;
   if (smaller_size(space) < larger_size(space)) {
     if (!reduced) return "the next step reduces more or less than one side of the product";
     if (MatmulShape(product).fixed_columns.value_or(*reduced) != *reduced) {
       return "the next step reduces along grouped rows, or along 8-bit weights";
     }
     // The product must then be stored anyway, and one reduce kernel does the rest.
-    if (root.returns) return "the next step needs whole rows twice";
+    if (root.returns && !sums_pixels) return "the next step needs whole rows twice";
     if (group.kernels.size() > 1 && !sides_agree(product, *group.kernels[1], space)) {
       return "the next step reduces along the operand that two products share";
     }
   }
-  // Columns are reduced by transposing the product, which would scatter its stores.
+  // Columns are reduced by transposing the product, which would scatter its stores. Only a
+  // convolution's k is long enough to hide that.
   const auto is_whole = [&](const Node* node) { return node->size() == product.size(); };
   const bool stores_whole =
       reduced ? std::ranges::any_of(group.writes, is_whole) : larger_size(space) == product.size();
@@ -64,7 +68,8 @@ std::string_view epilogue_refusal(const Group& group, const Joiner& root, const 
     if (streams.size() != 1 || itemsize(streams[0]->dtype) != 2)
       return "its rows are both reduced and stored, and are not aligned";
   }
-  return stores_whole && side == Body::Side::rows ? "its columns are both reduced and stored" : "";
+  const bool scatters = stores_whole && side == Body::Side::rows && !MatmulShape(product).implicit;
+  return scatters ? "its columns are both reduced and stored" : "";
 }
 
 bool can_pair(const Group& group, const Node& product, const Broadcast& space,

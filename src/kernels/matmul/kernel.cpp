@@ -27,7 +27,7 @@ std::vector<Tile> menu_for(const MatmulShape& shape, const Gpu& gpu) {
   if (shape.promotes) return {{256, 128}, {128, 128}};
   if (shape.groups_rows()) return {{group_tile_rows, 192}, {group_tile_rows, 128}};
   // A convolution often has few filters and many pixels.
-  if (shape.implicit) return {{192, 128}, {128, 192}, {256, 64}, {128, 128}, {64, 128}};
+  if (shape.implicit) return {{192, 128}, {128, 192}, {256, 64}, {64, 192}, {128, 128}, {64, 128}};
   return {{128, 192}, {128, 128}, {64, 128}};
 }
 
@@ -59,9 +59,9 @@ double clocks(const MatmulShape& shape, const EpilogueNeeds& needs, const Tile& 
   const double area = tile.rows * tile.columns;
   const double a_bytes = 128.0 * shape.a_panels * std::min<double>(tile.rows, shape.m);
   const double b_bytes = 128.0 * shape.b_panels * tile.columns;
-  const double fetched =
-      (shape.groups_rows() ? a_bytes / tile.cluster + b_bytes : a_bytes + b_bytes / tile.cluster) *
-      (needs.splits_sectors ? 2 : 1);
+  const double fetched = (shape.shares_a(tile.rows) ? a_bytes / tile.cluster + b_bytes
+                                                    : a_bytes + b_bytes / tile.cluster) *
+                         (needs.splits_sectors ? 2 : 1);
   const double multiplying = shape.panel_matmuls() * multiplying_clocks(shape, tile, gpu);
   const double step = std::max(multiplying, fetched / sm_bytes_per_clock);
   // Moving bytes costs power even when it is hidden, and power is what limits a busy GPU.
@@ -239,7 +239,8 @@ std::optional<bool> reads_transposed(const Node& product, int operand) {
 ClusterGrid grid_of(const MatmulShape& shape, const Tile& tile, int products) {
   const std::int64_t down = ceil_div(shape.m, tile.rows);
   const std::int64_t across = ceil_div(shape.n, tile.columns / products);
-  if (!shape.groups_rows()) return {ceil_div(down, tile.cluster), across};
+  if (!shape.shares_a(tile.rows)) return {ceil_div(down, tile.cluster), across};
+  if (!shape.groups_rows()) return {down, ceil_div(across, tile.cluster)};
   return {most_group_tiles(shape.m, shape.groups, tile.rows), ceil_div(across, tile.cluster)};
 }
 
@@ -269,7 +270,12 @@ std::vector<std::pair<Tile, double>> tiles_for(const MatmulShape& shape, const E
     if (sums > 64 && sums + waiting + needs.registers > (gpu.warp_specializes() ? 216 : 184))
       continue;  // it would spill
     if (ring_for(shape, tile, gpu).depth < 2 || !has_subtiles(tile)) continue;
-    const int max_cluster = gpu.warp_specializes() ? std::min(2, gpu.max_cluster()) : 1;
+    // Each block must multicast a box in every step, or the other could get a lap ahead of it.
+    const bool shares_one_box =
+        shape.implicit && (shape.shares_a(tile.rows) ? needs.a_transposed && tile.rows == 64
+                                                     : needs.b_transposed && tile.columns == 64);
+    const int max_cluster =
+        gpu.warp_specializes() && !shares_one_box ? std::min(2, gpu.max_cluster()) : 1;
     for (tile.cluster = 1; tile.cluster <= max_cluster; ++tile.cluster)
       tiles.emplace_back(tile, clocks(shape, needs, tile, gpu));
   }

@@ -84,6 +84,8 @@ struct MatmulShape {
   /// Whether cuBLASLt is an option, for a product that our kernels take too.
   bool may_use_cublas(const Gpu& gpu) const { return suits_cublas() && !gpu.avoids_libraries; }
   bool widens() const { return a_panels < b_panels; }
+  /// Whether a cluster's tiles lie side by side and share A, and not one above the other.
+  bool shares_a(int tile_rows) const { return groups_rows() || (implicit && m <= tile_rows); }
   /// The products of whole panels that a step takes.
   int panel_matmuls() const { return widens() ? 2 : a_panels * (a_panels + 1) / 2; }
 };
@@ -124,6 +126,7 @@ struct EpilogueNeeds {
   double bytes = 0;             // that it reads and writes
   int streams = 0;              // arrays of those that are as large as the product
   bool splits_sectors = false;  // an operand's rows start in the middle of one, which slows TMA
+  bool a_transposed = false, b_transposed = false;  // its boxes are then 64 lines wide
 };
 
 /// The places for a cluster's tiles in one matrix.

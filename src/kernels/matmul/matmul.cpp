@@ -45,7 +45,7 @@ Packing epilogue_packing(const Body& body, const MatmulShape& shape) {
   if (reduces)
     packing.pack_size = std::max(packing.pack_size, 4);  // fewer elements need more totals
   // Channels-first images of 14 by 14 pixels, say, are made of whole shorter packs.
-  if (shape.implicit && !reduces && first_axis(body, body.axes[body.inner].side) != body.inner)
+  if (shape.implicit && first_axis(body, body.axes[body.inner].side) != body.inner)
     packing.pack_size = std::gcd(packing.pack_size, body.axes[body.inner].length);
   const Access& main = *body.values[body.main].access();
   const bool partial = body.axes[body.inner].length % packing.pack_size != 0;
@@ -97,7 +97,9 @@ EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOper
                               (realigns(body, packing) ? 4 : 0),
                       .registers = 16 * (products - 1) + (packing.index == int64 ? 8 : 0) +
                                    (realigns(body, packing) ? 20 : 0),
-                      .bytes = static_cast<double>(body.bytes())};
+                      .bytes = static_cast<double>(body.bytes()),
+                      .a_transposed = !operands.left[0].row_major,
+                      .b_transposed = operands.right[0].row_major};
   // An array that lies across the packs takes a sector for each element: the time of so many
   // instructions.
   for (const ValueId id : body.all<value::Load, value::Store>()) {
@@ -127,7 +129,9 @@ EpilogueNeeds needs_of(const Body& body, const Packing& packing, const TiledOper
   if (streamed_inputs(body).size() > (needs.work > 12 ? 0 : 1)) needs.registers += 20;
   if (body.reduced_axes() != 0) {
     needs.work += 4 * static_cast<int>(body.all<value::Reduced>().size());
-    needs.registers += totals_bytes_per_row(body) * 4 / packing.pack_size;
+    needs.registers += body.inner < body.kept_rank
+                           ? totals_bytes_per_row(body) * packing.pack_size / 4
+                           : totals_bytes_per_row(body) * 4 / packing.pack_size;
     const auto stores = body.all<value::Store>();
     if (std::ranges::any_of(stores, std::bind_front(&Body::streams, &body))) needs.registers += 24;
   }

@@ -4,7 +4,8 @@
 //
 // In a cluster of two, the blocks' tiles lie one above the other, and each multicasts half of B to
 // both. Where rows are grouped, they lie side by side and share A, since the tile below may be
-// another group's. With two matmuls, as in SwiGLU, each B is one half of the tile's columns.
+// another group's. So do those of a convolution with one row of tiles. With two matmuls, as in
+// SwiGLU, each B is one half of the tile's columns.
 #pragma once
 
 #include "copy_loader.cuh"
@@ -84,6 +85,7 @@ struct MatmulBlock {
   /// Whether memory says how many steps a tile takes, which may be none.
   static constexpr bool controlled = Body::groups_rows || Body::groups_k || Body::gated;
 
+  static constexpr bool shares_a = Body::groups_rows || requires { Body::shares_a; };
   /// Finding a step's patches takes one thread about as long as the tensor cores need for them. So
   /// a thread of each producer warp then fills some of the buffers.
   static constexpr bool shares_producing = requires(const Body& body) { body.a.slides; } ||
@@ -133,8 +135,12 @@ struct MatmulBlock {
       return {{0, row, column, end_row}, 0, group, 0, group < body.groups ? body.k_steps : 0};
     } else {
       const int matrix = body.matrix_tiles.quotient(number);
-      const TilePlace tile{matrix, (down * body.cluster + rank) * Body::tile_rows, across * width,
-                           body.m};
+      TilePlace tile{matrix, (down * body.cluster + rank) * Body::tile_rows, across * width,
+                     body.m};
+      if constexpr (shares_a) {
+        const int column = (across * body.cluster + rank) * width;
+        tile = {matrix, 0, column, column < body.n ? body.m : 0};
+      }
       if constexpr (Body::groups_k) {
         // The operands' "matrix" i is all their rows from row i on. The first step starts before
         // that, where TMA gives zeros, so that the last ends with the group.
@@ -172,11 +178,11 @@ struct MatmulBlock {
   }
 
   WF_DEVICE void fetch_a(PanelA& panel, Barrier* landed, const Job& job, int k) const {
-    constexpr int box = Body::a_transposed || Body::groups_rows ? 64 : Body::tile_rows;
+    constexpr int box = Body::a_transposed ? 64 : Body::tile_rows / (shares_a ? 2 : 1);
     WF_UNROLL for (int row = 0; row < Body::tile_rows; row += box) {
       const Corner corner = Body::a_transposed ? body.a.corner(job.row + row, k, job.a_matrix)
                                                : body.a.corner(k, job.row + row, job.a_matrix);
-      fetch_box<box>(panel, row, body.a, corner, landed, Body::groups_rows, row / box,
+      fetch_box<box>(panel, row, body.a, corner, landed, shares_a, row / box % 2,
                      widens && body.n <= Body::tile_columns);
     }
   }
@@ -188,7 +194,7 @@ struct MatmulBlock {
       const int column = job.column + i * box % width;
       const Corner corner = Body::b_transposed ? b.corner(column, k, job.b_matrix)
                                                : b.corner(k, column, job.b_matrix);
-      fetch_box<box>(panel, i * box, b, corner, landed, !Body::groups_rows,
+      fetch_box<box>(panel, i * box, b, corner, landed, !shares_a,
                      (i + static_cast<unsigned>(k) / panel_width) % 2,
                      !widens && body.m <= Body::tile_rows && body.batch.divisor == 1);
     }

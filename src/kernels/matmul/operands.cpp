@@ -105,10 +105,12 @@ void TiledOperands::describe(Source& source, const MatmulShape& shape, const Til
   source.flag("b_transposed", b.row_major);
   // Rows past the edge cost a copy more than real ones. Their sums are never used, so a thin
   // product leaves them as they are.
-  const bool trims = a.row_major && !shape.groups_rows() && !shape.widens();
+  const bool shares_a = shape.groups_rows() || (shape.shares_a(tile.rows) && tile.cluster > 1);
+  const bool trims = a.row_major && !shares_a && !shape.widens();
   const int a_rows =
       trims ? static_cast<int>(std::min<std::int64_t>(shape.m, tile.rows)) : tile.rows;
-  add("a", a, !a.row_major, shape.groups_rows() ? tile.rows / 2 : a_rows);
+  add("a", a, !a.row_major, shares_a ? tile.rows / 2 : a_rows);
+  if (shares_a && !shape.groups_rows()) source.flag("shares_a", true);
   const int b_rows = shape.widens()
                          ? static_cast<int>(std::min<std::int64_t>(shape.n, tile.columns))
                          : tile.columns;

@@ -113,6 +113,26 @@ NodePtr moved_to_product(const Node& map, const Epilogues& epilogues) {
   return std::ranges::all_of(map.operands, in_step) ? under_permutation(map, **permuted) : nullptr;
 }
 
+/// A reduction over the pixels of a channels-first convolution, as one of the product itself; or
+/// null.
+NodePtr reduced_before_permuting(const Node& reduce, const Epilogues& epilogues) {
+  const Node& permuted = *under_reshape(reduce.operands[0]);
+  const Reduction how = reduce.as<kind::Reduce>()->reduction;
+  if (!epilogues.permutes_one(permuted) || how == Reduction::argmax || how == Reduction::argmin)
+    return nullptr;
+  const NodePtr& source = permuted.operands[0];
+  const int channels = permuted.as<kind::View>()->axes.back().axis;
+  const Node& product = *epilogues.kernel_of(source);
+  if (!is_implicit(product) || source->shape.back() != product.shape.back()) return nullptr;
+  Broadcast over_pixels;
+  for (int axis = 0; axis < std::ssize(permuted.shape); ++axis)
+    over_pixels.push_back({permuted.shape[axis], axis != channels});
+  if (reduce_pattern(reduce) != pattern_of(over_pixels)) return nullptr;
+  Shape shape(source->shape.size(), 1);
+  shape.back() = reduce.size();
+  return reshape(make_node(reduce.kind, reduce.dtype, shape, {source}), reduce.shape);
+}
+
 /// The pick as a sum along the row, of zeros and that element.
 NodePtr picked_by_sum(const Expr& source, const NodePtr& indices, OutOfRange out_of_range) {
   return sum(only_picked(source, indices, out_of_range), -1, true).node();
@@ -192,6 +212,8 @@ Nodes rewrite_for_epilogues(const Nodes& outputs, const Signature&, const Gpu& g
       if (!needed_whole.contains(under_reshape(old.operands[0]))) return matmul_of_half(*node, gpu);
     } else if (node->is<kind::Map>()) {
       if (NodePtr moved = moved_to_product(*node, epilogues)) return moved;
+    } else if (node->is<kind::Reduce>()) {
+      if (NodePtr moved = reduced_before_permuting(*node, epilogues)) return moved;
     } else if (const auto* gather = node->as<kind::Gather>()) {
       const NodePtr indices = picks(*node);
       const NodePtr found =
