@@ -8,6 +8,8 @@
 #include "gradient/reverse.hpp"
 #include "graph/views.hpp"
 #include "math/checks.hpp"
+#include "gradient/composite.hpp"
+#include "nn/depthwise.hpp"
 #include "support.hpp"
 
 namespace warpfuse::chunks {
@@ -27,7 +29,9 @@ class AxisFollower {
   AxisFollower(const Graph& graph, int axis, bool first_only) : axis_(axis) {
     const Shape& first = graph.inputs[0].shape;
     cuts_ = {.graph = graph, .axis = checked_axis("chunked", axis, static_cast<int>(first.size()))};
-    cuts_.graph.outputs = without_marks(graph.outputs);
+    cuts_.graph.outputs = without_marks(expand_composites(graph.outputs, [](const Node& node) {
+      return nn::Depthwise::of(node) ? by_definition(node) : Nodes{};
+    }));
     cuts_.order = topological_order(cuts_.graph.outputs);
     for (const NodePtr& node : cuts_.order) {
       const auto* input = node->as<kind::Input>();

@@ -29,7 +29,7 @@ Nodes expand_composites(const Nodes& outputs, const std::function<Nodes(const No
       transform(unmarked, topological_order(unmarked), [&](const Node& old, const NodePtr& node) {
         if (old.is<kind::Composite>()) results[&old] = results_of(*node);
         const auto* result = old.as<kind::Result>();
-        if (result == nullptr || !results.contains(old.operands[0].get())) return node;
+        if (result == nullptr || results[old.operands[0].get()].empty()) return node;
         // As a mark, so that the views on either side of it are merged.
         return variable(Expr(results[old.operands[0].get()][result->index])).node();
       }));

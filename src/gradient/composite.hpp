@@ -14,6 +14,7 @@ std::vector<Gradient> gradients_by_definition(const Node& node, const ResultCota
                                               Nodes (*define)(const Node&) = by_definition);
 
 /// The graph without marks, and with what `results_of` gives in place of each Composite's Results.
+/// One for which that gives nothing stays.
 Nodes expand_composites(const Nodes& outputs,
                         const std::function<Nodes(const Node&)>& results_of = by_definition);
 

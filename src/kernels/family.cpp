@@ -7,11 +7,11 @@
 namespace warpfuse {
 
 // Each is defined in its own folder.
-extern const Family linear_attention_family, attention_family, matmul_family, library_family,
+extern const Family depthwise_family, linear_attention_family, attention_family, matmul_family, library_family,
     recurrence_family, stencil_family, reduce_family, map_family;
 
 Families all_families() {
-  static constexpr std::array table{&linear_attention_family, &attention_family,  &matmul_family,
+  static constexpr std::array table{&depthwise_family, &linear_attention_family, &attention_family,  &matmul_family,
                                     &library_family,          &recurrence_family, &stencil_family,
                                     &reduce_family,           &map_family};
   return table;

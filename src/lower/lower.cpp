@@ -21,9 +21,9 @@ class GroupLowering final : public Lowering {
 
   GroupLowering(const Group& group, const Surroundings& around, const std::vector<Body::Axis>& axes,
                 Taps taps = Taps::none, std::vector<Window> windows = {},
-                std::optional<std::ptrdiff_t> pair_digit = {})
+                std::optional<std::ptrdiff_t> pair_digit = {}, bool keeps_axes = false)
       : Lowering(around, axes,
-                 taps != Taps::none || has_port_for(*group.writes[0], Port::Use::spliced)),
+                 keeps_axes || taps != Taps::none || has_port_for(*group.writes[0], Port::Use::spliced)),
         group_(group),
         taps_(taps) {
     body().windows = std::move(windows);
@@ -241,6 +241,12 @@ std::optional<Body> lower(const Group& group, const Surroundings& surroundings,
     if (body.all<value::Store>().empty() && body.results.empty()) return std::nullopt;
     return std::move(body);
   }
+}
+
+Body lower_on_axes(const Group& group, const Surroundings& surroundings,
+                   const std::vector<Body::Axis>& axes) {
+  return std::move(
+      GroupLowering(group, surroundings, axes, GroupLowering::Taps::none, {}, {}, true).body());
 }
 
 std::optional<Body> lower_pairs(const Group& group, const Surroundings& surroundings) {

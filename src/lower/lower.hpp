@@ -24,7 +24,11 @@ struct Surroundings {
 std::optional<Body> lower(const Group& group, const Surroundings& surroundings,
                           std::vector<Body::Axis> axes = {});
 
-/// The same, less the axis of length 2 that its stores are densest along: each point computes both
+/// The same with exactly these axes: a view that would split one divides instead.
+Body lower_on_axes(const Group& group, const Surroundings& surroundings,
+                   const std::vector<Body::Axis>& axes);
+
+/// As `lower`, less the axis of length 2 that its stores are densest along: each point computes both
 /// elements. None if there is no such axis.
 std::optional<Body> lower_pairs(const Group& group, const Surroundings& surroundings);
 

@@ -59,6 +59,7 @@ class Source {
   void constant(std::string_view name, int value);
   void flag(std::string_view name, bool value);
   void alias(std::string_view name, std::string_view type);
+  void declare_constants(std::string_view text) { constants_ += text; }
   void declare(std::string_view text) { members_ += text; }
   void function(std::string_view signature, Code& code, bool inlined = true);
 
