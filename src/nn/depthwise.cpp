@@ -14,17 +14,6 @@ namespace {
 
 constexpr std::string_view depthwise_name = "depthwise convolution";
 
-/// A node holds each of these as a constant operand, after its two arrays.
-void each_setting(Depthwise& conv, const auto& visit) {
-  const auto each = [&](auto&... settings) { (visit(settings), ...); };
-  auto rank = conv.axes.size();
-  each(rank, conv.images, conv.filters, conv.multiplier, conv.summed, conv.channels_last,
-       conv.transposed, conv.for_weights);
-  conv.axes.resize(rank);
-  for (Depthwise::Axis& axis : conv.axes)
-    each(axis.inputs, axis.outputs, axis.taps, axis.stride, axis.dilation, axis.before);
-}
-
 /// Each product of an input and a factor, with an output's axes and then the taps.
 Expr depthwise_terms(Depthwise conv, const Expr& x, const Expr& factors) {
   conv.summed = 1;
@@ -35,7 +24,7 @@ Expr depthwise_terms(Depthwise conv, const Expr& x, const Expr& factors) {
   Nodes operands{images.node()};
   std::optional<Expr> meets;
   std::int64_t later_taps = conv.taps();
-  for (int at = conv.first_pixel_axis(); const Depthwise::Axis& axis : conv.axes) {
+  for (int at = conv.first_pixel_axis(); const Slide& axis : conv.slides) {
     later_taps /= axis.taps;
     const Expr reach =
         floor_divide(arange(conv.taps()), later_taps) % axis.taps * axis.dilation - axis.before;
@@ -56,48 +45,35 @@ Expr depthwise_terms(Depthwise conv, const Expr& x, const Expr& factors) {
   return meets ? where(*meets, terms, 0) : terms;
 }
 
-/// Over the images and the pixels.
-Expr sum_for_channels(const Depthwise& conv, const Expr& x) {
-  std::vector<int> axes(conv.axes.size() + 2);
-  std::iota(axes.begin(), axes.end(), 0);
-  axes.erase(axes.begin() + conv.channel_axis());
-  return sum(x, axes);
-}
-
-/// The first axis of `x` goes where an image has its channels.
-Expr along_channels(const Depthwise& conv, const Expr& x) {
-  Shape shape = x.shape();
-  if (!conv.channels_last) shape.insert(shape.begin() + 1, conv.axes.size(), 1);
-  return reshape(x, shape);
-}
-
 Nodes define_depthwise(const Node& node) {
-  const Depthwise conv = *Depthwise::of(node);
+  const Depthwise& conv = *depthwise_of(node);
   const Expr x(node.operands[0]), other(node.operands[1]);
-  if (conv.for_weights)
-    return {sum_for_channels(conv, depthwise_terms(conv, x, expand_dims(other, -1))).node()};
-  const Expr terms = depthwise_terms(conv, x, along_channels(conv, other));
+  if (conv.for_weights) {
+    std::vector<int> others(x.ndim());
+    std::iota(others.begin(), others.end(), 0);
+    std::erase(others, conv.channel_axis());
+    return {sum(depthwise_terms(conv, x, expand_dims(other, -1)), others).node()};
+  }
+  Shape by_channel = other.shape();
+  if (!conv.channels_last) by_channel.insert(by_channel.begin() + 1, conv.slides.size(), 1);
+  const Expr terms = depthwise_terms(conv, x, reshape(other, by_channel));
   Shape split = terms.shape();
   split[conv.channel_axis()] /= conv.summed;
   split.insert(split.begin() + conv.channel_axis() + 1, conv.summed);
   return {converted(sum(reshape(terms, split), {conv.channel_axis() + 1, -1}), x.dtype()).node()};
 }
 
-Expr depthwise_result(Depthwise conv, const Expr& x, const Expr& other) {
-  Nodes operands{x.node(), other.node()};
-  each_setting(conv, [&](auto setting) {
-    operands.push_back(constant(static_cast<std::int64_t>(setting), int64));
-  });
-  const NodePtr node =
-      make_node(kind::Composite{depthwise_name, define_depthwise}, float32, {}, operands);
-  return Expr(conv.for_weights
-                  ? result_of(node, 0, compute_type(x.dtype()), {conv.filters, conv.taps()})
-                  : result_of(node, 0, x.dtype(), conv.output_shape()));
+Expr depthwise_result(const Depthwise& conv, const Expr& x, const Expr& other) {
+  return Expr(make_node(
+      kind::Composite{depthwise_name, define_depthwise, std::make_shared<Depthwise>(conv)},
+      conv.for_weights ? compute_type(x.dtype()) : x.dtype(),
+      conv.for_weights ? Shape{conv.filters, conv.taps()} : conv.output_shape(),
+      {x.node(), other.node()}));
 }
 
 /// The convolution that takes a cotangent back to the input, with the same weights.
 Depthwise adjoint_of(Depthwise conv) {
-  for (Depthwise::Axis& axis : conv.axes) std::swap(axis.inputs, axis.outputs);
+  for (Slide& axis : conv.slides) std::swap(axis.inputs, axis.outputs);
   std::swap(conv.multiplier, conv.summed);
   conv.transposed = !conv.transposed;
   return conv;
@@ -113,49 +89,41 @@ Expr depthwise_weight_gradient(Depthwise conv, const Expr& x, const Expr& cotang
 
 }  // namespace
 
-std::optional<Depthwise> Depthwise::of(const Node& node) {
-  if (!node.is<kind::Composite>() || name(node) != depthwise_name) return {};
-  Depthwise conv;
-  auto next = node.operands.begin() + 2;
-  each_setting(conv, [&]<class T>(T& setting) {
-    setting = static_cast<T>(std::get<std::int64_t>(*known_value(Expr(*next++))));
-  });
-  return conv;
+const Depthwise* depthwise_of(const Node& node) {
+  const auto* composite = node.as<kind::Composite>();
+  return composite != nullptr && composite->name == depthwise_name
+             ? static_cast<const Depthwise*>(composite->settings.get())
+             : nullptr;
 }
 
 std::int64_t Depthwise::taps() const {
   std::int64_t count = 1;
-  for (const Axis& axis : axes) count *= axis.taps;
+  for (const Slide& axis : slides) count *= axis.taps;
   return count;
 }
 
 Shape Depthwise::output_shape() const {
   Shape shape{images};
-  for (const Axis& axis : axes) shape.push_back(axis.outputs);
+  for (const Slide& axis : slides) shape.push_back(axis.outputs);
   shape.insert(shape.begin() + channel_axis(), filters / summed);
   return shape;
 }
 
-Expr depthwise_conv(const Expr& x, const Expr& weight, const std::optional<Expr>& bias,
-                    const std::vector<DepthwiseAxis>& axes, bool channels_last, bool transposed) {
-  Depthwise conv{.images = x.shape()[0],
-                 .filters = weight.shape()[0] * weight.shape()[1],
-                 .channels_last = channels_last,
-                 .transposed = transposed};
-  for (std::size_t i = 0; i < axes.size(); ++i)
-    conv.axes.push_back({axes[i], x.shape()[conv.first_pixel_axis() + i], weight.shape()[2 + i]});
-  conv.multiplier = conv.filters / x.shape()[conv.channel_axis()];
-
-  const Expr images = fixed(x), filters = reshape(fixed(weight), {conv.filters, conv.taps()});
+Expr depthwise_conv(const Convolution& conv, bool transposed, const Expr& x, const Expr& weight) {
+  const Depthwise plain{.slides = conv.slides,
+                        .images = conv.images,
+                        .filters = conv.groups * conv.inputs * conv.outputs,
+                        .multiplier = conv.outputs,
+                        .summed = conv.inputs,
+                        .channels_last = conv.channels_last};
+  const Depthwise own = transposed ? adjoint_of(plain) : plain;
+  const Expr filters = reshape(weight, {own.filters, own.taps()});
   const auto backward = [&](const Exprs&, const Exprs& cotangents) {
     const Expr flow = converted(cotangents[0], x.dtype());
-    return Exprs{depthwise_result(adjoint_of(conv), flow, filters),
-                 depthwise_weight_gradient(conv, images, flow)};
+    return Exprs{depthwise_result(adjoint_of(own), flow, filters),
+                 depthwise_weight_gradient(own, x, flow)};
   };
-  const Exprs operands{images, filters};
-  const Expr y =
-      with_rule({{depthwise_result(conv, images, filters)}, operands}, operands, backward)[0];
-  return bias ? y + along_channels(conv, *bias) : y;
+  return with_rule({{depthwise_result(own, x, filters)}, {x, filters}}, {x, filters}, backward)[0];
 }
 
 }  // namespace warpfuse::nn

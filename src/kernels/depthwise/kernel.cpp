@@ -81,7 +81,7 @@ NodePtr without_padding(const NodePtr& kernel, nn::Depthwise conv) {
   for (int i = 0; i < std::ssize(padded.shape); ++i) {
     if (pad->edges[i] == Edge::none) continue;
     if (pad->edges[i] != Edge::surround || !is_pixel_axis(conv, i)) return kernel;
-    nn::Depthwise::Axis& axis = conv.axes[i - conv.first_pixel_axis()];
+    Slide& axis = conv.slides[i - conv.first_pixel_axis()];
     axis.inputs = padded.operands[0]->shape[i];
     axis.before += pad->before[i] * (conv.transposed ? -axis.stride : 1);
   }
@@ -96,7 +96,7 @@ std::optional<nn::Depthwise> narrowed_to(nn::Depthwise conv, const Node& box) {
     const std::int64_t length = box.shape[i];
     if (length > 1 && (from.axis != i || from.step != 1)) return {};
     if (is_pixel_axis(conv, i)) {
-      nn::Depthwise::Axis& axis = conv.axes[i - conv.first_pixel_axis()];
+      Slide& axis = conv.slides[i - conv.first_pixel_axis()];
       axis.outputs = length;
       axis.before += from.start * (conv.transposed ? 1 : -axis.stride);
     } else if (length != whole[i]) {
@@ -110,11 +110,12 @@ std::optional<nn::Depthwise> narrowed_to(nn::Depthwise conv, const Node& box) {
 }  // namespace
 
 Nodes expand_depthwise(const Nodes& outputs, const Signature&, const Gpu& gpu) {
-  const auto is_ours = [](const NodePtr& node) { return nn::Depthwise::of(*node).has_value(); };
+  const auto is_ours = [](const NodePtr& node) { return nn::depthwise_of(*node) != nullptr; };
   if (std::ranges::none_of(topological_order(outputs), is_ours)) return outputs;
   return expand_composites(outputs, [&](const Node& node) {
-    const auto conv = nn::Depthwise::of(node);
-    return conv ? Nodes{depthwise_kernel(*conv, node.operands[0], node.operands[1], gpu)} : Nodes{};
+    const nn::Depthwise* conv = nn::depthwise_of(node);
+    if (conv == nullptr) return Nodes{};
+    return Nodes{depthwise_kernel(*conv, node.operands[0], node.operands[1], gpu)};
   });
 }
 

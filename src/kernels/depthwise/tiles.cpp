@@ -24,9 +24,9 @@ bool can_unroll(const TiledAxis& axis) {
 /// With tiles of one output.
 DepthwiseTiles untiled(const nn::Depthwise& conv) {
   DepthwiseTiles tiles{.images = conv.images};
-  const std::size_t missing = tiles.axes.size() - conv.axes.size();
-  for (std::size_t i = 0; i < conv.axes.size(); ++i) {
-    const nn::Depthwise::Axis& given = conv.axes[i];
+  const std::size_t missing = tiles.axes.size() - conv.slides.size();
+  for (std::size_t i = 0; i < conv.slides.size(); ++i) {
+    const Slide& given = conv.slides[i];
     TiledAxis& axis = tiles.axes[missing + i];
     axis = {conv.first_pixel_axis() + static_cast<int>(i), given.inputs, given.outputs, given.taps};
     (conv.transposed ? axis.spread : axis.stride) = given.stride;
