@@ -11,6 +11,7 @@
 #include "math/internal_math.hpp"
 #include "math/promotion.hpp"
 #include "nn/convolution.hpp"
+#include "nn/depthwise.hpp"
 #include "support.hpp"
 #include "warpfuse/nn.hpp"
 
@@ -174,6 +175,8 @@ class BackwardPhases {
 /// If it is `transposed`, `x` is a cotangent of `conv`.
 Expr conv_with_gradients(const Convolution& conv, bool transposed, const Expr& x, const Expr& weight,
                          const std::optional<Expr>& bias) {
+  if (conv.depthwise || (transposed && conv.groups > 1 && conv.outputs == 1))
+    return conv.with_bias(depthwise_conv(conv, transposed, x, weight), bias);
   const auto back = [&](const Expr& cotangent) {
     return BackwardPhases(conv, cotangent, weight).interleaved();
   };
