@@ -157,4 +157,63 @@ Expr dropout(const Expr& x, const Expr& p = 0.5, bool training = true,
 Expr rope(const Expr& x, const std::optional<Expr>& positions = std::nullopt,
           const Expr& base = 10000.0, bool interleaved = false);
 
+/// Of `input`, which is [batch, channels, pixels...], with or without the batch.
+struct MaxPoolOptions {
+  std::optional<PerAxis> stride = std::nullopt;  // by default, the kernel's size
+  PerAxis padding = 0;
+  PerAxis dilation = 1;
+  /// A last window may then reach past the end.
+  bool ceil_mode = false;
+  bool channels_last = false;
+};
+
+/// The gradient goes to the first of equal values, or to the last NaN.
+Expr max_pool1d(const Expr& input, const PerAxis& kernel_size, const MaxPoolOptions& options = {});
+Expr max_pool2d(const Expr& input, const PerAxis& kernel_size, const MaxPoolOptions& options = {});
+Expr max_pool3d(const Expr& input, const PerAxis& kernel_size, const MaxPoolOptions& options = {});
+
+/// The same, and the row-major position of each maximum among the pixels of its image.
+std::pair<Expr, Expr> max_pool1d_with_indices(const Expr& input, const PerAxis& kernel_size, const MaxPoolOptions& options = {});
+std::pair<Expr, Expr> max_pool2d_with_indices(const Expr& input, const PerAxis& kernel_size, const MaxPoolOptions& options = {});
+std::pair<Expr, Expr> max_pool3d_with_indices(const Expr& input, const PerAxis& kernel_size, const MaxPoolOptions& options = {});
+
+struct AvgPoolOptions {
+  std::optional<PerAxis> stride = std::nullopt;
+  PerAxis padding = 0;
+  bool ceil_mode = false;
+  bool count_include_pad = true;
+  std::optional<std::int64_t> divisor_override = std::nullopt;
+  bool channels_last = false;
+};
+
+Expr avg_pool1d(const Expr& input, const PerAxis& kernel_size, const AvgPoolOptions& options = {});
+Expr avg_pool2d(const Expr& input, const PerAxis& kernel_size, const AvgPoolOptions& options = {});
+Expr avg_pool3d(const Expr& input, const PerAxis& kernel_size, const AvgPoolOptions& options = {});
+
+/// `input` is [batch, channels, ...], or else [batch, ..., channels]. The result has its type.
+Expr group_norm(const Expr& input, std::int64_t num_groups,
+                const std::optional<Expr>& weight = std::nullopt,
+                const std::optional<Expr>& bias = std::nullopt, const Expr& eps = 1e-5,
+                bool channels_last = false);
+
+struct BatchNormOptions {
+  /// It then takes the batch's own statistics.
+  bool training = false;
+  Expr momentum = 0.1;
+  Expr eps = 1e-5;
+  bool channels_last = false;
+};
+
+/// In training it takes no running statistics, since it could not update them.
+Expr batch_norm(const Expr& input, const std::optional<Expr>& running_mean,
+                const std::optional<Expr>& running_var,
+                const std::optional<Expr>& weight = std::nullopt,
+                const std::optional<Expr>& bias = std::nullopt, const BatchNormOptions& options = {});
+/// The same, and the next running mean and running variance.
+std::vector<Expr> batch_norm_with_running(const Expr& input, const Expr& running_mean,
+                                          const Expr& running_var,
+                                          const std::optional<Expr>& weight = std::nullopt,
+                                          const std::optional<Expr>& bias = std::nullopt,
+                                          const BatchNormOptions& options = {});
+
 }  // namespace warpfuse::nn

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "arrays.hpp"
+#include "nn/pooling.hpp"
 #include "support.hpp"
 #include "tracing.hpp"
 #include "warpfuse/attention.hpp"
@@ -118,6 +119,22 @@ T from_python(nb::handle object) {
     if (!is_list_or_tuple(object)) return to_expr(object);
     if (nb::len(object) != 2) fail("weights must be one array, or a pair of values and scales");
     return std::pair(to_expr(object[0]), to_expr(object[1]));
+  } else if constexpr (std::same_as<T, nn::MaxPoolOptions>) {
+    return {from_python<std::optional<nn::PerAxis>>(object[0]), from_python<nn::PerAxis>(object[1]),
+            from_python<nn::PerAxis>(object[2]), from_python<bool>(object[3]),
+            from_python<bool>(object[4])};
+  } else if constexpr (std::same_as<T, nn::AvgPoolOptions>) {
+    return {from_python<std::optional<nn::PerAxis>>(object[0]), from_python<nn::PerAxis>(object[1]),
+            from_python<bool>(object[2]), from_python<bool>(object[3]),
+            from_python<std::optional<std::int64_t>>(object[4]), from_python<bool>(object[5])};
+  } else if constexpr (std::same_as<T, nn::BatchNormOptions>) {
+    return {from_python<bool>(object[0]), to_expr(object[1]), to_expr(object[2]),
+            from_python<bool>(object[3])};
+  } else if constexpr (std::same_as<T, nn::Pool>) {
+    return {from_python<std::vector<Slide>>(object)};
+  } else if constexpr (std::same_as<T, Slide>) {
+    const auto field = [&](int i) { return to_integer(object[i]); };
+    return {field(0), field(1), field(2), field(3), field(5), field(4)};  // padding comes first
   } else if constexpr (std::same_as<T, dist::Group>) {
     if (!nb::isinstance<T>(object))
       fail("expected a warpfuse.dist.Group, not {}", class_name(object));
@@ -234,6 +251,11 @@ void bind_operations(nb::module_& module) {
   BIND(conv_transpose1d), BIND(conv_transpose2d), BIND(conv_transpose3d);
   BIND(linear), BIND(cross_entropy), BIND(dropout), BIND(rope);
   BIND(linear_cross_entropy), BIND(linear_cross_entropy_with_lse);
+  BIND(max_pool1d_with_indices), BIND(max_pool2d_with_indices), BIND(max_pool3d_with_indices);
+  BIND(avg_pool1d), BIND(avg_pool2d), BIND(avg_pool3d);
+  BIND(group_norm), BIND(batch_norm), BIND(batch_norm_with_running);
+  BIND(pool_maxima), BIND(pool_maxima_gradient), BIND(pool_indices);
+  BIND(pool_shares), BIND(pool_means), BIND(pool_means_gradient);
   using namespace random;
   BIND(uniform), BIND(normal);
   using namespace dist;

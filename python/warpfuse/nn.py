@@ -17,6 +17,10 @@ __all__ = [
     "log_softmax", "logsumexp", "moe", "relu", "rms_norm", "rope", "sigmoid", "silu", "softmax",
     "softplus",
 ]  # fmt: skip
+__all__ += [
+    "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "group_norm", "max_pool1d",
+    "max_pool2d", "max_pool3d",
+]  # fmt: skip
 
 
 @operation
@@ -265,3 +269,150 @@ def rope(
     last. Pair i is elements (i, i + dim / 2), or (2i, 2i + 1) if `interleaved`.
     """
     return ops.rope(x, positions, base, interleaved)
+
+
+@operation
+def max_pool1d(
+    input: Array,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    channels_last: bool = False,
+) -> Array:
+    """As `max_pool2d`, for an `input` of [batch, channels, length]."""
+    options = stride, padding, dilation, ceil_mode, channels_last
+    both = ops.max_pool1d_with_indices(input, kernel_size, options)
+    return both if return_indices else both[0]
+
+
+@operation
+def max_pool2d(
+    input: Array,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    channels_last: bool = False,
+) -> Array:
+    """`input` is [batch, channels, height, width], with or without the batch.
+
+    The stride is by default the kernel's size. With `return_indices`, the result is a pair, whose
+    second is the row-major position of each maximum among the pixels of its image.
+    """
+    options = stride, padding, dilation, ceil_mode, channels_last
+    both = ops.max_pool2d_with_indices(input, kernel_size, options)
+    return both if return_indices else both[0]
+
+
+@operation
+def max_pool3d(
+    input: Array,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    channels_last: bool = False,
+) -> Array:
+    """As `max_pool2d`, for an `input` of [batch, channels, depth, height, width]."""
+    options = stride, padding, dilation, ceil_mode, channels_last
+    both = ops.max_pool3d_with_indices(input, kernel_size, options)
+    return both if return_indices else both[0]
+
+
+@operation
+def avg_pool1d(
+    input: Array,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    channels_last: bool = False,
+) -> Array:
+    """`input` is [batch, channels, length], with or without the batch."""
+    options = stride, padding, ceil_mode, count_include_pad, divisor_override, channels_last
+    return ops.avg_pool1d(input, kernel_size, options)
+
+
+@operation
+def avg_pool2d(
+    input: Array,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    channels_last: bool = False,
+) -> Array:
+    """`input` is [batch, channels, height, width], with or without the batch."""
+    options = stride, padding, ceil_mode, count_include_pad, divisor_override, channels_last
+    return ops.avg_pool2d(input, kernel_size, options)
+
+
+@operation
+def avg_pool3d(
+    input: Array,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    channels_last: bool = False,
+) -> Array:
+    """`input` is [batch, channels, depth, height, width], with or without the batch."""
+    options = stride, padding, ceil_mode, count_include_pad, divisor_override, channels_last
+    return ops.avg_pool3d(input, kernel_size, options)
+
+
+@operation
+def group_norm(
+    input: Array,
+    num_groups: int,
+    weight: Array = None,
+    bias: Array = None,
+    eps: float = 1e-5,
+    *,
+    channels_last: bool = False,
+) -> Array:
+    """`input` is [batch, channels, ...]. The result has its type."""
+    return ops.group_norm(input, num_groups, weight, bias, eps, channels_last)
+
+
+@operation
+def batch_norm(
+    input: Array,
+    running_mean: Array,
+    running_var: Array,
+    weight: Array = None,
+    bias: Array = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    channels_last: bool = False,
+    return_running: bool = False,
+) -> Array:
+    """`input` is [batch, channels, ...]. The result has its type.
+
+    Nothing is updated in place. With `return_running`, the next running mean and variance follow
+    the result. Without it, those must be None in training.
+    """
+    norm = ops.batch_norm_with_running if return_running else ops.batch_norm
+    options = training, momentum, eps, channels_last
+    return norm(input, running_mean, running_var, weight, bias, options)

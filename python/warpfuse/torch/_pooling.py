@@ -1,12 +1,10 @@
-"""Pooling and its gradients. Each element gathers from its windows, so none needs atomics."""
+"""ATen's pooling and its gradients, as the array math of src/nn/pooling.cpp."""
 
-import dataclasses
 import functools
-import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch._meta_registrations import pooling_output_shape
@@ -14,59 +12,36 @@ from torch.fx import Graph, Node
 
 import warpfuse as wf
 
-from .._core import Error, Expr
+from .._core import Error, Expr, ops
 from ._editing import add_call, become, shape_of
-from ._lowering import cast, is_float, lowers, with_node
+from ._lowering import is_float, lowers, with_node
 from ._operators import define, empty_image
-from ._resampling import MAX_TERMS, Band, along_last, banded, repeated
+from ._resampling import MAX_TERMS, Band, banded
 
 aten = torch.ops.aten
-# A kernel reads each element of a window with an instruction of its own, up to this many.
+# Larger windows are reductions. Where those overlap or are padded, some stay with PyTorch.
 MAX_TAPS = 32
 
 
-@dataclasses.dataclass
-class Windows:
+class Windows(NamedTuple):
     """Along one axis."""
 
     length: int
-    count: int
+    number: int
     size: int
     stride: int
     padding: int = 0
     dilation: int = 1
 
     @property
-    def span(self) -> int:
-        return (self.size - 1) * self.dilation + 1
-
-    @property
     def depth(self) -> int:
         """How many may cover one element."""
-        return -(-self.span // self.stride)
-
-    @property
-    def overhang(self) -> int:
-        return max((self.count - 1) * self.stride - self.padding + self.span - self.length, 0)
+        return (self.size - 1) * self.dilation // self.stride + 1
 
     @property
     def are_tiles(self) -> bool:
-        return self.size == self.stride and not self.padding and not self.overhang
-
-    def starts(self) -> Any:
-        return wf.arange(self.count) * self.stride - self.padding
-
-    def first_inside(self) -> Any:
-        """Each window's first place that is not padding."""
-        outside = wf.maximum(-self.starts(), 0) if self.padding else 0
-        return outside if self.dilation == 1 else outside + -outside % self.dilation
-
-    def last_covering(self) -> tuple[Any, Any]:
-        """For each element, the last window that starts by it, and the element's place there."""
-        padded = wf.arange(self.length, dtype=wf.int32) + self.padding
-        if self.stride.bit_count() > 1:
-            return padded // self.stride, padded % self.stride
-        return padded >> self.stride.bit_length() - 1, padded & self.stride - 1
+        fits = self.number * self.size <= self.length
+        return self.size == self.stride and not self.padding and fits
 
 
 def per_axis(rank: int, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1) -> Any:
@@ -92,65 +67,11 @@ def has_few_taps(sizes: Sequence[int]) -> bool:
     return math.prod(sizes) <= MAX_TAPS
 
 
-def taps(x: Expr, axes: list[Windows], fill: Any) -> Iterator[tuple[Sequence[int], Expr]]:
-    """Each place in a window, with what all the windows have there."""
-    widths = [(0, 0)] * (x.ndim - len(axes)) + [(w.padding, w.overhang) for w in axes]
-    padded = wf.pad(x, widths, constant_values=fill)
-    for places in itertools.product(*(range(0, w.span, w.dilation) for w in axes)):
-        ends = [at + (w.count - 1) * w.stride + 1 for at, w in zip(places, axes, strict=True)]
-        yield places, padded[(..., *map(slice, places, ends, (w.stride for w in axes)))]
-
-
-def tiles(x: Expr, axes: list[Windows]) -> tuple[Any, tuple[int, ...]]:
-    """Large windows as axes of their own, to be reduced."""
-    covered = x[(..., *(slice(w.count * w.size) for w in axes))]
-    shape = [*x.shape[: -len(axes)], *(n for w in axes for n in (w.count, w.size))]
-    return covered.reshape(shape), tuple(range(1 - 2 * len(axes), 0, 2))
-
-
-def coverings(axes: list[Windows], *pooled: Expr) -> Iterator[tuple[list[Any], list[Any]]]:
-    """For each window that may cover an element: the element's place there, and its values."""
-    windows, places = map(along_last, zip(*(w.last_covering() for w in axes), strict=True))
-    backs = [sorted({at // w.stride for at in range(0, w.span, w.dilation)}) for w in axes]
-    # Views are faster than gathers, if each run of `stride` elements has the same windows.
-    has_runs = not any(w.padding % w.stride or w.length % w.stride for w in axes)
-    if has_runs:
-        widths = [(w.depth - 1, max((w.length + w.padding) // w.stride - w.count, 0)) for w in axes]
-        pooled = tuple(wf.pad(y, [(0, 0)] * (y.ndim - len(axes)) + widths) for y in pooled)
-    for back in itertools.product(*backs):
-        if has_runs:
-            pairs = [
-                (w.depth - 1 + w.padding // w.stride - n, w)
-                for n, w in zip(back, axes, strict=True)
-            ]
-            at = [slice(start, start + w.length // w.stride) for start, w in pairs]
-            values = [repeated(y[(..., *at)], [w.stride for w in axes]) for y in pooled]
-        else:
-            at = list(map(operator.sub, windows, back))
-            values = [y.at[(..., *at)].get(mode="fill", fill_value=0) for y in pooled]
-        yield [at + n * w.stride for at, n, w in zip(places, back, axes, strict=True)], values
-
-
-def add_up(terms: Any) -> Any:
-    return functools.reduce(operator.add, terms)
-
-
 # Maxima. An offset numbers the places in a window, and usually fits a byte.
-
-
-def offset_of(places: Sequence[Any], axes: list[Windows]) -> Any:
-    offset = places[0]
-    for place, w in zip(places[1:], axes[1:], strict=True):
-        offset = offset * (w.depth * w.stride) + place
-    return offset
 
 
 def offset_type(axes: list[Windows]) -> Any:
     return torch.uint8 if math.prod(w.depth * w.stride for w in axes) <= 256 else torch.int32
-
-
-def unravelled(offsets: Any, lengths: Sequence[int]) -> list[Any]:
-    return [offsets // math.prod(lengths[i + 1 :]) % n for i, n in enumerate(lengths)]
 
 
 def takes_maxima(is_ceiled: bool, size: Any, stride: Any, padding: Any, dilation: Any) -> bool:
@@ -158,40 +79,20 @@ def takes_maxima(is_ceiled: bool, size: Any, stride: Any, padding: Any, dilation
     return are_tiles or has_few_taps(size)
 
 
-def max_pool(x: Expr, is_ceiled: bool, *settings: Any) -> tuple[Any, Any]:
+def max_pool(x: Expr, is_ceiled: bool, *settings: Any) -> Any:
     if not takes_maxima(is_ceiled, *settings):
         raise Error(f"its windows have over {MAX_TAPS} elements, and overlap or are padded")
-    axes = windows_over(x, is_ceiled, *settings)
-    if not has_few_taps(settings[0]):
-        tiled, within = tiles(x, axes)
-        winner = wf.argmax(tiled, within)
-        if is_float(x.dtype):  # of several NaNs, PyTorch takes the last, and `argmax` the first
-            window = [n if axis in within else 1 for axis, n in enumerate(tiled.shape, -tiled.ndim)]
-            place = wf.arange(math.prod(window), dtype=wf.int32).reshape(window)
-            last_nan = wf.max(wf.where(wf.isnan(tiled), place, -1), within)
-            winner = wf.where(last_nan >= 0, last_nan, winner)
-        offsets = offset_of(unravelled(winner, settings[0]), axes)
-        return wf.max(tiled, within), cast(offsets, offset_type(axes))
-    # Where nothing exceeds the padding, the first element that is not padding wins.
-    offsets = cast(offset_of(along_last([w.first_inside() for w in axes]), axes), wf.int32)
-    (_, best), *others = taps(x, axes, -math.inf if is_float(x.dtype) else wf.iinfo(x.dtype).min)
-    for places, tap in others:
-        offsets = wf.where((tap > best) | wf.isnan(tap), offset_of(places, axes), offsets)
-        best = wf.maximum(best, tap)
-    return best, wf.broadcast_to(cast(offsets, offset_type(axes)), best.shape)
+    return ops.pool_maxima(x, windows_over(x, is_ceiled, *settings))
 
 
 def max_pool_backward(cotangent: Expr, offsets: Expr, lengths: Any, *settings: Any) -> Any:
     axes = windows_of(lengths, cotangent.shape, *settings)
-    return add_up(
-        wf.where(chosen == cast(offset_of(places, axes), wf.int32), share, 0)
-        for places, (share, chosen) in coverings(axes, cotangent, offsets)
-    )
+    return ops.pool_maxima_gradient(cotangent, offsets, axes)
 
 
 def empty_maxima(x: Any, is_ceiled: bool, *settings: Any) -> Any:
     axes = windows_over(x, is_ceiled, *settings)
-    counts = [w.count for w in axes]
+    counts = [w.number for w in axes]
     return empty_image(x, counts), empty_image(x, counts, offset_type(axes))
 
 
@@ -219,26 +120,14 @@ def max_pool_with_indices(node: Node, x: Expr, *args: Any) -> Any:
     settings = per_axis(rank_of(node), *args[:4])
     axes = windows_over(x, any(args[4:]), *settings)
     values, offsets = max_pool(x, any(args[4:]), *settings)
-    places = unravelled(cast(offsets, wf.int32), [w.depth * w.stride for w in axes])
-    indices = 0
-    for start, place, w in zip(along_last([w.starts() for w in axes]), places, axes, strict=True):
-        indices = indices * w.length + start + place
-    return values, indices
+    return values, ops.pool_indices(offsets, axes)
 
 
 # Means.
 
 
 def shares(axes: list[Windows], counts_padding: bool = True, divisor: int | None = None) -> Any:
-    """Of each element in its window's mean."""
-
-    def size(w: Windows) -> Any:
-        margin = w.padding if counts_padding else 0
-        if max(w.padding, w.overhang) <= margin:
-            return w.size
-        return wf.minimum(w.starts() + w.size, w.length + margin) - wf.maximum(w.starts(), -margin)
-
-    return 1 / (divisor or math.prod(along_last([size(w) for w in axes])))
+    return ops.pool_shares(axes, counts_padding, divisor or None)
 
 
 def require_floats(x: Expr) -> None:
@@ -248,22 +137,17 @@ def require_floats(x: Expr) -> None:
 
 def mean_pool(x: Expr, axes: list[Windows], share: Any) -> Any:
     require_floats(x)
-    if has_few_taps([w.size for w in axes]):
-        return add_up(tap for _, tap in taps(x, axes, 0)) * share
-    if not all(w.are_tiles for w in axes):
-        return banded(x, [Band(w.starts(), w.size, lambda *_: 1.0) for w in axes]) * share
-    return wf.sum(*tiles(cast(x, wf.result_type(x.dtype, wf.float32)), axes)) * share
+    if has_few_taps([w.size for w in axes]) or all(w.are_tiles for w in axes):
+        return ops.pool_means(x, axes, share)
+    starts = (wf.arange(w.number) * w.stride - w.padding for w in axes)
+    bands = [Band(first, w.size, lambda *_: 1.0) for first, w in zip(starts, axes, strict=True)]
+    return banded(x, bands) * share
 
 
 def mean_pool_backward(cotangent: Expr, axes: list[Windows], share: Any) -> Any:
     if not has_few_taps([w.depth for w in axes]):
         raise Error(f"over {MAX_TAPS} windows cover an element")
-
-    def term(places: list[Any], value: Any) -> Any:
-        inside = [at < w.size for at, w in zip(places, axes, strict=True) if w.size % w.stride]
-        return wf.where(functools.reduce(operator.and_, inside), value, 0) if inside else value
-
-    return add_up(term(places, *values) for places, values in coverings(axes, cotangent * share))
+    return ops.pool_means_gradient(cotangent, axes, share)
 
 
 @with_node("avg_pool2d.default avg_pool3d.default")
