@@ -22,6 +22,7 @@ import linear_attentions
 import matmul
 import memory_bound
 import overheads
+import pooling
 import portable
 import precision
 import recurrences
@@ -50,7 +51,7 @@ TABLES = {
     "loops": [*recurrences.ROWS, simulation.WAVE_GRADIENT, *linear_attentions.ROWS],
     "decoding": decoding.ROWS,
     "stencils": simulation.ROWS,
-    "data": [*irregular.ROWS, *host_arrays.ROWS, *convolution.ROWS],
+    "data": [*irregular.ROWS, *host_arrays.ROWS, *convolution.ROWS, *pooling.ROWS],
     "ring": ring.ROWS,
     "overheads": overheads.ROWS,
     "neighbours": memory_bound.NEIGHBOURS,

@@ -47,8 +47,12 @@ Expr depthwise_terms(Depthwise conv, const Expr& x, const Expr& factors) {
 
 Nodes define_depthwise(const Node& node) {
   const Depthwise& conv = *depthwise_of(node);
-  const Expr x(node.operands[0]), other(node.operands[1]);
-  if (conv.for_weights) {
+  const Expr x(node.operands[0]), other(node.operands.back());
+  if (conv.operand == Depthwise::Operand::offsets)
+    return {pool_maxima_gradient(x, other, conv.pool()).node()};
+  if (conv.operand == Depthwise::Operand::none)
+    return {converted(pool_means_gradient(x, conv.pool(), 1), x.dtype()).node()};
+  if (conv.for_weights()) {
     std::vector<int> others(x.ndim());
     std::iota(others.begin(), others.end(), 0);
     std::erase(others, conv.channel_axis());
@@ -63,12 +67,14 @@ Nodes define_depthwise(const Node& node) {
   return {converted(sum(reshape(terms, split), {conv.channel_axis() + 1, -1}), x.dtype()).node()};
 }
 
-Expr depthwise_result(const Depthwise& conv, const Expr& x, const Expr& other) {
+Expr depthwise_result(const Depthwise& conv, const Expr& x, const std::optional<Expr>& other) {
+  Nodes operands{x.node()};
+  if (other) operands.push_back(other->node());
   return Expr(make_node(
       kind::Composite{depthwise_name, define_depthwise, std::make_shared<Depthwise>(conv)},
-      conv.for_weights ? compute_type(x.dtype()) : x.dtype(),
-      conv.for_weights ? Shape{conv.filters, conv.taps()} : conv.output_shape(),
-      {x.node(), other.node()}));
+      conv.for_weights() ? compute_type(x.dtype()) : x.dtype(),
+      conv.for_weights() ? Shape{conv.filters, conv.taps()} : conv.output_shape(),
+      operands));
 }
 
 /// The convolution that takes a cotangent back to the input, with the same weights.
@@ -82,7 +88,7 @@ Depthwise adjoint_of(Depthwise conv) {
 Expr depthwise_weight_gradient(Depthwise conv, const Expr& x, const Expr& cotangent) {
   if (conv.transposed) return depthwise_weight_gradient(adjoint_of(conv), cotangent, x);
   const std::int64_t copies = std::exchange(conv.summed, 1);
-  conv.for_weights = true;
+  conv.operand = Depthwise::Operand::cotangent;
   return depthwise_result(conv, x,
                           copies > 1 ? repeat(cotangent, copies, conv.channel_axis()) : cotangent);
 }
@@ -95,6 +101,8 @@ const Depthwise* depthwise_of(const Node& node) {
              ? static_cast<const Depthwise*>(composite->settings.get())
              : nullptr;
 }
+
+Pool Depthwise::pool() const { return {adjoint_of(*this).slides, channels_last ? 1 : 0}; }
 
 std::int64_t Depthwise::taps() const {
   std::int64_t count = 1;
@@ -124,6 +132,15 @@ Expr depthwise_conv(const Convolution& conv, bool transposed, const Expr& x, con
                  depthwise_weight_gradient(own, x, flow)};
   };
   return with_rule({{depthwise_result(own, x, filters)}, {x, filters}}, {x, filters}, backward)[0];
+}
+
+Expr spread_over_windows(const Pool& pool, const Expr& values, const std::optional<Expr>& offsets) {
+  Depthwise conv{.slides = pool.slides,
+                 .images = values.shape()[0],
+                 .channels_last = pool.trailing > 0,
+                 .operand = offsets ? Depthwise::Operand::offsets : Depthwise::Operand::none};
+  conv.filters = values.shape()[conv.channel_axis()];
+  return depthwise_result(adjoint_of(conv), values, offsets);
 }
 
 }  // namespace warpfuse::nn

@@ -290,6 +290,12 @@ Expr if_covered(const PoolWindows& pool, const PoolWindows::Covering& covering) 
 
 }  // namespace
 
+Strides Pool::offset_steps() const {
+  Strides steps = row_major_strides(PoolWindows(*this).each(pitch_of));
+  for (std::size_t axis = 0; axis < steps.size(); ++axis) steps[axis] *= slides[axis].dilation;
+  return steps;
+}
+
 std::pair<Expr, Expr> pool_maxima(const Expr& x, const Pool& pool) {
   const PoolWindows windows(pool);
   if (!windows.has_few_taps()) return maxima_by_reduction(x, windows);

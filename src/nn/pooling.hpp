@@ -16,6 +16,9 @@ namespace warpfuse::nn {
 struct Pool {
   std::vector<Slide> slides;
   int trailing = 0;
+
+  /// From a tap's offset to that of the next, along each axis.
+  Strides offset_steps() const;
 };
 
 /// Each window's maximum, and its offset. That is the first of equal values, and the last NaN.

@@ -1,11 +1,14 @@
 // The public pooling functions: their checks, and their gradient rules.
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <limits>
 
 #include "gradient/custom.hpp"
 #include "math/checks.hpp"
+#include "math/internal_math.hpp"
 #include "math/promotion.hpp"
+#include "nn/depthwise.hpp"
 #include "nn/pooling.hpp"
 #include "support.hpp"
 #include "warpfuse/nn.hpp"
@@ -58,6 +61,21 @@ struct PoolCall {
   }
 };
 
+/// Where windows overlap, a map would test each element against all that may cover it. A depthwise
+/// kernel knows which do.
+bool spreads_faster(const Pool& pool, const Expr& x) {
+  const auto overlaps = [](const Slide& w) { return w.span() > w.stride; };
+  const auto is_short = [](const Slide& w) { return w.stride <= max_unrolled_stride; };
+  return x.size() > 0 && itemsize(x.dtype()) >= 2 && std::ranges::any_of(pool.slides, overlaps) &&
+         std::ranges::all_of(pool.slides, is_short);
+}
+
+Expr spread_with_any_batch(const Pool& pool, const Expr& values, const std::optional<Expr>& offsets) {
+  if (values.ndim() == std::ssize(pool.slides) + 2) return spread_over_windows(pool, values, offsets);
+  const auto batched = offsets ? std::optional(expand_dims(*offsets, 0)) : std::nullopt;
+  return squeeze(spread_over_windows(pool, expand_dims(values, 0), batched), 0);
+}
+
 std::pair<Expr, Expr> max_pool_of_rank(int rank, const Expr& x, const PerAxis& size,
                                        const MaxPoolOptions& options) {
   const PoolCall call{fmt::format("max_pool{}d", rank), rank, size, options};
@@ -67,9 +85,12 @@ std::pair<Expr, Expr> max_pool_of_rank(int rank, const Expr& x, const PerAxis& s
   const Expr indices = pool_indices(offsets, pool);
   if (!is_float(x.dtype())) return {values, indices};
   const auto backward = [&](const Exprs& kept, const Exprs& cotangents) {
-    return Exprs{pool_maxima_gradient(cotangents[0], kept[0], pool)};
+    return Exprs{spreads_faster(pool, x)
+                     ? spread_with_any_batch(pool, converted(cotangents[0], x.dtype()), kept[0])
+                     : pool_maxima_gradient(cotangents[0], kept[0], pool)};
   };
-  return {with_rule({{values}, {offsets}}, {x}, backward)[0], indices};
+  // Stored at once, the offsets come from the kernel that finds the values.
+  return {with_rule({{values}, {materialized(offsets)}}, {x}, backward)[0], indices};
 }
 
 Expr avg_pool_of_rank(int rank, const Expr& x, const PerAxis& size, const AvgPoolOptions& options) {
@@ -80,6 +101,12 @@ Expr avg_pool_of_rank(int rank, const Expr& x, const PerAxis& size, const AvgPoo
   if (options.divisor_override == 0) fail("{}: the divisor must not be zero", call.name);
   const Expr shares = pool_shares(pool, options.count_include_pad, options.divisor_override);
   const auto backward = [&](const Exprs&, const Exprs& cotangents) {
+    const Expr flow = converted(cotangents[0], x.dtype());
+    if (spreads_faster(pool, x) && shares.ndim() == 0)
+      return Exprs{spread_with_any_batch(pool, flow, std::nullopt) * shares};
+    // Shares that vary take a pass of their own, which is worth it if the cotangent is small.
+    if (spreads_faster(pool, x) && 2 * flow.size() < x.size())
+      return Exprs{spread_with_any_batch(pool, widened(flow) * shares, std::nullopt)};
     return Exprs{pool_means_gradient(cotangents[0], pool, shares)};
   };
   return with_rule({{converted(pool_means(x, pool, shares), x.dtype())}, {}}, {x}, backward)[0];

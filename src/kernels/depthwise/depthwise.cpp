@@ -22,8 +22,6 @@ struct ImageArray {
   ImageArray(const Task& task, const NodePtr& node)
       : buffer(task.viewed(node)), shape(node->shape), strides(*buffer.layout.strides_for(shape)) {}
 
-  std::int64_t bytes() const { return element_count(shape) * itemsize(buffer.dtype); }
-
   /// The elements of the longest vectors that all its rows start at.
   int vector() const {
     std::int64_t count = std::min(buffer.alignment, vector_bytes) / itemsize(buffer.dtype);
@@ -36,13 +34,13 @@ struct ImageArray {
 /// What both skeletons know of a Kernel.
 class DepthwiseCall {
  public:
-  /// `output_vector` and `index` are what the rest of the kernel allows and needs.
-  DepthwiseCall(const Task& task, int output_vector, DType index)
+  /// `limits` and `index` are what the kernel's other arrays allow and need.
+  DepthwiseCall(const Task& task, VectorLimits limits, DType index)
       : node(*task.group.kernels[0]),
         conv(*config_of<nn::Depthwise>(node)),
         input(task, node.operands[0]),
         dtype(input.buffer.dtype),
-        tiles(tile_depthwise(conv, dtype, {input.vector(), output_vector}, task.gpu)),
+        tiles(tile_depthwise(conv, dtype, {std::min(input.vector(), limits.input), limits.output}, task.gpu)),
         index(index) {
     widen_index_for(input);
   }
@@ -69,7 +67,7 @@ class DepthwiseCall {
   }
 
   void describe(KernelArguments& arguments, std::string_view name, const ImageArray& array) const {
-    arguments.from_slot(std::string(name), "const Element*", array.buffer.start());
+    arguments.from_slot(std::string(name), fmt::format("const {}*", device_type(array.buffer.dtype)), array.buffer.start());
     Strides strides;
     for (const int axis : {tiles.axes[0].axis, tiles.axes[1].axis, tiles.axes[2].axis,
                            tiles.image_axis, conv.channel_axis()}) {
@@ -124,7 +122,8 @@ class DepthwiseCall {
     double products = static_cast<double>(element_count(conv.output_shape())) *
                       static_cast<double>(conv.summed * conv.taps());
     for (const TiledAxis& axis : tiles.axes) products /= static_cast<double>(axis.spread);
-    step.bytes += input.bytes() + node.operands[1]->size() * itemsize(dtype);
+    for (const NodePtr& operand : node.operands)
+      step.bytes += operand->size() * itemsize(operand->dtype);
     step.flops += static_cast<std::int64_t>(2 * products);
     step.demands.add({products, dtype == float64});
   }
@@ -157,6 +156,28 @@ void print_output_point(Source& source, const DepthwiseCall& call) {
   source.function("At point(const TileCorner<Index>& output)", code);
 }
 
+void describe_weights(Source& source, const DepthwiseCall& call, const Buffer& weights) {
+  const DepthwiseTiles& tiles = call.tiles;
+  const bool taps_first = wants_taps_first(call.conv);
+  const std::int64_t run =
+      taps_first ? tiles.channels
+                 : std::gcd(tiles.unrolled() * tiles.channels, vector_bytes / itemsize(call.dtype));
+  source.flag("taps_first", taps_first);
+  source.flag("flipped", call.conv.transposed);
+  source.constant("weight_run", static_cast<int>(run));
+  source.arguments.from_slot("weights", "const Element*", weights.start());
+}
+
+void describe_offsets(KernelArguments& arguments, const DepthwiseCall& call, const ImageArray& offsets) {
+  call.describe(arguments, "offsets", offsets);
+  Strides steps = call.conv.pool().offset_steps();
+  steps.insert(steps.begin(), call.tiles.axes.size() - steps.size(), 0);
+  std::int64_t last = 0;
+  for (std::size_t i = 0; i < steps.size(); ++i) last += (call.tiles.axes[i].taps - 1) * steps[i];
+  arguments.numbers("offset_steps", steps);
+  arguments.number("last_offset", int32, last);
+}
+
 Step depthwise_step(const Task& task) {
   const Shape& shape = task.group.kernels[0]->shape;
   std::vector<Body::Axis> axes;
@@ -164,21 +185,19 @@ Step depthwise_step(const Task& task) {
   Body body = lower_on_axes(task.group, task.around, axes);
   arrange_stencil(body);
   const int vector = vector_bytes / static_cast<int>(itemsize(task.group.kernels[0]->dtype));
-  const DepthwiseCall call(task, std::min(vector_size(body), vector), index_type(body));
+  std::optional<ImageArray> offsets;
+  if (const NodePtr given = operand_at(*task.group.kernels[0], "offsets")) offsets.emplace(task, given);
+  DepthwiseCall call(task, {offsets ? offsets->vector() : vector, std::min(vector_size(body), vector)},
+                     index_type(body));
+  if (offsets) call.widen_index_for(*offsets);
   const DepthwiseTiles& tiles = call.tiles;
 
   Source source(body, {.pack_size = tiles.pack_size, .index = call.index}, shape);
   KernelArguments& arguments = source.arguments;
   source.declare_constants(call.describe(arguments));
-  const bool taps_first = wants_taps_first(call.conv);
-  source.flag("taps_first", taps_first);
-  source.flag("flipped", call.conv.transposed);
   source.constant("summed", static_cast<int>(call.conv.summed));
-  source.constant("weight_run", taps_first ? tiles.channels
-                                           : std::gcd(static_cast<int>(tiles.unrolled()) *
-                                                          tiles.channels,
-                                                      vector));
-  arguments.from_slot("weights", "const Element*", task.viewed(call.node.operands[1]).start());
+  if (const NodePtr weights = operand_at(call.node, "weights")) describe_weights(source, call, task.viewed(weights));
+  if (offsets) describe_offsets(arguments, call, *offsets);
   arguments.number("turns", call.index, tiles.turns());
   const std::int64_t threads = tiles.count() * tiles.lanes * tiles.chunks;
   arguments.number("threads", call.index, threads);
@@ -198,7 +217,7 @@ Step depthwise_step(const Task& task) {
 Step filter_sums_step(const Task& task) {
   const Node& node = *task.group.kernels[0];
   const ImageArray cotangent(task, node.operands[1]);
-  DepthwiseCall call(task, cotangent.vector(), node.size() < 1 << 30 ? int32 : int64);
+  DepthwiseCall call(task, {vector_bytes, cotangent.vector()}, node.size() < 1 << 30 ? int32 : int64);
   call.widen_index_for(cotangent);
   const DepthwiseTiles& tiles = call.tiles;
   constexpr int threads = DepthwiseTiles::threads;
@@ -230,7 +249,7 @@ std::vector<Choice> depthwise_choices(const Task& task) {
   const auto& kernels = task.group.kernels;
   const auto* conv = kernels.empty() ? nullptr : config_of<nn::Depthwise>(*kernels[0]);
   if (conv == nullptr) return {};
-  const Step step = conv->for_weights ? filter_sums_step(task) : depthwise_step(task);
+  const Step step = conv->for_weights() ? filter_sums_step(task) : depthwise_step(task);
   return {{memory_clocks(static_cast<double>(step.bytes)), [step] { return std::vector{step}; }}};
 }
 

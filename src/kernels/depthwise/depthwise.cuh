@@ -1,5 +1,8 @@
 // A register-blocked depthwise convolution, plain or transposed, with an epilogue. A thread loads
 // its weights and its footprint all at once, and each weight serves its whole tile.
+//
+// A pool's gradient is a transposed one with no weights. That of a maximum takes only the terms
+// that its offsets name.
 #pragma once
 
 #include "footprint.cuh"
@@ -8,8 +11,7 @@ namespace wf {
 
 template <class Body>
 concept DepthwiseBody = PackedBody<Body> && FootprintBody<Body> && requires(const Body& body) {
-  needs(body.weights, body.weight_run, body.taps_first, body.flipped, body.summed, body.turns,
-        body.filters, body.threads, body.point(TileCorner<typename Body::Index>{}));
+  needs(body.summed, body.turns, body.threads, body.point(TileCorner<typename Body::Index>{}));
 };
 
 /// The weights of a tile's channels, for the taps that are unrolled.
@@ -41,6 +43,34 @@ class TileWeights {
   Pack<T, run> runs_[taps * Body::channels / run];
 };
 
+/// Gives a function that adds an input's term to a sum, in one turn of the loop over taps.
+template <class Body>
+WF_DEVICE auto load_terms(const Body& body, const TileCorner<typename Body::Index>& from,
+                          typename Body::Index turn) {
+  using Sum = Value<typename Body::Element>;
+  if constexpr (requires { body.weights; }) {
+    return [weights = TileWeights<Body>(body, from.channel, turn)](const Term& term, Sum input, Sum sum) {
+      return fma(input, weights(term.tap, term.channel), sum);
+    };
+  } else if constexpr (requires { body.offsets; }) {
+    // The taps are in reverse order.
+    const auto step = [&](int axis) { return static_cast<int>(body.offset_steps[axis]); };
+    int first = body.last_offset;
+    WF_UNROLL for (int axis = 2; axis >= 0; --axis) {
+      if (has_bit(Body::looped, axis))
+        first -= static_cast<int>(next_digit(turn, body.loops[axis])) * step(axis);
+    }
+    return [first, down = step(1), across = step(2),
+            offsets = load_footprint(body, body.offsets, body.offsets_strides, from)](
+               const Term& term, Sum input, Sum sum) {
+      const int own = first - term.tap / Body::X::taps * down - term.tap % Body::X::taps * across;
+      return offsets[term] == own ? sum + input : sum;
+    };
+  } else {
+    return [](const Term&, Sum input, Sum sum) { return sum + input; };
+  }
+}
+
 /// With the channels last, a block takes several tiles of a row for a chunk of the channels, so
 /// that their shared columns are in L1.
 template <class Body>
@@ -70,18 +100,18 @@ WF_DEVICE void run_depthwise(const Body& body) {
   const TileCorner<Index> tile = tile_at(body, number);
 
   PerElement<Sum, Body::pack_size> sums[rows][packs] = {};
-  WF_NO_UNROLL for (int term = 0; term < Body::summed; ++term) {
+  WF_NO_UNROLL for (int filter = 0; filter < Body::summed; ++filter) {
     WF_NO_UNROLL for (Index turn = 0; turn < (Body::looped != 0 ? body.turns : 1); ++turn) {
       TileCorner<Index> from = tile;
-      from.channel = tile.channel * Body::summed + term;
+      from.channel = tile.channel * Body::summed + filter;
       if (!move_to_inputs(body, turn, from)) continue;
-      const auto inputs = load_inputs(body, from);
-      const TileWeights<Body> weights(body, from.channel, turn);
+      const auto inputs = load_footprint(body, body.input, body.input_strides, from);
+      const auto add = load_terms(body, from, turn);
       WF_UNROLL for (int row = 0; row < rows; ++row) {
         WF_UNROLL for (int column = 0; column < columns; ++column) {
-          for_each_tap<Body>(inputs, row, column, [&](int tap, int channel, Sum input) {
-            Sum& sum = sums[row][column / pack_columns][column % pack_columns + channel];
-            sum = fma(input, weights(tap, channel), sum);
+          for_each_term<Body>(row, column, [&](const Term& term) {
+            Sum& sum = sums[row][column / pack_columns][column % pack_columns + term.channel];
+            sum = add(term, inputs[term], sum);
           });
         }
       }

@@ -49,16 +49,16 @@ WF_DEVICE void run_filter_sums(const Body& body) {
     tile.image = number;
     TileCorner<Index> from = tile;
     move_to_inputs(body, turn, from);
-    const auto inputs = load_inputs(body, from);
-    const Footprint<Body, Reach<Y::outputs>, Reach<X::outputs>, Body::cotangent_run, 1> flows(
+    const auto inputs = load_footprint(body, body.input, body.input_strides, from);
+    const Footprint<Body, typename Body::Element, Reach<Y::outputs>, Reach<X::outputs>, Body::cotangent_run, 1> flows(
         {body.cotangent, body.outputs, body.cotangent_strides}, tile);
     WF_UNROLL for (int row = 0; row < Y::outputs; ++row) {
       WF_UNROLL for (int column = 0; column < X::outputs; ++column) {
         // Past the last output, a cotangent of zero might meet an infinite input.
         const bool exists = has_output(body, tile, row, column);
-        for_each_tap<Body>(inputs, row, column, [&](int tap, int channel, Sum input) {
-          Sum& total = totals[channel * taps + tap];
-          total = exists ? fma(input, flows(row, column, channel), total) : total;
+        for_each_term<Body>(row, column, [&](const Term& term) {
+          Sum& total = totals[term.channel * taps + term.tap];
+          total = exists ? fma(inputs[term], flows[{0, row, column, term.channel}], total) : total;
         });
       }
     }

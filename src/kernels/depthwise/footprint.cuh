@@ -28,6 +28,11 @@ struct TileCorner {
   Index image = 0, channel = 0, pixel[3] = {};
 };
 
+/// An unrolled tap, and the input that it meets for some output.
+struct Term {
+  int tap, row, column, channel;
+};
+
 /// An array of images. Its strides are those of z, y, x, the images and the channels.
 template <class T>
 struct Images {
@@ -53,9 +58,8 @@ WF_DEVICE Pack<T, Size> load_within(const T* address, bool exists) {
 
 /// The inputs of a tile, which are zero outside the image. A load takes Run channels, or else Run
 /// columns, and each channel serves Multiplier filters. The compiler drops what no tap reads.
-template <class Body, class Y, class X, int Run, int Multiplier>
+template <class Body, class T, class Y, class X, int Run, int Multiplier>
 class Footprint {
-  using T = typename Body::Element;
   using Index = typename Body::Index;
   static constexpr int columns = Body::channels_last ? 1 : Run;  // of a cell
   static constexpr int first = X::first / columns, last = X::last / columns;
@@ -85,8 +89,9 @@ class Footprint {
     }
   }
 
-  WF_DEVICE Value<T> operator()(int row, int column, int filter) const {
-    return cells_[row][column / columns][Body::channels_last ? filter / Multiplier : column % Run];
+  WF_DEVICE Value<T> operator[](const Term& term) const {
+    return cells_[term.row][term.column / columns]
+                 [Body::channels_last ? term.channel / Multiplier : term.column % Run];
   }
 
  private:
@@ -145,22 +150,24 @@ WF_DEVICE bool move_to_inputs(const Body& body, typename Body::Index turn,
   return meets;
 }
 
-template <class Body>
-WF_DEVICE auto load_inputs(const Body& body, const TileCorner<typename Body::Index>& at) {
-  return Footprint<Body, typename Body::Y, typename Body::X, Body::input_run, Body::multiplier>(
-      {body.input, body.inputs, body.input_strides}, at);
+/// Of the input, or of another array of its shape.
+template <class Body, class T>
+WF_DEVICE auto load_footprint(const Body& body, const T* data, const long long* strides,
+                              const TileCorner<typename Body::Index>& at) {
+  return Footprint<Body, T, typename Body::Y, typename Body::X, Body::input_run, Body::multiplier>(
+      {data, body.inputs, strides}, at);
 }
 
-/// Calls `use(tap, channel, input)` for all that meets one output of a tile.
+/// Calls `use` for each of one output's terms.
 template <class Body>
-WF_DEVICE void for_each_tap(const auto& inputs, int row, int column, const auto& use) {
+WF_DEVICE void for_each_term(int row, int column, const auto& use) {
   using Y = typename Body::Y;
   using X = typename Body::X;
   WF_UNROLL for (int i = 0; i < Y::taps; ++i) {
     WF_UNROLL for (int j = 0; j < X::taps; ++j) {
       if (!Y::meets(row, i) || !X::meets(column, j)) continue;
       WF_UNROLL for (int channel = 0; channel < Body::channels; ++channel) {
-        use(i * X::taps + j, channel, inputs(Y::input(row, i), X::input(column, j), channel));
+        use(Term{i * X::taps + j, Y::input(row, i), X::input(column, j), channel});
       }
     }
   }

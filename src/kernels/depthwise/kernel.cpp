@@ -40,12 +40,15 @@ std::int64_t count_parts(const nn::Depthwise& conv, DType dtype, const Gpu& gpu)
 NodePtr depthwise_kernel(const nn::Depthwise& conv, const NodePtr& x, const NodePtr& other,
                          const Gpu& gpu) {
   const Port input{"input", Port::Use::read, &image_reader};
-  if (!conv.for_weights) {
-    const NodePtr weights = wants_taps_first(conv) ? Expr(other).mT().node() : other;
+  if (!conv.for_weights()) {
+    using enum nn::Depthwise::Operand;
+    const NodePtr filters = wants_taps_first(conv) ? Expr(other).mT().node() : other;
     return kernel_node(
         {.name = "depthwise", .noun = "a depthwise convolution", .takes_epilogue = true}, conv,
         x->dtype, conv.output_shape(),
-        {{input, x}, {{"weights", Port::Use::read, &weight_reader}, weights}});
+        {{input, x},
+         {{"weights", Port::Use::read, &weight_reader}, conv.operand == weights ? filters : nullptr},
+         {{"offsets", Port::Use::read, &image_reader}, conv.operand == offsets ? other : nullptr}});
   }
   const KernelInfo info{.name = "filter sums",
                         .noun = "a depthwise convolution's gradient",
@@ -59,12 +62,12 @@ NodePtr depthwise_kernel(const nn::Depthwise& conv, const NodePtr& x, const Node
 }
 
 NodePtr reconfigured(const Node& kernel, const nn::Depthwise& conv, const NodePtr& input) {
-  const KernelInfo& info = *kernel_info(kernel);
-  KernelInfo blank = info;
-  blank.ports.clear();
-  return kernel_node(blank, conv, kernel.dtype,
-                     conv.for_weights ? kernel.shape : conv.output_shape(),
-                     {{info.ports[0], input}, {info.ports[1], kernel.operands[1]}});
+  auto info = std::make_shared<KernelInfo>(*kernel_info(kernel));
+  info->config = conv;
+  Nodes operands = kernel.operands;
+  operands[0] = input;
+  return make_node(kind::Kernel{info}, kernel.dtype,
+                   conv.for_weights() ? kernel.shape : conv.output_shape(), operands);
 }
 
 bool is_pixel_axis(const nn::Depthwise& conv, int axis) {
@@ -74,7 +77,7 @@ bool is_pixel_axis(const nn::Depthwise& conv, int axis) {
 NodePtr without_padding(const NodePtr& kernel, nn::Depthwise conv) {
   const Node& padded = *kernel->operands[0];
   const auto* pad = padded.as<kind::Pad>();
-  if (pad == nullptr || padded.operands.size() < 2 ||
+  if (pad == nullptr || conv.operand == nn::Depthwise::Operand::offsets || padded.operands.size() < 2 ||
       known_double(Expr(padded.operands[1])) != 0.0) {
     return kernel;
   }
@@ -115,7 +118,7 @@ Nodes expand_depthwise(const Nodes& outputs, const Signature&, const Gpu& gpu) {
   return expand_composites(outputs, [&](const Node& node) {
     const nn::Depthwise* conv = nn::depthwise_of(node);
     if (conv == nullptr) return Nodes{};
-    return Nodes{depthwise_kernel(*conv, node.operands[0], node.operands[1], gpu)};
+    return Nodes{depthwise_kernel(*conv, node.operands[0], node.operands.back(), gpu)};
   });
 }
 
@@ -129,7 +132,7 @@ Nodes fold_margins(const Nodes& outputs, const Signature&, const Gpu&) {
   std::unordered_map<const Node*, const Node*> leads_from;
   for (const NodePtr& node : order) {
     if (uses[node.get()] != 1) continue;
-    if (conv_of(node) != nullptr && !conv_of(node)->for_weights) leads_from[node.get()] = node.get();
+    if (conv_of(node) != nullptr && !conv_of(node)->for_weights()) leads_from[node.get()] = node.get();
     for (const NodePtr& operand : node->operands) {
       if (node->is<kind::Map>() && leads_from.contains(operand.get()))
         leads_from.emplace(node.get(), leads_from.at(operand.get()));

@@ -9,8 +9,8 @@
 namespace warpfuse {
 namespace {
 
-/// Beyond these, an axis's taps are a loop.
-constexpr std::int64_t max_unrolled_span = 32, max_unrolled_stride = 4;
+/// Beyond this, an axis's taps are a loop.
+constexpr std::int64_t max_unrolled_span = 32;
 /// With more taps, a warp's loads of [filters, taps] touch too many lines.
 constexpr std::int64_t max_scattered_taps = 9;
 /// For a tile's values. Three blocks then fit an SM.
@@ -18,7 +18,7 @@ constexpr std::int64_t max_tile_registers = 144;
 constexpr std::int64_t max_unrolled_products = 1024;
 
 bool can_unroll(const TiledAxis& axis) {
-  return (axis.taps - 1) * axis.dilation < max_unrolled_span && axis.spread <= max_unrolled_stride;
+  return (axis.taps - 1) * axis.dilation < max_unrolled_span && axis.spread <= nn::max_unrolled_stride;
 }
 
 /// With tiles of one output.
@@ -51,7 +51,7 @@ DepthwiseTiles untiled(const nn::Depthwise& conv) {
 /// Whether every tile starts at the same phase, and has a footprint of a reasonable size.
 bool can_tile(const TiledAxis& axis) {
   if (axis.spread > 1) return axis.looped ? axis.tile == 1 : axis.tile % axis.spread == 0;
-  return axis.tile == 1 || axis.stride <= max_unrolled_stride;
+  return axis.tile == 1 || axis.stride <= nn::max_unrolled_stride;
 }
 
 /// The inputs that a tile reads along the axis.
@@ -65,7 +65,10 @@ double instructions_for(const nn::Depthwise& conv, const DepthwiseTiles& tiles, 
                         const Gpu& gpu) {
   const auto& [z, y, x] = tiles.axes;
   const std::int64_t outputs = std::int64_t{y.tile} * x.tile * tiles.channels;
-  const std::int64_t weights = tiles.unrolled() * tiles.channels;
+  using enum nn::Depthwise::Operand;
+  const std::int64_t arrays = conv.operand == offsets ? 2 : 1;
+  const std::int64_t factors =
+      is_among(conv.operand, {weights, cotangent}) ? tiles.unrolled() * tiles.channels : 0;
   const std::int64_t products =
       outputs * tiles.unrolled() / (y.looped ? 1 : y.spread) / (x.looped ? 1 : x.spread);
   const std::int64_t inputs =
@@ -79,19 +82,19 @@ double instructions_for(const nn::Depthwise& conv, const DepthwiseTiles& tiles, 
   // Sums take the registers of the inputs that are done with, unless a loop needs both.
   const std::int64_t words = itemsize(compute_type(dtype)) / 4;
   const std::int64_t loaded = std::max(loads, inputs * itemsize(dtype) / 4);
-  const std::int64_t sums = conv.for_weights ? outputs * itemsize(dtype) / 4 : outputs * words;
-  const bool overlaps = !conv.for_weights && tiles.turns() * conv.summed == 1;
+  const std::int64_t sums = conv.for_weights() ? outputs * itemsize(dtype) / 4 : outputs * words;
+  const bool overlaps = !conv.for_weights() && tiles.turns() * conv.summed == 1;
   const std::int64_t registers =
-      weights * words + loaded + (overlaps ? sums / 2 : sums) + inputs / inputs_read(y) * words / 2;
+      factors * words + arrays * loaded + (overlaps ? sums / 2 : sums) + inputs / inputs_read(y) * words / 2;
   if (registers > max_tile_registers || products > max_unrolled_products)
     return std::numeric_limits<double>::infinity();
 
   // An access takes an address and a test besides.
   constexpr std::int64_t access = 4, start = 60, turn = 20;
-  const std::int64_t each_turn = turn + products + inputs + access * loads +
-                                 (conv.for_weights ? outputs + access * stores : 2 * weights);
+  const std::int64_t each_turn = turn + arrays * (products + inputs + access * loads) +
+                                 (conv.for_weights() ? outputs + access * stores : 2 * factors);
   const std::int64_t each_thread =
-      tiles.turns() * conv.summed * each_turn + (conv.for_weights ? 0 : start + access * stores);
+      tiles.turns() * conv.summed * each_turn + (conv.for_weights() ? 0 : start + access * stores);
   const std::int64_t threads = tiles.count() * (conv.filters / conv.summed / tiles.channels);
   return static_cast<double>(each_thread) *
          static_cast<double>(std::max<std::int64_t>(threads, 512 * gpu.sm_count));
@@ -101,12 +104,12 @@ double instructions_for(const nn::Depthwise& conv, const DepthwiseTiles& tiles, 
 std::int64_t lanes_for(const nn::Depthwise& conv, const DepthwiseTiles& tiles, DType dtype) {
   if (!conv.channels_last) return 1;
   const std::int64_t all = conv.filters / conv.summed / tiles.channels;
-  if (!conv.for_weights && tiles.image_axis < 0) return all;  // rows then share next to nothing
+  if (!conv.for_weights() && tiles.image_axis < 0) return all;  // rows then share next to nothing
   std::int64_t lanes = 1;
   for (std::int64_t next = 2; next <= DepthwiseTiles::threads / 2; ++next) {
     if (all % next == 0 && lanes * tiles.channels * itemsize(dtype) < 128) lanes = next;
   }
-  return conv.for_weights || lanes >= 4 ? lanes : all;
+  return conv.for_weights() || lanes >= 4 ? lanes : all;
 }
 
 }  // namespace
@@ -118,7 +121,7 @@ std::int64_t TiledAxis::span() const {
 }
 
 bool wants_taps_first(const nn::Depthwise& conv) {
-  return conv.channels_last && (conv.taps() > max_scattered_taps || untiled(conv).turns() > 1);
+  return conv.operand == nn::Depthwise::Operand::weights && conv.channels_last && (conv.taps() > max_scattered_taps || untiled(conv).turns() > 1);
 }
 
 DepthwiseTiles tile_depthwise(const nn::Depthwise& conv, DType dtype, VectorLimits limits,
@@ -144,7 +147,7 @@ DepthwiseTiles tile_depthwise(const nn::Depthwise& conv, DType dtype, VectorLimi
       tiles.input_run = static_cast<int>(ceil_div(pack_size, conv.multiplier));
       const bool shares_evenly =
           pack_size % conv.multiplier == 0 || conv.multiplier % pack_size == 0;
-      const bool finds_weights = conv.for_weights || tiles.turns() == 1 || wants_taps_first(conv);
+      const bool finds_weights = conv.operand != nn::Depthwise::Operand::weights || tiles.turns() == 1 || wants_taps_first(conv);
       if (conv.filters % pack_size != 0 || limits.input % tiles.input_run != 0 || !shares_evenly ||
           (pack_size > 1 && (conv.summed > 1 || !finds_weights))) {
         return;
