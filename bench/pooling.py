@@ -47,12 +47,25 @@ def pulled_back(function: Formula, x: Any, cotangent: Any) -> tuple[Any, Any]:
     return y, pull_back(cotangent[tuple(map(slice, y.shape))])[0]
 
 
+def peers_gradient(last: bool, which: int, x: Any, cotangent: Any, weight: Any) -> Any:
+    """With no forward pass."""
+    images = (y.movedim(-1, 1) if last else y for y in (cotangent, x))
+    settings = None, [1, 1], [1, 1], [1, 1], False, [0, 0], len(weight)
+    wanted = [which == 0, which == 1, False]
+    found = torch.ops.aten.convolution_backward(*images, weight, *settings, wanted)[which]
+    return found.movedim(1, -1) if last and which == 0 else found
+
+
 def input_gradient(last: bool, cotangent: Any, weight: Any) -> Any:
     """It reads no input, so the cotangent stands in for that."""
+    if not isinstance(weight, wf.Expr):
+        return peers_gradient(last, 0, cotangent, cotangent, weight)
     return pulled_back(lambda x: depthwise(last, x, weight), cotangent, cotangent)[1]
 
 
 def weight_gradient(last: bool, x: Any, cotangent: Any, weight: Any) -> Any:
+    if not isinstance(weight, wf.Expr):
+        return peers_gradient(last, 1, x, cotangent, weight)
     return pulled_back(partial(depthwise, last, x), weight, cotangent)[1]
 
 

@@ -23,6 +23,7 @@ import formulas
 import kernel_libraries
 import linear_attentions
 import matmul
+import pooling
 import products
 import runner
 import steps
@@ -78,6 +79,14 @@ def test_each_convolution_is_checked_and_timed(layer):
         cells = convolution.measure(layer, Settings("cpu", tiny=True, peers=[], build=ROOT))
     assert float(cells["µs"]) > 0
     assert "MiB of workspace" in cells["Detail"]
+
+
+@pytest.mark.parametrize("row", pooling.ROWS, ids=lambda row: row.name)
+def test_each_depthwise_layer_and_pool_is_checked_and_timed(row):
+    with uncompiled():
+        cells = row.measure(Settings("cpu", tiny=True, peers=["eager"], build=ROOT))
+    assert float(cells["× peer"]) > 0
+    assert "of a copy" in cells["Detail"]
 
 
 def test_one_wrong_centroid_fails_the_check():

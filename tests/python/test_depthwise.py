@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import warpfuse as wf
-from emulator import uncompiled
+from emulator import emulated, uncompiled
 from gradient_checks import KERNELS, assert_near, assert_same_gradients, on, steps_of, variables
 
 both_layouts = pytest.mark.parametrize("last", [False, True], ids=["first", "last"])
@@ -133,6 +133,60 @@ def test_a_nan_reaches_only_its_own_pixels_and_taps(device, last):
     reached[1, 2, 4:7, 6:9] = True
     assert torch.equal(of_x.isnan(), reached)
     assert of_weight.isnan().sum((1, 2, 3)).tolist() == [1, 0, 9, 0]
+
+
+def blur(x, weight):
+    return wf.nn.conv1d(x, weight, padding=1, groups=x.shape[1])
+
+
+AROUND = {
+    "two layers added": lambda x, w: blur(x, w)[..., 1:9] + blur(x * x, w)[..., 1:9],
+    "a result used twice": lambda x, w: (lambda y: y[..., 2:] * y[..., :-2])(blur(x, w)),
+    "a reduction": lambda x, w: wf.nn.softmax(blur(x, w)),
+    "a reshape": lambda x, w: blur(x, w).reshape(2, 8, 4, 4) * x[0, 0, :4],
+    "transposes": lambda x, w: wf.exp(blur(x.mT, wf.concat([w, w])).mT),
+    "a product": lambda x, w: wf.tanh(blur(x, w).mT) @ x,
+    "constants": lambda x, w: blur(x, wf.ones_like(w)) * blur(wf.ones_like(x), w),
+    "a broadcast": lambda x, w: blur(wf.broadcast_to(x[:1, :1], x.shape), w),
+    "a loop": lambda x, w: wf.iterate(lambda y: wf.tanh(blur(y, w)), x, 3),
+    "records": lambda x, w: wf.scan(lambda y, _: (blur(y, w),) * 2, x, wf.arange(2))[1],
+}
+
+
+@pytest.mark.parametrize("name", AROUND)
+def test_the_math_around_a_layer(name):
+    """The reference evaluator takes each layer's definition."""
+
+    @wf.jit
+    def both_passes(x, weight):
+        y, pull_back = wf.vjp(AROUND[name], x, weight)
+        return y, *pull_back(y)
+
+    torch.manual_seed(0)
+    inputs = torch.randn(2, 8, 16), torch.randn(8, 1, 3)
+    with uncompiled():
+        expected = both_passes(*(x.double() for x in inputs))
+    with emulated():
+        for pair in zip(both_passes(*inputs), expected, strict=True):
+            assert_near(*pair, 2e-5)
+
+
+@on(*KERNELS)
+def test_a_result_in_the_place_of_its_input(device):
+    x, weight = torch.randn(2, 8, 600, device=device), torch.randn(8, 1, 3, device=device)
+    expected = functional.conv1d(x.double(), weight.double(), padding=1, groups=8)
+    assert_near(wf.jit(blur)(x, weight, out=x), expected, 2e-5)
+
+
+def test_a_batch_in_chunks():
+    def both_passes(x, weight):
+        y, pull_back = wf.vjp(lambda x: wf.nn.max_pool1d(blur(x, weight), 3, 2), x)
+        return pull_back(y)[0]
+
+    x, weight = torch.randn(64, 8, 100), torch.randn(8, 1, 3)
+    with uncompiled():
+        found = wf.chunked(both_passes, memory_cap=2**18)(x, weight)
+        assert_near(torch.as_tensor(found), wf.jit(both_passes)(x, weight), 1e-6)
 
 
 def test_second_derivatives_of_a_transposed_layer():
