@@ -16,6 +16,8 @@ constexpr std::int64_t max_scattered_taps = 9;
 /// For a tile's values. Three blocks then fit an SM.
 constexpr std::int64_t max_tile_registers = 144;
 constexpr std::int64_t max_unrolled_products = 1024;
+/// Each also takes registers for its address.
+constexpr std::int64_t max_tile_loads = 64;
 
 bool can_unroll(const TiledAxis& axis) {
   return (axis.taps - 1) * axis.dilation < max_unrolled_span && axis.spread <= nn::max_unrolled_stride;
@@ -86,7 +88,7 @@ double instructions_for(const nn::Depthwise& conv, const DepthwiseTiles& tiles, 
   const bool overlaps = !conv.for_weights() && tiles.turns() * conv.summed == 1;
   const std::int64_t registers =
       factors * words + arrays * loaded + (overlaps ? sums / 2 : sums) + inputs / inputs_read(y) * words / 2;
-  if (registers > max_tile_registers || products > max_unrolled_products)
+  if (registers > max_tile_registers || products > max_unrolled_products || loads > max_tile_loads)
     return std::numeric_limits<double>::infinity();
 
   // An access takes an address and a test besides.
