@@ -6,10 +6,10 @@
 #include <optional>
 
 #include "gradient/composite.hpp"
-#include "nn/convolution.hpp"
-#include "nn/depthwise.hpp"
 #include "graph/views.hpp"
 #include "math/checks.hpp"
+#include "nn/convolution.hpp"
+#include "nn/depthwise.hpp"
 #include "support.hpp"
 
 namespace warpfuse::chunks {
