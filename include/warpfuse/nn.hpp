@@ -173,9 +173,12 @@ Expr max_pool2d(const Expr& input, const PerAxis& kernel_size, const MaxPoolOpti
 Expr max_pool3d(const Expr& input, const PerAxis& kernel_size, const MaxPoolOptions& options = {});
 
 /// The same, and the row-major position of each maximum among the pixels of its image.
-std::pair<Expr, Expr> max_pool1d_with_indices(const Expr& input, const PerAxis& kernel_size, const MaxPoolOptions& options = {});
-std::pair<Expr, Expr> max_pool2d_with_indices(const Expr& input, const PerAxis& kernel_size, const MaxPoolOptions& options = {});
-std::pair<Expr, Expr> max_pool3d_with_indices(const Expr& input, const PerAxis& kernel_size, const MaxPoolOptions& options = {});
+std::pair<Expr, Expr> max_pool1d_with_indices(const Expr& input, const PerAxis& kernel_size,
+                                              const MaxPoolOptions& options = {});
+std::pair<Expr, Expr> max_pool2d_with_indices(const Expr& input, const PerAxis& kernel_size,
+                                              const MaxPoolOptions& options = {});
+std::pair<Expr, Expr> max_pool3d_with_indices(const Expr& input, const PerAxis& kernel_size,
+                                              const MaxPoolOptions& options = {});
 
 struct AvgPoolOptions {
   std::optional<PerAxis> stride = std::nullopt;
@@ -208,7 +211,8 @@ struct BatchNormOptions {
 Expr batch_norm(const Expr& input, const std::optional<Expr>& running_mean,
                 const std::optional<Expr>& running_var,
                 const std::optional<Expr>& weight = std::nullopt,
-                const std::optional<Expr>& bias = std::nullopt, const BatchNormOptions& options = {});
+                const std::optional<Expr>& bias = std::nullopt,
+                const BatchNormOptions& options = {});
 /// The same, and the next running mean and running variance.
 std::vector<Expr> batch_norm_with_running(const Expr& input, const Expr& running_mean,
                                           const Expr& running_var,

@@ -122,9 +122,12 @@ T from_python(nb::handle object) {
             from_python<nn::PerAxis>(object[2]), from_python<bool>(object[3]),
             from_python<bool>(object[4])};
   } else if constexpr (std::same_as<T, nn::AvgPoolOptions>) {
-    return {from_python<std::optional<nn::PerAxis>>(object[0]), from_python<nn::PerAxis>(object[1]),
-            from_python<bool>(object[2]), from_python<bool>(object[3]),
-            from_python<std::optional<std::int64_t>>(object[4]), from_python<bool>(object[5])};
+    return {from_python<std::optional<nn::PerAxis>>(object[0]),
+            from_python<nn::PerAxis>(object[1]),
+            from_python<bool>(object[2]),
+            from_python<bool>(object[3]),
+            from_python<std::optional<std::int64_t>>(object[4]),
+            from_python<bool>(object[5])};
   } else if constexpr (std::same_as<T, nn::BatchNormOptions>) {
     return {from_python<bool>(object[0]), to_expr(object[1]), to_expr(object[2]),
             from_python<bool>(object[3])};

@@ -30,7 +30,9 @@ class AxisFollower {
     const Shape& first = graph.inputs[0].shape;
     cuts_ = {.graph = graph, .axis = checked_axis("chunked", axis, static_cast<int>(first.size()))};
     cuts_.graph.outputs = without_marks(expand_composites(graph.outputs, [](const Node& node) {
-      return nn::convolution_of(node) != nullptr || nn::depthwise_of(node) != nullptr ? by_definition(node) : Nodes{};
+      return nn::convolution_of(node) != nullptr || nn::depthwise_of(node) != nullptr
+                 ? by_definition(node)
+                 : Nodes{};
     }));
     cuts_.order = topological_order(cuts_.graph.outputs);
     for (const NodePtr& node : cuts_.order) {

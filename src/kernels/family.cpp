@@ -7,13 +7,13 @@
 namespace warpfuse {
 
 // Each is defined in its own folder.
-extern const Family depthwise_family, linear_attention_family, attention_family, matmul_family, library_family,
-    recurrence_family, stencil_family, reduce_family, map_family;
+extern const Family depthwise_family, linear_attention_family, attention_family, matmul_family,
+    library_family, recurrence_family, stencil_family, reduce_family, map_family;
 
 Families all_families() {
-  static constexpr std::array table{&depthwise_family, &linear_attention_family, &attention_family,  &matmul_family,
-                                    &library_family,          &recurrence_family, &stencil_family,
-                                    &reduce_family,           &map_family};
+  static constexpr std::array table{&depthwise_family, &linear_attention_family, &attention_family,
+                                    &matmul_family,    &library_family,          &recurrence_family,
+                                    &stencil_family,   &reduce_family,           &map_family};
   return table;
 }
 

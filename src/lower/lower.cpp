@@ -22,8 +22,9 @@ class GroupLowering final : public Lowering {
   GroupLowering(const Group& group, const Surroundings& around, const std::vector<Body::Axis>& axes,
                 Taps taps = Taps::none, std::vector<Window> windows = {},
                 std::optional<std::ptrdiff_t> pair_digit = {}, bool keeps_axes = false)
-      : Lowering(around, axes,
-                 keeps_axes || taps != Taps::none || has_port_for(*group.writes[0], Port::Use::spliced)),
+      : Lowering(
+            around, axes,
+            keeps_axes || taps != Taps::none || has_port_for(*group.writes[0], Port::Use::spliced)),
         group_(group),
         taps_(taps) {
     body().windows = std::move(windows);

@@ -28,8 +28,8 @@ std::optional<Body> lower(const Group& group, const Surroundings& surroundings,
 Body lower_on_axes(const Group& group, const Surroundings& surroundings,
                    const std::vector<Body::Axis>& axes);
 
-/// As `lower`, less the axis of length 2 that its stores are densest along: each point computes both
-/// elements. None if there is no such axis.
+/// As `lower`, less the axis of length 2 that its stores are densest along: each point computes
+/// both elements. None if there is no such axis.
 std::optional<Body> lower_pairs(const Group& group, const Surroundings& surroundings);
 
 /// The same over the axes of what it writes, with windows on the arrays that it reads at several

@@ -47,15 +47,16 @@ void require_integers(std::string_view operation, std::string_view what, const E
   }
 }
 
-std::int64_t checked_setting(std::string_view operation, std::string_view what, Shape each, int rank,
-                             int axis, int least) {
+std::int64_t checked_setting(std::string_view operation, std::string_view what, Shape each,
+                             int rank, int axis, int least) {
   if (each.size() == 1) each = Shape(rank, each[0]);
   if (std::ssize(each) != rank) {
     fail("{}: the {} must be one integer{}, not {}", operation, what,
          std::array{"", " or two", " or three"}[rank - 1], each);
   }
   if (each[axis] < least || !std::in_range<int>(each[axis])) {
-    fail("{}: the {} ({}) must be from {} to 2^31 - 1", operation, what, fmt::join(each, ", "), least);
+    fail("{}: the {} ({}) must be from {} to 2^31 - 1", operation, what, fmt::join(each, ", "),
+         least);
   }
   return each[axis];
 }

@@ -20,8 +20,8 @@ void require_rank(std::string_view operation, const Expr& x, int least);
 void require_integers(std::string_view operation, std::string_view what, const Expr& x);
 
 /// A window's setting along one of `rank` axes, from one number for each or for all.
-std::int64_t checked_setting(std::string_view operation, std::string_view what, Shape each, int rank,
-                             int axis, int least);
+std::int64_t checked_setting(std::string_view operation, std::string_view what, Shape each,
+                             int rank, int axis, int least);
 
 /// One of a loss's three.
 void require_reduction(std::string_view operation, std::string_view reduction);

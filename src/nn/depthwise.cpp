@@ -35,8 +35,8 @@ Expr depthwise_terms(Depthwise conv, const Expr& x, const Expr& factors) {
       const Expr divides = (output - reach) % axis.stride == 0;
       meets = meets ? *meets & divides : divides;
     }
-    const Expr input = conv.transposed ? floor_divide(output - reach, axis.stride)
-                                       : output * axis.stride + reach;
+    const Expr input =
+        conv.transposed ? floor_divide(output - reach, axis.stride) : output * axis.stride + reach;
     sources[at++] = {.index = static_cast<int>(operands.size())};
     operands.push_back(broadcast(input.node(), shape));
   }
@@ -73,8 +73,7 @@ Expr depthwise_result(const Depthwise& conv, const Expr& x, const std::optional<
   return Expr(make_node(
       kind::Composite{depthwise_name, define_depthwise, std::make_shared<Depthwise>(conv)},
       conv.for_weights() ? compute_type(x.dtype()) : x.dtype(),
-      conv.for_weights() ? Shape{conv.filters, conv.taps()} : conv.output_shape(),
-      operands));
+      conv.for_weights() ? Shape{conv.filters, conv.taps()} : conv.output_shape(), operands));
 }
 
 /// The convolution that takes a cotangent back to the input, with the same weights.

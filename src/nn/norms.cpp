@@ -48,14 +48,16 @@ class ChannelNorm {
 
   Expr by_channel(std::string_view what, const Expr& vector) const {
     if (vector.shape() != Shape{channels_})
-      fail("{}: a {} of shape {} does not match {} channels", operation_, what, vector.shape(), channels_);
+      fail("{}: a {} of shape {} does not match {} channels", operation_, what, vector.shape(),
+           channels_);
     return reshape(converted(vector, wide_.dtype()), by_channel_);
   }
   Expr by_channel(std::string_view what, const std::optional<Expr>& vector, int otherwise) const {
     return vector ? by_channel(what, *vector) : Expr(otherwise);
   }
 
-  Expr normalized(const Expr& centre, const Expr& scale, const Expr& weight, const Expr& bias) const {
+  Expr normalized(const Expr& centre, const Expr& scale, const Expr& weight,
+                  const Expr& bias) const {
     return like_input(line(centre, weight.is_weak() ? scale : scale * weight, bias));
   }
 
@@ -75,7 +77,8 @@ class ChannelNorm {
       const auto share = [&](const Expr& sums) {
         return sum(factor * sums, member_axis_, true) / -count();
       };
-      Exprs found{reshape(flow * factor + line(centre, share(along) * scale, share(total)), input_.shape())};
+      Exprs found{reshape(flow * factor + line(centre, share(along) * scale, share(total)),
+                          input_.shape())};
       if (!weight.is_weak()) found.push_back(sum(along, 0, true));
       if (!bias.is_weak()) found.push_back(sum(total, 0, true));
       return found;
@@ -123,7 +126,8 @@ Expr batch_normalized(const ChannelNorm& norm, const std::optional<Expr>& runnin
 Expr group_norm(const Expr& input, std::int64_t num_groups, const std::optional<Expr>& weight,
                 const std::optional<Expr>& bias, const Expr& eps, bool channels_last) {
   const ChannelNorm norm("group_norm", input, num_groups, channels_last);
-  return norm.standardized(eps, norm.by_channel("weight", weight, 1), norm.by_channel("bias", bias, 0));
+  return norm.standardized(eps, norm.by_channel("weight", weight, 1),
+                           norm.by_channel("bias", bias, 0));
 }
 
 Expr batch_norm(const Expr& input, const std::optional<Expr>& running_mean,
@@ -139,14 +143,16 @@ Expr batch_norm(const Expr& input, const std::optional<Expr>& running_mean,
 }
 
 std::vector<Expr> batch_norm_with_running(const Expr& input, const Expr& running_mean,
-                                          const Expr& running_var, const std::optional<Expr>& weight,
+                                          const Expr& running_var,
+                                          const std::optional<Expr>& weight,
                                           const std::optional<Expr>& bias,
                                           const BatchNormOptions& options) {
   const ChannelNorm norm("batch_norm", input, std::nullopt, options.channels_last);
   const Expr y = batch_normalized(norm, running_mean, running_var, weight, bias, options);
   if (!options.training || input.size() == 0) return {y, running_mean, running_var};
   const auto updated = [&](std::string_view what, const Expr& running, const Expr& seen) {
-    const Expr next = (1 - options.momentum) * norm.by_channel(what, running) + options.momentum * seen;
+    const Expr next =
+        (1 - options.momentum) * norm.by_channel(what, running) + options.momentum * seen;
     return stop_gradient(converted(reshape(next, running.shape()), float_type(running.dtype())));
   };
   const auto count = static_cast<double>(norm.count());

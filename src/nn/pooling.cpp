@@ -14,8 +14,8 @@
 namespace warpfuse::nn {
 namespace {
 
-/// A kernel reads each element of a window with an instruction of its own, up to this many. More are
-/// a reduction.
+/// A kernel reads each element of a window with an instruction of its own, up to this many. More
+/// are a reduction.
 constexpr std::int64_t max_pool_taps = 32;
 
 /// How many windows may cover one element.
@@ -108,14 +108,16 @@ class PoolWindows : public Pool {
 
   Expr offset_of(const Exprs& places) const {
     Expr offset = places[0];
-    for (int axis = 1; axis < rank(); ++axis) offset = offset * pitch_of(slides[axis]) + places[axis];
+    for (int axis = 1; axis < rank(); ++axis)
+      offset = offset * pitch_of(slides[axis]) + places[axis];
     return offset;
   }
   DType offset_type() const { return element_count(each(pitch_of)) <= 256 ? uint8 : int32; }
 
   /// Each place in a window, with what all the windows have there.
   std::vector<std::pair<Exprs, Expr>> taps(const Expr& x, const Expr& fill) const {
-    const Expr all = padded(x, each([](const Slide& w) { return std::pair(w.before, tail_of(w)); }), fill);
+    const Expr all =
+        padded(x, each([](const Slide& w) { return std::pair(w.before, tail_of(w)); }), fill);
     std::vector<std::pair<Exprs, Expr>> found;
     for (const Shape& places : combinations(each(places_in))) {
       std::vector<Index> at;
@@ -132,11 +134,12 @@ class PoolWindows : public Pool {
   Expr split(const Expr& x, const Expr& fill) const {
     if (!are_tiles()) {
       return gathered(x, fill, each([](const Slide& w) {
-        return expand_dims(starts_of(w), 1) + arange(w.taps) * w.dilation;
-      }));
+                        return expand_dims(starts_of(w), 1) + arange(w.taps) * w.dilation;
+                      }));
     }
     const auto whole = [](const Slide& w) { return Index(Slice{0, w.outputs * w.taps}); };
-    return reshaped(pixels_at(x, each(whole)).get(), interleaved(each(&Slide::outputs), each(&Slide::taps)), rank());
+    return reshaped(pixels_at(x, each(whole)).get(),
+                    interleaved(each(&Slide::outputs), each(&Slide::taps)), rank());
   }
   /// The second of each such pair of axes.
   std::vector<int> split_axes() const {
@@ -166,14 +169,16 @@ class PoolWindows : public Pool {
 
   /// One for each such window.
   std::vector<Covering> coverings(Exprs pooled) const {
-    const Exprs windows = PoolWindows({slides}).along_axes(each([](const Slide& w) { return last_covering(w).first; }));
+    const Exprs windows = PoolWindows({slides}).along_axes(
+        each([](const Slide& w) { return last_covering(w).first; }));
     const Exprs places = along_axes(each([](const Slide& w) { return last_covering(w).second; }));
     // Views are faster than gathers, if each run of `stride` elements has the same windows.
     const bool has_runs = std::ranges::all_of(slides, [](const Slide& w) {
       return w.before % w.stride == 0 && w.inputs % w.stride == 0;
     });
     const PadWidth widths = each([](const Slide& w) {
-      return std::pair(depth_of(w) - 1, std::max<std::int64_t>((w.inputs + w.before) / w.stride - w.outputs, 0));
+      return std::pair(depth_of(w) - 1,
+                       std::max<std::int64_t>((w.inputs + w.before) / w.stride - w.outputs, 0));
     });
     for (Expr& y : pooled) y = has_runs ? padded(y, widths, 0) : y;
 
@@ -318,7 +323,8 @@ Expr pool_maxima_gradient(const Expr& cotangent, const Expr& offsets, const Pool
   if (!windows.has_few_taps() && !windows.covers_thinly())
     return sum(term(windows.all_coverings({cotangent, offsets})), windows.split_axes());
   std::optional<Expr> total;
-  for (const auto& covering : windows.coverings({cotangent, offsets})) add_to(total, term(covering));
+  for (const auto& covering : windows.coverings({cotangent, offsets}))
+    add_to(total, term(covering));
   return *total;
 }
 

@@ -40,7 +40,8 @@ struct PoolCall {
     // The last window must start before the padding at the end.
     if (options.ceil_mode && (w.outputs - 1) * w.stride >= length + w.before) --w.outputs;
     if (w.outputs < 1 || length == 0)
-      fail("{}: no window of {} fits in {} pixels with a padding of {}", name, w.span(), length, w.before);
+      fail("{}: no window of {} fits in {} pixels with a padding of {}", name, w.span(), length,
+           w.before);
     if (w.outputs == 1) w.stride = std::min(w.stride, length + w.span());
     return w;
   }
@@ -54,7 +55,8 @@ struct PoolCall {
       const Slide& w = pool.slides.emplace_back(
           checked_slide(axis, x.shape()[x.ndim() - pool.trailing - rank + axis]));
       places *= static_cast<double>(w.span() + w.stride);
-      if (std::max(places, static_cast<double>(w.inputs + w.span())) > std::numeric_limits<int>::max())
+      if (std::max(places, static_cast<double>(w.inputs + w.span())) >
+          std::numeric_limits<int>::max())
         fail("{}: an axis or a window of the input {} is too large for 32 bits", name, x.shape());
     }
     return pool;
@@ -70,8 +72,10 @@ bool spreads_faster(const Pool& pool, const Expr& x) {
          std::ranges::all_of(pool.slides, is_short);
 }
 
-Expr spread_with_any_batch(const Pool& pool, const Expr& values, const std::optional<Expr>& offsets) {
-  if (values.ndim() == std::ssize(pool.slides) + 2) return spread_over_windows(pool, values, offsets);
+Expr spread_with_any_batch(const Pool& pool, const Expr& values,
+                           const std::optional<Expr>& offsets) {
+  if (values.ndim() == std::ssize(pool.slides) + 2)
+    return spread_over_windows(pool, values, offsets);
   const auto batched = offsets ? std::optional(expand_dims(*offsets, 0)) : std::nullopt;
   return squeeze(spread_over_windows(pool, expand_dims(values, 0), batched), 0);
 }
@@ -94,8 +98,11 @@ std::pair<Expr, Expr> max_pool_of_rank(int rank, const Expr& x, const PerAxis& s
 }
 
 Expr avg_pool_of_rank(int rank, const Expr& x, const PerAxis& size, const AvgPoolOptions& options) {
-  const PoolCall call{fmt::format("avg_pool{}d", rank), rank, size,
-                      {options.stride, options.padding, 1, options.ceil_mode, options.channels_last}};
+  const PoolCall call{
+      fmt::format("avg_pool{}d", rank),
+      rank,
+      size,
+      {options.stride, options.padding, 1, options.ceil_mode, options.channels_last}};
   const Pool pool = call.checked(x);
   if (!is_float(x.dtype())) fail("{}: needs floats, not {}", call.name, name(x.dtype()));
   if (options.divisor_override == 0) fail("{}: the divisor must not be zero", call.name);
@@ -124,13 +131,16 @@ Expr max_pool3d(const Expr& input, const PerAxis& kernel_size, const MaxPoolOpti
   return max_pool_of_rank(3, input, kernel_size, options).first;
 }
 
-std::pair<Expr, Expr> max_pool1d_with_indices(const Expr& input, const PerAxis& kernel_size, const MaxPoolOptions& options) {
+std::pair<Expr, Expr> max_pool1d_with_indices(const Expr& input, const PerAxis& kernel_size,
+                                              const MaxPoolOptions& options) {
   return max_pool_of_rank(1, input, kernel_size, options);
 }
-std::pair<Expr, Expr> max_pool2d_with_indices(const Expr& input, const PerAxis& kernel_size, const MaxPoolOptions& options) {
+std::pair<Expr, Expr> max_pool2d_with_indices(const Expr& input, const PerAxis& kernel_size,
+                                              const MaxPoolOptions& options) {
   return max_pool_of_rank(2, input, kernel_size, options);
 }
-std::pair<Expr, Expr> max_pool3d_with_indices(const Expr& input, const PerAxis& kernel_size, const MaxPoolOptions& options) {
+std::pair<Expr, Expr> max_pool3d_with_indices(const Expr& input, const PerAxis& kernel_size,
+                                              const MaxPoolOptions& options) {
   return max_pool_of_rank(3, input, kernel_size, options);
 }
 

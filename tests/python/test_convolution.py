@@ -272,8 +272,8 @@ def plan(function, last, x, weight, dtype=wf.bfloat16, target="h100"):
         ((128, 32, 3, 3), True, ["map", "map", "matmul"]),  # or its groups, padded
         ((128, 64, 1, 1), True, ["matmul"]),
         ((128, 64, 1, 1), False, ["matmul"]),
-        ((64, 1, 7, 7), True, ["map", "reduce"]),  # the weights
-        ((64, 1, 7, 7), False, ["reduce"]),
+        ((64, 1, 7, 7), True, ["map", "depthwise"]),  # the weights
+        ((64, 1, 7, 7), False, ["depthwise"]),
     ],
 )
 def test_the_bias_and_activation_take_no_step(weight, last, families):

@@ -40,7 +40,8 @@ class DepthwiseCall {
         conv(*config_of<nn::Depthwise>(node)),
         input(task, node.operands[0]),
         dtype(input.buffer.dtype),
-        tiles(tile_depthwise(conv, dtype, {std::min(input.vector(), limits.input), limits.output}, task.gpu)),
+        tiles(tile_depthwise(conv, dtype, {std::min(input.vector(), limits.input), limits.output},
+                             task.gpu)),
         index(index) {
     widen_index_for(input);
   }
@@ -67,7 +68,9 @@ class DepthwiseCall {
   }
 
   void describe(KernelArguments& arguments, std::string_view name, const ImageArray& array) const {
-    arguments.from_slot(std::string(name), fmt::format("const {}*", device_type(array.buffer.dtype)), array.buffer.start());
+    arguments.from_slot(std::string(name),
+                        fmt::format("const {}*", device_type(array.buffer.dtype)),
+                        array.buffer.start());
     Strides strides;
     for (const int axis : {tiles.axes[0].axis, tiles.axes[1].axis, tiles.axes[2].axis,
                            tiles.image_axis, conv.channel_axis()}) {
@@ -168,7 +171,8 @@ void describe_weights(Source& source, const DepthwiseCall& call, const Buffer& w
   source.arguments.from_slot("weights", "const Element*", weights.start());
 }
 
-void describe_offsets(KernelArguments& arguments, const DepthwiseCall& call, const ImageArray& offsets) {
+void describe_offsets(KernelArguments& arguments, const DepthwiseCall& call,
+                      const ImageArray& offsets) {
   call.describe(arguments, "offsets", offsets);
   Strides steps = call.conv.pool().offset_steps();
   steps.insert(steps.begin(), call.tiles.axes.size() - steps.size(), 0);
@@ -186,8 +190,10 @@ Step depthwise_step(const Task& task) {
   arrange_stencil(body);
   const int vector = vector_bytes / static_cast<int>(itemsize(task.group.kernels[0]->dtype));
   std::optional<ImageArray> offsets;
-  if (const NodePtr given = operand_at(*task.group.kernels[0], "offsets")) offsets.emplace(task, given);
-  DepthwiseCall call(task, {offsets ? offsets->vector() : vector, std::min(vector_size(body), vector)},
+  if (const NodePtr given = operand_at(*task.group.kernels[0], "offsets"))
+    offsets.emplace(task, given);
+  DepthwiseCall call(task,
+                     {offsets ? offsets->vector() : vector, std::min(vector_size(body), vector)},
                      index_type(body));
   if (offsets) call.widen_index_for(*offsets);
   const DepthwiseTiles& tiles = call.tiles;
@@ -196,7 +202,8 @@ Step depthwise_step(const Task& task) {
   KernelArguments& arguments = source.arguments;
   source.declare_constants(call.describe(arguments));
   source.constant("summed", static_cast<int>(call.conv.summed));
-  if (const NodePtr weights = operand_at(call.node, "weights")) describe_weights(source, call, task.viewed(weights));
+  if (const NodePtr weights = operand_at(call.node, "weights"))
+    describe_weights(source, call, task.viewed(weights));
   if (offsets) describe_offsets(arguments, call, *offsets);
   arguments.number("turns", call.index, tiles.turns());
   const std::int64_t threads = tiles.count() * tiles.lanes * tiles.chunks;
@@ -217,7 +224,8 @@ Step depthwise_step(const Task& task) {
 Step filter_sums_step(const Task& task) {
   const Node& node = *task.group.kernels[0];
   const ImageArray cotangent(task, node.operands[1]);
-  DepthwiseCall call(task, {vector_bytes, cotangent.vector()}, node.size() < 1 << 30 ? int32 : int64);
+  DepthwiseCall call(task, {vector_bytes, cotangent.vector()},
+                     node.size() < 1 << 30 ? int32 : int64);
   call.widen_index_for(cotangent);
   const DepthwiseTiles& tiles = call.tiles;
   constexpr int threads = DepthwiseTiles::threads;
@@ -233,7 +241,8 @@ Step filter_sums_step(const Task& task) {
   arguments.number("slots", call.index, threads / tiles.lanes);
   arguments.number("parts", call.index, node.shape[0]);
   KernelCall kernel =
-      kernel_call("filter_sums", "run_filter_sums", threads, atoi(environment("K_RES").c_str()), constants, arguments);  // TUNE
+      kernel_call("filter_sums", "run_filter_sums", threads, atoi(environment("K_RES").c_str()),
+                  constants, arguments);  // TUNE
   const std::int64_t totals =
       tiles.unrolled() * tiles.channels * (call.conv.channels_last ? threads : threads / 32);
   kernel.launch = {node.shape[0] * tiles.chunks * tiles.turns(), threads, 1,

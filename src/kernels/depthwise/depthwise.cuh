@@ -49,7 +49,8 @@ WF_DEVICE auto load_terms(const Body& body, const TileCorner<typename Body::Inde
                           typename Body::Index turn) {
   using Sum = Value<typename Body::Element>;
   if constexpr (requires { body.weights; }) {
-    return [weights = TileWeights<Body>(body, from.channel, turn)](const Term& term, Sum input, Sum sum) {
+    return [weights = TileWeights<Body>(body, from.channel, turn)](const Term& term, Sum input,
+                                                                   Sum sum) {
       return fma(input, weights(term.tap, term.channel), sum);
     };
   } else if constexpr (requires { body.offsets; }) {

@@ -50,8 +50,9 @@ WF_DEVICE void run_filter_sums(const Body& body) {
     TileCorner<Index> from = tile;
     move_to_inputs(body, turn, from);
     const auto inputs = load_footprint(body, body.input, body.input_strides, from);
-    const Footprint<Body, typename Body::Element, Reach<Y::outputs>, Reach<X::outputs>, Body::cotangent_run, 1> flows(
-        {body.cotangent, body.outputs, body.cotangent_strides}, tile);
+    const Footprint<Body, typename Body::Element, Reach<Y::outputs>, Reach<X::outputs>,
+                    Body::cotangent_run, 1>
+        flows({body.cotangent, body.outputs, body.cotangent_strides}, tile);
     WF_UNROLL for (int row = 0; row < Y::outputs; ++row) {
       WF_UNROLL for (int column = 0; column < X::outputs; ++column) {
         // Past the last output, a cotangent of zero might meet an infinite input.

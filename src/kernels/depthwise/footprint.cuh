@@ -80,11 +80,11 @@ class Footprint {
       WF_UNROLL for (int cell = first; cell <= last; ++cell) {
         const T* address = corner + row * stride(1) + cell * columns * across;
         const bool exists = holds(0, 0) & holds(1, row) & holds(2, cell * columns);
-        cells_[row][cell] =
-            Body::channels_last || first == last || (cell > first && cell < last)
-                ? load_within<Run, 0, Run - 1>(address, exists)
-            : cell == first ? load_within<Run, X::first % Run, Run - 1>(address, exists)
-                            : load_within<Run, 0, X::last % Run>(address, exists);
+        cells_[row][cell] = Body::channels_last || first == last || (cell > first && cell < last)
+                                ? load_within<Run, 0, Run - 1>(address, exists)
+                            : cell == first
+                                ? load_within<Run, X::first % Run, Run - 1>(address, exists)
+                                : load_within<Run, 0, X::last % Run>(address, exists);
       }
     }
   }
@@ -102,8 +102,9 @@ template <class Body>
 concept FootprintBody = requires(const Body& body) {
   needs(Body::Z::spread, Body::Y::taps, Body::X::taps, body.has_planes);
   needs(body.channels_last, body.channels, body.multiplier, body.input_run, body.ragged_rows,
-        body.ragged_columns, body.input, body.inputs, body.input_strides, body.outputs, body.strides,
-        body.dilations, body.starts, body.loops, body.looped, body.tiles, body.lanes, body.chunks);
+        body.ragged_columns, body.input, body.inputs, body.input_strides, body.outputs,
+        body.strides, body.dilations, body.starts, body.loops, body.looped, body.tiles, body.lanes,
+        body.chunks);
 };
 
 /// Takes the last digit off `number`.

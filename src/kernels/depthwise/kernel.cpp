@@ -47,7 +47,8 @@ NodePtr depthwise_kernel(const nn::Depthwise& conv, const NodePtr& x, const Node
         {.name = "depthwise", .noun = "a depthwise convolution", .takes_epilogue = true}, conv,
         x->dtype, conv.output_shape(),
         {{input, x},
-         {{"weights", Port::Use::read, &weight_reader}, conv.operand == weights ? filters : nullptr},
+         {{"weights", Port::Use::read, &weight_reader},
+          conv.operand == weights ? filters : nullptr},
          {{"offsets", Port::Use::read, &image_reader}, conv.operand == offsets ? other : nullptr}});
   }
   const KernelInfo info{.name = "filter sums",
@@ -77,8 +78,8 @@ bool is_pixel_axis(const nn::Depthwise& conv, int axis) {
 NodePtr without_padding(const NodePtr& kernel, nn::Depthwise conv) {
   const Node& padded = *kernel->operands[0];
   const auto* pad = padded.as<kind::Pad>();
-  if (pad == nullptr || conv.operand == nn::Depthwise::Operand::offsets || padded.operands.size() < 2 ||
-      known_double(Expr(padded.operands[1])) != 0.0) {
+  if (pad == nullptr || conv.operand == nn::Depthwise::Operand::offsets ||
+      padded.operands.size() < 2 || known_double(Expr(padded.operands[1])) != 0.0) {
     return kernel;
   }
   for (int i = 0; i < std::ssize(padded.shape); ++i) {
@@ -132,7 +133,8 @@ Nodes fold_margins(const Nodes& outputs, const Signature&, const Gpu&) {
   std::unordered_map<const Node*, const Node*> leads_from;
   for (const NodePtr& node : order) {
     if (uses[node.get()] != 1) continue;
-    if (conv_of(node) != nullptr && !conv_of(node)->for_weights()) leads_from[node.get()] = node.get();
+    if (conv_of(node) != nullptr && !conv_of(node)->for_weights())
+      leads_from[node.get()] = node.get();
     for (const NodePtr& operand : node->operands) {
       if (node->is<kind::Map>() && leads_from.contains(operand.get()))
         leads_from.emplace(node.get(), leads_from.at(operand.get()));

@@ -20,7 +20,8 @@ constexpr std::int64_t max_unrolled_products = 1024;
 constexpr std::int64_t max_tile_loads = 64;
 
 bool can_unroll(const TiledAxis& axis) {
-  return (axis.taps - 1) * axis.dilation < max_unrolled_span && axis.spread <= nn::max_unrolled_stride;
+  return (axis.taps - 1) * axis.dilation < max_unrolled_span &&
+         axis.spread <= nn::max_unrolled_stride;
 }
 
 /// With tiles of one output.
@@ -36,8 +37,8 @@ DepthwiseTiles untiled(const nn::Depthwise& conv) {
     axis.before = conv.transposed ? (given.taps - 1) * axis.dilation - given.before : given.before;
   }
   // The images of a batch share their weights as rows would.
-  if (TiledAxis& y = tiles.axes[1]; y.inputs == 1 && y.outputs == 1 && y.taps == 1 &&
-                                    y.before == 0 && tiles.axes[0].axis < 0) {
+  if (TiledAxis& y = tiles.axes[1];
+      y.inputs == 1 && y.outputs == 1 && y.taps == 1 && y.before == 0 && tiles.axes[0].axis < 0) {
     y = {0, conv.images, conv.images};
     tiles.image_axis = -1;
     tiles.images = 1;
@@ -86,8 +87,8 @@ double instructions_for(const nn::Depthwise& conv, const DepthwiseTiles& tiles, 
   const std::int64_t loaded = std::max(loads, inputs * itemsize(dtype) / 4);
   const std::int64_t sums = conv.for_weights() ? outputs * itemsize(dtype) / 4 : outputs * words;
   const bool overlaps = !conv.for_weights() && tiles.turns() * conv.summed == 1;
-  const std::int64_t registers =
-      factors * words + arrays * loaded + (overlaps ? sums / 2 : sums) + inputs / inputs_read(y) * words / 2;
+  const std::int64_t registers = factors * words + arrays * loaded + (overlaps ? sums / 2 : sums) +
+                                 inputs / inputs_read(y) * words / 2;
   if (registers > max_tile_registers || products > max_unrolled_products || loads > max_tile_loads)
     return std::numeric_limits<double>::infinity();
 
@@ -123,7 +124,8 @@ std::int64_t TiledAxis::span() const {
 }
 
 bool wants_taps_first(const nn::Depthwise& conv) {
-  return conv.operand == nn::Depthwise::Operand::weights && conv.channels_last && (conv.taps() > max_scattered_taps || untiled(conv).turns() > 1);
+  return conv.operand == nn::Depthwise::Operand::weights && conv.channels_last &&
+         (conv.taps() > max_scattered_taps || untiled(conv).turns() > 1);
 }
 
 DepthwiseTiles tile_depthwise(const nn::Depthwise& conv, DType dtype, VectorLimits limits,
@@ -134,7 +136,8 @@ DepthwiseTiles tile_depthwise(const nn::Depthwise& conv, DType dtype, VectorLimi
   for (TiledAxis& axis : best.axes) axis.looped = true;
   double least = std::numeric_limits<double>::infinity();
   int forced[4] = {};  // TUNE
-  sscanf(environment("K_TILE").c_str(), "%d,%d,%d,%d", forced, forced + 1, forced + 2, forced + 3);  // TUNE
+  sscanf(environment("K_TILE").c_str(), "%d,%d,%d,%d", forced, forced + 1, forced + 2,
+         forced + 3);  // TUNE
 
   const auto consider = [&](int pack_size, int rows, int columns, bool loops_rows) {
     DepthwiseTiles tiles = plain;
@@ -149,7 +152,8 @@ DepthwiseTiles tile_depthwise(const nn::Depthwise& conv, DType dtype, VectorLimi
       tiles.input_run = static_cast<int>(ceil_div(pack_size, conv.multiplier));
       const bool shares_evenly =
           pack_size % conv.multiplier == 0 || conv.multiplier % pack_size == 0;
-      const bool finds_weights = conv.operand != nn::Depthwise::Operand::weights || tiles.turns() == 1 || wants_taps_first(conv);
+      const bool finds_weights = conv.operand != nn::Depthwise::Operand::weights ||
+                                 tiles.turns() == 1 || wants_taps_first(conv);
       if (conv.filters % pack_size != 0 || limits.input % tiles.input_run != 0 || !shares_evenly ||
           (pack_size > 1 && (conv.summed > 1 || !finds_weights))) {
         return;
@@ -163,7 +167,8 @@ DepthwiseTiles tile_depthwise(const nn::Depthwise& conv, DType dtype, VectorLimi
           std::gcd(std::gcd(step, x.inputs), x.turns() > 1 ? x.dilation : 0), limits.input));
     }
     double cost = instructions_for(conv, tiles, dtype, gpu);
-    if (forced[0] == pack_size && forced[1] == rows && forced[2] == columns && !loops_rows) cost = 0;  // TUNE
+    if (forced[0] == pack_size && forced[1] == rows && forced[2] == columns && !loops_rows)
+      cost = 0;  // TUNE
     if (cost >= least) return;
     least = cost;
     best = tiles;
