@@ -53,6 +53,16 @@ TEST(Definitions, SoftmaxAndNorms) {
   EXPECT_ERROR(nn::rms_norm(x, ones({4})), "rms_norm: the shape [4] does not broadcast to [5]");
 }
 
+TEST(Definitions, PoolsAndImageNorms) {
+  const Expr x = sample({2, 4, 4, 6});
+  expect_near(nn::max_pool2d(x, {2, 3}), max(reshape(x, {2, 4, 2, 2, 2, 3}), {3, 5}));
+  expect_near(nn::avg_pool2d(x, {1, 6}, {.stride = {2, 1}}),
+              mean(x(ellipsis, Slice{.step = 2}, Slice{}), -1, true));
+  expect_near(nn::group_norm(x, 2), reshape(nn::layer_norm(reshape(x, {4, -1})), x.shape()));
+  expect_near(nn::batch_norm(x, {}, {}, {}, {}, {.training = true, .channels_last = true}),
+              (x - mean(x, {0, 1, 2})) / sqrt(var(x, {0, 1, 2}) + 1e-5));
+}
+
 TEST(Definitions, CrossEntropy) {
   const Expr logits = sample({3, 5});
   const Expr target = asarray({4, -100, 0});

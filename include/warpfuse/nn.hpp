@@ -159,7 +159,7 @@ Expr rope(const Expr& x, const std::optional<Expr>& positions = std::nullopt,
 
 /// Of `input`, which is [batch, channels, pixels...], with or without the batch.
 struct MaxPoolOptions {
-  std::optional<PerAxis> stride = std::nullopt;  // by default, the kernel's size
+  PerAxis stride = PerAxis(Shape{});  // by default, the kernel's size
   PerAxis padding = 0;
   PerAxis dilation = 1;
   /// A last window may then reach past the end.
@@ -181,7 +181,7 @@ std::pair<Expr, Expr> max_pool3d_with_indices(const Expr& input, const PerAxis& 
                                               const MaxPoolOptions& options = {});
 
 struct AvgPoolOptions {
-  std::optional<PerAxis> stride = std::nullopt;
+  PerAxis stride = PerAxis(Shape{});
   PerAxis padding = 0;
   bool ceil_mode = false;
   bool count_include_pad = true;

@@ -118,11 +118,11 @@ T from_python(nb::handle object) {
     if (nb::len(object) != 2) fail("weights must be one array, or a pair of values and scales");
     return std::pair(to_expr(object[0]), to_expr(object[1]));
   } else if constexpr (std::same_as<T, nn::MaxPoolOptions>) {
-    return {from_python<std::optional<nn::PerAxis>>(object[0]), from_python<nn::PerAxis>(object[1]),
-            from_python<nn::PerAxis>(object[2]), from_python<bool>(object[3]),
-            from_python<bool>(object[4])};
+    return {from_python<std::optional<nn::PerAxis>>(object[0]).value_or(T().stride),
+            from_python<nn::PerAxis>(object[1]), from_python<nn::PerAxis>(object[2]),
+            from_python<bool>(object[3]), from_python<bool>(object[4])};
   } else if constexpr (std::same_as<T, nn::AvgPoolOptions>) {
-    return {from_python<std::optional<nn::PerAxis>>(object[0]),
+    return {from_python<std::optional<nn::PerAxis>>(object[0]).value_or(T().stride),
             from_python<nn::PerAxis>(object[1]),
             from_python<bool>(object[2]),
             from_python<bool>(object[3]),

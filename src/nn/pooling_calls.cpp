@@ -26,11 +26,10 @@ struct PoolCall {
     const auto setting = [&](std::string_view what, const PerAxis& given, int least) {
       return checked_setting(name, what, given.values, rank, axis, least);
     };
-    const bool has_stride = options.stride && !options.stride->values.empty();
     Slide w{length,
             0,
             setting("kernel size", size, 1),
-            setting("stride", has_stride ? *options.stride : size, 1),
+            setting("stride", options.stride.values.empty() ? size : options.stride, 1),
             setting("dilation", options.dilation, 1),
             setting("padding", options.padding, 0)};
     if (w.before > w.span() / 2)
