@@ -9,6 +9,7 @@
 #include "graph/node.hpp"
 #include "math/promotion.hpp"
 #include "support.hpp"
+#include "warpfuse/gradients.hpp"
 #include "warpfuse/math.hpp"
 
 namespace warpfuse::nn {

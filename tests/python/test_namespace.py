@@ -257,4 +257,9 @@ def test_every_cpp_function_has_a_public_name():
         "linear_cross_entropy_with_lse",
         "parallel_moe",
         "tensordot_axes",
+        "batch_norm_with_running",
+        *(f"max_pool{rank}d_with_indices" for rank in (1, 2, 3)),
+        # The PyTorch back end's.
+        *("pool_maxima", "pool_maxima_gradient", "pool_indices"),
+        *("pool_shares", "pool_means", "pool_means_gradient"),
     }
