@@ -1,4 +1,4 @@
-"""Typical convolutional layers in bfloat16, beside cuDNN."""
+"""Dense convolutional layers in bfloat16, beside cuDNN."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,23 +29,18 @@ class Layer:
     channels_last: bool
     work: Work = ""
     target: float | None = None
-    depthwise: bool = False
 
     @property
     def name(self) -> str:
-        kind = f"{self.taps}×{self.taps}{' depthwise' * self.depthwise} {self.work}".strip()
+        kind = f"{self.taps}×{self.taps} {self.work}".strip()
         shape = f"{self.images}×{self.channels}×{self.side}×{self.side}"
         return f"conv2d {kind}, {shape}, channels {'last' if self.channels_last else 'first'}"
-
-    @property
-    def groups(self) -> int:
-        return self.channels if self.depthwise else 1
 
     def inputs(self, settings: Settings) -> list[torch.Tensor]:
         """The input, the weight, and a bias or a cotangent, in the layer's memory format."""
         torch.manual_seed(0)
         image = Array([self.images, self.channels, self.side, self.side])
-        weight = Array([self.channels, self.channels // self.groups, self.taps, self.taps])
+        weight = Array([self.channels, self.channels, self.taps, self.taps])
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         x, w, g = (
             a.make(settings).contiguous(memory_format=layout) for a in (image, weight, image)
@@ -54,20 +49,19 @@ class Layer:
 
     def ours(self, x: Any, weight: Any, other: Any) -> Any:
         """It takes and gives PyTorch's shapes."""
-        groups = x.shape[1] // weight.shape[1]
-        conv = partial(wf.nn.conv2d, padding=self.taps // 2, groups=groups)
+        conv = partial(wf.nn.conv2d, padding=self.taps // 2)
         if "gradient" in self.work:
             return wf.vjp(conv, x, weight)[1](other)[self.work == "weight gradient"]
         return wf.nn.silu(conv(x, weight, other)) if self.work else conv(x, weight)
 
     def theirs(self, x: torch.Tensor, weight: torch.Tensor, other: torch.Tensor) -> Any:
-        groups, padding = x.shape[1] // weight.shape[1], [self.taps // 2] * 2
+        padding = [self.taps // 2] * 2
         if "gradient" in self.work:
             wanted = [self.work == "input gradient", self.work == "weight gradient", False]
             return torch.ops.aten.convolution_backward(
-                other, x, weight, None, [1, 1], padding, [1, 1], False, [0, 0], groups, wanted
+                other, x, weight, None, [1, 1], padding, [1, 1], False, [0, 0], 1, wanted
             )[wanted.index(True)]
-        conv = partial(functional.conv2d, x, weight, padding=padding, groups=groups)
+        conv = partial(functional.conv2d, x, weight, padding=padding)
         return functional.silu(conv(other)) if self.work else conv()
 
 
@@ -102,6 +96,5 @@ DENSE = [(256, 128, 28), (64, 512, 14)]
 LAYERS = [
     *(Layer(*shape, 3, True, work, target=0.9) for shape in DENSE for work in PASSES),
     *(Layer(*shape, 3, False, "with bias and SiLU", target=1.3) for shape in DENSE),
-    Layer(64, 256, 28, 3, channels_last=True, depthwise=True),
 ]
 ROWS = [Row(layer.name, partial(measure, layer)) for layer in LAYERS]

@@ -177,7 +177,7 @@ class BackwardPhases {
 /// If it is `transposed`, `x` is a cotangent of `conv`.
 Expr conv_with_gradients(const Convolution& conv, bool transposed, const Expr& x,
                          const Expr& weight, const std::optional<Expr>& bias) {
-  if (conv.depthwise || (transposed && conv.groups > 1 && conv.outputs == 1))
+  if (conv.groups > 1 && (conv.inputs == 1 || (transposed && conv.outputs == 1)))
     return conv.with_bias(depthwise_conv(conv, transposed, x, weight), bias);
   const auto back = [&](const Expr& cotangent) {
     return BackwardPhases(conv, cotangent, weight).interleaved();
@@ -279,7 +279,6 @@ struct ConvCall {
                      .inputs = weight[1],
                      .outputs = weight[0] / groups,
                      .channels_last = last,
-                     .depthwise = groups > 1 && weight[1] == 1,
                      .chunk_size = options.chunk_size};
     for (int axis = 0; axis < rank; ++axis)
       conv.slides.push_back(checked_slide(axis, x[(last ? 1 : 2) + axis], weight[2 + axis]));

@@ -46,7 +46,6 @@ struct StoredPatches : Convolution {
 
   /// A reshape after the bias would keep what follows out of the product.
   Expr forward(const Expr& x, const Expr& weight, const std::optional<Expr>& bias) const {
-    if (depthwise) return finished(sum_of_taps(x, weight), bias);
     if (is_pointwise()) return finished(pointwise(x, weight), bias);
     std::optional<Expr> y;
     for (const auto& [part, writes, reads] : chunks(x.dtype())) {
@@ -69,12 +68,6 @@ struct StoredPatches : Convolution {
       mirrored.slides[0].dilation *= -1;
       return flip(mirrored.weight_gradient(x, cotangent), -1);
     }
-    if (depthwise) {
-      const std::string kept = "goc" + turned, all = kept + 'n' + pixels();
-      const Expr terms =
-          widened(patches(x, image('c'), all)) * widened(spread(cotangent, image('o'), all));
-      return spread(sum(terms, last_axes()), kept, filters());
-    }
     const auto [axes, weights] = layout(turned);
     const std::string formula = fmt::format("{},{}->{}", image('o'), axes, weights);
     std::optional<Expr> total;
@@ -94,13 +87,6 @@ struct StoredPatches : Convolution {
 
   Expr finished(const Expr& y, const std::optional<Expr>& bias) const {
     return with_bias(reshape(y, result_shape()), bias);
-  }
-
-  /// One more than there are of pixels.
-  std::vector<int> last_axes() const {
-    std::vector<int> axes;
-    for (int axis = -rank() - 1; axis < 0; ++axis) axes.push_back(axis);
-    return axes;
   }
 
   static AxisMap places(std::string_view from, std::string_view to) {
@@ -156,16 +142,6 @@ struct StoredPatches : Convolution {
     const Expr a = stored_patches(x, axes), b = spread(weight, filters(), weights);
     return channels_last ? einsum(fmt::format("{},{}->{}", axes, weights, image('o')), {a, b})
                          : einsum(fmt::format("{},{}->{}", weights, axes, image('o')), {b, a});
-  }
-
-  Expr sum_of_taps(const Expr& x, const Expr& weight) const {
-    const std::string all = image('o') + 'c' + taps(), last = 'c' + taps() + "go";
-    // Neighbouring channels then find their weights side by side.
-    const Expr factors = channels_last
-                             ? spread(materialized(spread(weight, filters(), last)), last, all)
-                             : spread(weight, filters(), all);
-    const Expr terms = widened(patches(x, image('c'), all)) * widened(factors);
-    return converted(sum(terms, last_axes()), x.dtype());
   }
 
   /// The input is its own patches: one matrix with channels last, and else one for each image.

@@ -79,7 +79,7 @@ bool folds_taps(const Convolution& conv) {
 }
 
 bool suits_implicit_product(const Convolution& conv) {
-  if (conv.depthwise || conv.is_pointwise()) return false;
+  if (conv.is_pointwise()) return false;
   const bool folds = folds_taps(conv);
   for (int axis = 0; axis < conv.rank() - (folds ? 1 : 0); ++axis) {
     if (!fits_tensor_map(conv.slides[axis], conv.rank())) return false;

@@ -19,8 +19,6 @@ struct Convolution {
   std::int64_t images = 0, groups = 1, inputs = 0, outputs = 0;
   std::vector<Slide> slides;
   bool channels_last = false;
-  /// Each sum is then too short for a product, and is a reduction whose patches are never stored.
-  bool depthwise = false;
   std::optional<std::int64_t> chunk_size;
   /// The weight holds its taps in reverse order, as on the way back to an input.
   bool flipped = false;
