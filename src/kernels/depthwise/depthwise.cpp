@@ -210,7 +210,6 @@ Step depthwise_step(const Task& task) {
   arguments.number("threads", call.index, threads);
   print_output_point(source, call);
   source.print_pass(0, "", ", const auto* sums");
-  source.resident_blocks = atoi(environment("K_RES").c_str());  // TUNE
   KernelCall kernel = source.finish("depthwise", "run_depthwise", DepthwiseTiles::threads);
   kernel.launch = {ceil_div(threads, DepthwiseTiles::threads), DepthwiseTiles::threads};
 
@@ -241,8 +240,7 @@ Step filter_sums_step(const Task& task) {
   arguments.number("slots", call.index, threads / tiles.lanes);
   arguments.number("parts", call.index, node.shape[0]);
   KernelCall kernel =
-      kernel_call("filter_sums", "run_filter_sums", threads, atoi(environment("K_RES").c_str()),
-                  constants, arguments);  // TUNE
+      kernel_call("filter_sums", "run_filter_sums", threads, 0, constants, arguments);
   const std::int64_t totals =
       tiles.unrolled() * tiles.channels * (call.conv.channels_last ? threads : threads / 32);
   kernel.launch = {node.shape[0] * tiles.chunks * tiles.turns(), threads, 1,

@@ -135,9 +135,6 @@ DepthwiseTiles tile_depthwise(const nn::Depthwise& conv, DType dtype, VectorLimi
   DepthwiseTiles best = plain;
   for (TiledAxis& axis : best.axes) axis.looped = true;
   double least = std::numeric_limits<double>::infinity();
-  int forced[4] = {};  // TUNE
-  sscanf(environment("K_TILE").c_str(), "%d,%d,%d,%d", forced, forced + 1, forced + 2,
-         forced + 3);  // TUNE
 
   const auto consider = [&](int pack_size, int rows, int columns, bool loops_rows) {
     DepthwiseTiles tiles = plain;
@@ -166,9 +163,7 @@ DepthwiseTiles tile_depthwise(const nn::Depthwise& conv, DType dtype, VectorLimi
       tiles.input_run = static_cast<int>(std::gcd(
           std::gcd(std::gcd(step, x.inputs), x.turns() > 1 ? x.dilation : 0), limits.input));
     }
-    double cost = instructions_for(conv, tiles, dtype, gpu);
-    if (forced[0] == pack_size && forced[1] == rows && forced[2] == columns && !loops_rows)
-      cost = 0;  // TUNE
+    const double cost = instructions_for(conv, tiles, dtype, gpu);
     if (cost >= least) return;
     least = cost;
     best = tiles;
@@ -181,7 +176,6 @@ DepthwiseTiles tile_depthwise(const nn::Depthwise& conv, DType dtype, VectorLimi
     }
   }
   best.lanes = lanes_for(conv, best, dtype);
-  if (forced[3]) best.lanes = forced[3];  // TUNE
   best.chunks = conv.filters / conv.summed / best.channels / best.lanes;
   return best;
 }
