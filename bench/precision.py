@@ -56,6 +56,19 @@ def float8_weights(m: int, n: int, k: int, settings: Settings) -> Race:
     return Race(2 * x.numel() * len(w), ours, lambda: x @ w.T)
 
 
+def int4_weights(m: int, n: int, k: int, settings: Settings, beside_copy: bool = False) -> Race:
+    x, w = normal(settings, bfloat16, [m, k], [n, k])
+    packed, scales = wf.quantize(w, "int4", (1, 128))
+    linear = wf.jit(lambda x, w, s: wf.scaled_matmul(x, None, w.mT, s.mT, b_format="int4"))
+    ours = partial(linear, x, packed, scales)
+    check_close("y", ours(), x.double() @ wf.dequantize(packed, scales, format="int4").double().T)
+    half = packed.new_empty(sum(array.nbytes for array in (x, packed, scales, ours())) // 2)
+    peer = (
+        partial(torch.empty_like(half).copy_, half) if beside_copy else partial(wf.matmul, x, w.T)
+    )
+    return Race(2 * x.numel() * len(w), ours, peer)
+
+
 def grouped(experts: int, m: int, n: int, k: int, settings: Settings) -> Race:
     x, w = normal(settings, bfloat16, [m, k], [experts, n, k])
     chosen = torch.multinomial(torch.randn(len(w)).mul(0.5).exp(), len(x), replacement=True)
@@ -121,6 +134,12 @@ ROWS = [
     speed("grouped, 128 experts, 65536×1536×2048", partial(grouped, 128, 65536, 1536, 2048), 1.05),
     speed("float32, 8192×8192×8192", partial(wide, float32, 8192), 2),
     speed("float64, 8192×8192×8192", partial(wide, float64, 8192), 1.25),
+    speed(
+        "int4 weights, 16×28672×4096, beside a copy",
+        partial(int4_weights, 16, 28672, 4096, beside_copy=True),
+        0.65,
+    ),
+    speed("int4 weights, 4096×28672×4096", partial(int4_weights, 4096, 28672, 4096), 0.9),
     speed("FP8, 4096×7168×2048", partial(float8, 4096, 7168, 2048)),
     speed("FP8, 16×28672×4096", partial(float8, 16, 28672, 4096)),
     speed("FP8 weights, 16×28672×4096", partial(float8_weights, 16, 28672, 4096)),

@@ -244,7 +244,12 @@ void bind_operations(nb::module_& module) {
   BIND(cumulative_sum), BIND(cumulative_prod), BIND(sort), BIND(argsort);
   BIND(top_k), BIND(compress);
   BIND(vecdot), BIND(einsum);
-  BIND(quantize), BIND(dequantize), BIND(scaled_matmul), BIND(grouped_matmul);
+  using Quantized = std::pair<Expr, Expr>;
+  using Block = const std::optional<Shape>&;
+  def("quantize", static_cast<Quantized (*)(const Expr&, DType, Block, bool)>(quantize));
+  def("quantize_packed",
+      static_cast<Quantized (*)(const Expr&, std::string_view, Block, bool)>(quantize));
+  BIND(dequantize), BIND(scaled_matmul), BIND(grouped_matmul);
   using namespace nn;
   BIND(relu), BIND(sigmoid), BIND(silu), BIND(gelu), BIND(softplus);
   BIND(softmax), BIND(log_softmax), BIND(logsumexp), BIND(rms_norm), BIND(layer_norm);

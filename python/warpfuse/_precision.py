@@ -1,4 +1,4 @@
-"""Arrays of 8-bit values with scales, and scaled and grouped products."""
+"""Arrays of 8- and 4-bit values with scales, and scaled and grouped products."""
 
 from collections.abc import Sequence
 
@@ -14,24 +14,40 @@ def quantize(
     """Values of an FP8 type or int8, and a float32 scale for each block: x ≈ values × scales.
 
     `block` gives the last axes' lengths, each a power of two or -1 for the whole axis; earlier axes
-    have 1. With none, all of `x` is one block.
+    have 1. With none, all of `x` is one block. In the formats "int4" and "float4_e2m1", two values
+    share a uint8 along the last axis, the first in its low half.
     """
-    values, scales = ops.quantize(x, dtype, block, power_of_two)
+    is_format = isinstance(dtype, str) and dtype not in DType.__members__
+    values, scales = (ops.quantize_packed if is_format else ops.quantize)(
+        x, dtype, block, power_of_two
+    )
     return values, scales
 
 
 @operation
-def dequantize(values: Array, scales: Array, dtype: DTypeLike = DType.float32) -> Array:
-    """values × scales. The blocks follow from the two shapes."""
-    return ops.dequantize(values, scales, dtype)
+def dequantize(
+    values: Array, scales: Array, dtype: DTypeLike = DType.float32, *, format: str | None = None
+) -> Array:
+    """values × scales. The blocks follow from the two shapes. Packed values need their `format`."""
+    return ops.dequantize(values, scales, dtype, format)
 
 
 @operation
 def scaled_matmul(
-    a: Array, a_scales: Array, b: Array, b_scales: Array, dtype: DTypeLike = DType.bfloat16
+    a: Array,
+    a_scales: Array,
+    b: Array,
+    b_scales: Array,
+    dtype: DTypeLike = DType.bfloat16,
+    *,
+    a_format: str | None = None,
+    b_format: str | None = None,
 ) -> Array:
-    """The product of two dequantised matrices. An operand whose scales are None counts as it is."""
-    return ops.scaled_matmul(a, a_scales, b, b_scales, dtype)
+    """The product of two dequantised matrices. An operand whose scales are None counts as it is.
+
+    One with a format, as in `quantize`, is packed along k.
+    """
+    return ops.scaled_matmul(a, a_scales, b, b_scales, dtype, a_format, b_format)
 
 
 @operation

@@ -196,7 +196,7 @@ struct Body {
   };
   std::vector<Axis> axes;
   std::vector<Value> values;     // operands first
-  std::vector<ValueId> results;  // of attention's rules, which store nothing
+  std::vector<ValueId> results;  // of spliced math, which stores nothing
   /// Stores that are summed down the columns, into one row of their array for each team.
   std::vector<ValueId> column_sums;
   std::vector<Window> windows;
@@ -272,7 +272,7 @@ void note_accesses(const Body& body, Step& step);
 /// Drops what no store needs, orders the axes as the main access lies in memory, merges those that
 /// every index walks as one, and tags each value.
 void arrange(Body& body);
-/// The same for attention's rules, whose four axes stay as they are.
+/// The same for spliced math, such as attention's rules. Its axes stay as they are.
 void arrange_rules(Body& body);
 /// The same for a stencil, whose axes stay as they are.
 void arrange_stencil(Body& body);

@@ -151,13 +151,15 @@ void Source::print_row(std::vector<ValueId> values) {
 void Source::print_pass(int pass, std::string_view load_parameters,
                         std::string_view apply_parameters) {
   const std::vector<ValueId> results = body.results_of(pass);
+  std::vector<ValueId> targets = body.operands_of(results);
+  std::ranges::copy(body.results, std::back_inserter(targets));
   Code load(*this, pass);
   Code apply(*this, pass);
   std::string members;
   std::vector<std::string> names;
   // One pass leaves staged arithmetic on chip, and the later ones read it.
   std::vector<ValueId> to_keep;
-  const std::vector<ValueId> needed = body.needed_for(body.operands_of(results), [&](ValueId id) {
+  const std::vector<ValueId> needed = body.needed_for(targets, [&](ValueId id) {
     return body.per_row(id) || (staging.kept_in.contains(id) && staging.kept_in.at(id) < pass);
   });
   for (int count = 0; const auto& [id, first_pass] : staging.kept_in) {
@@ -170,7 +172,7 @@ void Source::print_pass(int pass, std::string_view load_parameters,
     members += fmt::format("    {}{} v{};\n", known ? "Pack" : "KeptValue", type, id);
     known ? apply.know(id, fmt::format("in.v{}", id)) : to_keep.push_back(id);
   }
-  const std::vector<ValueId> loaded = apply.first_loads(body.operands_of(results));
+  const std::vector<ValueId> loaded = apply.first_loads(targets);
   load.load_for(loaded, true);
   for (const ValueId id : loaded) {
     names.push_back(fmt::format("v{}", id));
@@ -178,13 +180,17 @@ void Source::print_pass(int pass, std::string_view load_parameters,
     apply.know(id, fmt::format("in.v{}", id));
   }
   load.line(fmt::format("return {{{}}};", fmt::join(names, ", ")));
-  apply.load_for(body.operands_of(results));
+  apply.load_for(targets);
   for (const ValueId id : to_keep) apply.keep(id);
   for (const ValueId id : results) {
     const Value& result = body.values[id];
     result.is<value::Store>()     ? apply.store(id)
     : result.is<value::Advance>() ? apply.assign("next", result.operands[0], result.operands[1])
                                   : apply.accumulate(id);
+  }
+  for (int i = 0; const ValueId id : body.results) {
+    apply.element_line(
+        fmt::format("results[element * {} + {}] = {};", body.results.size(), i++, apply.use(id)));
   }
 
   declare(fmt::format("\n  struct Loaded{} {{\n{}  }};\n", pass, members));

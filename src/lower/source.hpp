@@ -72,6 +72,7 @@ class Source {
 
   /// One pass over the points: `load` starts every load that the pass needs and returns them in a
   /// `Loaded<pass>`, and `apply` does the arithmetic. Each takes more parameters as given.
+  /// The body's `results` go to a parameter of that name, side by side for each element.
   void print_pass(int pass, std::string_view load_parameters, std::string_view apply_parameters);
 
   /// How a value is held in a variable: one for all elements, packed, or unpacked.

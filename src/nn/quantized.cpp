@@ -9,6 +9,7 @@
 #include "math/internal_math.hpp"
 #include "math/products.hpp"
 #include "math/promotion.hpp"
+#include "nn/nibbles.hpp"
 #include "support.hpp"
 #include "warpfuse/precision.hpp"
 
@@ -55,6 +56,22 @@ Expr checked_scales(std::string_view operation, const Expr& values, const Expr& 
   return widened(scales);
 }
 
+Expr unpacked(std::string_view operation, const Expr& values, PackedFormat format) {
+  return format ? NibbleFormat::named(operation, *format).unpacked(operation, values) : values;
+}
+
+/// `x` over its blocks' scales, which bring it within `limit`; and those scales.
+std::pair<Expr, Expr> scaled_within(const Expr& x, double limit, const std::optional<Shape>& block,
+                                    bool power_of_two) {
+  const Blocks blocks(x.shape(), checked_block(x.shape(), block));
+  // Rounding has no slope. Passing one through would underflow wherever it is held in FP8.
+  const Expr wide = stop_gradient(fixed(converted(x, float32)));
+  const Expr peak = max(abs(blocks.split(wide)), blocks.within);
+  Expr scales = maximum(peak / limit, finfo(float32).smallest_normal);
+  if (power_of_two) scales = astype(power_of_two_from(scales), float32);
+  return {wide / blocks.spread(scales), scales};
+}
+
 Factor checked_factor(std::string_view operation, const Expr& values,
                       const std::optional<Expr>& scales) {
   require_rank(operation, values, 2);
@@ -88,21 +105,25 @@ Expr take_row_scales(Factor& x) {
 std::pair<Expr, Expr> quantize(const Expr& x, DType dtype, const std::optional<Shape>& block,
                                bool power_of_two) {
   if (!is_float(x.dtype()) || (dtype != int8 && dtype != float8_e4m3fn && dtype != float8_e5m2)) {
-    fail("quantize: it turns floats into an FP8 type or int8, not {} into {}", name(x.dtype()),
-         name(dtype));
+    fail(
+        "quantize: it turns floats into an FP8 type, int8, 'int4' or 'float4_e2m1', not {} into {}",
+        name(x.dtype()), name(dtype));
   }
-  const Blocks blocks(x.shape(), checked_block(x.shape(), block));
-  // Rounding has no slope. Passing one through would underflow wherever it is held in FP8.
-  const Expr wide = stop_gradient(fixed(converted(x, float32)));
-  const Expr peak = max(abs(blocks.split(wide)), blocks.within);
-  const double limit = dtype == int8 ? 127 : finfo(dtype).max;
-  Expr scales = maximum(peak / limit, finfo(float32).smallest_normal);
-  if (power_of_two) scales = astype(power_of_two_from(scales), float32);
-  const Expr scaled = wide / blocks.spread(scales);
+  const auto [scaled, scales] =
+      scaled_within(x, dtype == int8 ? 127 : finfo(dtype).max, block, power_of_two);
   return {astype(dtype == int8 ? round(scaled) : scaled, dtype), scales};
 }
 
-Expr dequantize(const Expr& values, const Expr& scales, DType dtype) {
+std::pair<Expr, Expr> quantize(const Expr& x, std::string_view format,
+                               const std::optional<Shape>& block, bool power_of_two) {
+  const NibbleFormat& nibbles = NibbleFormat::named("quantize", format);
+  if (!is_float(x.dtype())) fail("quantize: it takes floats, not {}", name(x.dtype()));
+  const auto [scaled, scales] = scaled_within(x, nibbles.largest, block, power_of_two);
+  return {nibbles.packed("quantize", scaled), scales};
+}
+
+Expr dequantize(const Expr& given, const Expr& scales, DType dtype, PackedFormat format) {
+  const Expr values = unpacked("dequantize", given, format);
   if (!is_float(dtype)) fail("dequantize: the result must be of floats, not {}", name(dtype));
   const Expr scale = spread_scales(checked_scales("dequantize", values, scales), values.shape());
   const Expr product = widened(values) * scale;
@@ -113,14 +134,25 @@ Expr dequantize(const Expr& values, const Expr& scales, DType dtype) {
 }
 
 Expr scaled_matmul(const Expr& a, const std::optional<Expr>& a_scales, const Expr& b,
-                   const std::optional<Expr>& b_scales, DType dtype) {
-  const DType working = working_type("scaled_matmul", a, b, dtype);
-  Factor left = checked_factor("scaled_matmul", a, a_scales);
-  Factor right = checked_factor("scaled_matmul", b, b_scales).mT();
-  check_product(fmt::format("scaled_matmul of {} by {}", a.shape(), b.shape()), a, b);
+                   const std::optional<Expr>& b_scales, DType dtype, PackedFormat a_format,
+                   PackedFormat b_format) {
+  constexpr std::string_view operation = "scaled_matmul";
+  const bool is_packed = a_format || b_format;
+  DType working = working_type(operation, a, b, dtype);
+  if (is_packed && itemsize(dtype) <= 2 && (a_format ? b : a).dtype() == float16) working = float16;
+  require_rank(operation, b, 2);
+  Factor left = checked_factor(operation, unpacked(operation, a, a_format), a_scales);
+  Factor right =
+      checked_factor(operation, unpacked(operation, b.mT(), b_format).mT(), b_scales).mT();
+  const bool lacks_format = !is_packed && is_among(uint8, {a.dtype(), b.dtype()});
+  check_product(fmt::format("{} of {} by {}{}", operation, a.shape(), b.shape(),
+                            lacks_format ? ", with no format of packed values" : ""),
+                left.values, right.values.mT());
   const Expr of_rows = take_row_scales(left), of_columns = take_row_scales(right);
   const Expr later = of_rows * (of_columns.ndim() > 0 ? of_columns.mT() : of_columns);
-  return converted(widened(Product{{}, working, left, right.mT()}.result()) * later, dtype);
+  if (is_packed) left = {left.dequantized(working)}, right = {right.dequantized(working)};
+  const Expr sums = Product{{}, working, left, right.mT()}.result();
+  return converted(is_packed && later.ndim() == 0 ? sums : widened(sums) * later, dtype);
 }
 
 Expr grouped_matmul(const Expr& x, const Expr& weights, const Expr& ends,

@@ -343,7 +343,8 @@ std::optional<MatmulCall> as_library_call(const Task& task) {
 
 std::vector<Choice> matmul_choices(const Task& task) {
   const auto& kernels = task.group.kernels;
-  if (kernels.empty() || config_of<MatmulConfig>(*kernels[0]) == nullptr) return {};
+  if (kernels.empty()) return {};
+  if (config_of<MatmulConfig>(*kernels[0]) == nullptr) return skinny_choices(task);
   std::vector<Choice> choices;
   if (const std::optional<MatmulCall> call = as_library_call(task)) {
     const auto steps = [&task, call, gate = operand_at(*kernels[0], "control")] {

@@ -24,12 +24,14 @@ bool is_summed_sooner(const Node& product) {
          memory_clocks(rereads * itemsize(compute_type(product.dtype))) < host_wait_clocks;
 }
 
-Expr restated(const Expr& traced, const Signature& signature, const Gpu& gpu) {
+Expr restated(const Expr& traced, bool has_epilogue, const Signature& signature, const Gpu& gpu) {
   Expr kernel = as_kernel(traced, gpu);
   if (!traced.node()->is<kind::Matmul>()) return kernel;
   Product product = Product::of(*traced.node());
+  if (const auto skinny = with_prologue(product, has_epilogue, signature, gpu)) return *skinny;
   if (!has_matmul_kernel(*kernel.node())) {
-    if (product.is_quantized()) return restated(product.dequantized().result(), signature, gpu);
+    if (product.is_quantized())
+      return restated(product.dequantized().result(), has_epilogue, signature, gpu);
     if (product.control) return as_batch(product, gpu);
     const bool sums = gpu.avoids_libraries && is_summed_sooner(*traced.node());
     return emulated(product, signature, gpu).value_or(sums ? Expr(as_sum(*traced.node())) : kernel);
@@ -55,9 +57,15 @@ Nodes expand_matmuls(const Nodes& traced, const Signature& signature, const Gpu&
                                         Product::of(*node).is_quantized());
   });
   if (renumbers) order = running_order(outputs);
-  return transform(outputs, order, [&](const Node&, const NodePtr& node) {
+  NodeSet read_by_math;
+  for (const NodePtr& node : order) {
+    if (!node->is<kind::Map, kind::Reduce>()) continue;
+    for (const NodePtr& operand : node->operands) read_by_math.insert(view_source(operand.get()));
+  }
+  return transform(outputs, order, [&](const Node& old, const NodePtr& node) {
     if (renumbers && node->is<kind::Materialize>()) return materialized(node->operands[0]);
-    return node->is<kind::Matmul>() ? restated(Expr(node), signature, gpu).node() : node;
+    if (!node->is<kind::Matmul>()) return node;
+    return restated(Expr(node), read_by_math.contains(&old), signature, gpu).node();
   });
 }
 

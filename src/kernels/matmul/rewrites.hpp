@@ -23,6 +23,13 @@ std::string_view epilogue_refusal(const Group& group, const Joiner& root, const 
 bool can_pair(const Group& group, const Node& product, const Broadcast& space,
               const std::function<Buffer(const Node*)>& planned);
 
+/// The product as a Kernel that computes an operand on the way in, where that is predicted to gain.
+/// With an epilogue to follow, it leaves its sums unrounded.
+std::optional<Expr> with_prologue(const Product& product, bool has_epilogue,
+                                  const Signature& signature, const Gpu& gpu);
+/// None unless such a Kernel leads the group.
+std::vector<Choice> skinny_choices(const Task& task);
+
 /// None if the product is to be native, whatever its operands hold.
 std::optional<Expr> emulated(const Product& product, const Signature& signature, const Gpu& gpu);
 
