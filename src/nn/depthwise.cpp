@@ -51,7 +51,7 @@ Nodes define_depthwise(const Node& node) {
   if (conv.operand == Depthwise::Operand::offsets)
     return {pool_maxima_gradient(x, other, conv.pool()).node()};
   if (conv.operand == Depthwise::Operand::none)
-    return {converted(pool_means_gradient(x, conv.pool(), 1), x.dtype()).node()};
+    return {converted(pool_means_gradient(x, conv.pool(), conv.share), x.dtype()).node()};
   if (conv.for_weights()) {
     std::vector<int> others(x.ndim());
     std::iota(others.begin(), others.end(), 0);
@@ -133,11 +133,13 @@ Expr depthwise_conv(const Convolution& conv, bool transposed, const Expr& x, con
   return with_rule({{depthwise_result(own, x, filters)}, {x, filters}}, {x, filters}, backward)[0];
 }
 
-Expr spread_over_windows(const Pool& pool, const Expr& values, const std::optional<Expr>& offsets) {
+Expr spread_over_windows(const Pool& pool, const Expr& values, const std::optional<Expr>& offsets,
+                         double share) {
   Depthwise conv{.slides = pool.slides,
                  .images = values.shape()[0],
                  .channels_last = pool.trailing > 0,
-                 .operand = offsets ? Depthwise::Operand::offsets : Depthwise::Operand::none};
+                 .operand = offsets ? Depthwise::Operand::offsets : Depthwise::Operand::none,
+                 .share = share};
   conv.filters = values.shape()[conv.channel_axis()];
   return depthwise_result(adjoint_of(conv), values, offsets);
 }

@@ -13,9 +13,10 @@ Expr depthwise_conv(const Convolution& conv, bool transposed, const Expr& x, con
 /// With a longer stride, the kernels take a transposed convolution's taps one at a time.
 constexpr std::int64_t max_unrolled_stride = 4;
 
-/// Adds each value of a batch of pooled images to the elements of its window: to all of them, or to
-/// the one at its offset.
-Expr spread_over_windows(const Pool& pool, const Expr& values, const std::optional<Expr>& offsets);
+/// Adds each value of a batch of pooled images to the elements of its window: to the one at its
+/// offset, or else a share of it to all of them.
+Expr spread_over_windows(const Pool& pool, const Expr& values, const std::optional<Expr>& offsets,
+                         double share);
 
 /// The settings of those Composite nodes, whose first operand is the input.
 struct Depthwise {
@@ -35,6 +36,8 @@ struct Depthwise {
   std::int64_t multiplier = 1, summed = 1;
   bool channels_last = false, transposed = false;
   Operand operand = Operand::weights;
+  /// Every tap's weight, with no second operand. A sum that was scaled later might overflow first.
+  double share = 1;
   bool operator==(const Depthwise&) const = default;
 
   bool for_weights() const { return operand == Operand::cotangent; }

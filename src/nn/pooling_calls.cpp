@@ -71,12 +71,12 @@ bool spreads_faster(const Pool& pool, const Expr& x) {
          std::ranges::all_of(pool.slides, is_short);
 }
 
-Expr spread_with_any_batch(const Pool& pool, const Expr& values,
-                           const std::optional<Expr>& offsets) {
+Expr spread_with_any_batch(const Pool& pool, const Expr& values, const std::optional<Expr>& offsets,
+                           double share = 1) {
   if (values.ndim() == std::ssize(pool.slides) + 2)
-    return spread_over_windows(pool, values, offsets);
+    return spread_over_windows(pool, values, offsets, share);
   const auto batched = offsets ? std::optional(expand_dims(*offsets, 0)) : std::nullopt;
-  return squeeze(spread_over_windows(pool, expand_dims(values, 0), batched), 0);
+  return squeeze(spread_over_windows(pool, expand_dims(values, 0), batched, share), 0);
 }
 
 std::pair<Expr, Expr> max_pool_of_rank(int rank, const Expr& x, const PerAxis& size,
@@ -108,8 +108,8 @@ Expr avg_pool_of_rank(int rank, const Expr& x, const PerAxis& size, const AvgPoo
   const Expr shares = pool_shares(pool, options.count_include_pad, options.divisor_override);
   const auto backward = [&](const Exprs&, const Exprs& cotangents) {
     const Expr flow = converted(cotangents[0], x.dtype());
-    if (spreads_faster(pool, x) && shares.ndim() == 0)
-      return Exprs{spread_with_any_batch(pool, flow, std::nullopt) * shares};
+    if (const auto share = known_double(shares); share && spreads_faster(pool, x))
+      return Exprs{spread_with_any_batch(pool, flow, std::nullopt, *share)};
     // Shares that vary take a pass of their own, which is worth it if the cotangent is small.
     if (spreads_faster(pool, x) && 2 * flow.size() < x.size())
       return Exprs{spread_with_any_batch(pool, widened(flow) * shares, std::nullopt)};

@@ -269,3 +269,16 @@ X, ONES = torch.ones(2, 4, 5, 5), torch.ones(4)
 def test_bad_arguments_are_named(name, arguments, message):
     with pytest.raises(wf.Error, match=f"{name}.*{message}"):
         getattr(wf.nn, name)(*arguments)
+
+
+@on(*KERNELS)
+def test_the_gradient_of_a_mean_is_scaled_before_it_is_stored(device):
+    """The sum of nine of these cotangents is past the largest float16."""
+
+    @wf.jit
+    def by_channel(x, cotangent):
+        _, pull_back = wf.vjp(lambda x: wf.nn.avg_pool2d(x, 3, 1, 1), x)
+        return wf.max(pull_back(cotangent)[0], (2, 3))
+
+    x = torch.full((1, 8, 16, 16), 3e4, dtype=torch.float16, device=device)
+    assert torch.equal(by_channel(x, x), x[..., 0, 0])

@@ -205,6 +205,8 @@ Step depthwise_step(const Task& task) {
   if (const NodePtr weights = operand_at(call.node, "weights"))
     describe_weights(source, call, task.viewed(weights));
   if (offsets) describe_offsets(arguments, call, *offsets);
+  if (call.conv.operand == nn::Depthwise::Operand::none)
+    arguments.number("share", compute_type(call.dtype), call.conv.share);
   arguments.number("turns", call.index, tiles.turns());
   const std::int64_t threads = tiles.count() * tiles.lanes * tiles.chunks;
   arguments.number("threads", call.index, threads);

@@ -68,7 +68,7 @@ WF_DEVICE auto load_terms(const Body& body, const TileCorner<typename Body::Inde
       return offsets[term] == own ? sum + input : sum;
     };
   } else {
-    return [](const Term&, Sum input, Sum sum) { return sum + input; };
+    return [&body](const Term&, Sum input, Sum sum) { return fma(input, body.share, sum); };
   }
 }
 
