@@ -31,7 +31,8 @@ struct Origin {
 
 /// One launch of a plan.
 struct StepReport {
-  std::string family;  // "map", "reduce", "recurrence", "matmul", "attention" or "library"
+  /// "map", "reduce", "recurrence", "matmul", "depthwise", "attention" or "library".
+  std::string family;
   std::vector<std::string> operations;  // what was fused
   std::string reason;                   // why the group ended
   std::int64_t bytes = 0;               // read and written in global memory

@@ -2,12 +2,12 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <limits>
 #include <map>
 #include <numeric>
 
 #include "gradient/custom.hpp"
 #include "graph/views.hpp"
+#include "math/checks.hpp"
 #include "math/internal_math.hpp"
 #include "math/promotion.hpp"
 #include "nn/convolution.hpp"
@@ -209,17 +209,7 @@ struct ConvCall {
   }
 
   std::int64_t setting(std::string_view what, const PerAxis& given, int axis, int least) const {
-    Shape each = given.values;
-    if (each.size() == 1) each.resize(rank, each[0]);
-    if (std::ssize(each) != rank) {
-      fail("{}: the {} must be one integer{}, not {}", name(), what,
-           std::array{"", " or two", " or three"}[rank - 1], each);
-    }
-    if (each[axis] < least || each[axis] > std::numeric_limits<int>::max()) {
-      fail("{}: the {} ({}) must be from {} to 2^31 - 1", name(), what, fmt::join(each, ", "),
-           least);
-    }
-    return each[axis];
+    return checked_setting(name(), what, given.values, rank, axis, least);
   }
 
   /// `length` is the input's, along that axis of pixels.

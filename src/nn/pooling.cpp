@@ -8,6 +8,7 @@
 
 #include "graph/node.hpp"
 #include "math/promotion.hpp"
+#include "nn/convolution.hpp"
 #include "support.hpp"
 #include "warpfuse/gradients.hpp"
 #include "warpfuse/math.hpp"
@@ -133,11 +134,7 @@ class PoolWindows : public Pool {
 
   /// Large windows: each axis of pixels becomes one of windows, and one of their taps.
   Expr split(const Expr& x, const Expr& fill) const {
-    if (!are_tiles()) {
-      return gathered(x, fill, each([](const Slide& w) {
-                        return expand_dims(starts_of(w), 1) + arange(w.taps) * w.dilation;
-                      }));
-    }
+    if (!are_tiles()) return gathered(x, fill, each(sources_of));
     const auto whole = [](const Slide& w) { return Index(Slice{0, w.outputs * w.taps}); };
     return reshaped(pixels_at(x, each(whole)).get(),
                     interleaved(each(&Slide::outputs), each(&Slide::taps)), rank());

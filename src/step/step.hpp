@@ -237,7 +237,8 @@ struct Read {
 };
 
 struct Step {
-  std::string family;  // "map", "reduce", "recurrence", "matmul", "attention" or "library"
+  /// "map", "reduce", "recurrence", "matmul", "depthwise", "attention" or "library".
+  std::string family;
   std::vector<std::string> operations;  // what was fused
   std::string reason;                   // why the group ended
   std::int64_t bytes = 0;               // read and written in global memory
