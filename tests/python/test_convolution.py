@@ -463,3 +463,13 @@ def test_bad_arguments_of_a_transpose_are_named(change, message):
     arguments = {"input": torch.ones(2, 4, 5), "weight": torch.ones(4, 6, 3)} | change
     with pytest.raises(wf.Error, match=f"conv_transpose1d: .*{message}"):
         wf.nn.conv_transpose1d(**arguments)
+
+
+def test_unlike_statistics_of_a_stored_result_compile():
+    def layer(x, weight):
+        y = wf.nn.conv2d(x, weight, stride=2, channels_last=True)
+        return y, wf.var(y, (0, 1, 2)), wf.max(y, (0, 1, 2))
+
+    specs = (wf.spec(shape, wf.float16) for shape in [(8, 7, 7, 96), (192, 96, 2, 2)])
+    _, product, *_ = wf.jit(layer).explain(*specs, target="h200").steps
+    assert product.family == "matmul" and "max" in product.operations

@@ -120,7 +120,7 @@ struct Strip {
   const Body& body;
   TilePlace corner;
   typename Body::Row rows[group];
-  typename Body::Totals0 totals[group];
+  typename Body::Totals0 totals[group] = {};  // without the braces, NVRTC aborts on some mixed ones
   Realigner realigners[group];
 
   /// Where the thread's nth pack starts in a subtile.
