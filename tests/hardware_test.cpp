@@ -480,6 +480,7 @@ TEST_P(Hardware, BitsOfWords) {
   expect_true({"bit_cast<unsigned>(opaque(-1.0F)) == 0xbf800000",
                "bit_cast<double>(opaque(0x4008000000000000LL)) == 3",
                "multiply_high(opaque(~0U), ~0U) == ~1U", "multiply_high(opaque(~0ULL), 5ULL) == 4",
+               "(mask_and_flip<0xfc, 0xa0a>(opaque(0xcccU))) == 0xac6",
                "shift_pair_left(opaque(0x12345678U), 0xabcdef01U, 16) == 0xef011234",
                "shift_pair_left(opaque(0x12345678U), 0xabcdef01U, 0) == 0xabcdef01"});
 }

@@ -39,10 +39,10 @@ Expr scaled_matmul(const Expr& a, const std::optional<Expr>& a_scales, const Exp
 
 /// Rows `ends[g - 1]` to `ends[g]` of `x`, [m, k], times `weights[g]`, [k, n]. Rows after the last
 /// group give zeros. With scales or an 8-bit operand it is a scaled product, and bfloat16 unless
-/// told.
+/// told. Weights with a format are packed along k.
 Expr grouped_matmul(const Expr& x, const Expr& weights, const Expr& ends,
                     const std::optional<Expr>& x_scales = std::nullopt,
                     const std::optional<Expr>& weight_scales = std::nullopt,
-                    std::optional<DType> dtype = std::nullopt);
+                    std::optional<DType> dtype = std::nullopt, PackedFormat weight_format = {});
 
 }  // namespace warpfuse

@@ -58,9 +58,12 @@ def grouped_matmul(
     x_scales: Array = None,
     weight_scales: Array = None,
     dtype: DTypeLike | None = None,
+    *,
+    weight_format: str | None = None,
 ) -> Array:
     """Rows `ends[g - 1]` to `ends[g]` of `x` times `weights[g]`; later rows give zeros.
 
-    With scales or an 8-bit operand it is a scaled product, and bfloat16 unless told.
+    With scales or an 8-bit operand it is a scaled product, and bfloat16 unless told. Weights with
+    a format, as in `quantize`, are packed along k.
     """
-    return ops.grouped_matmul(x, weights, ends, x_scales, weight_scales, dtype)
+    return ops.grouped_matmul(x, weights, ends, x_scales, weight_scales, dtype, weight_format)

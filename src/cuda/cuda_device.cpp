@@ -26,6 +26,7 @@ constexpr int max_gpus = 64;
 constexpr int shared_bytes_without_opt_in = 48 << 10;
 
 CUtensorMapDataType element_type(const TensorMap& map) {
+  if (map.element_bytes == 4) return CU_TENSOR_MAP_DATA_TYPE_UINT32;
   return map.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
 }
 

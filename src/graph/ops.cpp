@@ -44,6 +44,15 @@ Bounds remainder_bounds(Operands x) {
   return bounds;
 }
 
+Bounds mask_bounds(Operands x) {
+  const Interval& mask = x[1].low >= 0 ? x[1] : x[0];
+  return mask.low >= 0 ? Bounds({0, mask.high}) : std::nullopt;
+}
+
+Bounds right_shift_bounds(Operands x) {
+  return x[1].low >= 0 ? corners<scalar::shift_right>(x) : std::nullopt;
+}
+
 // ---- Rows
 
 template <class Function>
@@ -131,13 +140,13 @@ constexpr std::array<OpInfo, op_count> table = {
     ROW(not_equal, comparison, 1, BINARY(a != b), "{0} != {1}"),
     ROW(less, comparison, 1, BINARY(a < b), "{0} < {1}"),
     ROW(less_equal, comparison, 1, BINARY(a <= b), "{0} <= {1}"),
-    ROW(bitwise_and, integral, 1, BINARY(a& b), "{0} & {1}"),
+    ROW(bitwise_and, integral, 1, BINARY(a& b), "{0} & {1}", .interval = mask_bounds),
     ROW(bitwise_or, integral, 1, BINARY(a | b), "{0} | {1}"),
     ROW(bitwise_xor, integral, 1, BINARY(a ^ b), "{0} ^ {1}"),
     ROW(bitwise_invert, integer, 1, UNARY(~a), "invert({0})"),
     ROW(bitwise_left_shift, integer, 2, BINARY(scalar::shift_left(a, b)), "shift_left({0}, {1})"),
-    ROW(bitwise_right_shift, integer, 2, BINARY(scalar::shift_right(a, b)),
-        "shift_right({0}, {1})"),
+    ROW(bitwise_right_shift, integer, 2, BINARY(scalar::shift_right(a, b)), "shift_right({0}, {1})",
+        .interval = right_shift_bounds),
     ROW(abs, any, 1, UNARY(std::signbit(a) ? -wraps(a) : wraps(a)), "fabs({0})",
         .integer = "absolute({0})"),
     ROW(sign, numeric, 4, UNARY(scalar::sign(a)), "sign({0})"),
@@ -186,6 +195,7 @@ constexpr std::array<OpInfo, op_count> table = {
     ROW(if_needed, any, 0, UNARY(a), "{0}"),
     ROW(logistic, floating, 20, BINARY(a / (1 + std::exp(b))), "{0} / (1 + exp({1}))",
         .fast = "fast_logistic({0}, {1})"),
+    ROW(from_e2m1, floating, 4, UNARY(scalar::from_e2m1(static_cast<int>(a))), "from_e2m1({0})"),
     ROW(random_bits, integer, 50, TERNARY(scalar::random_bits(a, b, c)),
         "random_bits({0}, {1}, {2})"),
     ROW(dropout_bits, integer, 35, TERNARY(scalar::random_bits(a, b, c, scalar::dropout_rounds)),

@@ -80,6 +80,7 @@ enum class Op : std::uint8_t {
   divide_by_shared,  // a / b, where many elements have one b; only the planner makes this
   if_needed,         // a. Where b is zero nothing uses it, so a kernel that stores it may not
   logistic,          // a / (1 + exp(b))
+  from_e2m1,         // the 4-bit float whose code is a, a whole number from 0 to 15
   random_bits,       // (seed, counter, position), all int64: that 32-bit word of Philox's stream
   dropout_bits,      // the same after only seven rounds, for attention's weights
 };

@@ -83,6 +83,12 @@ inline Integer shift_right(Integer x, Integer count) {
   return x >> (wraps(count) < 64 ? count : 63);
 }
 
+/// Of a sign and the number of a magnitude.
+inline float from_e2m1(int code) {
+  constexpr std::array magnitudes{0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F};
+  return (code & 8) != 0 ? -magnitudes[code & 7] : magnitudes[code & 7];
+}
+
 /// The fewest with which Philox passes BigCrush. math.cuh has the same.
 constexpr int dropout_rounds = 7;
 

@@ -14,7 +14,7 @@ struct TiledArray {
   bool row_major = true;
 };
 
-/// A buffer of 8- or 16-bit elements and of shape [batch..., rows, columns], if tensor copies can
+/// A buffer of 8- to 32-bit elements and of shape [batch..., rows, columns], if tensor copies can
 /// read it.
 std::optional<TiledArray> as_tiled(const Buffer& buffer, const Shape& shape);
 

@@ -151,6 +151,17 @@ std::string KernelArguments::im2col(std::string name, Address address, TensorMap
   return name;
 }
 
+std::string KernelArguments::nested(std::string_view type, std::string name,
+                                    const KernelArguments& inner) {
+  if (!declare(type, name)) return name;
+  align(false);
+  for (const auto& [position, slot] : inner.patches_)
+    patches_.push_back({static_cast<int>(bytes_.size()) + position, slot});
+  bytes_.insert(bytes_.end(), inner.bytes_.begin(), inner.bytes_.end());
+  align(false);
+  return name;
+}
+
 void KernelArguments::fill(KernelCall& call) const {
   call.arguments = bytes_;
   const int alignment = tensor_maps_.empty() ? 8 : TensorMap::bytes;  // there is always a pointer

@@ -33,6 +33,8 @@ class KernelArguments {
   std::string im2col(std::string name, Address address, TensorMap map,
                      const std::vector<Slide>& slides, std::int64_t tap_columns, bool flipped,
                      bool for_tma);
+  /// A struct of other arguments, with no tensor map among them. It is aligned to 8 bytes.
+  std::string nested(std::string_view type, std::string name, const KernelArguments& inner);
 
   const std::string& declarations() const { return declarations_; }
   void fill(KernelCall& call) const;

@@ -42,6 +42,7 @@ struct Access {
   std::int64_t size = 0;         // of `array`, in elements
   Affine index;
   ValueId guard = no_value;  // where this is false, a load gives zero and a store does nothing
+  std::int64_t last = 0;     // the highest index of an element of `array`
 
   bool misaligned() const { return alignment < itemsize(dtype); }
   auto operator<=>(const Access&) const = default;

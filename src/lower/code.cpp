@@ -7,6 +7,7 @@
 #include <bit>
 #include <cmath>
 
+#include "lower/bit_field.hpp"
 #include "support.hpp"
 
 namespace warpfuse {
@@ -137,6 +138,10 @@ std::string Code::expression(ValueId id) {
                : position_of(id, true);
   };
   const auto apply = [&](const value::Apply& apply) {
+    if (const auto field = converted_field(body_, id)) {
+      return fmt::format("field_as_float<{}, {}, {}>({})", field->first, field->width,
+                         field->is_signed, use(field->word));
+    }
     if (apply.op == Op::convert) return fmt::format("convert<{}>({})", type, operand(0));
     if (const auto words = apply.op == Op::random_bits ? random_words(id) : std::nullopt)
       return *words + "[element]";

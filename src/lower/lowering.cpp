@@ -38,8 +38,12 @@ ValueId Lowering::flat_position(std::int64_t size, const Place* place) {
 Access Lowering::element_of(const Buffer& buffer, std::int64_t size, At at) {
   Affine index = builder_.fixed(buffer.layout.offset);
   const auto runs = coordinates(buffer.layout.lengths, at.place);
-  for (std::size_t i = 0; i < runs.size(); ++i) index.add(runs[i], buffer.layout.strides[i]);
-  return {buffer.address, buffer.dtype, buffer.alignment, size, index, at.guard};
+  std::int64_t last = buffer.layout.offset;
+  for (std::size_t i = 0; i < runs.size(); ++i) {
+    index.add(runs[i], buffer.layout.strides[i]);
+    last += (buffer.layout.lengths[i] - 1) * std::max<std::int64_t>(buffer.layout.strides[i], 0);
+  }
+  return {buffer.address, buffer.dtype, buffer.alignment, size, index, at.guard, last};
 }
 
 ValueId Lowering::is_before(Affine index, std::int64_t edge, bool before) {

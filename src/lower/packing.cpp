@@ -63,7 +63,8 @@ std::optional<int> Packing::every_other_shift(const Body& body, const Access& ac
   for (const int shift : {0, 1, -1, 2}) {
     Access vectors = access;
     vectors.index.offset -= shift;
-    if (last - shift < access.size && Packing{.pack_size = 2 * pack_size}.aligns(body, vectors))
+    if (last - shift <= std::min(access.last, access.size - 1) &&
+        Packing{.pack_size = 2 * pack_size}.aligns(body, vectors))
       return shift;
   }
   return {};

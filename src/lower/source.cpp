@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "lower/code.hpp"
 #include "support.hpp"
@@ -200,9 +201,26 @@ void Source::print_pass(int pass, std::string_view load_parameters,
            apply);
 }
 
-KernelCall Source::finish(std::string_view name, std::string_view run, int max_threads) {
+void Source::alias_points() {
   alias("Index", device_type(packing.index));
   alias("At", "Point<Index, rank>");
+}
+
+void Source::nest(std::string_view type, std::string name, Source& inner) {
+  inner.alias_points();
+  constants_ += fmt::format("\n  struct alignas(8) {} {{\n", type);
+  const std::string text =
+      fmt::format("{}\n{}{}", inner.constants_, inner.arguments.declarations(), inner.members_);
+  for (char before = '\n'; const char next : text) {
+    if (std::exchange(before, next) == '\n' && next != '\n') constants_ += "  ";
+    constants_ += next;
+  }
+  constants_ += "  };\n\n";
+  arguments.nested(type, std::move(name), inner.arguments);
+}
+
+KernelCall Source::finish(std::string_view name, std::string_view run, int max_threads) {
+  alias_points();
   return kernel_call(name, run, max_threads, resident_blocks, constants_, arguments, members_,
                      words_for(body));
 }

@@ -61,6 +61,8 @@ class Source {
   void alias(std::string_view name, std::string_view type);
   void declare_constants(std::string_view text) { constants_ += text; }
   void declare(std::string_view text) { members_ += text; }
+  /// Makes another body's struct, of this `type`, a member of this one.
+  void nest(std::string_view type, std::string name, Source& inner);
   void function(std::string_view signature, Code& code, bool inlined = true);
 
   /// A function of a point, and of more parameters as given, that returns a value in each element.
@@ -85,6 +87,8 @@ class Source {
   KernelCall finish(std::string_view name, std::string_view run, int max_threads);
 
  private:
+  void alias_points();
+
   std::string constants_;
   std::string members_;
 };

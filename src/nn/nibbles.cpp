@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "graph/node.hpp"
 #include "support.hpp"
 #include "warpfuse/math.hpp"
 
@@ -20,14 +21,15 @@ Expr encode_e2m1(const Expr& x) {
   return astype(number, int32) | astype(signbit(x), int32) * 8;
 }
 
-Expr decode_e2m1(const Expr& nibble) {
-  const Expr number = where(nibble < 0, nibble + 8, nibble);
-  return copysign(maximum(number * 0.5, maximum(number - 2, 2 * number - 8)), nibble);
+Expr decode_int4(const Expr& code) { return astype(astype(code, int8) << 4 >> 4, float32); }
+
+Expr decode_e2m1(const Expr& code) {
+  return Expr(
+      make_node(kind::Map{Op::from_e2m1}, float32, code.shape(), {astype(code, float32).node()}));
 }
 
-constexpr std::array nibble_formats{
-    NibbleFormat{"int4", 7, encode_int4, [](const Expr& nibble) { return nibble; }},
-    NibbleFormat{"float4_e2m1", 6, encode_e2m1, decode_e2m1}};
+constexpr std::array nibble_formats{NibbleFormat{"int4", 7, encode_int4, decode_int4},
+                                    NibbleFormat{"float4_e2m1", 6, encode_e2m1, decode_e2m1}};
 
 }  // namespace
 
@@ -52,14 +54,9 @@ Expr NibbleFormat::unpacked(std::string_view operation, const Expr& bytes) const
     fail("{}: {} values come packed in an array of uint8, not in {}{}", operation, name,
          warpfuse::name(bytes.dtype()), bytes.shape());
   }
-  // Each half is left at the top of a signed word, and scaled down as a float. That takes fewer
-  // integer instructions than shifts do, and those run at half the rate.
-  const Expr word = astype(astype(bytes, int8), int32);
-  const Expr low = astype(word * (1 << 28), float32) * 0x1p-28;
-  const Expr high = astype(word & ~15, float32) * 0x1p-4;
   Shape shape = bytes.shape();
   shape.back() *= 2;
-  return decode(reshape(stack({low, high}, -1), shape));
+  return reshape(stack({decode(bytes & 15), decode(bytes >> 4)}, -1), shape);
 }
 
 }  // namespace warpfuse

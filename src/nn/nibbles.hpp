@@ -10,8 +10,8 @@ namespace warpfuse {
 struct NibbleFormat {
   std::string_view name;
   double largest = 0;
-  Expr (*encode)(const Expr& x) = nullptr;       // to the int32 codes 0 to 15
-  Expr (*decode)(const Expr& nibble) = nullptr;  // from a code's two's complement, as a float32
+  Expr (*encode)(const Expr& x) = nullptr;     // to the int32 codes 0 to 15
+  Expr (*decode)(const Expr& code) = nullptr;  // from those as uint8, to float32
 
   /// Throws if there is none. `operation` begins the message, here and below.
   static const NibbleFormat& named(std::string_view operation, std::string_view name);

@@ -60,6 +60,13 @@ Expr unpacked(std::string_view operation, const Expr& values, PackedFormat forma
   return format ? NibbleFormat::named(operation, *format).unpacked(operation, values) : values;
 }
 
+/// Of a right operand, which is packed down its columns.
+Expr unpacked_rows(std::string_view operation, const Expr& values, PackedFormat format) {
+  if (!format) return values;
+  require_rank(operation, values, 2);
+  return unpacked(operation, values.mT(), format).mT();
+}
+
 /// `x` over its blocks' scales, which bring it within `limit`; and those scales.
 std::pair<Expr, Expr> scaled_within(const Expr& x, double limit, const std::optional<Shape>& block,
                                     bool power_of_two) {
@@ -83,11 +90,14 @@ Factor checked_factor(std::string_view operation, const Expr& values,
 
 /// What a product of quantised operands is computed in, where they have to be dequantised. bfloat16
 /// holds every 8-bit value, and its rounding does not show in a result as narrow.
-DType working_type(std::string_view operation, const Expr& a, const Expr& b, DType result) {
+DType working_type(std::string_view operation, const Expr& a, const Expr& b, DType result,
+                   bool is_packed) {
   if (!is_float(result)) fail("{}: the result must be of floats, not {}", operation, name(result));
   if (a.dtype() == float64 || b.dtype() == float64 || result == float64) {
     fail("{}: it sums in float32, so neither an operand nor the result may be float64", operation);
   }
+  if (is_packed && itemsize(result) <= 2 && is_among(float16, {a.dtype(), b.dtype()}))
+    return float16;
   const auto is_coarse = [](DType type) { return itemsize(type) == 1 || type == bfloat16; };
   return is_coarse(result) && is_coarse(a.dtype()) && is_coarse(b.dtype()) ? bfloat16 : float32;
 }
@@ -138,12 +148,9 @@ Expr scaled_matmul(const Expr& a, const std::optional<Expr>& a_scales, const Exp
                    PackedFormat b_format) {
   constexpr std::string_view operation = "scaled_matmul";
   const bool is_packed = a_format || b_format;
-  DType working = working_type(operation, a, b, dtype);
-  if (is_packed && itemsize(dtype) <= 2 && (a_format ? b : a).dtype() == float16) working = float16;
-  require_rank(operation, b, 2);
+  const DType working = working_type(operation, a, b, dtype, is_packed);
   Factor left = checked_factor(operation, unpacked(operation, a, a_format), a_scales);
-  Factor right =
-      checked_factor(operation, unpacked(operation, b.mT(), b_format).mT(), b_scales).mT();
+  Factor right = checked_factor(operation, unpacked_rows(operation, b, b_format), b_scales).mT();
   const bool lacks_format = !is_packed && is_among(uint8, {a.dtype(), b.dtype()});
   check_product(fmt::format("{} of {} by {}{}", operation, a.shape(), b.shape(),
                             lacks_format ? ", with no format of packed values" : ""),
@@ -155,10 +162,11 @@ Expr scaled_matmul(const Expr& a, const std::optional<Expr>& a_scales, const Exp
   return converted(is_packed && later.ndim() == 0 ? sums : widened(sums) * later, dtype);
 }
 
-Expr grouped_matmul(const Expr& x, const Expr& weights, const Expr& ends,
+Expr grouped_matmul(const Expr& x, const Expr& given_weights, const Expr& ends,
                     const std::optional<Expr>& x_scales, const std::optional<Expr>& weight_scales,
-                    std::optional<DType> dtype) {
+                    std::optional<DType> dtype, PackedFormat weight_format) {
   constexpr std::string_view operation = "grouped_matmul";
+  const Expr weights = unpacked_rows(operation, given_weights, weight_format);
   require_integers(operation, "the ends", ends);
   if (x.ndim() != 2 || weights.ndim() != 3 || x.shape()[1] != weights.shape()[1] ||
       ends.shape() != Shape{weights.shape()[0]}) {
@@ -175,9 +183,11 @@ Expr grouped_matmul(const Expr& x, const Expr& weights, const Expr& ends,
                   checked_factor(operation, weights, weight_scales),
                   checked_ends(ends, x.shape()[0], OutOfRange::group_end)};
   Expr &a = product.a.values, &b = product.b.values;
-  if (x_scales || weight_scales || itemsize(a.dtype()) == 1 || itemsize(b.dtype()) == 1) {
+  if (x_scales || weight_scales || itemsize(a.dtype()) == 1 ||
+      itemsize(given_weights.dtype()) == 1) {
     dtype = dtype.value_or(bfloat16);
-    product.dtype = working_type(operation, a, b, *dtype);
+    product.dtype = working_type(operation, a, given_weights, *dtype, weight_format.has_value());
+    if (weight_format) product = product.dequantized();
   } else {
     a = autocast(a), b = autocast(b);
     product.dtype = result_type(a.dtype(), b.dtype());

@@ -1,7 +1,9 @@
 """The 4-bit formats, and products that unpack their weights in a prologue."""
 
 import math
+import operator
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +15,8 @@ from quantized import E4M3, check_product, expanded, families, uneven
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 # What each of the sixteen codes stands for.
 TABLES = {"int4": [*range(8), *range(-8, 0)], "float4_e2m1": E2M1 + [-size for size in E2M1]}
-BF16, F16 = torch.bfloat16, torch.float16
+BF16, F16, U8, I32 = torch.bfloat16, torch.float16, torch.uint8, torch.int32
+emulate_as = pytest.mark.emulate_as
 
 
 def decoded(packed, table):
@@ -75,11 +78,14 @@ def test_ties_zeros_and_nans(device):
         assert wf.quantize(x[:0], format, (1, -1))[0].shape == (0, 1)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.both_paths
+@emulate_as("l40s", seed=0)
+@emulate_as("a100", seed=1)
 @on(*EVERYWHERE)
 def test_random_layers(seed, device):
     draw = random.Random(seed).choice
-    m, n, k = draw([1, 5, 16, 17, 40]), draw([1, 24, 70, 130]), draw([128, 384, 1152, 200])
+    m, n, k = draw([1, 5, 16, 17, 40]), draw([1, 24, 70, 130]), draw([128, 512, 1152, 200, 34])
     format, dtype = draw(list(TABLES)), draw([BF16, F16])
     block = draw([(1, 16), (1, 32), (1, 64), (1, 128), (16, 256), (1, -1)])
     packed, scales, exact = weights((n, k), format, block, device)
@@ -101,31 +107,156 @@ def test_operands_that_lie_otherwise(device):
     assert torch.equal(out[:, :3], found) and not out[:, 3].any()
 
 
-def with_zero_points(x, w, scales, zeros):
-    """Eight values to an int32."""
-    codes = (w[..., None] >> wf.arange(0, 32, 4, dtype=wf.int32)) & 15
-    blocks = codes.reshape(*scales.shape, -1) - zeros[..., None]
-    return x @ wf.astype(blocks * scales[..., None], x.dtype).reshape(len(w), -1).mT
+def scaled(codes, scales):
+    blocks = codes.reshape(*scales.shape, -1) * scales[..., None]
+    return wf.astype(blocks, BF16).reshape(*scales.shape[:-1], -1)
 
 
-def with_a_table(x, w, scales, table):
-    values = table[wf.astype(wf.stack([w & 15, w >> 4], axis=-1), wf.int32)]
-    blocks = values.reshape(*scales.shape, -1) * scales[..., None]
-    return x @ wf.astype(blocks, x.dtype).reshape(len(w), -1).mT
+def with_zero_points(w, scales, zeros, bits=4):
+    """As many values to an element as it holds."""
+    shifts = wf.arange(0, wf.iinfo(w.dtype).bits, bits, dtype=w.dtype)
+    codes = wf.astype((w[..., None] >> shifts) & (2**bits - 1), wf.int32)
+    return scaled(codes.reshape(*scales.shape, -1) - zeros[..., None], scales)
 
 
+def packed_down_columns(w, scales):
+    codes = (w[:, None] >> wf.arange(0, 32, 4, dtype=wf.int32)[:, None]) & 15
+    blocks = (codes.reshape(len(scales), -1, w.shape[1]) - 8) * scales[:, None]
+    return wf.astype(blocks, BF16).reshape(-1, w.shape[1]).mT
+
+
+def with_a_table(w, scales, table):
+    return scaled(table[wf.astype(wf.stack([w & 15, w >> 4], axis=-1), wf.int32)], scales)
+
+
+def with_exponents(w, exponents):
+    return scaled(wf.astype(w, wf.float32), 2.0 ** (wf.astype(exponents, wf.float32) - 127))
+
+
+def halves_apart(w, scales):
+    return scaled(wf.concat([w & 15, w >> 4], axis=-1), scales)
+
+
+def integers(dtype, *shape):
+    return torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max, shape, dtype=dtype)
+
+
+def zero_points(dtype, *shape, blocks):
+    counts = (*shape[:-1], blocks)
+    return integers(dtype, *shape), torch.rand(counts), torch.randint(4, counts).int()
+
+
+# The math that makes weights of [..., 48, 512], its arguments, and whether it is a prologue.
+FORMATS = {
+    "zero points": (with_zero_points, lambda: zero_points(I32, 48, 64, blocks=8), True),
+    "a batch": (with_zero_points, lambda: zero_points(U8, 2, 48, 256, blocks=1), True),
+    "two bits": (
+        partial(with_zero_points, bits=2),
+        lambda: zero_points(U8, 48, 128, blocks=4),
+        True,
+    ),
+    "a table": (
+        with_a_table,
+        lambda: (integers(U8, 48, 256), torch.rand(48, 8), torch.randn(16)),
+        True,
+    ),
+    "MXFP8": (
+        with_exponents,
+        lambda: (torch.randn(48, 512).to(E4M3), torch.randint(120, 130, (48, 16), dtype=U8)),
+        True,
+    ),
+    "int8": (scaled, lambda: (integers(torch.int8, 48, 512), torch.rand(48, 32)), True),
+    "columns": (packed_down_columns, lambda: (integers(I32, 48, 64).T, torch.rand(4, 48)), True),
+    "halves apart": (halves_apart, lambda: (integers(U8, 48, 256), torch.rand(48, 4)), False),
+    "short blocks": (scaled, lambda: (integers(torch.int8, 48, 512), torch.rand(48, 128)), False),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.both_paths
+@emulate_as("a100", name="zero points")
+@on("emulator", "cuda")
+def test_formats_in_plain_array_math(name, device):
+    make_weights, make_arguments, is_prologue = FORMATS[name]
+    arguments = [argument.to(device) for argument in make_arguments()]
+    product = wf.jit(lambda x, *arguments: x @ make_weights(*arguments).mT)
+    x = torch.randn(24, 512, device=device, dtype=BF16)
+    steps = product.explain(x, *arguments, target="h100").steps
+    assert (len(steps) == 1 and "codes" in steps[0].precision) == is_prologue
+    check_linear(product(x, *arguments), x, wf.jit(make_weights)(*arguments).double())
+
+
+@pytest.mark.parametrize("seed", range(3))
+@on("emulator", "cuda")
+def test_random_shifts_and_masks_convert_exactly(seed, device):
+    draw = random.Random(seed)
+
+    def chain(x):
+        for _ in range(draw.randint(1, 5)):
+            count = draw.randrange(wf.iinfo(x.dtype).bits)
+            step = draw.choice(
+                [
+                    partial(operator.lshift, x, count),
+                    partial(operator.rshift, x, count),
+                    partial(operator.and_, x, 2 ** draw.randint(1, 7) - 1),
+                    partial(wf.astype, x, draw.choice([U8, torch.int8, I32, torch.int64])),
+                ]
+            )
+            x = step()
+        return wf.astype(x, wf.float32)
+
+    def chains(*words):
+        draw.seed(seed)
+        return [chain(x) for x in words for _ in range(12)]
+
+    words = [integers(dtype, 500) for dtype in (U8, torch.int8, I32, torch.int64)]
+    found = wf.jit(chains)(*(x.to(device) for x in words))
+    for own, exact in zip(found, wf.jit(chains)(*(x.numpy() for x in words)), strict=True):
+        assert own.tolist() == exact.tolist()
+
+
+@pytest.mark.parametrize(("rows", "height"), [(40, 32), (700, 128)])
+@pytest.mark.parametrize("format", TABLES)
+@pytest.mark.both_paths
+@emulate_as("l40s", format="int4", rows=40)
 @on(*EVERYWHERE)
-def test_formats_in_plain_array_math(device):
-    packed, scales, _ = weights((48, 512), "int4", (1, 64), device)
-    each, x = expanded(scales, (1, 64), (48, 512)), torch.randn(7, 512, device=device, dtype=BF16)
-    zeros, table = torch.randint_like(scales, 16).int(), torch.randn(16, device=device)
-    shifted = decoded(packed, range(16)) - expanded(zeros, (1, 64), (48, 512))
-    for function, w, more, values in [
-        (with_zero_points, packed.view(torch.int32), zeros, shifted),
-        (with_a_table, packed, table, decoded(packed, table.tolist())),
-    ]:
-        assert families(function, x, w, scales, more) == ["matmul"]
-        check_linear(wf.jit(function)(x, w, scales, more), x, values * each)
+def test_groups_of_tokens(format, rows, height, device):
+    packed, scales, exact = weights((4, 136, 384), format, (1, 128), device)
+    x, bias = (torch.randn(rows, size, device=device, dtype=BF16) for size in (384, 136))
+    ends = [rows // 8, rows // 8, rows // 2 + 1, rows - 3]
+    groups = torch.tensor(ends, device=device, dtype=I32)
+
+    @wf.jit
+    def experts(x, w, scales, ends, bias):
+        return wf.grouped_matmul(x, w.mT, ends, None, scales.mT, weight_format=format) + bias
+
+    found = experts(x, packed, scales, groups, torch.zeros_like(bias))
+    for start, end, own in zip([0, *ends], ends, exact, strict=False):
+        check_linear(found[start:end], x[start:end], own)
+    assert not found[-3:].any()
+    assert torch.equal(experts(0 * x, packed, scales, groups, bias), bias)
+    specs = [
+        wf.spec(shape, dtype)
+        for shape, dtype in [
+            ((64, 2048, 1024), U8),
+            ((64, 2048, 16), wf.float32),
+            (64, I32),
+            (2048, BF16),
+        ]
+    ]
+    step = experts.explain(wf.spec((12 * rows, 2048), BF16), *specs, target="h100").steps[-1]
+    assert "codes" in step.precision and f"tile_columns = {height};" in step.source
+
+
+@pytest.mark.both_paths
+@on(*EVERYWHERE)
+def test_a_nan_that_no_code_picks_stays_out(device):
+    """The last step reads zeros past the end of k."""
+    packed = integers(U8, 16, 48).to(device) | 0x11
+    table = torch.tensor([math.nan, *range(15)], device=device)
+    x, ones = torch.randn(3, 96, device=device, dtype=BF16), torch.ones(16, 1, device=device)
+    found = wf.jit(lambda x, *w: x @ with_a_table(*w).mT)(x, packed, ones, table)
+    check_linear(found, x, decoded(packed, table.tolist()))
 
 
 @on(*EVERYWHERE)
@@ -151,12 +282,23 @@ def test_tokens_and_scales_have_gradients(device):
 
 
 @pytest.mark.parametrize("target", ["h100", "a100", "b200"])
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 4096, 14336), (16, 28672, 4096), (48, 8192, 8192)])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 16384, 14336), (16, 28672, 4096), (48, 32000, 2880)])
 def test_few_tokens_read_only_the_packed_weights(m, n, k, target):
-    report = linear("int4").explain(*specs(m, n, k), target=target)
+    report = linear("int4").explain(*specs(m, n, k, block=64), target=target)
     (step,) = report.steps
-    assert step.bytes == n * k // 2 + 4 * n * k // 128 + 2 * m * (n + k)
+    assert step.bytes == n * k // 2 + 4 * n * k // 64 + 2 * m * (n + k)
     assert (report.workspace_bytes, step.spill_bytes) == (0, 0)
+
+
+def test_a_narrow_layer_splits_k():
+    assert families(linear("int4"), *specs(1, 4096, 14336)) == ["matmul", "reduce"]
+
+
+def test_an_epilogue_joins_the_prologues_kernel():
+    def layer(x, w, scales, residual):
+        return wf.nn.silu(linear("int4")(x, w, scales)) + residual
+
+    assert families(layer, *specs(100, 28672, 4096), wf.spec((100, 28672), BF16)) == ["matmul"]
 
 
 def test_many_tokens_unpack_the_weights_once():
@@ -166,7 +308,7 @@ def test_many_tokens_unpack_the_weights_once():
 def test_short_blocks_of_8_bits_take_a_prologue_too():
     x, _, scales = specs(8, 4096, 4096, block=32)
     report = linear(None).explain(x, wf.spec((4096, 4096), E4M3), scales, target="h100")
-    assert report.workspace_bytes <= 4 * 8 * 4096
+    assert "8-bit codes" in report.steps[0].precision
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,10 @@ def scaled(x, x_scales, w, scales):
     return wf.scaled_matmul(x, x_scales, w.mT, scales.mT)
 
 
+def int4(x, w, scales):
+    return wf.scaled_matmul(x, None, w.mT, scales.mT, b_format="int4")
+
+
 def in_blocks(dtype, rows, block_rows=1):
     return wf.spec((rows, 4096), dtype), wf.spec((rows // block_rows, 32))
 
@@ -93,6 +97,10 @@ PRODUCTS = {
     "FP8": (scaled, [*in_blocks(E4M3, 4096), *in_blocks(E4M3, 4096, 128)]),
     "FP8 weights": (scaled, [half(4096, 4096), None, *in_blocks(E4M3, 4096, 128)]),
     "int8 weights, few rows": (scaled, [half(16, 4096), None, *in_blocks(wf.int8, 16384)]),
+    "int4 weights": (
+        int4,
+        [half(30, 4096), wf.spec((16384, 2048), wf.uint8), wf.spec((16384, 32))],
+    ),
     "grouped": (
         wf.grad(lambda *x: wf.sum(wf.grouped_matmul(*x) ** 2), (0, 1)),
         [half(65536, 2048), half(64, 2048, 1536), wf.spec(64, wf.int32)],
@@ -113,7 +121,8 @@ PRODUCTS = {
         ("int8", "rtx3090", 128, 128, 8),
         ("FP8", "l40s", 128, 128, 8),
         ("FP8 weights", "a100", 128, 128, 8),
-        ("int8 weights, few rows", "rtx5090", 128, 64, 8),
+        ("int8 weights, few rows", "rtx5090", 128, 32, 8),
+        ("int4 weights", "rtx3090", 128, 32, 8),
         ("grouped", "l40s", 128, 128, 8),
     ],
 )

@@ -124,19 +124,13 @@ WF_DEVICE float round_to(float value) {
   return Format<T>::decode(Format<T>::encode(value));
 }
 
-/// Two neighbouring 8-bit values as a pair of 16-bit floats, which hold them exactly.
+/// Two neighbouring FP8 values as a pair of 16-bit floats, which hold them exactly.
 template <class To, class From>
 WF_DEVICE unsigned widen_pair(unsigned short bits) {
   if constexpr (converts_e4m3 && is_same<From, float8_e4m3fn>) {
     const unsigned halves = float16_pair_from_e4m3(bits);
     if constexpr (is_same<To, float16>) return halves;
     return Format<To>::encode_pair(from_float16(halves), from_float16(halves >> 16));
-  } else if constexpr (is_same<From, signed char>) {
-    // As the last digits of a float, since an SM converts only 16 integers in a clock.
-    const auto value = [](unsigned byte) {
-      return bit_cast<float>(byte ^ 0x4b000080U) - (0x1p23F + 128);
-    };
-    return Format<To>::encode_pair(value(bits & 0xff), value(bits >> 8));
   } else {
     return Format<To>::encode_pair(Format<From>::decode(bits & 0xff),
                                    Format<From>::decode(bits >> 8));

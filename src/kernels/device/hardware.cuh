@@ -23,6 +23,13 @@ namespace wf {
 
 constexpr int warp_size = 32;
 
+/// In one instruction. Left to itself, the compiler takes one for each constant.
+template <unsigned Mask, unsigned Flips>
+WF_DEVICE unsigned mask_and_flip(unsigned word) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "n"(Mask), "n"(Flips));
+  return word;
+}
+
 /// The same value, which the compiler must now keep rather than work out again at each use.
 WF_DEVICE unsigned opaque(unsigned word) {
   asm volatile("mov.b32 %0, %0;" : "+r"(word));

@@ -219,6 +219,24 @@ WF_DEVICE T shift_right(T x, T count) {
   return wrapping(count) < 8 * sizeof(T) ? x >> count : 0 > x ? -1 : 0;
 }
 
+/// `Width` bits of a word as a float, in two instructions: they become digits of a float whose
+/// units lie where they do. That is half of what shifts and a conversion take.
+template <int First, int Width, bool Signed, class T>
+WF_DEVICE float field_as_float(T word) {
+  constexpr int place = First % 16;
+  constexpr unsigned mask = ((1U << Width) - 1) << place;
+  constexpr unsigned zero = (150U - place) << 23 | unsigned{Signed} << (place + Width - 1);
+  const auto half = static_cast<unsigned>(static_cast<Bits<T>>(word) >> (First - place));
+  return bit_cast<float>(mask_and_flip<mask, zero>(half)) - bit_cast<float>(zero);
+}
+
+/// One multiplication puts the code's sign in a float's, and its other bits over the last two of
+/// the exponent and the first of the mantissa. That float is too small by its bias.
+WF_DEVICE float from_e2m1(float code) {
+  const unsigned twice = bit_cast<unsigned>(code + 0x1p23F) * (1U << 28 | 1U << 22);
+  return bit_cast<float>(twice & 0x81c00000U) * 0x1p126F;
+}
+
 struct RandomBlock {
   unsigned words[4];
 };

@@ -85,7 +85,7 @@ WF_DEVICE Pack<T, 2 * Size> interleave(const Pack<T, Size>& even, const Pack<T, 
   return both;
 }
 
-/// The first or the second eight of sixteen 8-bit values, as 16-bit floats.
+/// The first or the second eight of sixteen FP8 values, as 16-bit floats.
 template <class To, class From>
 WF_DEVICE Pack<To, 8> widen_half(const Pack<From, 16>& narrow, int half) {
   Pack<To, 8> wide;

@@ -17,8 +17,13 @@ struct TilePlace {
   int matrix;  // in the batch
   int row;
   int column;
-  int end_row;  // of the matrix, or of the group
+  int end_row;     // of the matrix, or of the group
+  int end_column;  // only of a group
 };
+
+/// Grouped tokens are the tile's columns, if a prologue makes the weights its rows.
+template <class Body>
+constexpr bool groups_columns = requires { Body::groups_columns; };
 
 struct alignas(16) Subtile {
   static constexpr int rows = 16;
@@ -129,6 +134,8 @@ struct Strip {
   static WF_DEVICE int row_of(int n) { return down ? along() : across(n); }
   static WF_DEVICE int column_of(int n) { return down ? across(n) : along(); }
 
+  WF_DEVICE int end_column() const { return groups_columns<Body> ? corner.end_column : body.n; }
+
   WF_DEVICE At point(int row, int column) const {
     At at;
     unravel<0, Body::first_row_axis>(body, corner.matrix, at);
@@ -136,9 +143,9 @@ struct Strip {
     unravel<Body::first_column_axis, Body::rank>(body, column, at);
     at.mask = row < corner.end_row ? whole_pack<pack_size> : 0;
     if constexpr (Body::ragged) {  // otherwise, every subtile is whole across
-      at.columns = pack_within<pack_size>(column, body.n);
-      at.mask &=
-          down ? (column < body.n ? pack_within<pack_size>(row, corner.end_row) : 0) : at.columns;
+      at.columns = pack_within<pack_size>(column, end_column());
+      at.mask &= down ? (column < end_column() ? pack_within<pack_size>(row, corner.end_row) : 0)
+                      : at.columns;
     }
     return at;
   }
@@ -165,8 +172,8 @@ struct Strip {
     // Past the last column, it loads what is never used from where it can.
     const int left = corner.column + number * Subtile::columns;
     WF_UNROLL for (int n = 0; n < group; ++n) {
-      in.at[n] =
-          point(corner.row + row_of(first + n), (left < body.n ? left : 0) + column_of(first + n));
+      in.at[n] = point(corner.row + row_of(first + n),
+                       (left < end_column() ? left : 0) + column_of(first + n));
       in.loaded[n] = body.load(Pass<0>{}, in.at[n], nullptr, rows[n]);
     }
     WF_UNROLL for (int product = 0; product < Body::products; ++product) {
@@ -206,7 +213,7 @@ struct Strip {
                      realigners[n]);
         }
       }
-      if (corner.column + (i + 1) * Subtile::columns >= body.n) break;
+      if (corner.column + (i + 1) * Subtile::columns >= end_column()) break;
     }
     if constexpr (Body::realigns) {  // what the last subtile passed on
       WF_UNROLL for (int n = 0; n < group; ++n) {

@@ -43,8 +43,9 @@ std::string_view epilogue_refusal(const Group& group, const Joiner& root, const 
       MatmulShape(product).implicit && reduced == Body::Side::rows && product.shape.back() % 8 == 0;
   if (smaller_size(space) < larger_size(space)) {
     if (!reduced) return "the next step reduces more or less than one side of the product";
-    if (MatmulShape(product).fixed_columns.value_or(*reduced) != *reduced) {
-      return "the next step reduces along grouped rows, or along 8-bit weights";
+    if (MatmulShape(product).fixed_columns.value_or(*reduced) != *reduced ||
+        MatmulShape(product).groups_columns()) {
+      return "the next step reduces along grouped rows, or along quantised weights";
     }
     // The product must then be stored anyway, and one reduce kernel does the rest.
     if (root.returns && !sums_pixels) return "the next step needs whole rows twice";
@@ -76,7 +77,8 @@ bool can_pair(const Group& group, const Node& product, const Broadcast& space,
               const std::function<Buffer(const Node*)>& planned) {
   const Node& first = *group.kernels[0];
   if (!has_matmul_kernel(first) || !has_matmul_kernel(product)) return false;
-  if (MatmulShape(first).widens()) return false;  // its 16-bit tile is fetched as one box
+  if (MatmulShape(first).prologue != nullptr)
+    return false;  // its 16-bit tile is fetched as one box
   const bool same_left = first.operands[0] == product.operands[0];
   if (MatmulShape(first).implicit && !same_left) return false;
   if (first.shape != product.shape || same_left == (first.operands[1] == product.operands[1]) ||

@@ -39,13 +39,13 @@ std::int64_t most_group_tiles(std::int64_t rows, std::int64_t groups, std::int64
   return std::min(ceil_div(rows, height) + groups, rows);
 }
 
-Expr kernel_table(const Product& product) {
+Expr kernel_table(const Product& product, int height) {
   const Expr& ends = *product.control;
   if (product.how.control == kind::Matmul::Control::groups_k) {
     const Expr starts = concat({zeros({1}, int32), ends[Slice{0, -1}]});
     return stack({starts, maximum(ends - starts, 0)}, 1);
   }
-  const auto [group, first, end] = tiles_of(ends, rows_in(product.a.values), group_tile_rows);
+  const auto [group, first, end] = tiles_of(ends, rows_in(product.a.values), height);
   return stack({group, first, end}, 1);
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/matmul/kernel.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <ranges>
 
 #include "graph/views.hpp"
@@ -15,7 +16,8 @@ namespace {
 
 /// The last needs the fewest registers.
 std::vector<Tile> menu_for(const MatmulShape& shape, const Gpu& gpu) {
-  if (shape.widens()) return {{128, 128}, {128, 64}};
+  if (shape.groups_columns()) return {{128, shape.group_height}};
+  if (shape.prologue != nullptr) return {{128, 128}, {128, 64}, {128, 32}};
   if (!gpu.warp_specializes()) {
     if (shape.promotes) return {{128, 128}};
     static_assert(group_tile_rows == 128);
@@ -35,6 +37,7 @@ std::vector<Tile> menu_for(const MatmulShape& shape, const Gpu& gpu) {
 constexpr double multiply_adds_per_clock = 2048;
 constexpr double sm_bytes_per_clock = 48;  // what L2 sustains while every SM reads
 constexpr double turn_clocks = 400;
+constexpr double prologue_instructions_per_clock = 96;
 
 /// For 64 values of k. mma.sync runs at half of wgmma's rate, and only if shared memory keeps up:
 /// each warp reads its own copy of the operands, 128 bytes in a clock.
@@ -52,7 +55,9 @@ double multiplying_clocks(const MatmulShape& shape, const Tile& tile, const Gpu&
 double clocks(const MatmulShape& shape, const EpilogueNeeds& needs, const Tile& tile,
               const Gpu& gpu) {
   auto [down, across] = grid_of(shape, tile, needs.products);
-  down -= std::min(shape.groups, down) / 2;  // about so many entries of a table are empty
+  std::int64_t& entries = shape.groups_columns() ? across : down;
+  entries -= std::min(shape.groups, entries) / 2;  // about so many of a table's are empty
+  if (shape.groups_columns()) across = std::max(across, std::min(shape.groups, shape.n));
   const auto waves =
       ceil_div(shape.splits * shape.batch * down * across * tile.cluster, gpu.sm_count);
 
@@ -63,7 +68,12 @@ double clocks(const MatmulShape& shape, const EpilogueNeeds& needs, const Tile& 
                                                     : a_bytes + b_bytes / tile.cluster) *
                          (needs.splits_sectors ? 2 : 1);
   const double multiplying = shape.panel_matmuls() * multiplying_clocks(shape, tile, gpu);
-  const double step = std::max(multiplying, fetched / sm_bytes_per_clock);
+  double step = std::max(multiplying, fetched / sm_bytes_per_clock);
+  if (shape.prologue != nullptr) {  // the two overlap only in part
+    const double unpacking =
+        tile.rows * shape.step_k * shape.prologue->work / prologue_instructions_per_clock;
+    step = std::max(step, unpacking) + std::min(multiplying, unpacking) / 3;
+  }
   // Moving bytes costs power even when it is hidden, and power is what limits a busy GPU.
   const double loop =
       shape.k_steps() * (step + fetched / sm_bytes_per_clock / 10 + multiplying / 100) +
@@ -71,7 +81,7 @@ double clocks(const MatmulShape& shape, const EpilogueNeeds& needs, const Tile& 
   // A lone warp on its scheduler issues about every other clock.
   const double epilogue = area / needs.products / 128 * (5 + needs.work) * 2;
   const bool overlaps =
-      !shape.promotes && (gpu.warp_specializes() || ring_for(shape, tile, gpu).resident > 1);
+      !shape.cooperates() && (gpu.warp_specializes() || ring_for(shape, tile, gpu).resident > 1);
   const double computing =
       !overlaps ? waves * (loop + epilogue / 2)
                 : waves * std::max(loop, (loop + epilogue) / 2 + turn_clocks) + epilogue;
@@ -124,12 +134,14 @@ bool is_clear_gain(const Node& node, const MatmulShape& shape, const Gpu& gpu) {
 
 bool fits_skeleton(const Node& node, const Gpu& gpu) {
   if (config_of<MatmulConfig>(node)->patches) return true;  // see `suits_implicit_product`
-  if (!takes_operands(node, gpu)) return false;
   const MatmulShape shape(node);
-  if (!gpu.warp_specializes() && !gpu.portable && !is_clear_gain(node, shape, gpu)) return false;
+  if (shape.prologue == nullptr || shape.prologue->only_widens) {
+    if (!takes_operands(node, gpu)) return false;
+    if (!gpu.warp_specializes() && !gpu.portable && !is_clear_gain(node, shape, gpu)) return false;
+  }
   // Coordinates and tile numbers are 32-bit, and a tile is never shared by several matrices.
   const std::int64_t tiles = shape.batch * ceil_div(shape.m, 64) * ceil_div(shape.n, 32);
-  return std::max({shape.m, shape.n, node.operands[0]->shape.back(),
+  return std::max({shape.m, shape.n, shape.k, node.operands[0]->shape.back(),
                    tiles + shape.groups * ceil_div(shape.n, 32)}) < 1 << 30 &&
          (shape.batch == 1 || shape.control == kind::Matmul::Control::groups_k ||
           shape.m * shape.n >= 1024);
@@ -139,17 +151,22 @@ bool fits_skeleton(const Node& node, const Gpu& gpu) {
 
 MatmulOperands MatmulOperands::of(const Node& kernel) {
   const auto at = std::bind_front(operand_at, std::cref(kernel));
-  return {{at("a"), at("b")}, {at("a_scales"), at("b_scales")}, at("control")};
+  MatmulOperands operands{{at("a"), at("b")}, {at("a_scales"), at("b_scales")}, at("control")};
+  if (const auto& prologue = config_of<MatmulConfig>(kernel)->prologue)
+    operands.arrays.assign(kernel.operands.end() - std::ssize(prologue->arrays),
+                           kernel.operands.end());
+  return operands;
 }
 
 NodePtr matmul_node(const MatmulConfig& config, DType dtype, const Shape& shape,
                     const MatmulOperands& operands, const Gpu& gpu) {
-  const auto& [values, scales, control] = operands;
+  const auto& [values, scales, control, arrays] = operands;
   Ported ports{{{"a"}, values[0]},
                {{"b"}, values[1]},
                {{"a_scales"}, scales[0]},
                {{"b_scales"}, scales[1]},
                {{"control"}, control}};
+  for (const NodePtr& array : arrays) ports.push_back({{"prologue"}, array});
   KernelInfo info{.name = config.patches ? "convolution" : "matmul", .noun = "a product"};
   const NodePtr draft = kernel_node(info, config, dtype, shape, ports);
   info.takes_epilogue = fits_skeleton(*draft, gpu);
@@ -184,7 +201,14 @@ Expr as_kernel(const Expr& product, const Gpu& gpu, const std::optional<Expr>& g
   const MatmulOperands operands{{node.operands[0], node.operands[1]},
                                 {of(parts.a.scales), of(parts.b.scales)},
                                 of(gate ? gate : parts.control)};
-  const MatmulConfig config{parts.how, gate.has_value(), 1, pieces};
+  MatmulConfig config{parts.how, gate.has_value(), 1, pieces};
+  for (const int side : {0, 1}) {
+    const Expr codes = side == 0 ? parts.a.values : parts.b.values.mT();
+    const DType other = node.operands[1 - side]->dtype;
+    if (itemsize(codes.dtype()) != 1 || itemsize(other) != 2) continue;
+    config.prologue = std::make_shared<const Prologue>(Prologue::widening(codes, other));
+    config.prologue_side = side;
+  }
   return Expr(reshape(matmul_node(config, node.dtype, node.shape, operands, gpu), whole->shape));
 }
 
@@ -195,24 +219,30 @@ MatmulShape::MatmulShape(const Node& product)
       k(product.operands[0]->shape.back()) {
   batch = product.size() / splits / m / n;
   const MatmulConfig& config = *config_of<MatmulConfig>(product);
-  const bool a_bytes = is_byte(product.operands[0]), b_bytes = is_byte(product.operands[1]);
+  const bool of_bytes = is_byte(product.operands[0]) && !config.prologue;
   control = config.how.control;
   gated = config.gated;
-  promotes = config.pieces > 1 || ((a_bytes || b_bytes) && is_float(product.dtype));
-  step_k = a_bytes || b_bytes ? 128 : 64 * config.pieces;
-  a_panels = config.pieces;
-  b_panels = a_bytes != b_bytes ? 2 : config.pieces;
-  if (widens()) fixed_columns = a_bytes ? Body::Side::columns : Body::Side::rows;
+  promotes = config.pieces > 1 || (of_bytes && is_float(product.dtype));
+  step_k = of_bytes ? 128 : 64 * config.pieces;
+  a_panels = b_panels = config.pieces;
+  if (config.prologue) {
+    prologue = config.prologue.get();
+    k = prologue->weights->shape.back();
+    step_k = prologue->step_k();
+    b_panels = step_k / 64;
+    fixed_columns = config.prologue_side == 0 ? Body::Side::columns : Body::Side::rows;
+  }
   if (config.patches) {
     implicit = true;
     k = product.operands[1]->shape.end()[-2];
     unstored = std::max(1.0 * batch * m * k - product.operands[0]->size(), 0.0);
   }
   if (control == kind::Matmul::Control::groups_k) k = ceil_div(k, batch);
-  if (groups_rows()) {
+  if (control == kind::Matmul::Control::groups_rows) {
     groups = product.operands[1]->shape[0];
-    fixed_columns = Body::Side::columns;
+    group_height = config.group_height;
   }
+  if (groups_rows()) fixed_columns = Body::Side::columns;
 }
 
 std::optional<Body::Side> MatmulShape::reduced_side(const Broadcast& space) const {
@@ -231,14 +261,17 @@ std::optional<bool> reads_transposed(const Node& product, int operand) {
   if (const auto& patches = config_of<MatmulConfig>(product)->patches)
     return operand == 0 || patches->transposed ? std::optional(false) : std::nullopt;
   // Tensor cores transpose only 16-bit tiles, and a copy starts anywhere only across its rows.
-  if (is_byte(product.operands[0]) || is_byte(product.operands[1])) return operand == 1;
+  if (is_byte(product.operands[0]) || config_of<MatmulConfig>(product)->prologue)
+    return operand == 1;
   if (control == groups_k) return operand == 0;
   return control == groups_rows && operand == 0 ? std::optional(false) : std::nullopt;
 }
 
 ClusterGrid grid_of(const MatmulShape& shape, const Tile& tile, int products) {
   const std::int64_t down = ceil_div(shape.m, tile.rows);
-  const std::int64_t across = ceil_div(shape.n, tile.columns / products);
+  const std::int64_t across = shape.groups_columns()
+                                  ? most_group_tiles(shape.n, shape.groups, tile.columns)
+                                  : ceil_div(shape.n, tile.columns / products);
   if (!shape.shares_a(tile.rows)) return {ceil_div(down, tile.cluster), across};
   if (!shape.groups_rows()) return {down, ceil_div(across, tile.cluster)};
   return {most_group_tiles(shape.m, shape.groups, tile.rows), ceil_div(across, tile.cluster)};
@@ -262,7 +295,7 @@ std::vector<std::pair<Tile, double>> tiles_for(const MatmulShape& shape, const E
   };
   std::vector<std::pair<Tile, double>> tiles;
   for (Tile tile : menu) {
-    const bool shares_tile = shape.promotes || !gpu.warp_specializes();
+    const bool shares_tile = shape.cooperates() || !gpu.warp_specializes();
     const int sums = tile.rows * tile.columns / (shares_tile ? 32 * tile.warps : 128);
     if (needs.whole_panels && tile.columns / needs.products % 64 != 0) continue;
     // Of three slabs, two keep their registers while the first one's epilogue runs.
@@ -300,26 +333,37 @@ double library_clocks(const MatmulShape& shape, const Gpu& gpu) {
 }
 
 double bare_clocks(const MatmulShape& shape, DType stored, const Gpu& gpu) {
-  const bool is_plain = !shape.promotes && shape.control == kind::Matmul::Control::none;
+  const bool is_plain = !shape.cooperates() && shape.control == kind::Matmul::Control::none;
   if (is_plain && itemsize(stored) == 2 && shape.may_use_cublas(gpu))
     return library_clocks(shape, gpu);
   return best_clocks(shape, gpu, 1.0 * shape.batch * shape.m * shape.n * itemsize(stored));
 }
 
-int choose_splits(MatmulShape shape, const Gpu& gpu) {
-  if (shape.control != kind::Matmul::Control::none || shape.gated) return 1;
+/// With their predicted clocks.
+static std::pair<int, double> best_splits(MatmulShape shape, const Gpu& gpu) {
   if (shape.fixed_columns == Body::Side::rows) std::swap(shape.m, shape.n);
   std::pair best{1, best_clocks(shape, gpu)};
+  if (shape.control != kind::Matmul::Control::none || shape.gated) return best;
   const std::int64_t steps = shape.k_steps();
   std::int64_t tiles = shape.batch * ceil_div(shape.m, 128) * ceil_div(shape.n, 192);
   if (shape.implicit) tiles = shape.batch * ceil_div(shape.m, 256) * ceil_div(shape.n, 192);
-  for (shape.splits = 2; shape.splits <= std::min(steps / 4, gpu.sm_count / tiles);
+  const int least_steps = shape.prologue != nullptr ? 512 / shape.step_k : 4;
+  for (shape.splits = 2; shape.splits <= std::min(steps / least_steps, gpu.sm_count / tiles);
        ++shape.splits) {
     const double partial_bytes = 8.0 * shape.splits * shape.batch * shape.m * shape.n;
     const double time = best_clocks(shape, gpu) + launch_clocks + memory_clocks(partial_bytes);
     if (time < best.second) best = {static_cast<int>(shape.splits), time};
   }
-  return best.first;
+  return best;
+}
+
+int choose_splits(const MatmulShape& shape, const Gpu& gpu) {
+  return best_splits(shape, gpu).first;
+}
+
+double own_clocks(const MatmulShape& shape, const Gpu& gpu) {
+  const bool fits = ring_for(shape, menu_for(shape, gpu).back(), gpu).depth >= 2;
+  return fits ? best_splits(shape, gpu).second : std::numeric_limits<double>::infinity();
 }
 
 }  // namespace warpfuse

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "graph/slide.hpp"
-#include "kernels/family.hpp"
+#include "kernels/matmul/prologue.hpp"
 #include "math/products.hpp"
 
 namespace warpfuse {
@@ -21,6 +21,9 @@ struct ImplicitPatches {
   std::int64_t columns() const { return (channels + 63) / 64 * 64; }
 };
 
+/// The height of the tiles that a table of grouped rows lists, unless a prologue takes fewer.
+constexpr int group_tile_rows = 128;
+
 struct MatmulConfig {
   kind::Matmul how;
   bool gated = false;  // `control` is one float; if that is zero, the work is skipped
@@ -30,6 +33,10 @@ struct MatmulConfig {
   /// of them, then 64 of what the second rounding left, and then the next 64 values.
   int pieces = 1;
   std::optional<ImplicitPatches> patches = {};
+  /// If there is one, the operand on that side is its codes.
+  std::shared_ptr<const Prologue> prologue = nullptr;
+  int prologue_side = 0;
+  int group_height = group_tile_rows;
   bool operator==(const MatmulConfig&) const = default;
 };
 
@@ -38,6 +45,7 @@ struct MatmulOperands {
   std::array<NodePtr, 2> values;
   std::array<NodePtr, 2> scales;
   NodePtr control;
+  Nodes arrays = {};  // a prologue's
 
   static MatmulOperands of(const Node& kernel);
   bool are_quantized(DType result) const {
@@ -63,8 +71,10 @@ struct MatmulShape {
   kind::Matmul::Control control{};
   bool gated = false;
   std::int64_t groups = 1;  // of rows
+  int group_height = 0;
 
-  bool promotes = false;  // it takes promoting_matmul.cuh
+  bool promotes = false;               // it takes promoting_matmul.cuh
+  const Prologue* prologue = nullptr;  // with one, it takes prologue_matmul.cuh
   int step_k = 64;
   int a_panels = 1, b_panels = 1;  // in a step, with the kernel's sides
   /// The side that must be the kernel's columns, if there is no choice.
@@ -78,24 +88,30 @@ struct MatmulShape {
   std::optional<Body::Side> reduced_side(const Broadcast& space) const;
   /// Steps in each part of k.
   std::int64_t k_steps() const;
-  bool groups_rows() const { return control == kind::Matmul::Control::groups_rows; }
+  /// These two are of the kernel's sides.
+  bool groups_rows() const {
+    return control == kind::Matmul::Control::groups_rows && prologue == nullptr;
+  }
+  bool groups_columns() const {
+    return control == kind::Matmul::Control::groups_rows && prologue != nullptr;
+  }
+  /// Whether a block's warps lie one below the other, and all work on the same tile.
+  bool cooperates() const { return promotes || prologue != nullptr; }
   /// Even with padded rows, an odd length gets a library kernel of a sixth of the speed.
-  bool suits_cublas() const { return k % 8 == 0 && n % 8 == 0 && !implicit; }
+  bool suits_cublas() const { return k % 8 == 0 && n % 8 == 0 && !implicit && prologue == nullptr; }
   /// Whether cuBLASLt is an option, for a product that our kernels take too.
   bool may_use_cublas(const Gpu& gpu) const { return suits_cublas() && !gpu.avoids_libraries; }
-  bool widens() const { return a_panels < b_panels; }
   /// Whether a cluster's tiles lie side by side and share A, and not one above the other.
   bool shares_a(int tile_rows) const { return groups_rows() || (implicit && m <= tile_rows); }
   /// The products of whole panels that a step takes.
-  int panel_matmuls() const { return widens() ? 2 : a_panels * (a_panels + 1) / 2; }
+  int panel_matmuls() const {
+    return prologue != nullptr ? b_panels : a_panels * (a_panels + 1) / 2;
+  }
 };
 
 /// Whether the kernel reads operand 0 or 1 as the rows of its transpose; none if either way will
 /// do.
 std::optional<bool> reads_transposed(const Node& product, int operand);
-
-/// The height of the tiles that a table of grouped rows lists.
-constexpr int group_tile_rows = 128;
 
 struct Tile {
   int rows = 0;
@@ -112,9 +128,10 @@ struct RingSize {
 };
 RingSize ring_for(const MatmulShape& shape, const Tile& tile, const Gpu& gpu);
 /// The columns of a warp's accumulators. With mma.sync, the warps lie in two rows, unless they
-/// promote.
+/// cooperate.
 inline int slab_columns(const MatmulShape& shape, const Tile& tile, const Gpu& gpu) {
-  return gpu.warp_specializes() || shape.promotes ? tile.columns : tile.columns / (tile.warps / 2);
+  return gpu.warp_specializes() || shape.cooperates() ? tile.columns
+                                                      : tile.columns / (tile.warps / 2);
 }
 
 /// What an epilogue asks of a tile.
@@ -142,9 +159,11 @@ std::vector<std::pair<Tile, double>> tiles_for(const MatmulShape& shape, const E
 double library_clocks(const MatmulShape& shape, const Gpu& gpu);
 /// For the product alone, in whichever kernel would take it.
 double bare_clocks(const MatmulShape& shape, DType stored, const Gpu& gpu);
+/// For the product alone, in our kernel with its best splits. Infinite if no tile fits.
+double own_clocks(const MatmulShape& shape, const Gpu& gpu);
 /// The choice of storing the product, and running its epilogue as another family's kernel.
 std::optional<Choice> epilogue_apart(const Task& task, const Body& epilogue);
 /// Into how many splits k should be cut, so that a product with few tiles still fills the GPU.
-int choose_splits(MatmulShape shape, const Gpu& gpu);
+int choose_splits(const MatmulShape& shape, const Gpu& gpu);
 
 }  // namespace warpfuse

@@ -55,9 +55,10 @@ Packing epilogue_packing(const Body& body, const MatmulShape& shape) {
   const bool straddles = partial && first_axis(body, body.axes[body.inner].side) != body.inner;
   const bool vectors = (main.index.strides[body.inner] == 1 && packing.aligns(body, main)) ||
                        realigns(body, packing);
-  const bool down_groups = shape.groups_rows() && body.axes[body.inner].side == Body::Side::rows;
-  if (straddles || down_groups || (!reduces && !vectors)) packing.pack_size = 1;
-  packing.ragged = partial || shape.n % chunk_columns != 0;
+  const bool along_groups =
+      body.axes[body.inner].side == Body::Side::rows ? shape.groups_rows() : shape.groups_columns();
+  if (straddles || along_groups || (!reduces && !vectors)) packing.pack_size = 1;
+  packing.ragged = partial || shape.n % chunk_columns != 0 || shape.groups_columns();
   return packing;
 }
 
@@ -156,7 +157,13 @@ std::int64_t describe_order(KernelArguments& arguments, const MatmulShape& shape
 
 /// For reports.
 std::string precision_of(const Node& product) {
-  const auto& [how, gated, splits, pieces, patches] = *config_of<MatmulConfig>(product);
+  const MatmulConfig& config = *config_of<MatmulConfig>(product);
+  const auto& how = config.how;
+  const int pieces = config.pieces;
+  if (const auto& prologue = config.prologue; prologue && !prologue->only_widens) {
+    return fmt::format("{}, unpacked from {}-bit codes", name(prologue->weights->dtype),
+                       8 * itemsize(prologue->source->dtype) / prologue->parts);
+  }
   const DType a = product.operands[0]->dtype, b = product.operands[1]->dtype;
   if (how.method != kind::Matmul::Method::emulated) {
     return a == b ? std::string(name(a)) : fmt::format("{} by {}", name(a), name(b));
@@ -207,6 +214,15 @@ struct Gemm {
   }
 };
 
+void add_prologue(const Task& task, const Prologue& prologue, Source& source, Step& step) {
+  std::vector<Buffer> buffers;
+  for (const NodePtr& array : MatmulOperands::of(*task.group.kernels[0]).arrays)
+    buffers.push_back(task.viewed(array));
+  const Body body = prologue.lower(buffers, task.around.slots);
+  prologue.describe(body, source);
+  step.bytes += body.bytes();
+}
+
 /// One step; or two if the epilogue reduces.
 std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& tile) {
   const auto& [shape, operands, body, packing, needs] = gemm;
@@ -256,6 +272,7 @@ std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& t
   steps[0].tiles = shape.splits * shape.batch * grid.down * grid.across * tile.cluster;
   steps[0].precision = precision_of(*task.group.kernels[0]);
   steps[0].demands.tensor_cost = 64.0 * shape.a_panels * shape.panel_matmuls() / shape.step_k;
+  if (shape.prologue != nullptr) add_prologue(task, *shape.prologue, source, steps[0]);
   if (shape.gated) steps[0].gate = {*operands.control, body.bytes()};
   if (body.reduced_axes() != 0) {
     const std::int64_t across = ceil_div(shape.n, slab_columns(shape, tile, gpu) / needs.products);
@@ -270,9 +287,10 @@ std::vector<Step> matmul_steps(const Task& task, const Gemm& gemm, const Tile& t
   print_realigned(source);
   print_rows(source);
   print_passes(source, ", const PerElement<float, pack_size>* sums, auto& staged");
-  const std::string skeleton = shape.promotes           ? "promoting_matmul"
-                               : gpu.warp_specializes() ? "matmul"
-                                                        : "multistage_matmul";
+  const std::string skeleton = shape.prologue != nullptr ? "prologue_matmul"
+                               : shape.promotes          ? "promoting_matmul"
+                               : gpu.warp_specializes()  ? "matmul"
+                                                         : "multistage_matmul";
   const int threads = gpu.warp_specializes() ? 384 : 32 * tile.warps;
   KernelCall call = source.finish(skeleton, "run_" + skeleton, threads);
   call.launch = {clusters * tile.cluster, threads, tile.cluster, shared_bytes};
@@ -316,7 +334,8 @@ std::optional<MatmulCall> as_library_call(const Task& task) {
   const MatmulConfig& config = *config_of<MatmulConfig>(product);
   const MatmulOperands operands = MatmulOperands::of(product);
   if (task.group.writes.size() > 1 || !is_bare || operands.are_quantized(product.dtype) ||
-      (operands.control && !config.gated) || config.splits > 1 || config.patches) {
+      (operands.control && !config.gated) || config.splits > 1 || config.patches ||
+      config.prologue) {
     return {};
   }
   const auto a = as_matrix(task.viewed(operands.values[0]), operands.values[0]->shape);
@@ -343,8 +362,7 @@ std::optional<MatmulCall> as_library_call(const Task& task) {
 
 std::vector<Choice> matmul_choices(const Task& task) {
   const auto& kernels = task.group.kernels;
-  if (kernels.empty()) return {};
-  if (config_of<MatmulConfig>(*kernels[0]) == nullptr) return skinny_choices(task);
+  if (kernels.empty() || config_of<MatmulConfig>(*kernels[0]) == nullptr) return {};
   std::vector<Choice> choices;
   if (const std::optional<MatmulCall> call = as_library_call(task)) {
     const auto steps = [&task, call, gate = operand_at(*kernels[0], "control")] {

@@ -81,9 +81,12 @@ struct MatmulBlock {
   using Loader = Select<Body::warp_specialized, TmaLoader, CopyLoader<32 * Body::warps>>;
   static constexpr int depth = Body::depth;
   static constexpr int width = Body::tile_columns / Body::products;
-  static constexpr bool widens = Body::a_panels < Body::b_panels;
+  static constexpr bool has_prologue = requires { typename Body::Prologue; };
+  /// How many values of k an element of A stands for.
+  static constexpr int parts = has_prologue ? Body::step_k * sizeof(typename Body::A) / 128 : 1;
   /// Whether memory says how many steps a tile takes, which may be none.
-  static constexpr bool controlled = Body::groups_rows || Body::groups_k || Body::gated;
+  static constexpr bool controlled =
+      Body::groups_rows || groups_columns<Body> || Body::groups_k || Body::gated;
 
   static constexpr bool shares_a = Body::groups_rows || requires { Body::shares_a; };
   /// Finding a step's patches takes one thread about as long as the tensor cores need for them. So
@@ -133,6 +136,12 @@ struct MatmulBlock {
       const int column = (across * body.cluster + rank) * width;
       const int end_row = column < body.n ? read(entry + 2) : row;
       return {{0, row, column, end_row}, 0, group, 0, group < body.groups ? body.k_steps : 0};
+    } else if constexpr (groups_columns<Body>) {
+      const int* entry = body.control + 3 * across;
+      const int group = read(entry), column = read(entry + 1), end = read(entry + 2);
+      const int row = (down * body.cluster + rank) * Body::tile_rows;
+      const int steps = group < body.groups && column < end ? body.k_steps : 0;
+      return {{0, row, column, column < end ? body.m : 0, end}, group, 0, 0, steps};
     } else {
       const int matrix = body.matrix_tiles.quotient(number);
       TilePlace tile{matrix, (down * body.cluster + rank) * Body::tile_rows, across * width,
@@ -153,7 +162,7 @@ struct MatmulBlock {
         const int batch = body.batch.remainder(matrix), part = body.batch.quotient(matrix);
         int steps = body.k_steps;
         if constexpr (Body::gated) steps = read(body.control) != 0 ? steps : 0;
-        if constexpr (Body::a_scaled || Body::b_scaled) {  // k has no scales past its end
+        if constexpr (Body::a_scaled || Body::b_scaled || has_prologue) {  // none lie past k's end
           steps = minimum(steps, body.all_steps - part * body.k_steps);
         }
         return {tile, batch, batch, part * body.k_steps * Body::step_k, steps};
@@ -183,12 +192,13 @@ struct MatmulBlock {
       const Corner corner = Body::a_transposed ? body.a.corner(job.row + row, k, job.a_matrix)
                                                : body.a.corner(k, job.row + row, job.a_matrix);
       fetch_box<box>(panel, row, body.a, corner, landed, shares_a, row / box % 2,
-                     widens && body.n <= Body::tile_columns);
+                     has_prologue && body.n <= Body::tile_columns);
     }
   }
 
   WF_DEVICE void fetch_b(PanelB& panel, Barrier* landed, const Job& job, int k) const {
-    constexpr int box = Body::b_transposed ? panel_width : Body::tile_columns / (widens ? 1 : 2);
+    constexpr int box =
+        Body::b_transposed ? panel_width : Body::tile_columns / (has_prologue ? 1 : 2);
     WF_UNROLL for (int i = 0; i < Body::tile_columns / box; ++i) {
       const auto& b = body.b(i * box / width);
       const int column = job.column + i * box % width;
@@ -196,14 +206,14 @@ struct MatmulBlock {
                                                : b.corner(k, column, job.b_matrix);
       fetch_box<box>(panel, i * box, b, corner, landed, !shares_a,
                      (i + static_cast<unsigned>(k) / panel_width) % 2,
-                     !widens && body.m <= Body::tile_rows && body.batch.divisor == 1);
+                     !has_prologue && body.m <= Body::tile_rows && body.batch.divisor == 1);
     }
   }
 
   WF_DEVICE void fetch(int slot, Barrier* landed, const Job& job, int k) const {
     auto& buffer = shared.buffers[slot];
     WF_UNROLL for (int i = 0; i < Body::a_panels; ++i) {
-      fetch_a(buffer.a[i], landed, job, k + i * panel_width);
+      fetch_a(buffer.a[i], landed, job, k / parts + i * panel_width);
     }
     WF_UNROLL for (int i = 0; i < Body::b_panels; ++i) {
       fetch_b(buffer.b[i], landed, job, k + i * panel_width);

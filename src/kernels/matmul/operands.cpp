@@ -106,15 +106,15 @@ void TiledOperands::describe(Source& source, const MatmulShape& shape, const Til
   // Rows past the edge cost a copy more than real ones. Their sums are never used, so a thin
   // product leaves them as they are.
   const bool shares_a = shape.groups_rows() || (shape.shares_a(tile.rows) && tile.cluster > 1);
-  const bool trims = a.row_major && !shares_a && !shape.widens();
+  const bool trims = a.row_major && !shares_a && shape.prologue == nullptr;
   const int a_rows =
       trims ? static_cast<int>(std::min<std::int64_t>(shape.m, tile.rows)) : tile.rows;
   add("a", a, !a.row_major, shares_a ? tile.rows / 2 : a_rows);
   if (shares_a && !shape.groups_rows()) source.flag("shares_a", true);
-  const int b_rows = shape.widens()
+  const int b_rows = shape.prologue != nullptr
                          ? static_cast<int>(std::min<std::int64_t>(shape.n, tile.columns))
                          : tile.columns;
-  const int b_box = shape.widens() ? b_rows : b_rows / 2;
+  const int b_box = shape.prologue != nullptr ? b_rows : b_rows / 2;
   arguments.number("step_bytes", int32, 128 * (a_rows * shape.a_panels + b_rows * shape.b_panels));
   const std::string last = fmt::format("b{}", right.size() - 1);
   add("b0", b, b.row_major, b_box);
@@ -130,7 +130,8 @@ void TiledOperands::describe(Source& source, const MatmulShape& shape, const Til
     return operand.scales && operand.scales->step_shift > 0;
   };
   source.flag("scales_span_steps", spans_steps(a) || spans_steps(b));
-  if (a.scales || b.scales) arguments.number("all_steps", int32, ceil_div(shape.k, shape.step_k));
+  if (a.scales || b.scales || shape.prologue != nullptr)
+    arguments.number("all_steps", int32, ceil_div(shape.k, shape.step_k));
   if (a.scales) {
     source.declare(fmt::format("  WF_DEVICE Scales a_scales() const {{ return {}; }}\n",
                                describe_scales(arguments, "a", a)));
@@ -143,11 +144,12 @@ void TiledOperands::describe(Source& source, const MatmulShape& shape, const Til
   }
 
   source.flag("groups_rows", shape.groups_rows());
+  if (shape.groups_columns()) source.flag("groups_columns", true);
   source.flag("groups_k", shape.control == groups_k);
   source.flag("gated", shape.gated);
   if (control)
     arguments.from_slot("control", shape.gated ? "const float*" : "const int*", *control);
-  if (shape.groups_rows()) arguments.number("groups", int32, shape.groups);
+  if (shape.control == groups_rows) arguments.number("groups", int32, shape.groups);
 }
 
 }  // namespace warpfuse

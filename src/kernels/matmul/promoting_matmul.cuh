@@ -4,7 +4,6 @@
 // multiplies while the other promotes. A step is one of:
 //
 // - 128 values of k, in FP8 or int8;
-// - the same with B in 16 bits, to which A is widened in registers;
 // - 64 values of k, with a panel for each bfloat16 piece of a float32 (bfloat16 splitting).
 #pragma once
 
@@ -15,30 +14,10 @@ namespace wf {
 template <class Body>
 struct PromotingMatmul : MatmulBlock<Body> {
   using Block = MatmulBlock<Body>;
-  using Block::body, Block::shared, Block::first_tile, Block::job, Block::widens;
+  using Block::body, Block::shared, Block::first_tile, Block::job;
   static constexpr int slabs = Body::tile_rows / 128;  // of 64 rows, for each warpgroup
-  using B = typename Body::B;
-  using Widened = RegisterOperand<B, panel_width>[2];  // A, for each panel of B
   using typename Block::Mma, typename Block::PanelA, typename Block::PanelB;
   using typename Block::Slab, typename Block::OperandA, typename Block::OperandB;
-
-  WF_DEVICE void start_widened(Slab& sums, Widened& a, PanelA& narrow, OperandB b, int top) const {
-    WF_UNROLL for (int panel = 0; panel < 2; ++panel) {
-      WF_UNROLL for (const auto pair : a[panel].pairs()) {
-        a[panel][pair] = read(narrow.template at<unsigned short>(
-            top + row_in_slab(pair.own_row()), panel * panel_width, pair.column()));
-      }
-    }
-    // Each instruction runs while the next one's values are widened.
-    WF_UNROLL for (int panel = 0; panel < 2; ++panel) {
-      WF_UNROLL for (int step = 0; step < 4; ++step) {
-        auto& pairs = a[panel].values[step];
-        WF_UNROLL for (auto& pair : pairs) pair = widen_pair<B, typename Body::A>(pair);
-        Mma::fence(pairs);
-        Mma::multiply_step(sums, a[panel], b.after(panel * sizeof(PanelB)), step, panel > 0);
-      }
-    }
-  }
 
   /// The first pieces' product goes to `sums`. The others go to `lesser`, or they would be
   /// truncated.
@@ -82,12 +61,7 @@ struct PromotingMatmul : MatmulBlock<Body> {
         next.advance();
         WF_UNROLL for (int slab = 0; slab < slabs; ++slab) {
           Slab sums, lesser;
-          Widened widened;
-          if constexpr (widens) {
-            start_widened(sums, widened, shared.buffers[slot].a[0], b, first_row + slab * 64);
-          } else {
-            start_pieces(sums, lesser, a.template slice<64>(slab * 64), b);
-          }
+          start_pieces(sums, lesser, a.template slice<64>(slab * 64), b);
           Mma::commit();
           if (slab == 0) current.take(scales.loaded, subtile);
           if (slab == 0 && left > 0) {
@@ -102,11 +76,6 @@ struct PromotingMatmul : MatmulBlock<Body> {
           }
           Mma::wait(sums);
           if constexpr (Body::a_panels > 1) fence_registers(lesser);
-          if constexpr (widens && Body::warp_specialized) {
-            fence_registers(widened);
-            fence_async_proxy();
-            sync_warp();  // one lane releases the buffer for all that read it
-          }
           if (slab == slabs - 1) ring.release(slot, body.cluster);
           auto& total = totals[slab];
           WF_UNROLL for (const auto cell : sums.cells()) {

@@ -4,6 +4,7 @@
 #include "graph/transform.hpp"
 #include "kernels/matmul/kernel.hpp"
 #include "kernels/matmul/rewrites.hpp"
+#include "kernels/tiled.hpp"
 #include "math/products.hpp"
 #include "math/promotion.hpp"
 
@@ -24,14 +25,62 @@ bool is_summed_sooner(const Node& product) {
          memory_clocks(rereads * itemsize(compute_type(product.dtype))) < host_wait_clocks;
 }
 
-Expr restated(const Expr& traced, bool has_epilogue, const Signature& signature, const Gpu& gpu) {
+/// For the copy of codes that the loader cannot read where they lie.
+double copying_clocks(const Expr& codes, const Signature& signature) {
+  const Node& source = *view_source(codes.node().get());
+  const auto* input = source.as<kind::Input>();
+  if (input == nullptr) return 0;
+  const Layout layout = Layout::of(source.shape, signature.inputs[input->index].strides);
+  const auto buffer = view_buffer(codes.node().get(), {.dtype = source.dtype, .layout = layout});
+  if (buffer && tma_row_reader.can_read(*buffer, codes.shape())) return 0;
+  return memory_clocks(2.0 * codes.size() * itemsize(codes.dtype())) + launch_clocks;
+}
+
+/// The product as a Kernel that computes one operand on the way in, if that is predicted to beat
+/// storing the operand for the `plain` Kernel.
+std::optional<Expr> with_prologue(const Node& plain, const Product& product,
+                                  const Signature& signature, const Gpu& gpu) {
+  using enum kind::Matmul::Control;
+  if (itemsize(product.dtype) != 2 || product.is_quantized() || product.how.control == groups_k)
+    return {};
+  for (const int side : {1, 0}) {
+    const Expr weights = side == 0 ? product.a.values : product.b.values.mT();
+    auto found = side == 0 && product.control ? std::nullopt : Prologue::of(weights);
+    if (!found) continue;
+    const Expr codes = found->codes();
+    MatmulOperands operands{.values = {product.a.values.node(), product.b.values.node()},
+                            .arrays = found->arrays};
+    operands.values[side] = (side == 0 ? codes : codes.mT()).node();
+    MatmulConfig config{.how = product.how,
+                        .prologue = std::make_shared<const Prologue>(*std::move(found)),
+                        .prologue_side = side};
+    const double unpacked_bytes =
+        2.0 * weights.size() + 1.0 * codes.size() * itemsize(codes.dtype());
+    double least = memory_clocks(unpacked_bytes) + launch_clocks +
+                   bare_clocks(MatmulShape(plain), product.dtype, gpu) -
+                   copying_clocks(codes, signature);
+    std::optional<Expr> best;
+    for (const int height : product.control ? std::vector{32, 64, 128} : std::vector{128}) {
+      config.group_height = height;
+      if (product.control) operands.control = kernel_table(product, height).node();
+      const NodePtr kernel = matmul_node(config, plain.dtype, plain.shape, operands, gpu);
+      if (!has_matmul_kernel(*kernel)) break;
+      if (const double clocks = own_clocks(MatmulShape(*kernel), gpu); clocks < least)
+        least = clocks, best = Expr(kernel);
+    }
+    if (best) return best;
+  }
+  return {};
+}
+
+Expr restated(const Expr& traced, const Signature& signature, const Gpu& gpu) {
   Expr kernel = as_kernel(traced, gpu);
   if (!traced.node()->is<kind::Matmul>()) return kernel;
   Product product = Product::of(*traced.node());
-  if (const auto skinny = with_prologue(product, has_epilogue, signature, gpu)) return *skinny;
+  if (const auto unpacking = with_prologue(*kernel.node(), product, signature, gpu))
+    return *unpacking;
   if (!has_matmul_kernel(*kernel.node())) {
-    if (product.is_quantized())
-      return restated(product.dequantized().result(), has_epilogue, signature, gpu);
+    if (product.is_quantized()) return restated(product.dequantized().result(), signature, gpu);
     if (product.control) return as_batch(product, gpu);
     const bool sums = gpu.avoids_libraries && is_summed_sooner(*traced.node());
     return emulated(product, signature, gpu).value_or(sums ? Expr(as_sum(*traced.node())) : kernel);
@@ -41,7 +90,7 @@ Expr restated(const Expr& traced, bool has_epilogue, const Signature& signature,
                         product.a.values.shape().back() < max_exact_k;
   if (!is_exact && !product.control) return kernel;
   if (is_exact) product.dtype = int32;
-  if (product.control) product.control = kernel_table(product);
+  if (product.control) product.control = kernel_table(product, group_tile_rows);
   return converted(as_kernel(product.result(), gpu), traced.dtype());
 }
 
@@ -57,15 +106,9 @@ Nodes expand_matmuls(const Nodes& traced, const Signature& signature, const Gpu&
                                         Product::of(*node).is_quantized());
   });
   if (renumbers) order = running_order(outputs);
-  NodeSet read_by_math;
-  for (const NodePtr& node : order) {
-    if (!node->is<kind::Map, kind::Reduce>()) continue;
-    for (const NodePtr& operand : node->operands) read_by_math.insert(view_source(operand.get()));
-  }
-  return transform(outputs, order, [&](const Node& old, const NodePtr& node) {
+  return transform(outputs, order, [&](const Node&, const NodePtr& node) {
     if (renumbers && node->is<kind::Materialize>()) return materialized(node->operands[0]);
-    if (!node->is<kind::Matmul>()) return node;
-    return restated(Expr(node), read_by_math.contains(&old), signature, gpu).node();
+    return node->is<kind::Matmul>() ? restated(Expr(node), signature, gpu).node() : node;
   });
 }
 

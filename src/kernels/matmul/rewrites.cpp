@@ -32,9 +32,9 @@ bool halves_a_matmul(const Node& node) {
   const Node& whole = *node.operands[0];
   const Node& product = *under_reshape(node.operands[0]);
   return has_matmul_kernel(product) && !operand_at(product, "b_scales") &&
-         node.shape.size() == whole.shape.size() && whole.shape.back() == product.shape.back() &&
-         keeps_rows(view->axes, whole.shape) && 2 * node.size() == whole.size() &&
-         2 * node.shape.back() == whole.shape.back() &&
+         !config_of<MatmulConfig>(product)->prologue && node.shape.size() == whole.shape.size() &&
+         whole.shape.back() == product.shape.back() && keeps_rows(view->axes, whole.shape) &&
+         2 * node.size() == whole.size() && 2 * node.shape.back() == whole.shape.back() &&
          view->axes.back().axis == std::ssize(node.shape) - 1 && view->axes.back().step > 0;
 }
 
@@ -67,7 +67,8 @@ NodePtr split_k(const Node& product, int splits, const Gpu& gpu) {
 bool is_better_summed(const Node& product, const Gpu& gpu) {
   const MatmulShape shape(product);
   return std::min(shape.m, shape.n) == 1 && !shape.may_use_cublas(gpu) && !shape.implicit &&
-         product.operands.size() == 2 && is_narrow_float(product.dtype) &&
+         shape.prologue == nullptr && product.operands.size() == 2 &&
+         is_narrow_float(product.dtype) &&
          !MatmulOperands::of(product).are_quantized(product.dtype);
 }
 

@@ -23,13 +23,6 @@ std::string_view epilogue_refusal(const Group& group, const Joiner& root, const 
 bool can_pair(const Group& group, const Node& product, const Broadcast& space,
               const std::function<Buffer(const Node*)>& planned);
 
-/// The product as a Kernel that computes an operand on the way in, where that is predicted to gain.
-/// With an epilogue to follow, it leaves its sums unrounded.
-std::optional<Expr> with_prologue(const Product& product, bool has_epilogue,
-                                  const Signature& signature, const Gpu& gpu);
-/// None unless such a Kernel leads the group.
-std::vector<Choice> skinny_choices(const Task& task);
-
 /// None if the product is to be native, whatever its operands hold.
 std::optional<Expr> emulated(const Product& product, const Signature& signature, const Gpu& gpu);
 
@@ -38,7 +31,7 @@ std::int64_t most_group_tiles(std::int64_t rows, std::int64_t groups, std::int64
 
 /// What matmul_block.cuh reads in place of the ends. For grouped rows, each tile's group, first row
 /// and end row; for a grouped k, each group's start and length.
-Expr kernel_table(const Product& product);
+Expr kernel_table(const Product& product, int height);
 
 /// The product as a batch of plain ones, which any GPU runs.
 Expr as_batch(const Product& product, const Gpu& gpu);

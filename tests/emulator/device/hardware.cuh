@@ -65,6 +65,11 @@ WF_DEVICE unsigned shuffle_up(unsigned word, int distance) {
   return machine->shuffle_xor(word, lane < distance ? 0 : lane ^ (lane - distance));
 }
 
+template <unsigned Mask, unsigned Flips>
+WF_DEVICE unsigned mask_and_flip(unsigned word) {
+  return (word & Mask) ^ Flips;
+}
+
 template <class T>
 WF_DEVICE T opaque(T value) {
   return value;
