@@ -99,7 +99,9 @@ double instructions_for(const nn::Depthwise& conv, const DepthwiseTiles& tiles, 
   const std::int64_t each_thread =
       tiles.turns() * conv.summed * each_turn + (conv.for_weights() ? 0 : start + access * stores);
   const std::int64_t threads = tiles.count() * (conv.filters / conv.summed / tiles.channels);
-  return static_cast<double>(each_thread) *
+  // With few taps, memory is the limit. Fewer registers then keep more warps' loads in flight.
+  const double crowding = conv.taps() <= 16 ? 1 + static_cast<double>(registers) / 100 : 1;
+  return crowding * static_cast<double>(each_thread) *
          static_cast<double>(std::max<std::int64_t>(threads, 512 * gpu.sm_count));
 }
 
