@@ -195,6 +195,13 @@ def test_every_other_element_comes_in_whole_vectors(device, dtype):
 
 
 @on(*KERNELS)
+def test_no_vector_reaches_past_an_expanded_column(device):
+    """It has as many elements as two columns, but its memory ends one sooner."""
+    x = torch.randn(64, 2, device=device)[:, :1].expand(64, 2)
+    assert torch.equal(wf.jit(lambda x: -x)(x), -x)
+
+
+@on(*KERNELS)
 @pytest.mark.parametrize("channels", [24, 67, 256])
 def test_short_rows_are_stored_across_by_the_kernel_that_reduces_them(device, channels):
     def softmax(x):
