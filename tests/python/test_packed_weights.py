@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import warpfuse as wf
-from gradient_checks import EVERYWHERE, on
+from gradient_checks import EVERYWHERE, KERNELS, on
 from quantized import E4M3, check_product, expanded, families, uneven
 
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
@@ -299,6 +299,23 @@ def test_an_epilogue_joins_the_prologues_kernel():
         return wf.nn.silu(linear("int4")(x, w, scales)) + residual
 
     assert families(layer, *specs(100, 28672, 4096), wf.spec((100, 28672), BF16)) == ["matmul"]
+
+
+@on(*KERNELS)
+def test_a_scan_over_layers_copies_only_their_codes(device):
+    def layer(x, stacked):
+        return x, linear("int4")(x, *stacked)
+
+    layers = wf.jit(lambda x, *stacked: wf.scan(layer, x, stacked)[1])
+    stacked = wf.spec((3, 8192, 4096), U8), wf.spec((3, 8192, 64), wf.float32)
+    report = layers.explain(wf.spec((5, 8192), BF16), *stacked, target="h100")
+    assert report.workspace_bytes < 8192 * 8192
+
+    packed, scales, exact = weights((3, 9, 9474), "int4", (1, 128), device)
+    x = torch.randn(2, 9474, device=device, dtype=BF16)
+    if device == "cpu":  # with the emulator's few SMs, only such a shape gains
+        assert any("codes" in step.precision for step in layers.explain(x, packed, scales).steps)
+    check_linear(layers(x, packed, scales), x, exact)
 
 
 def test_many_tokens_unpack_the_weights_once():

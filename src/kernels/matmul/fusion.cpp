@@ -77,8 +77,8 @@ bool can_pair(const Group& group, const Node& product, const Broadcast& space,
               const std::function<Buffer(const Node*)>& planned) {
   const Node& first = *group.kernels[0];
   if (!has_matmul_kernel(first) || !has_matmul_kernel(product)) return false;
-  if (MatmulShape(first).prologue != nullptr)
-    return false;  // its 16-bit tile is fetched as one box
+  // A prologue's 16-bit tile is fetched as one box.
+  if (MatmulShape(first).prologue != nullptr) return false;
   const bool same_left = first.operands[0] == product.operands[0];
   if (MatmulShape(first).implicit && !same_left) return false;
   if (first.shape != product.shape || same_left == (first.operands[1] == product.operands[1]) ||

@@ -162,9 +162,10 @@ std::optional<Prologue> Prologue::of(const Expr& weights) {
   for (const NodePtr& source : order) {
     const std::int64_t parts = source->size() > 0 ? weights.size() / source->size() : 0;
     const Node& array = *view_source(source.get());
-    if (can_splice(array) || source->size() > array.size() ||
-        parts * source->size() != weights.size() || quad_weights % parts != 0 ||
-        weights.shape().back() % parts != 0) {
+    // A copy of gathered codes, such as one layer's in a scan, is still smaller than the weights.
+    const bool is_stored = !can_splice(array) || array.is<kind::Gather>();
+    if (!is_stored || source->size() > array.size() || parts * source->size() != weights.size() ||
+        quad_weights % parts != 0 || weights.shape().back() % parts != 0) {
       continue;
     }
     const std::int64_t bits = 8 * itemsize(source->dtype) / parts;

@@ -25,15 +25,15 @@ bool is_summed_sooner(const Node& product) {
          memory_clocks(rereads * itemsize(compute_type(product.dtype))) < host_wait_clocks;
 }
 
-/// For the copy of codes that the loader cannot read where they lie.
+/// For the copy of codes that are gathered, or that the loader cannot read where they lie.
 double copying_clocks(const Expr& codes, const Signature& signature) {
+  const double copy = memory_clocks(2.0 * codes.size() * itemsize(codes.dtype())) + launch_clocks;
   const Node& source = *view_source(codes.node().get());
   const auto* input = source.as<kind::Input>();
-  if (input == nullptr) return 0;
+  if (input == nullptr) return source.is<kind::Gather>() ? copy : 0;
   const Layout layout = Layout::of(source.shape, signature.inputs[input->index].strides);
   const auto buffer = view_buffer(codes.node().get(), {.dtype = source.dtype, .layout = layout});
-  if (buffer && tma_row_reader.can_read(*buffer, codes.shape())) return 0;
-  return memory_clocks(2.0 * codes.size() * itemsize(codes.dtype())) + launch_clocks;
+  return buffer && tma_row_reader.can_read(*buffer, codes.shape()) ? 0 : copy;
 }
 
 /// The product as a Kernel that computes one operand on the way in, if that is predicted to beat
