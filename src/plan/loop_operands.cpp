@@ -30,16 +30,23 @@ NodeSet gathered_operands(const Node& loop) {
 NodeSet cheaper_than_reading(const Nodes& outputs, const NodeSet& gathered) {
   NodeSet cheap;
   std::unordered_map<const Node*, std::int64_t> reads;  // the elements of the largest array
+  NodeSet of_codes;  // that array has bytes, as quantised weights do
   for (const NodePtr& node : topological_order(outputs)) {
     std::int64_t most = 0;
     for (const NodePtr& operand : node->operands) most = std::max(most, reads[operand.get()]);
-    const bool spreads = node->is<kind::Map, kind::Concat>() && most < node->size() &&
+    const bool decodes = most > 0 && std::ranges::all_of(node->operands, [&](const NodePtr& x) {
+                           return reads[x.get()] < most || of_codes.contains(x.get());
+                         });
+    const bool spreads = node->is<kind::Map, kind::Concat>() &&
+                         (most < node->size() || (decodes && node->dtype != bool_)) &&
                          (node->size() == 1 || own_work(*node) <= load_work);
     if (spreads || (node->is<kind::Concat, kind::Pad>() && gathered.contains(node.get())) ||
         node->is<kind::Constant, kind::Scalar, kind::Iota, kind::View, kind::Reshape>()) {
       cheap.insert(node.get());
     }
     reads[node.get()] = cheap.contains(node.get()) ? most : node->size();
+    const bool has_bytes = itemsize(node->dtype) == 1 && node->dtype != bool_;
+    if (cheap.contains(node.get()) ? decodes : has_bytes) of_codes.insert(node.get());
   }
   return cheap;
 }

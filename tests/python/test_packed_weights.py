@@ -318,6 +318,15 @@ def test_a_scan_over_layers_copies_only_their_codes(device):
     check_linear(layers(x, packed, scales), x, exact)
 
 
+@pytest.mark.parametrize("format", TABLES)
+def test_weights_stay_packed_through_a_loop(format):
+    def repeated(x, w, scales):
+        return wf.iterate(lambda x: wf.tanh(linear(format)(x, w, scales)), x, 10)
+
+    report = wf.jit(repeated).explain(*specs(4, 4096, 4096), target="h100")
+    assert report.workspace_bytes < 2**20
+
+
 def test_many_tokens_unpack_the_weights_once():
     assert families(linear("int4"), *specs(4096, 28672, 4096)) == ["map", "library"]
 
