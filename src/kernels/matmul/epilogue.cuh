@@ -14,11 +14,10 @@
 namespace wf {
 
 struct TilePlace {
-  int matrix;  // in the batch
+  int matrix;  // in the batch. Grouped columns have no batch, and this is where their group ends
   int row;
   int column;
-  int end_row;     // of the matrix, or of the group
-  int end_column;  // only of a group
+  int end_row;  // of the matrix, or of the group
 };
 
 /// Grouped tokens are the tile's columns, if a prologue makes the weights its rows.
@@ -134,7 +133,7 @@ struct Strip {
   static WF_DEVICE int row_of(int n) { return down ? along() : across(n); }
   static WF_DEVICE int column_of(int n) { return down ? across(n) : along(); }
 
-  WF_DEVICE int end_column() const { return groups_columns<Body> ? corner.end_column : body.n; }
+  WF_DEVICE int end_column() const { return groups_columns<Body> ? corner.matrix : body.n; }
 
   WF_DEVICE At point(int row, int column) const {
     At at;

@@ -141,7 +141,7 @@ struct MatmulBlock {
       const int group = read(entry), column = read(entry + 1), end = read(entry + 2);
       const int row = (down * body.cluster + rank) * Body::tile_rows;
       const int steps = group < body.groups && column < end ? body.k_steps : 0;
-      return {{0, row, column, column < end ? body.m : 0, end}, group, 0, 0, steps};
+      return {{end, row, column, column < end ? body.m : 0}, group, 0, 0, steps};
     } else {
       const int matrix = body.matrix_tiles.quotient(number);
       TilePlace tile{matrix, (down * body.cluster + rank) * Body::tile_rows, across * width,
