@@ -44,15 +44,6 @@ Bounds remainder_bounds(Operands x) {
   return bounds;
 }
 
-Bounds mask_bounds(Operands x) {
-  const Interval& mask = x[1].low >= 0 ? x[1] : x[0];
-  return mask.low >= 0 ? Bounds({0, mask.high}) : std::nullopt;
-}
-
-Bounds right_shift_bounds(Operands x) {
-  return x[1].low >= 0 ? corners<scalar::shift_right>(x) : std::nullopt;
-}
-
 // ---- Rows
 
 template <class Function>
@@ -140,13 +131,13 @@ constexpr std::array<OpInfo, op_count> table = {
     ROW(not_equal, comparison, 1, BINARY(a != b), "{0} != {1}"),
     ROW(less, comparison, 1, BINARY(a < b), "{0} < {1}"),
     ROW(less_equal, comparison, 1, BINARY(a <= b), "{0} <= {1}"),
-    ROW(bitwise_and, integral, 1, BINARY(a& b), "{0} & {1}", .interval = mask_bounds),
+    ROW(bitwise_and, integral, 1, BINARY(a& b), "{0} & {1}"),
     ROW(bitwise_or, integral, 1, BINARY(a | b), "{0} | {1}"),
     ROW(bitwise_xor, integral, 1, BINARY(a ^ b), "{0} ^ {1}"),
     ROW(bitwise_invert, integer, 1, UNARY(~a), "invert({0})"),
     ROW(bitwise_left_shift, integer, 2, BINARY(scalar::shift_left(a, b)), "shift_left({0}, {1})"),
-    ROW(bitwise_right_shift, integer, 2, BINARY(scalar::shift_right(a, b)), "shift_right({0}, {1})",
-        .interval = right_shift_bounds),
+    ROW(bitwise_right_shift, integer, 2, BINARY(scalar::shift_right(a, b)),
+        "shift_right({0}, {1})"),
     ROW(abs, any, 1, UNARY(std::signbit(a) ? -wraps(a) : wraps(a)), "fabs({0})",
         .integer = "absolute({0})"),
     ROW(sign, numeric, 4, UNARY(scalar::sign(a)), "sign({0})"),

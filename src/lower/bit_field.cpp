@@ -53,16 +53,21 @@ ShiftedField field_in(const Body& body, ValueId id) {
 
 }  // namespace
 
+std::optional<BitField> field_of(const Body& body, ValueId id) {
+  const ShiftedField field = field_in(body, id);
+  return field.zeros == 0 ? std::optional<BitField>(field) : std::nullopt;
+}
+
 std::optional<BitField> converted_field(const Body& body, ValueId id) {
   const Value& value = body.values[id];
   if (value.kind != Value::Kind(value::Apply{Op::convert}) || value.dtype != float32 ||
       !is_integer(body.values[value.operands[0]].dtype)) {
     return {};
   }
-  const ShiftedField field = field_in(body, value.operands[0]);
+  const std::optional<BitField> field = field_of(body, value.operands[0]);
   // Whole bytes are converted fast enough for memory, but not for a product's prologue.
-  const int widest = body.values[field.word].is<value::Accumulator>() ? 8 : 7;
-  return field.width <= widest && field.zeros == 0 ? std::optional<BitField>(field) : std::nullopt;
+  const int widest = field && body.values[field->word].is<value::Accumulator>() ? 8 : 7;
+  return field && field->width <= widest ? field : std::nullopt;
 }
 
 }  // namespace warpfuse

@@ -15,7 +15,9 @@ struct BitField {
   bool is_signed = false;
 };
 
-/// The short field that a value converts to a float32, however it is spelled.
+/// The field that an integer value is, however it is spelled. That may be all of its own bits.
+std::optional<BitField> field_of(const Body& body, ValueId id);
+/// The short one that a value converts to a float32.
 std::optional<BitField> converted_field(const Body& body, ValueId id);
 
 }  // namespace warpfuse

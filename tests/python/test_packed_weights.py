@@ -290,6 +290,14 @@ def test_few_tokens_read_only_the_packed_weights(m, n, k, target):
     assert (report.workspace_bytes, step.spill_bytes) == (0, 0)
 
 
+@pytest.mark.parametrize("entries", [15, 16])
+def test_only_a_short_table_has_its_index_tested(entries):
+    product = wf.jit(lambda x, *w: x @ with_a_table(*w).mT)
+    arguments = *specs(16, 28672, 4096), wf.spec(entries, wf.float32)
+    (step,) = product.explain(*arguments, target="h100").steps
+    assert ("index_or_fault" in step.source) == (entries < 16)
+
+
 def test_a_narrow_layer_splits_k():
     assert families(linear("int4"), *specs(1, 4096, 14336)) == ["matmul", "reduce"]
 

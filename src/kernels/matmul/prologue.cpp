@@ -73,6 +73,9 @@ class PrologueLowering final : public Lowering {
  private:
   std::optional<ValueId> supplied(const Node& node, At at) override {
     if (&node != prologue_.source.get()) {
+      if (is_integer(node.dtype) &&
+          (is_map(node, Op::bitwise_and) || is_map(node, Op::bitwise_right_shift)))
+        return bounded_bits(node, at);
       if (can_splice(node)) return {};
       return builder_.load(element_of(around_.buffer(&node), node.size(), at));
     }
@@ -82,6 +85,16 @@ class PrologueLowering final : public Lowering {
     if (prologue_.transposed) std::swap(wanted[1], wanted[2]);
     strays_ |= wanted != own_code_;
     return builder_.add(value::Accumulator{side_ / prologue_.parts}, compute_type(node.dtype));
+  }
+
+  /// A field that is known to be short spares a table's lookup its test, and the loop a branch.
+  ValueId bounded_bits(const Node& node, At at) {
+    const ValueId id =
+        builder_.apply(node.as<kind::Map>()->op, node.dtype,
+                       {evaluate(*node.operands[0], at), evaluate(*node.operands[1], at)});
+    if (const auto field = field_of(body(), id); field && !field->is_signed && field->width <= 8)
+      body().values[id].range = {0, (1 << field->width) - 1};
+    return id;
   }
 
   const Prologue& prologue_;
