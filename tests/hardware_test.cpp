@@ -148,18 +148,17 @@ TEST_P(Hardware, CopiesThatClearWhatTheyDoNotRead) {
 TEST_P(Hardware, CopiedBoxesAreSwizzledAndFilledWithZeros) {
   // `in` as 24 rows of 80 halves, or of 78. The box starts at column 24 of row 18.
   for (const int columns : {80, 78}) {
-    expect(
-        fmt::format(R"(struct {{ Strided<{}> map; }} from{{{{(const char*)in, {{160}}, 24, {}}}}};
+    expect(fmt::format(R"(const Tiled<Strided<{}>> from{{{{(const char*)in, {{160}}, 24, {}}}}};
                           auto& tile = *(SharedTile<float16, 64, 64>*)shared;
                           CopyLoader<256>::load_box<64>(tile, 0, from, {{24, 18, 0, 0}});
                           wait_for_copies(); sync_block();
                           write(out + i, read(shared + i));)",
-                    columns % 8 != 0, 2 * columns),
-        [&](int i) {
-          const int row = 18 + i / 32, column = 24 + 2 * (i % 32 ^ i / 32 % 8 * 4);
-          return row < 24 && column < columns ? 40 * row + column / 2 : 0;
-        },
-        {.blocks = 8, .threads = 256, .shared_bytes = 8192});
+                       columns % 8 != 0, 2 * columns),
+           [&](int i) {
+             const int row = 18 + i / 32, column = 24 + 2 * (i % 32 ^ i / 32 % 8 * 4);
+             return row < 24 && column < columns ? 40 * row + column / 2 : 0;
+           },
+           {.blocks = 8, .threads = 256, .shared_bytes = 8192});
   }
 }
 

@@ -215,12 +215,12 @@ def test_random_shifts_and_masks_convert_exactly(seed, device):
         assert own.tolist() == exact.tolist()
 
 
-@pytest.mark.parametrize(("rows", "height"), [(40, 32), (700, 128)])
+@pytest.mark.parametrize("rows", [40, 700])
 @pytest.mark.parametrize("format", TABLES)
 @pytest.mark.both_paths
 @emulate_as("l40s", format="int4", rows=40)
 @on(*EVERYWHERE)
-def test_groups_of_tokens(format, rows, height, device):
+def test_groups_of_tokens(format, rows, device):
     packed, scales, exact = weights((4, 136, 384), format, (1, 128), device)
     x, bias = (torch.randn(rows, size, device=device, dtype=BF16) for size in (384, 136))
     ends = [rows // 8, rows // 8, rows // 2 + 1, rows - 3]
@@ -235,16 +235,18 @@ def test_groups_of_tokens(format, rows, height, device):
         check_linear(found[start:end], x[start:end], own)
     assert not found[-3:].any()
     assert torch.equal(experts(0 * x, packed, scales, groups, bias), bias)
-    specs = [
-        wf.spec(shape, dtype)
-        for shape, dtype in [
-            ((64, 2048, 1024), U8),
-            ((64, 2048, 16), wf.float32),
-            (64, I32),
-            (2048, BF16),
-        ]
-    ]
-    step = experts.explain(wf.spec((12 * rows, 2048), BF16), *specs, target="h100").steps[-1]
+
+
+@pytest.mark.parametrize(("rows", "height"), [(480, 32), (8400, 128)])
+def test_the_tiles_of_groups_follow_their_size(rows, height):
+    experts = wf.jit(
+        lambda x, w, s, ends: wf.grouped_matmul(x, w.mT, ends, None, s.mT, weight_format="int4")
+    )
+    packed, scales = wf.spec((64, 2048, 1024), U8), wf.spec((64, 2048, 16))
+    report = experts.explain(
+        wf.spec((rows, 2048), BF16), packed, scales, wf.spec(64, I32), target="h100"
+    )
+    step = report.steps[-1]
     assert "codes" in step.precision and f"tile_columns = {height};" in step.source
 
 
