@@ -56,8 +56,10 @@ std::optional<Expr> with_prologue(const Node& plain, const Product& product,
                         .prologue_side = side};
     const double unpacked_bytes =
         2.0 * weights.size() + 1.0 * codes.size() * itemsize(codes.dtype());
+    // Only libraries reach a B200's own tensor cores, which are three times as fast as mma.sync.
+    const double lead = gpu.has_tcgen05() && !gpu.portable ? 3 : 1;
     double least = memory_clocks(unpacked_bytes) + launch_clocks +
-                   bare_clocks(MatmulShape(plain), product.dtype, gpu) -
+                   bare_clocks(MatmulShape(plain), product.dtype, gpu) / lead -
                    copying_clocks(codes, signature);
     std::optional<Expr> best;
     for (const int height : product.control ? std::vector{32, 64, 128} : std::vector{128}) {
