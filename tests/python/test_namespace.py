@@ -253,6 +253,7 @@ def test_every_cpp_function_has_a_public_name():
     bound = {name for name in dir(wf._core.ops) if not name.startswith("_")}
     public = {*wf.__all__, *wf.dist.__all__, *wf.nn.__all__, *wf.random.__all__}
     assert bound - public == {
+        "quantize_packed",  # `quantize` with a format
         "dtype",
         "linear_cross_entropy_with_lse",
         "parallel_moe",
