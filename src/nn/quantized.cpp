@@ -132,14 +132,14 @@ std::pair<Expr, Expr> quantize(const Expr& x, std::string_view format,
   return {nibbles.packed("quantize", scaled), scales};
 }
 
-Expr dequantize(const Expr& given, const Expr& scales, DType dtype, PackedFormat format) {
-  const Expr values = unpacked("dequantize", given, format);
+Expr dequantize(const Expr& values, const Expr& scales, DType dtype, PackedFormat format) {
+  const Expr each = unpacked("dequantize", values, format);
   if (!is_float(dtype)) fail("dequantize: the result must be of floats, not {}", name(dtype));
-  const Expr scale = spread_scales(checked_scales("dequantize", values, scales), values.shape());
-  const Expr product = widened(values) * scale;
+  const Expr scale = spread_scales(checked_scales("dequantize", each, scales), each.shape());
+  const Expr product = widened(each) * scale;
   // A value near the end of the range may have been rounded up past it.
   const double most = std::min(finfo(dtype).max, finfo(product.dtype()).max);
-  const Expr is_finite = isfinite(widened(values)) & isfinite(scale);
+  const Expr is_finite = isfinite(widened(each)) & isfinite(scale);
   return fixed(converted(where(is_finite, clip(product, -most, most), product), dtype));
 }
 

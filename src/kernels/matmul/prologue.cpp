@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/views.hpp"
 #include "lower/bit_field.hpp"
 #include "lower/lowering.hpp"
 #include "math/internal_math.hpp"

@@ -4,6 +4,7 @@
 
 #include "kernels/family.hpp"
 #include "lower/source.hpp"
+#include "warpfuse/expr.hpp"
 
 namespace warpfuse {
 
