@@ -58,6 +58,8 @@ def float8_weights(m: int, n: int, k: int, settings: Settings) -> Race:
 
 def int4_weights(m: int, n: int, k: int, settings: Settings, beside_copy: bool = False) -> Race:
     x, w = normal(settings, bfloat16, [m, k], [n, k])
+    even = w.shape[1] // 2 * 2  # a tiny k may be odd
+    x, w = x[:, :even], w[:, :even]
     packed, scales = wf.quantize(w, "int4", (1, 128))
     linear = wf.jit(lambda x, w, s: wf.scaled_matmul(x, None, w.mT, s.mT, b_format="int4"))
     ours = partial(linear, x, packed, scales)
